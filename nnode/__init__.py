@@ -1,0 +1,1 @@
+"""Feedforward, residual and Neural ODE models on one trainer and one solver."""

@@ -1,0 +1,173 @@
+"""Integration methods as tables of numbers. A new explicit method is one entry of `METHODS`."""
+
+from dataclasses import dataclass
+from math import isclose, sqrt
+
+Row = tuple[float, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Tableau:
+    """A Runge-Kutta method whose first stage is explicit.
+
+    Stage s is the slope at y + h·(Σ a[s-1][q]·k[q] + diagonal·k[s]), and a step ends at y + h·Σ b[q]·k[q].
+    """
+
+    order: int
+    a: tuple[Row, ...]
+    b: Row
+    error: Row | None = None
+    """The weights less those of an embedded method. None for a fixed-step method."""
+    dense: tuple[Row, ...] | None = None
+    """For each stage, its weight at the fraction x of a step, as coefficients of x, x², ...
+
+    Without it, an adaptive method ends a step at every output time.
+    """
+    diagonal: float = 0.0
+    """Nonzero for a singly diagonally implicit method."""
+
+    def __post_init__(self) -> None:
+        sums = [sum(self.b) - 1, sum(self.error or ())]
+        sums += [sum(row) - weight for row, weight in zip(self.dense or (), self.b, strict=False)]
+        if not all(isclose(total, 0, abs_tol=1e-11) for total in sums):
+            raise ValueError("The tableau's weights are inconsistent.")
+
+    @property
+    def c(self) -> Row:
+        """The fraction of the step at which each stage is taken."""
+        return (0.0, *(round(sum(row) + self.diagonal, 14) for row in self.a))
+
+    @property
+    def adaptive(self) -> bool:
+        return self.error is not None
+
+
+def _minus(b: Row, embedded: Row) -> Row:
+    return tuple(x - y for x, y in zip(b, embedded, strict=True))
+
+
+def hermite(b: Row, bulge: Row | None = None) -> tuple[Row, ...]:
+    """The cubic through both ends of a step and their slopes, plus x²(1 − x)²·`bulge`."""
+    rows = []
+    for q, (weight, extra) in enumerate(zip(b, bulge or [0.0] * len(b), strict=True)):
+        first, last = float(q == 0), float(q == len(b) - 1)
+        square, cube = 3 * weight - 2 * first - last, first + last - 2 * weight
+        rows.append((first, square + extra, cube - 2 * extra, extra))
+    return tuple(rows)
+
+
+def _pair(order: int, a: tuple[Row, ...], embedded: Row, bulge: Row | None = None) -> Tableau:
+    """An embedded pair whose last stage is the slope at the step's end, and so the next step's first."""
+    b = (*a[-1], 0.0)
+    return Tableau(order, a, b, _minus(b, embedded), hermite(b, bulge))
+
+
+def _esdirk4() -> Tableau:
+    """ESDIRK4(3)6L[2]SA of Kennedy and Carpenter (2016): L-stable, stiffly accurate, stage order two."""
+    r = sqrt(2)
+    rows = (
+        (1 / 4,),
+        ((1 - r) / 8,) * 2,
+        (*((5 - 7 * r) / 64,) * 2, 7 * (1 + r) / 32),
+        (
+            *((-13796 - 54539 * r) / 125000,) * 2,
+            (506605 + 132109 * r) / 437500,
+            166 * (376 * r - 97) / 109375,
+        ),
+        (
+            *((1181 - 987 * r) / 13782,) * 2,
+            47 * (1783 * r - 267) / 273343,
+            -16 * (3525 * r - 22922) / 571953,
+            -15625 * (97 + 376 * r) / 90749876,
+        ),
+    )
+    embedded = (
+        *(-480923228411 / 4982971448372,) * 2,
+        6709447293961 / 12833189095359,
+        3513175791894 / 6748737351361,
+        -498863281070 / 6042575550617,
+        2077005547802 / 8945017530137,
+    )
+    b = (*rows[-1], 1 / 4)
+    return Tableau(4, rows, b, _minus(b, embedded), diagonal=1 / 4)
+
+
+METHODS: dict[str, Tableau] = {
+    "euler": Tableau(1, (), (1.0,)),
+    "midpoint": Tableau(2, ((1 / 2,),), (0.0, 1.0)),
+    "heun2": Tableau(2, ((1.0,),), (1 / 2, 1 / 2)),
+    "heun3": Tableau(3, ((1 / 3,), (0.0, 2 / 3)), (1 / 4, 0.0, 3 / 4)),
+    # Kutta's 3/8 rule, which is what the name means in torchdiffeq.
+    "rk4": Tableau(4, ((1 / 3,), (-1 / 3, 1.0), (1.0, -1.0, 1.0)), (1 / 8, 3 / 8, 3 / 8, 1 / 8)),
+    "adaptive_heun": _pair(2, ((1.0,), (1 / 2, 1 / 2)), (1.0, 0.0, 0.0)),
+    "fehlberg2": _pair(
+        2, ((1 / 2,), (1 / 256, 255 / 256), (1 / 512, 255 / 256, 1 / 512)), (1 / 256, 255 / 256, 0.0, 0.0)
+    ),
+    "bosh3": _pair(3, ((1 / 2,), (0.0, 3 / 4), (2 / 9, 1 / 3, 4 / 9)), (7 / 24, 1 / 4, 1 / 3, 1 / 8)),
+    # Dormand and Prince (1980), with Shampine's embedded weights and continuous extension (1986).
+    "dopri5": _pair(
+        5,
+        (
+            (1 / 5,),
+            (3 / 40, 9 / 40),
+            (44 / 45, -56 / 15, 32 / 9),
+            (19372 / 6561, -25360 / 2187, 64448 / 6561, -212 / 729),
+            (9017 / 3168, -355 / 33, 46732 / 5247, 49 / 176, -5103 / 18656),
+            (35 / 384, 0.0, 500 / 1113, 125 / 192, -2187 / 6784, 11 / 84),
+        ),
+        (1951 / 21600, 0.0, 22642 / 50085, 451 / 720, -12231 / 42400, 649 / 6300, 1 / 60),
+        (
+            -12715105075 / 11282082432,
+            0.0,
+            87487479700 / 32700410799,
+            -10690763975 / 1880347072,
+            701980252875 / 199316789632,
+            -1453857185 / 822651844,
+            69997945 / 29380423,
+        ),
+    ),
+    # Tsitouras (2011).
+    "tsit5": _pair(
+        5,
+        (
+            (0.161,),
+            (-0.008480655492356989, 0.335480655492357),
+            (2.8971530571054935, -6.359448489975075, 4.3622954328695815),
+            (5.325864828439257, -11.748883564062828, 7.4955393428898365, -0.09249506636175525),
+            (
+                5.86145544294642,
+                -12.92096931784711,
+                8.159367898576159,
+                -0.071584973281401,
+                -0.028269050394068383,
+            ),
+            (
+                0.09646076681806523,
+                0.01,
+                0.4798896504144996,
+                1.379008574103742,
+                -3.290069515436081,
+                2.324710524099774,
+            ),
+        ),
+        (
+            0.09468075576583945,
+            0.009183565540343254,
+            0.4877705284247616,
+            1.234297566930479,
+            -2.7077123499835256,
+            1.866628418170587,
+            1 / 66,
+        ),
+        (
+            -1.0530884977290216,
+            0.1017,
+            2.490627285651253,
+            -16.548102889244902,
+            47.37952196281928,
+            -34.87065786149661,
+            2.5,
+        ),
+    ),
+    "stiff": _esdirk4(),
+}

@@ -1,0 +1,1 @@
+"""The ODE solver. It is usable without the rest of nnode."""
