@@ -1,0 +1,74 @@
+"""Scores of predictions, in the units of the values that are given."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+SMALLEST_PROBABILITY = 1e-15
+"""Keeps the log loss finite when a class that was ruled out turns up."""
+
+
+def regression_metrics(truth: ArrayLike, prediction: ArrayLike, names: Sequence[str]) -> dict[str, Any]:
+    """RMSE, MSE, MAE, NRMSE and R² of arrays shaped `[..., len(names)]`; `prediction` may broadcast.
+
+    A NaN in `truth` is not scored. A NaN in `prediction` is, so a failure cannot improve a score.
+    Several outputs are pooled over all their cells and also listed under `per_output`. NRMSE and R²
+    measure each output's spread about its own mean, so that the mean scores 1 and 0; both are left
+    out where the truth is constant. With nothing to score, the result is empty.
+    """
+    truth = np.asarray(truth)
+    prediction = np.broadcast_to(prediction, truth.shape)
+    sums = {name: _sums(truth[..., k], prediction[..., k]) for k, name in enumerate(names)}
+    metrics = _scores(*np.sum(list(sums.values()), axis=0).tolist())
+    if metrics and len(names) > 1:
+        metrics["per_output"] = {name: _scores(*output) for name, output in sums.items()}
+    return metrics
+
+
+def _sums(truth: np.ndarray, prediction: np.ndarray) -> tuple[float, float, float, float]:
+    observed = ~np.isnan(truth)
+    values = truth[observed].astype(np.float64)
+    if not len(values):
+        return 0.0, 0.0, 0.0, 0.0
+    with np.errstate(over="ignore", invalid="ignore"):
+        errors = np.abs(prediction[observed] - values)
+        squared = float(np.square(errors).sum())
+    # Shifting first makes the variance of a constant exactly zero.
+    spread = float(np.var(values - values[0])) * len(values)
+    return len(values), squared, float(errors.sum()), spread
+
+
+def _scores(count: float, squared: float, absolute: float, spread: float) -> dict[str, Any]:
+    if not count:
+        return {}
+    scores = {"rmse": math.sqrt(squared / count), "mse": squared / count, "mae": absolute / count}
+    if spread > 0:
+        scores |= {"nrmse": math.sqrt(squared / spread), "r2": 1 - squared / spread}
+    return scores
+
+
+def classification_metrics(truth: ArrayLike, probabilities: ArrayLike) -> dict[str, Any]:
+    """Accuracy, balanced accuracy and log loss (in nats) of class numbers against `[rows, classes]`.
+
+    A number past the last class is a label that the model does not know, and counts as a mistake.
+    Balanced accuracy is the mean recall of the classes that occur in `truth`.
+    """
+    truth = np.asarray(truth)
+    if not len(truth):
+        return {}
+    probabilities = np.atleast_2d(probabilities)
+    classes = probabilities.shape[1]
+    probabilities = np.broadcast_to(probabilities, (len(truth), classes))
+    correct = probabilities.argmax(axis=1) == truth
+    known = truth < classes
+    assigned = known * probabilities[np.arange(len(truth)), truth * known].astype(np.float64)
+    counts = np.bincount(truth)
+    recalls = np.bincount(truth, weights=correct)[counts > 0] / counts[counts > 0]
+    return {
+        "accuracy": float(correct.mean()),
+        "balanced_accuracy": float(recalls.mean()),
+        "log_loss": float(np.abs(np.log(np.maximum(assigned, SMALLEST_PROBABILITY))).mean()),
+    }

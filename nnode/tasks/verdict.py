@@ -1,0 +1,51 @@
+"""A model's score against its baselines, in plain words."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+MARGIN = 0.02
+"""Errors within this fraction of each other count as the same."""
+
+WORDS = {"rmse": "RMSE", "mse": "MSE", "mae": "MAE", "nrmse": "NRMSE", "nll": "NLL"}
+
+
+def verdict(
+    scores: Mapping[str, Any],
+    baselines: Mapping[str, Mapping[str, Any]],
+    metric: str = "rmse",
+    part: str = "test",
+) -> str:
+    """Say whether `scores` beat the best of `baselines`, all measured on the rows of `part`.
+
+    `metric` is an error, or an accuracy, whose mistakes are then compared. A baseline's key is its name
+    in the sentence: `last_value` reads "the last value baseline".
+    """
+    word = WORDS.get(metric, metric.replace("_", " "))
+    if not math.isfinite(scores.get(metric, math.nan)):
+        return f"The model has no finite {word} on the {part} rows."
+    is_accuracy = metric.endswith("accuracy")
+
+    def error(value: float) -> float:
+        return 1 - value if is_accuracy else value
+
+    def show(value: float) -> str:
+        return f"{value:.1%}" if is_accuracy else f"{value:.4g}"
+
+    opening = f"The {part} {word} is {show(scores[metric])}"
+    caution = " These rows trained the model, so new data may score worse." if part == "train" else ""
+    rivals = {
+        name: one[metric] for name, one in baselines.items() if math.isfinite(one.get(metric, math.nan))
+    }
+    if not rivals:
+        return f"{opening}.{caution}"
+    best = min(rivals, key=lambda name: error(rivals[name]))
+    rival = f"the {best.replace('_', ' ')} baseline ({show(rivals[best])})"
+    ours, theirs = error(scores[metric]), error(rivals[best])
+    if ours < theirs - MARGIN * abs(theirs):
+        standing = "better than every baseline; the closest is" if len(rivals) > 1 else "better than"
+    elif ours <= theirs + MARGIN * abs(theirs):
+        standing = "no better than"
+    else:
+        return f"{opening}. The model is no better than a simple rule: it is worse than {rival}.{caution}"
+    return f"{opening}. The model is {standing} {rival}.{caution}"
