@@ -1,0 +1,65 @@
+"""Where a step's batch comes from: a function of the seed and the step, and of nothing else."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_STEP, _EPOCH = 0, 1
+
+
+@lru_cache(maxsize=2)
+def _shuffled(seed: int, stage: int, epoch: int, rows: int) -> Tensor:
+    return torch.from_numpy(np.random.default_rng([seed, stage, _EPOCH, epoch]).permutation(rows))
+
+
+@dataclass(slots=True)
+class Draw:
+    """One step's place in training, and its random numbers."""
+
+    seed: int = 0
+    stage: int = 0
+    step: int = 0
+    """Counts from 0 within the stage, through all of its optimisers."""
+    steps: int = 1
+    """The stage's length."""
+    batch_size: int | None = None
+    """`train.batch_size`, or None for everything. Always None under a second-order optimiser."""
+    second_order: bool = False
+    """Such an optimiser needs the same batch from step to step, apart from a rare redraw."""
+    replacement: bool = False
+    rank: int = 0
+    processes: int = 1
+    weight: float = 1.0
+    """The part of the batch that `shard` last left to this process."""
+
+    def rng(self, step: int | None = None) -> np.random.Generator:
+        """The random numbers of this step, or of another. Each call starts them afresh."""
+        return np.random.default_rng([self.seed, self.stage, _STEP, self.step if step is None else step])
+
+    def generator(self, step: int | None = None) -> torch.Generator:
+        """The same as `rng`, for torch's sampling functions on the CPU."""
+        return torch.Generator().manual_seed(int(self.rng(step).integers(2**63)))
+
+    def rows(self, count: int, size: int | None = None) -> Tensor:
+        """This step's rows among `count`, already sharded. `size` replaces `batch_size`."""
+        size = size or self.batch_size
+        if size is not None and self.replacement:
+            return self.shard(torch.from_numpy(self.rng().integers(count, size=size)))
+        if size is None or size >= count:
+            return self.shard(torch.arange(count))
+        # An epoch's batches differ by one row at most, so none is a noisy remainder.
+        batches = -(-count // size)
+        epoch, index = divmod(self.step, batches)
+        order = _shuffled(self.seed, self.stage, epoch, count)
+        return self.shard(order[index * count // batches : (index + 1) * count // batches])
+
+    def shard(self, batch: Tensor) -> Tensor:
+        """This process's rows of a batch. A stage that never shards is still right, only no faster."""
+        if self.processes == 1 or len(batch) < self.processes:
+            return batch
+        part = batch[self.rank :: self.processes]
+        self.weight = len(part) / len(batch)
+        return part

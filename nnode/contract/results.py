@@ -1,0 +1,74 @@
+"""What a trained task reports: numbers, words and plot data. Others draw and store them."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from numpy.typing import ArrayLike
+    from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Series:
+    label: str
+    """The legend's entry, if not empty. Series with the same label share a colour and one entry."""
+    x: "ArrayLike"
+    """Numbers or dates; for bars, names too."""
+    y: "ArrayLike"
+    """NaN breaks a line."""
+    style: Literal["line", "dashed", "points", "bars"] = "line"
+
+
+@dataclass(frozen=True)
+class Heatmap:
+    values: "ArrayLike"
+    """[len(y), len(x)]"""
+    x: "ArrayLike"
+    """The cells' centres, or their names. With names, each cell also shows its value."""
+    y: "ArrayLike"
+    label: str = ""
+
+
+@dataclass(frozen=True)
+class Arrows:
+    """A vector field (dx, dy) at the points (x, y)."""
+
+    x: "ArrayLike"
+    y: "ArrayLike"
+    dx: "ArrayLike"
+    dy: "ArrayLike"
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    x_label: str
+    y_label: str
+    layers: list[Series | Heatmap | Arrows]
+    """Drawn in order."""
+    log_y: bool = False
+
+
+@dataclass(frozen=True)
+class Results:
+    metrics: dict[str, Any]
+    """In the user's units: `train`, `validation` and `test` where they exist, each a dict of scores;
+    `baselines`, a dict of such dicts; and `parameters`. NumPy numbers are fine; NaN is stored as null."""
+    verdict: str
+    """One or two plain sentences: how good the model is, against the baselines."""
+    predictions: "pd.DataFrame | None" = None
+    """The test rows, truth beside prediction."""
+    plots: list[Plot] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Portable:
+    """The model as one module from a tensor in the user's units to another, scalers included."""
+
+    module: "nn.Module"
+    example: "Tensor"
+    """Several plausible rows, made without the training data. The first axis is the batch."""
+    inputs: list[str]
+    """What the input's columns hold."""
+    outputs: list[str]
