@@ -1,0 +1,142 @@
+"""A parsed formula: a postfix program, so that evaluating a long one needs no recursion."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+from nnode.errors import FormulaError
+
+CONSTANTS = {"pi": math.pi, "e": math.e}
+"""Known everywhere, unless the caller has a value of the same name."""
+
+_CONTEXT = 40
+
+
+@dataclass(frozen=True)
+class Function:
+    """An entry of a table of functions. Operators stand in the table under their symbols."""
+
+    apply: Callable[..., Any]
+    arguments: int = 1
+    optional: float = 0
+    """How many more arguments it accepts; `math.inf` for any number."""
+
+
+@dataclass(frozen=True)
+class Literal:
+    value: Any
+
+
+@dataclass(frozen=True)
+class Name:
+    name: str
+    position: int
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: int
+    position: int
+
+
+Instruction = Literal | Name | Call
+
+
+def error_at(text: str, position: int, message: str) -> FormulaError:
+    """The message, then the formula around the position with a caret under it."""
+    start, end = max(position - _CONTEXT, 0), position + _CONTEXT
+    before = ("..." if start else "") + text[start:position]
+    after = text[position:end] + ("..." if end < len(text) else "")
+    line = "".join(letter if letter.isprintable() else " " for letter in before + after)
+    return FormulaError(f"{message}\n    {line}\n    {' ' * len(before)}^")
+
+
+@dataclass(frozen=True)
+class Formula:
+    text: str
+    program: tuple[Instruction, ...]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names that it reads, in order of first use, `pi` and `e` among them."""
+        return tuple(dict.fromkeys(item.name for item in self.program if isinstance(item, Name)))
+
+    @property
+    def calls(self) -> tuple[Call, ...]:
+        """Every use of a function or an operator."""
+        return tuple(item for item in self.program if isinstance(item, Call))
+
+    def check(self, names: Collection[str], functions: Mapping[str, Function]) -> None:
+        """Raise `FormulaError` at an unknown name, an unknown function or a wrong number of arguments."""
+        for item in self.program:
+            if isinstance(item, Name) and item.name not in names and item.name not in CONSTANTS:
+                if item.name in functions:
+                    raise self._error(item, f"{item.name} is a function: write {item.name}(...).")
+                raise self._error(item, f"Unknown name {item.name}. {_suggest(item.name, names)}")
+            if isinstance(item, Call):
+                self._check_call(item, names, functions)
+
+    def evaluate(self, values: Mapping[str, Any], functions: Mapping[str, Function]) -> Any:
+        """The value. Numbers in the text reach the functions as floats."""
+        self.check(values, functions)
+        (result,) = self.bind(CONSTANTS | dict(values), functions).program
+        assert isinstance(result, Literal)
+        return result.value
+
+    def bind(self, values: Mapping[str, Any], functions: Mapping[str, Function]) -> "Formula":
+        """The formula with every part that depends only on `values` worked out now."""
+        program: list[Instruction] = []
+        for item in self.program:
+            if isinstance(item, Name) and item.name in values:
+                item = Literal(values[item.name])
+            elif isinstance(item, Call):
+                first = len(program) - item.arguments
+                known = [operand.value for operand in program[first:] if isinstance(operand, Literal)]
+                if len(known) == item.arguments:
+                    del program[first:]
+                    item = Literal(self._apply(item, functions[item.name], known))
+            program.append(item)
+        return Formula(self.text, tuple(program))
+
+    def _apply(self, call: Call, function: Function, arguments: list[Any]) -> Any:
+        try:
+            return function.apply(*arguments)
+        except FormulaError as error:  # a function refuses its arguments, and the caret says which call
+            raise self._error(call, str(error)) from None
+
+    def _check_call(self, call: Call, names: Collection[str], functions: Mapping[str, Function]) -> None:
+        function = functions.get(call.name)
+        if function is None:
+            if call.name in names:
+                raise self._error(
+                    call, f"{call.name} is no function. For a product, write {call.name}*(...)."
+                )
+            if not call.name.isidentifier():
+                raise self._error(call, f"{call.name} cannot be used here.")
+            spelled = [name for name in functions if name.isidentifier()]
+            raise self._error(call, f"Unknown function {call.name}. {_suggest(call.name, spelled)}")
+        least, most = function.arguments, function.arguments + function.optional
+        if not least <= call.arguments <= most:
+            count = (
+                f"{least} or more" if most == math.inf else f"{least} to {most}" if most > least else least
+            )
+            noun = "argument" if most == 1 else "arguments"
+            raise self._error(call, f"{call.name} takes {count} {noun}, not {call.arguments}.")
+
+    def _error(self, item: Name | Call, message: str) -> FormulaError:
+        return error_at(self.text, item.position, message)
+
+
+def _suggest(name: str, known: Collection[str]) -> str:
+    by_lower_case = {other.lower(): other for other in known}
+    if close := get_close_matches(name.lower(), by_lower_case, n=1):
+        return f"Did you mean {_quoted(by_lower_case[close[0]])}?"
+    listed = [_quoted(other) for other in list(known)[:40]]
+    return f"Known here: {', '.join(listed) or 'none'}{', ...' if len(known) > len(listed) else '.'}"
+
+
+def _quoted(name: str) -> str:
+    return name if name.isidentifier() else f"`{name}`"
