@@ -1,0 +1,106 @@
+"""A model family builds the shape that a task asks for: a map, a block or a field."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from torch import Tensor, nn
+
+from nnode.config.model import (
+    CustomSettings,
+    Family,
+    NetworkSettings,
+    NeuralODESettings,
+    ResNetSettings,
+)
+from nnode.errors import ConfigError
+from nnode.nn.activations import Activation
+from nnode.nn.flows import ODEBlock, ResNet, TimeInput, pad_with_zeros
+from nnode.nn.mlp import MLP
+
+MakeField = Callable[[int, int], nn.Module]
+AnySettings = TypeVar("AnySettings", bound=NetworkSettings)
+
+
+def resolved(settings: AnySettings) -> AnySettings:
+    """The settings with general defaults for whatever the user and the task left unset."""
+    depth = 2 if isinstance(settings, NeuralODESettings) else 3
+    return settings.with_defaults(width=64, depth=depth, activation="silu")
+
+
+def _dense(settings: NetworkSettings, inputs: int, outputs: int, last: str | dict | None = None) -> MLP:
+    assert settings.width and settings.activation is not None
+    return MLP([inputs, *[settings.width] * (settings.affine_maps - 1), outputs], settings.activation, last)
+
+
+class _Pad(nn.Module):
+    def __init__(self, zeros: int) -> None:
+        super().__init__()
+        self.zeros = zeros
+
+    def forward(self, x: Tensor) -> Tensor:
+        return pad_with_zeros(x, self.zeros)
+
+
+def build_field(settings: NetworkSettings, inputs: int, outputs: int) -> MLP:
+    """The network of a vector field that the task integrates itself, with `settings.solve_options()`.
+
+    The task lays out the inputs: the state, and any signals or time.
+    """
+    if isinstance(settings, ResNetSettings) and settings.variant != "plain":
+        raise ConfigError(
+            "This task steps a field in time, so it takes no residual variant.", "model.variant"
+        )
+    return _dense(resolved(settings), inputs, outputs, settings.output_activation)
+
+
+def build_block(settings: ResNetSettings | NeuralODESettings, size: int, make_field: MakeField) -> nn.Module:
+    """The family's map of a state with `size` features or channels to another of that shape.
+
+    `make_field(inputs, outputs)` returns a new module of one argument between those numbers of features.
+    """
+    settings = resolved(settings)
+    timed = bool(settings.time_dependent)
+
+    def field() -> nn.Module:
+        return TimeInput(make_field(size + 1, size)) if timed else make_field(size, size)
+
+    if isinstance(settings, NeuralODESettings):
+        return ODEBlock(field(), time_dependent=timed, **settings.solve_options())
+    assert settings.depth and settings.solver.method
+    fields = [field() for _ in range(1 if settings.tied else settings.depth)]
+    return ResNet(fields, settings.depth, method=settings.solver.method, time_dependent=timed)
+
+
+def _custom(settings: CustomSettings, inputs: int, outputs: int) -> nn.Module:
+    make = settings.module.load()
+    try:
+        model = make(inputs, outputs, **settings.arguments)
+    except TypeError as error:
+        raise ConfigError(
+            f"{settings.module}(inputs, outputs, **arguments) cannot be called: {error}.", "model.module"
+        ) from error
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"{settings.module} must return a torch module.", "model.module")
+    return model
+
+
+def build_map(settings: Family | CustomSettings, inputs: int, outputs: int) -> nn.Module:
+    """A map of [batch, inputs] to [batch, outputs].
+
+    A ResNet or Neural ODE lifts the inputs to its state, moves that, and reads it out by an affine map.
+    """
+    if isinstance(settings, CustomSettings):
+        return _custom(settings, inputs, outputs)
+    settings = resolved(settings)
+    if not isinstance(settings, ResNetSettings | NeuralODESettings):
+        return _dense(settings, inputs, outputs, settings.output_activation)
+    assert settings.width
+    size = settings.width if settings.augment is None else inputs + settings.augment
+    model = nn.Sequential()
+    model.add_module("lift", nn.Linear(inputs, size) if settings.augment is None else _Pad(settings.augment))
+    model.add_module("flow", build_block(settings, size, partial(_dense, settings)))
+    model.add_module("readout", nn.Linear(size, outputs))
+    if settings.output_activation:
+        model.add_module("activation", Activation(settings.output_activation))
+    return model

@@ -1,0 +1,109 @@
+"""Losses by name. Each takes a prediction and a target whose first axis is the sample."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from nnode.config.model import not_one_of
+from nnode.errors import ModelError
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+def _matched(prediction: Tensor, target: Tensor) -> Tensor:
+    """The target in the prediction's shape. Left to broadcasting, [n] against [n, 1] compares all pairs."""
+    if target.shape != prediction.shape:
+        if (*target.shape, 1) != prediction.shape and target.shape != (*prediction.shape, 1):
+            raise ModelError(
+                f"The model predicts shape {list(prediction.shape)}, but the target has {list(target.shape)}."
+            )
+        target = target.reshape(prediction.shape)
+    return target.to(prediction.dtype)
+
+
+def mse(prediction: Tensor, target: Tensor) -> Tensor:
+    """The mean of the squared errors, over samples and outputs."""
+    return F.mse_loss(prediction, _matched(prediction, target))
+
+
+def sse(prediction: Tensor, target: Tensor) -> Tensor:
+    """The sum of the squared errors."""
+    return F.mse_loss(prediction, _matched(prediction, target), reduction="sum")
+
+
+def quadratic(prediction: Tensor, target: Tensor) -> Tensor:
+    """The mean over samples of ½‖y − F(x)‖²."""
+    return sse(prediction, target) / (2 * len(prediction))
+
+
+def mae(prediction: Tensor, target: Tensor) -> Tensor:
+    """The mean absolute error."""
+    return F.l1_loss(prediction, _matched(prediction, target))
+
+
+def huber(prediction: Tensor, target: Tensor) -> Tensor:
+    """The mean of e²/2 for errors up to 1, and of |e| − ½ beyond."""
+    return F.huber_loss(prediction, _matched(prediction, target))
+
+
+def sup(prediction: Tensor, target: Tensor) -> Tensor:
+    """The largest absolute error."""
+    return (prediction - _matched(prediction, target)).abs().max()
+
+
+def log_mse(prediction: Tensor, target: Tensor) -> Tensor:
+    """The mean squared error of the logarithms, for positive targets.
+
+    Below a thousandth of its target, a prediction's logarithm goes on as a straight line, so that a negative
+    prediction has a finite loss and is pulled back.
+    """
+    target = _matched(prediction, target)
+    if (target <= 0).any():
+        raise ModelError("The log_mse loss needs positive targets. Use mse.")
+    ratio = prediction / target
+    floored = ratio.clamp(min=1e-3)
+    return (floored.log() + (ratio - floored) / 1e-3).square().mean()
+
+
+def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
+    """The mean of −Σ p·ln softmax(logits), for class numbers or rows of probabilities p.
+
+    A single logit is the log-odds of class 1.
+    """
+    if logits.ndim == 1 or logits.shape[1] == 1:
+        return F.binary_cross_entropy_with_logits(logits, _matched(logits, target))
+    if target.shape == logits.shape:
+        return F.cross_entropy(logits, target.to(logits.dtype))
+    classes = _matched(logits[:, 0], target)
+    numbers = classes.long()
+    if ((numbers != classes) | (numbers < 0) | (numbers >= logits.shape[1])).any():
+        raise ModelError(f"Each class must be the number of an output, from 0 to {logits.shape[1] - 1}.")
+    return F.cross_entropy(logits, numbers)
+
+
+def kl(logits: Tensor, target: Tensor) -> Tensor:
+    """The mean Kullback-Leibler divergence Σ p·ln(p/q) of q = softmax(logits) from the target p."""
+    if logits.ndim == 1 or logits.shape[1] == 1:
+        p = _matched(logits, target)
+        entropy = (torch.special.entr(p) + torch.special.entr(1 - p)).mean()
+    elif target.shape == logits.shape:
+        entropy = torch.special.entr(target.to(logits.dtype)).sum(1).mean()
+    else:
+        entropy = logits.new_zeros(())
+    return cross_entropy(logits, target) - entropy
+
+
+LOSSES: dict[str, Loss] = {
+    loss.__name__: loss for loss in (mse, sse, quadratic, mae, huber, sup, log_mse, cross_entropy, kl)
+}
+
+
+def get_loss(name: str | Loss) -> Loss:
+    """The loss of that name. A function is its own loss."""
+    if callable(name):
+        return name
+    if name not in LOSSES:
+        raise ModelError(not_one_of(name, "a loss", LOSSES))
+    return LOSSES[name]

@@ -1,0 +1,98 @@
+"""The feedforward network."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Self, cast
+
+import torch
+from torch import Tensor, nn
+
+from nnode.errors import ModelError
+from nnode.nn.activations import Activation, ActivationLike
+
+
+class MLP(nn.Module):
+    """Affine maps between layers of the given `sizes`, input and output included.
+
+    `activation` follows every affine map but the last. It is one for all hidden layers, or a list with one
+    for each. `MLP([8, 64])` is a single affine map.
+    """
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        activation: ActivationLike | Sequence[ActivationLike] = "tanh",
+        output_activation: ActivationLike | None = None,
+    ) -> None:
+        super().__init__()
+        if len(sizes) < 2 or min(sizes) < 1:
+            raise ModelError(f"An MLP needs two or more positive sizes, input first, not {list(sizes)}.")
+        hidden = len(sizes) - 2
+        if isinstance(activation, str) or not isinstance(activation, Sequence):
+            activation = [Activation(activation)] * hidden
+        if len(activation) != hidden:
+            raise ModelError(f"{len(activation)} activations were given for {hidden} hidden layers.")
+        self.layers = nn.ModuleList(nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes))
+        self.activations = nn.ModuleList(map(Activation, [*activation, output_activation or "identity"]))
+
+    @classmethod
+    def from_weights(
+        cls,
+        weights: Sequence[Tensor],
+        biases: Sequence[Tensor],
+        activation: ActivationLike | Sequence[ActivationLike] = "relu",
+        output_activation: ActivationLike | None = None,
+    ) -> Self:
+        """The network with copies of these matrices, each [outputs, inputs], and biases."""
+        if not weights or len(weights) != len(biases) or any(weight.ndim != 2 for weight in weights):
+            raise ModelError("A network needs one or more matrices, and as many biases.")
+        sizes = [weights[0].shape[1], *(len(weight) for weight in weights)]
+        for index, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
+            if weight.shape[1] != sizes[index] or bias.shape != (len(weight),):
+                raise ModelError(
+                    f"Affine map {index} receives {sizes[index]} values, "
+                    f"but has a matrix of shape {list(weight.shape)} and a bias of shape {list(bias.shape)}."
+                )
+        # The random weights are thrown away, so drawing them must not move the caller's random stream.
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+            network = cls(sizes, activation, output_activation)
+        for (layer, _), weight, bias in zip(network.pairs(), weights, biases, strict=True):
+            layer.weight = nn.Parameter(weight.detach().clone(memory_format=torch.contiguous_format))
+            layer.bias = nn.Parameter(bias.detach().to(weight, copy=True))
+        return network
+
+    def pairs(self) -> Iterator[tuple[nn.Linear, Activation]]:
+        """Each affine map with the activation after it. The last activation is the output's."""
+        return cast(Iterator[tuple[nn.Linear, Activation]], zip(self.layers, self.activations, strict=True))
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer, activation in self.pairs():
+            x = activation(layer(x))
+        return x
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return [layer.weight for layer, _ in self.pairs()]
+
+    @property
+    def biases(self) -> list[Tensor]:
+        return [layer.bias for layer, _ in self.pairs()]
+
+    @property
+    def sizes(self) -> list[int]:
+        return [self.weights[0].shape[1], *(len(weight) for weight in self.weights)]
+
+    @property
+    def depth(self) -> int:
+        """The number of affine maps."""
+        return len(self.layers)
+
+    @property
+    def width(self) -> int:
+        """The size of the largest layer, input and output included."""
+        return max(self.sizes)
+
+    @property
+    def connectivity(self) -> int:
+        """The number of nonzero weights and biases."""
+        return sum(int(tensor.count_nonzero()) for tensor in self.parameters())

@@ -1,0 +1,26 @@
+"""A recurrent network that reads a window and answers once."""
+
+from torch import Tensor, nn
+
+from nnode.config.model import not_one_of
+from nnode.errors import ModelError
+
+_CELLS = {"rnn": nn.RNN, "gru": nn.GRU}
+
+
+class Recurrent(nn.Module):
+    """Maps [batch, time, inputs] to [batch, outputs] by an affine map of the last hidden state.
+
+    The cell `rnn` is h ← tanh(Ah + Bu + b), and `gru` is the gated one. `depth` cells are stacked.
+    """
+
+    def __init__(self, inputs: int, width: int, outputs: int, cell: str = "gru", depth: int = 1) -> None:
+        super().__init__()
+        if cell not in _CELLS:
+            raise ModelError(not_one_of(cell, "a recurrent cell", _CELLS))
+        self.cell = _CELLS[cell](inputs, width, depth, batch_first=True)
+        self.readout = nn.Linear(width, outputs)
+
+    def forward(self, window: Tensor) -> Tensor:
+        _, hidden = self.cell(window)
+        return self.readout(hidden[-1])
