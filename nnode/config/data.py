@@ -1,0 +1,155 @@
+"""The `data` section that all tasks share: which table, how to read it, and which rows are held out."""
+
+import datetime
+import re
+from collections.abc import Callable, Iterator
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Discriminator,
+    Field,
+    Tag,
+    WrapValidator,
+    model_serializer,
+    model_validator,
+)
+
+from nnode.config.base import OneOrMore, Settings, Source, Whole, is_frame
+
+BUILTIN = "builtin:"
+
+
+def _or_builtin(value: object, as_source: Callable[[object], object]) -> object:
+    return value if isinstance(value, str) and value.startswith(BUILTIN) else as_source(value)
+
+
+def _name(value: object) -> object:
+    # YAML reads the column name 2020 as a number.
+    return str(value) if type(value) is int else value
+
+
+def _label(value: object) -> object:
+    if isinstance(value, datetime.date):
+        return value.isoformat()
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+def row_ranges(rows: str | list[int]) -> list[tuple[int | None, int | None]]:
+    """The start and stop of each range in `"0:100, 200:"` or `[3, 7]`; None is an open end."""
+    if isinstance(rows, list):
+        return [(row, row + 1 or None) for row in rows]
+    matches = [re.fullmatch(r"\s*(-?\d{1,18})?\s*:\s*(-?\d{1,18})?\s*", part) for part in rows.split(",")]
+    return [(_bound(match[1]), _bound(match[2])) for match in matches if match] if all(matches) else []
+
+
+def _bound(text: str | None) -> int | None:
+    return None if text is None else int(text)
+
+
+def _rows(value: object) -> object:
+    if isinstance(value, str) and row_ranges(value):
+        return value
+    if isinstance(value, list) and value and all(type(row) is int for row in value):
+        return value
+    raise ValueError('must be a quoted range such as "100:500" (from 0, end excluded) or a list of rows')
+
+
+TableSource = Annotated[Source, WrapValidator(_or_builtin)]
+Name = Annotated[str, BeforeValidator(_name)]
+Names = OneOrMore[Name]
+"""One column name or a list of them; always a list once validated."""
+Label = Annotated[int | float | str, BeforeValidator(_label)]
+Labels = OneOrMore[Label]
+Rows = Annotated[str | list[int], BeforeValidator(_rows)]
+
+
+class Selection(Settings):
+    """Rows that are held out by name. Exactly one key is given."""
+
+    file: TableSource | None = None
+    """Another table with the same columns."""
+    rows: Rows | None = None
+    """Ranges of rows, such as "100:500" (from 0, end excluded), or a list of rows."""
+    start: Label | None = Field(None, alias="from")
+    """All rows from this date or time on."""
+    groups: Labels | None = None
+    """All rows of these groups."""
+    columns: dict[Name, Name] | None = None
+    """The record stands beside the training record: each training column and its counterpart."""
+
+    @model_validator(mode="after")
+    def _one_key(self) -> Self:
+        if sum(value is not None for _, value in self) != 1:
+            raise ValueError("takes exactly one of file, rows, from, groups and columns")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _as_written(self, dump: Callable[[Self], dict[str, object]]) -> dict[str, object]:
+        given = {key: value for key, value in dump(self).items() if value is not None}
+        return {"from" if key == "start" else key: value for key, value in given.items()}
+
+
+Holdout = Annotated[
+    Annotated[float, Field(ge=0, lt=1), Tag("fraction")] | Annotated[Selection, Tag("selection")],
+    Discriminator(lambda value: "selection" if isinstance(value, dict | Selection) else "fraction"),
+]
+
+
+class Reading(Settings):
+    """How a table is read. All of it is found from the file; a key settles what the file leaves open."""
+
+    names: Names | None = None
+    """The column names of a file that has none, or new names for all columns of one that has."""
+    missing: Labels = Field(default_factory=list)
+    """Marks that mean "no value", such as -200, besides empty cells, NA, NaN, null and ?."""
+    sheet: str | int | None = None
+    """The sheet of a workbook (name, or position from 0), or the variable of a MATLAB or NumPy file."""
+    separator: str | None = Field(None, pattern=r"^([^\w\r\n\"#.]|whitespace)$")
+    """The character between cells, or `whitespace`."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark. The other of the two may then group thousands."""
+    dates: Literal["day_first", "month_first"] | None = None
+    """The order of day and month in dates such as 03/04/2026."""
+    encoding: str | None = None
+    """The text encoding, such as cp1251."""
+    categories: Names = Field(default_factory=list)
+    """Columns that hold labels even where they look like numbers or dates, such as postal codes."""
+    drop: Names = Field(default_factory=list)
+    """Columns to leave out."""
+
+    def mentioned(self) -> Iterator[str]:
+        """Every word in the settings that may be the name of a column."""
+        for key, value in self:
+            if key not in {"file", "names", "missing", "sheet", "separator", "decimal", "dates", "encoding"}:
+                yield from _words(value)
+
+
+def _words(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Selection):
+        yield from _words(list((value.columns or {}).values()))
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _words(item)
+
+
+class DataSettings(Reading):
+    """The base of each task's `data` section."""
+
+    file: TableSource
+    """The table: a path, `builtin:NAME` for simulated data, or from Python a DataFrame."""
+    rows: Rows | None = None
+    """The only rows to train on, such as "0:8640". A held-out fraction is taken from them."""
+    test: Holdout = 0.25
+    """The test rows: a fraction (0 for none), or one of file, rows, from, groups and columns."""
+    validation: Holdout = 0.15
+    """The validation rows, in the same forms. A fraction is one of the rows that the test leaves."""
+    split_seed: Whole = 0
+    """Draws a random split. It is apart from `seed`, so that runs are compared on the same rows."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_frame(cls, value: object) -> object:
+        return {"file": value} if is_frame(value) else value

@@ -1,0 +1,132 @@
+"""Simulated tables, so that examples run with no download. `data.file: builtin:pendulum` names one."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+from numpy.random import Generator
+
+from nnode.errors import DataError
+
+
+def _integrate(
+    field: Callable[[np.ndarray, int], list[float]], start: list[float], dt: float, rows: int
+) -> np.ndarray:
+    """States at `rows` times `dt` apart, by the midpoint rule. `field` gets the state and the row."""
+    substeps = 10
+    states, state, h = [], np.array(start), dt / substeps
+    for row in range(rows):
+        states.append(state)
+        for _ in range(substeps):
+            state = state + h * np.array(field(state + h / 2 * np.array(field(state, row)), row))
+    return np.array(states)
+
+
+def pendulum(rng: Generator) -> dict:
+    """angle'' = -sin(angle) - 0.05 angle', released from 2 radians, with some samples lost."""
+    states = _integrate(lambda y, _: [y[1], -np.sin(y[0]) - 0.05 * y[1]], [2.0, 0.0], 0.1, 500)
+    kept = rng.random(500) > 0.1
+    angle, velocity = (states + rng.normal(0, 0.005, states.shape))[kept].T
+    return {"t": np.arange(500)[kept] / 10, "angle": angle, "velocity": velocity}
+
+
+def tanks(rng: Generator) -> dict:
+    """A pump fills a tank that drains into a second one. Only the second level is measured."""
+    pump = np.repeat(rng.uniform(0.3, 1.7, 50), 16)
+
+    def field(levels: np.ndarray, row: int) -> list[float]:
+        upper, lower = np.sqrt(np.maximum(levels, 0))
+        return [0.3 * (pump[row] - upper), 0.3 * upper - 0.25 * lower]
+
+    level = _integrate(field, [1.0, 1.44], 1.0, len(pump))[:, 1]
+    return {"t": np.arange(len(pump)), "pump": pump, "level": level + rng.normal(0, 0.01, len(pump))}
+
+
+def predator_prey(rng: Generator) -> dict:
+    """Lotka-Volterra with rates 0.6, 0.03, 0.8 and 0.025, counted yearly with 5% error."""
+
+    def field(y: np.ndarray, _: int) -> list[float]:
+        return [0.6 * y[0] - 0.03 * y[0] * y[1], 0.025 * y[0] * y[1] - 0.8 * y[1]]
+
+    counts = _integrate(field, [30.0, 6.0], 0.25, 120)[::4]
+    prey, predators = (counts * rng.lognormal(0, 0.05, counts.shape)).T
+    return {"year": np.arange(2000, 2030), "prey": prey, "predators": predators}
+
+
+def doses(rng: Generator) -> dict:
+    """Injections into 24 subjects: one compartment, clearance 0.1 and volume 0.8 per unit of weight."""
+    records = []
+    for subject in range(1, 25):
+        weight = round(rng.uniform(50, 100))
+        given = np.array([0.0, 12.0, 24.0])
+        amounts = rng.choice([200.0, 300.0, 400.0], 3)
+        sampled = np.sort(rng.choice(np.arange(0.25, 40, 0.5), 8, replace=False))
+        elapsed = sampled[:, None] - given
+        body = (amounts * np.exp(-0.1 / 0.8 * elapsed) * (elapsed > 0)).sum(1)
+        conc = body / (0.8 * weight) * rng.lognormal(0, 0.05, 8)
+        rows = [pd.DataFrame({"time": given, "dose": amounts}), pd.DataFrame({"time": sampled, "conc": conc})]
+        records.append(pd.concat(rows).sort_values("time").assign(subject=subject, weight=weight))
+    return dict(pd.concat(records, ignore_index=True)[["subject", "weight", "time", "dose", "conc"]])
+
+
+def spirals(rng: Generator) -> dict:
+    """200 decaying spirals that turn either way, each seen with noise at 40 times of its own."""
+    t = np.sort(rng.random((200, 1000)).argsort(1)[:, :40], 1) / 100
+    start = rng.uniform(1, 2, (200, 1)) * np.exp(2j * np.pi * rng.random((200, 1)))
+    point = (start * np.exp((-0.1 + 1j * rng.choice([-1, 1], (200, 1))) * t)).ravel()
+    x, y = np.array([point.real, point.imag]) + rng.normal(0, 0.03, (2, point.size))
+    return {"spiral": np.repeat(np.arange(200), 40), "t": t.ravel(), "x": x, "y": y}
+
+
+def projectiles(rng: Generator) -> dict:
+    """A regression table: how far a ball flies from its speed, angle, height and kind."""
+    speed, angle, height = rng.uniform([5, 5, 0], [30, 80, 10], (1000, 3)).T
+    ball = rng.integers(0, 3, 1000)
+    forward, upward = speed * np.cos(np.radians(angle)), speed * np.sin(np.radians(angle))
+    flight = (upward + np.sqrt(upward**2 + 2 * 9.81 * height)) / 9.81
+    drag = np.array([0.02, 0.15, 0.6])[ball]
+    distance = forward * (1 - np.exp(-drag * flight)) / drag + rng.normal(0, 0.3, 1000)
+    kind = np.array(["steel", "rubber", "foam"])[ball]
+    return {"speed": speed, "angle": angle, "height": height, "ball": kind, "distance": distance}
+
+
+def rings(rng: Generator) -> dict:
+    """A classification table: three nested rings, which no line separates."""
+    ring = rng.integers(0, 3, 900)
+    point = (0.5 + ring + rng.normal(0, 0.17, 900)) * np.exp(2j * np.pi * rng.random(900))
+    return {"x": point.real, "y": point.imag, "ring": np.array(["inner", "middle", "outer"])[ring]}
+
+
+def demand(rng: Generator) -> dict:
+    """Four years of daily demand: a trend, a weekly pattern, and a response to yesterday's temperature."""
+    day = np.arange(1461)
+    weather = np.convolve(rng.normal(0, 2, len(day) + 29), 0.8 ** np.arange(30), "valid")
+    temperature = 12 - 9 * np.cos(2 * np.pi * (day - 20) / 365.25) + weather
+    weekly = np.array([4, 5, 5, 4, 2, -8, -12])[day % 7]
+    response = 1.5 * np.abs(np.append(temperature[0], temperature[:-1]) - 15)
+    return {
+        "date": pd.date_range("2018-01-01", periods=len(day)),
+        "temperature": temperature,
+        "demand": 100 + 0.01 * day + weekly + response + rng.normal(0, 1.5, len(day)),
+    }
+
+
+def gaussians(rng: Generator) -> dict:
+    """Eight Gaussians of standard deviation 0.25 on a circle of radius 2."""
+    centre = 2 * np.exp(2j * np.pi * rng.integers(0, 8, 8000) / 8)
+    x, y = np.array([centre.real, centre.imag]) + rng.normal(0, 0.25, (2, 8000))
+    return {"x": x, "y": y}
+
+
+SIMULATIONS = {
+    simulation.__name__: simulation
+    for simulation in (pendulum, tanks, predator_prey, doses, spirals, projectiles, rings, demand, gaussians)
+}
+
+
+def simulate(name: str) -> pd.DataFrame:
+    """The built-in table of this name, the same on every call."""
+    if name not in SIMULATIONS:
+        raise DataError(f"There is no built-in table {name}. Choose from: {', '.join(SIMULATIONS)}.")
+    frame = pd.DataFrame(SIMULATIONS[name](np.random.default_rng(0)))
+    return frame.round(dict.fromkeys(frame.select_dtypes("float"), 5))

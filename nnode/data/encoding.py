@@ -1,0 +1,154 @@
+"""Turning columns into a network's inputs, with everything learned from training rows alone.
+
+These are pydantic models: `model_dump()` gives JSON, and `model_validate()` restores them.
+"""
+
+from collections.abc import Sequence
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+from pydantic import BaseModel, Field
+
+from nnode.data.table import Table, folded
+from nnode.errors import DataError
+
+MOST_CATEGORIES = 100
+
+
+def _moments(values: np.ndarray) -> tuple[float, float]:
+    """The mean and standard deviation of what is not NaN. A deviation that is only rounding is 0."""
+    known = values[~np.isnan(values)].astype(np.float64, copy=False)
+    largest = float(np.abs(known).max(initial=0))
+    if largest == 0:
+        return 0.0, 0.0
+    known /= largest  # Squares of 1e200 or 1e-200 would leave the range of float64.
+    deviation = float(known.std())
+    return float(known.mean()) * largest, deviation * largest if deviation > 1e-14 else 0.0
+
+
+class Scaler(BaseModel, frozen=True):
+    """Brings each column of an array to mean 0 and standard deviation 1."""
+
+    mean: list[float]
+    scale: list[float]
+
+    @classmethod
+    def fit(cls, values: np.ndarray) -> Self:
+        """Learn from `[..., columns]`, ignoring NaN. A constant column is only shifted."""
+        moments = [_moments(values[..., column]) for column in range(values.shape[-1])]
+        return cls(mean=[mean for mean, _ in moments], scale=[scale or 1.0 for _, scale in moments])
+
+    def transform(self, values: np.ndarray) -> np.ndarray:
+        return (values - np.array(self.mean)) / np.array(self.scale)
+
+    def inverse(self, values: np.ndarray) -> np.ndarray:
+        return values * np.array(self.scale) + np.array(self.mean)
+
+
+class NumberFeature(BaseModel, frozen=True):
+    """A standardised number or date. An empty cell gets the median, and a flag if training had any."""
+
+    kind: Literal["number", "date"]
+    name: str
+    mean: float
+    scale: float
+    median: float
+    flagged: bool
+
+    @classmethod
+    def fit(cls, table: Table, name: str) -> Self:
+        values = table.values(name, missing=True)
+        empty = np.isnan(values)
+        mean, scale = _moments(values)
+        return cls(
+            kind="date" if table.kind(name) == "date" else "number",
+            name=name,
+            mean=mean,
+            scale=scale,
+            median=0.0 if empty.all() else float(np.median(values[~empty])),
+            flagged=bool(empty.any() and not empty.all()),
+        )
+
+    @property
+    def outputs(self) -> list[str]:
+        return [self.name] * (self.scale > 0) + [f"{self.name} is missing"] * self.flagged
+
+    def write(self, table: Table, out: np.ndarray) -> None:
+        values = table.values(self.name, missing=True)
+        empty = np.isnan(values)
+        if (table.kind(self.name) == "date") != (self.kind == "date") and not empty.all():
+            raise DataError(f"{table.source}, column {self.name} must hold {self.kind}s, as in training.")
+        if self.scale > 0:
+            values[empty] = self.median
+            out[:, 0] = (values - self.mean) / self.scale
+        if self.flagged:
+            out[:, -1] = empty
+
+
+class CategoryFeature(BaseModel, frozen=True):
+    """One input for each category. An empty, rare or unseen one sets none of them."""
+
+    kind: Literal["category"] = "category"
+    name: str
+    categories: list[str]
+
+    @classmethod
+    def fit(cls, table: Table, name: str) -> Self:
+        codes, labels = table.codes(name, missing=True)
+        counts: dict[str, int] = {}
+        for label, count in zip(labels, np.bincount(codes[codes >= 0]), strict=True):
+            counts[folded(label)] = counts.get(folded(label), 0) + int(count)
+        # A label seen once can only be memorised, and one seen in every row says nothing.
+        useful = sorted((-count, label) for label, count in counts.items() if 1 < count < len(table))
+        return cls(name=name, categories=sorted(label for _, label in useful[:MOST_CATEGORIES]))
+
+    @property
+    def outputs(self) -> list[str]:
+        return [f"{self.name} = {category}" for category in self.categories]
+
+    def write(self, table: Table, out: np.ndarray) -> None:
+        codes, labels = table.codes(self.name, missing=True)
+        known = {category: position for position, category in enumerate(self.categories)}
+        positions = np.array([known.get(folded(label), -1) for label in labels] + [-1])[codes]
+        rows = np.flatnonzero(positions >= 0)
+        out[rows, positions[rows]] = 1
+
+
+class Encoder(BaseModel, frozen=True):
+    """Turns columns of any kind into a matrix. Columns that say nothing in training are left out."""
+
+    features: list[NumberFeature | CategoryFeature] = Field(default_factory=list)
+
+    @classmethod
+    def fit(cls, table: Table, names: Sequence[str]) -> Self:
+        features = [
+            (CategoryFeature if table.kind(name) == "text" else NumberFeature).fit(table, name)
+            for name in names
+        ]
+        return cls(features=[feature for feature in features if feature.outputs])
+
+    @property
+    def names(self) -> list[str]:
+        """The columns that `transform` reads."""
+        return [feature.name for feature in self.features]
+
+    @property
+    def outputs(self) -> list[str]:
+        """A name for each column of the matrix."""
+        return [output for feature in self.features for output in feature.outputs]
+
+    @property
+    def width(self) -> int:
+        return len(self.outputs)
+
+    def transform(self, table: Table, dtype: DTypeLike = np.float32) -> np.ndarray:
+        """The `[rows, width]` matrix of a table that has these columns, in any order."""
+        table = table.matching(self.names)
+        matrix = np.zeros((len(table), self.width), dtype)
+        start = 0
+        for feature in self.features:
+            stop = start + len(feature.outputs)
+            feature.write(table, matrix[:, start:stop])
+            start = stop
+        return matrix

@@ -1,0 +1,205 @@
+"""A table that remembers where each cell came from, so that an error can name its line and column."""
+
+import difflib
+import hashlib
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from numpy.typing import DTypeLike
+
+from nnode.errors import DataError
+
+Kind = Literal["number", "date", "text"]
+
+
+@dataclass(frozen=True)
+class Column:
+    """One column of a file.
+
+    `values` holds numbers, or dates as seconds since 1970, and NaN elsewhere. `cells` holds the text
+    where that says more than `values`. A cell with text and no value is damaged, which is an error
+    only for whoever asks for it. `advice` ends that error.
+    """
+
+    kind: Kind
+    values: np.ndarray
+    cells: pd.Categorical | None = None
+    advice: str = ""
+
+
+def folded(name: str) -> str:
+    """`name` without what people type differently: case, width, spaces and underscores."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+
+
+def number_label(value: float) -> str:
+    """A number as a label, in which 3 and 3.0 are the same."""
+    return repr(float(value) + 0.0).removesuffix(".0")
+
+
+def to_dates(seconds: np.ndarray) -> pd.DatetimeIndex:
+    """The dates that seconds since 1970 stand for."""
+    return pd.DatetimeIndex(np.round(seconds * 1e6).astype("datetime64[us]"))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Table:
+    """Some rows of a file. Taking rows copies no cells."""
+
+    source: str
+    columns: Mapping[str, Column]
+    lines: np.ndarray
+    """The line of the file on which each of its rows starts."""
+    rows: np.ndarray
+    """The position, among the file's rows, of each row of this table."""
+    line_word: str = "line"
+    reading: Mapping[str, Any] = field(default_factory=dict)
+    """The reading settings that were chosen, for the resolved config."""
+    notes: tuple[str, ...] = ()
+    """Sentences on what the reader skipped or decided."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.columns
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.columns)
+
+    def column(self, name: str) -> Column:
+        if name in self.columns:
+            return self.columns[name]
+        shown = ", ".join(self.names[:30]) + (", ..." if len(self.columns) > 30 else "")
+        close = difflib.get_close_matches(name, self.names, n=1)
+        hint = f" Did you mean {close[0]}?" if close else ""
+        raise DataError(f"{self.source} has no column {name}.{hint} Its columns are: {shown}.")
+
+    def kind(self, name: str) -> Kind:
+        return self.column(name).kind
+
+    def where(self, row: int, name: str | None = None) -> str:
+        """The start of an error message about a row or cell: `a.csv, line 7, column age`."""
+        place = f"{self.source}, {self.line_word} {self.lines[self.rows[row]]}"
+        return place if name is None else f"{place}, column {name}"
+
+    def take(self, rows: np.ndarray | slice | Sequence[int]) -> "Table":
+        """The rows at these positions, or where this mask is true."""
+        return replace(self, rows=self.rows[rows])
+
+    def whole(self) -> "Table":
+        """All rows of the file that these rows are from."""
+        return replace(self, rows=np.arange(len(self.lines)))
+
+    def matching(self, names: Iterable[str]) -> "Table":
+        """This table, with columns renamed to those `names` that differ from them only as `folded` allows."""
+        wanted = set(names)
+        absent = [name for name in wanted if name not in self.columns]
+        spare = [name for name in self.columns if name not in wanted]
+        counts = Counter(folded(name) for name in absent + spare)
+        spelling = {folded(name): name for name in absent}
+        new = {name: spelling.get(folded(name), name) for name in spare if counts[folded(name)] == 2}
+        return replace(self, columns={new.get(name, name): column for name, column in self.columns.items()})
+
+    def present(self, name: str) -> np.ndarray:
+        """Which rows have something in this column."""
+        column = self.column(name)
+        if column.cells is not None:
+            return column.cells.codes[self.rows] >= 0
+        return ~np.isnan(column.values[self.rows])
+
+    def values(self, name: str, *, missing: bool = False) -> np.ndarray:
+        """A column of numbers, or of dates in seconds, as float64. `missing` allows empty cells, as NaN."""
+        column = self.column(name)
+        values = column.values[self.rows]
+        bad = ~np.isfinite(values)
+        if missing and bad.any():
+            bad &= self.present(name)
+        if bad.any():
+            raise self._refusal(name, bad)
+        return values
+
+    def numbers(
+        self, names: Sequence[str], *, missing: bool = False, dtype: DTypeLike = np.float64
+    ) -> np.ndarray:
+        """Numeric columns as `[rows, len(names)]`. `missing` allows empty cells, as NaN."""
+        numbers = np.empty((len(self), len(names)), dtype)
+        for position, name in enumerate(names):
+            if self.kind(name) == "date":
+                raise DataError(f"{self.source}, column {name} holds dates, where numbers are needed.")
+            numbers[:, position] = self.values(name, missing=missing)
+        return numbers
+
+    def codes(self, name: str, *, missing: bool = False) -> tuple[np.ndarray, list[str]]:
+        """Any column as labels: each row's position in the list of labels (-1 if empty), and that list.
+
+        The list is in order of first appearance in these rows.
+        """
+        column = self.column(name)
+        present = self.present(name)
+        if not missing and not present.all():
+            raise self._refusal(name, ~present)
+        if column.cells is not None:
+            codes, found = pd.factorize(column.cells[self.rows])
+            return codes, list(found)
+        codes, values = pd.factorize(column.values[self.rows])
+        if column.kind == "date":
+            return codes, [date.isoformat(" ").removesuffix(" 00:00:00") for date in to_dates(values)]
+        return codes, [number_label(value) for value in values]
+
+    def labels(self, name: str, *, missing: bool = False) -> np.ndarray:
+        """Any column as an object array of strings. `missing` allows empty cells, as None."""
+        codes, labels = self.codes(name, missing=missing)
+        return np.array([*labels, None], dtype=object)[codes]
+
+    def groups(self, name: str) -> dict[str, "Table"]:
+        """The rows of each label in a column, in order of first appearance."""
+        codes, labels = self.codes(name)
+        members = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
+        return {label: self.take(rows) for label, rows in zip(labels, members, strict=False)}
+
+    def frame(self, names: Sequence[str] | None = None) -> pd.DataFrame:
+        """Columns as a DataFrame of numbers, dates and strings."""
+        columns: dict[str, Any] = {}
+        for name in self.names if names is None else names:
+            column = self.column(name)
+            values = column.values[self.rows]
+            if column.kind == "text" or (np.isnan(values) & self.present(name)).any():
+                columns[name] = self.labels(name, missing=True)
+            elif column.kind == "date":
+                columns[name] = to_dates(values)
+            else:
+                whole = np.all(np.abs(values) < 2**53) and np.all(values == np.round(values))
+                columns[name] = values.astype(np.int64) if whole else values
+        return pd.DataFrame(columns, index=pd.RangeIndex(len(self)))
+
+    def digest(self) -> str:
+        """A SHA-256 of the names and cells, which does not depend on how the file spells them."""
+        digest = hashlib.sha256()
+        for name, column in self.columns.items():
+            digest.update(repr(name).encode())
+            if column.kind == "text":
+                codes, labels = self.codes(name, missing=True)
+                digest.update(codes.astype(np.int64).tobytes() + repr(labels).encode())
+            else:
+                digest.update(np.nan_to_num(column.values[self.rows], copy=False, nan=-np.inf).data)
+        return digest.hexdigest()
+
+    def _refusal(self, name: str, bad: np.ndarray) -> DataError:
+        column = self.column(name)
+        row = int(np.argmax(bad))
+        cell = self.take([row])
+        others = int(bad.sum()) - 1
+        more = f" (and {others:,} more in this column)" if others else ""
+        if not cell.present(name)[0]:
+            return DataError(f"{self.where(row, name)}: the cell has no value{more}. Fill in or remove it.")
+        text = cell.labels(name)[0][:60]
+        wanted = "a date" if column.kind == "date" else "a finite number"
+        advice = column.advice or "Correct it or, if it means that there is no value, add it to data.missing."
+        return DataError(f"{self.where(row, name)}: {text!r} cannot be read as {wanted}{more}. {advice}")

@@ -1,0 +1,23 @@
+"""Writing results as CSV."""
+
+from pathlib import Path
+from typing import TextIO
+
+import pandas as pd
+
+# What a spreadsheet would run as a formula. A signed number is only a number.
+_FORMULA = r"^(?=[=+\-@\t\r])(?![+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?\Z)"
+
+
+def write_csv(frame: pd.DataFrame, out: str | Path | TextIO) -> None:
+    """Write UTF-8 CSV without the index. Text that would start a formula gets an apostrophe before it."""
+    safe = frame.copy(deep=False)
+    safe.columns = pd.Index(_guarded(frame.columns.to_series().astype(str)))
+    for position, dtype in enumerate(frame.dtypes):
+        if dtype.kind == "O":
+            safe.isetitem(position, _guarded(frame.iloc[:, position]))
+    safe.to_csv(out, index=False, lineterminator="\n", encoding="utf-8")
+
+
+def _guarded(cells: pd.Series) -> pd.Series:
+    return cells.astype(object).replace(_FORMULA, "'", regex=True)
