@@ -217,6 +217,9 @@ class ResNetSettings(FlowSettings):
 
     def with_defaults(self, **defaults: Any) -> Self:
         """As for the other families, but a task's `solver` defaults are meant for a Neural ODE."""
+        if self.variant in ("antisymmetric", "hamiltonian"):
+            # Their stability needs an increasing activation.
+            defaults["activation"] = "tanh"
         return super().with_defaults(**defaults | {"solver": {"method": "euler"}})
 
     def solve_options(self) -> dict[str, Any]:

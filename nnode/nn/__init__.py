@@ -1,19 +1,29 @@
 """Networks as plain torch modules."""
 
 from nnode.nn.activations import Activation, inverse_softplus
+from nnode.nn.equilibrium import ContractiveEquilibrium, Equilibrium
 from nnode.nn.families import build_block, build_field, build_map
 from nnode.nn.flows import ODEBlock, ResNet, TimeInput
 from nnode.nn.losses import LOSSES, get_loss
 from nnode.nn.mlp import MLP
 from nnode.nn.recurrent import Recurrent
+from nnode.nn.reversible import HamiltonianResNet, ReversibleResNet
+from nnode.nn.variants import AntisymmetricField, Highway, MomentumResNet
 
 __all__ = [
     "LOSSES",
     "MLP",
     "Activation",
+    "AntisymmetricField",
+    "ContractiveEquilibrium",
+    "Equilibrium",
+    "HamiltonianResNet",
+    "Highway",
+    "MomentumResNet",
     "ODEBlock",
     "Recurrent",
     "ResNet",
+    "ReversibleResNet",
     "TimeInput",
     "build_block",
     "build_field",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
@@ -15,8 +15,11 @@ from nnode.config.model import (
 )
 from nnode.errors import ConfigError
 from nnode.nn.activations import Activation
+from nnode.nn.equilibrium import ContractiveEquilibrium
 from nnode.nn.flows import ODEBlock, ResNet, TimeInput, pad_with_zeros
 from nnode.nn.mlp import MLP
+from nnode.nn.reversible import HamiltonianResNet, ReversibleResNet
+from nnode.nn.variants import AntisymmetricField, Highway, MomentumResNet
 
 MakeField = Callable[[int, int], nn.Module]
 AnySettings = TypeVar("AnySettings", bound=NetworkSettings)
@@ -54,10 +57,16 @@ def build_field(settings: NetworkSettings, inputs: int, outputs: int) -> MLP:
     return _dense(resolved(settings), inputs, outputs, settings.output_activation)
 
 
-def build_block(settings: ResNetSettings | NeuralODESettings, size: int, make_field: MakeField) -> nn.Module:
+def build_block(
+    settings: ResNetSettings | NeuralODESettings,
+    size: int,
+    make_field: MakeField,
+    window: tuple[int, ...] = (),
+) -> nn.Module:
     """The family's map of a state with `size` features or channels to another of that shape.
 
     `make_field(inputs, outputs)` returns a new module of one argument between those numbers of features.
+    For images, `window` is the kernel size of the variants that bring their own linear maps.
     """
     settings = resolved(settings)
     timed = bool(settings.time_dependent)
@@ -67,9 +76,35 @@ def build_block(settings: ResNetSettings | NeuralODESettings, size: int, make_fi
 
     if isinstance(settings, NeuralODESettings):
         return ODEBlock(field(), time_dependent=timed, **settings.solve_options())
-    assert settings.depth and settings.solver.method
-    fields = [field() for _ in range(1 if settings.tied else settings.depth)]
-    return ResNet(fields, settings.depth, method=settings.solver.method, time_dependent=timed)
+    assert settings.width and settings.depth and settings.solver.method and settings.activation
+    depth, method = settings.depth, settings.solver.method
+    blocks = range(1 if settings.tied else depth)
+    activation = settings.activation[0] if isinstance(settings.activation, list) else settings.activation
+    gamma: dict[str, Any] = {} if settings.gamma is None else {"gamma": settings.gamma}
+    match settings.variant:
+        case "plain":
+            return ResNet([field() for _ in blocks], depth, method=method, time_dependent=timed)
+        case "antisymmetric":
+            fields = [AntisymmetricField(size, activation=activation, window=window, **gamma) for _ in blocks]
+            return ResNet(fields, depth, method=method)
+        case "momentum":
+            return MomentumResNet([field() for _ in blocks], depth, **gamma)
+        case "highway":
+            return Highway([field() for _ in blocks], [field() for _ in blocks], depth)
+        case "equilibrium":
+            return ContractiveEquilibrium(field(), size, window)
+        case "reversible" if size > 1:
+            first, second = size - size // 2, size // 2
+            f, g = [make_field(second, first) for _ in blocks], [make_field(first, second) for _ in blocks]
+            return ReversibleResNet(f, g, depth, step=1 / depth)
+        case "hamiltonian" if size % 2 == 0:
+            return HamiltonianResNet(
+                size, settings.width, depth, activation=activation, tied=settings.tied, window=window
+            )
+    key = "model.width" if settings.augment is None else "model.augment"
+    raise ConfigError(
+        f"The {settings.variant} variant halves its state, which has size {size}. Add 1 to {key}.", key
+    )
 
 
 def _custom(settings: CustomSettings, inputs: int, outputs: int) -> nn.Module:

@@ -59,6 +59,11 @@ def checked_depth(depth: int | None, fields: int) -> int:
     return depth
 
 
+def by_block(fields: nn.ModuleList, depth: int) -> list[nn.Module]:
+    """The field of each block."""
+    return [field for field in fields for _ in range(depth // len(fields))]
+
+
 def same_shape(change: Tensor, x: Tensor) -> Tensor:
     """`change`, once it is known to fit the state x. A field with one output would broadcast silently."""
     if change.shape != x.shape:
