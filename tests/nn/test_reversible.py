@@ -50,10 +50,8 @@ def test_dropout_keeps_the_gradient_exact():
 
 
 def test_an_unstable_inverse_keeps_the_gradient_exact():
-    network = coupling(60)
-    with torch.no_grad():
-        for weight in network.parameters():
-            weight *= 10
+    f, g = (MLP.from_weights([torch.eye(*shape)], [torch.zeros(shape[0])]) for shape in ((3, 2), (2, 3)))
+    network = ReversibleResNet(f, g, 20).double()
     x = torch.randn(4, 5).double()
     assert (network.inverse(network(x)) - x).abs().max() > 1e-6
     assert_gradients_match_the_definition(network, x)

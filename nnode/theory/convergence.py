@@ -1,0 +1,101 @@
+"""The convergence rates of gradient descent and of one-sample SGD, measured on least squares."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nnode.errors import ModelError
+
+MAX_STEPS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Convergence:
+    """How far the quadratic cost is above its minimum, and the rates read from that."""
+
+    gaps: dict[str, NDArray]
+    """Before each step, for `gradient descent`, `constant step`, `half the step` and `falling step`."""
+    lr: float
+    """The constant step, from which the falling one starts."""
+    linear_rate: float
+    """The factor by which a step of gradient descent shrinks the gap, late in the run."""
+    predicted_linear_rate: float
+    """(1 − lr·μ)², with μ the least curvature. No step does worse."""
+    plateau_ratio: float
+    """The level at which SGD stalls, over that with half the step. It tends to 2 as the step shrinks."""
+    decay_exponent: float
+    """The slope of ln(gap) against ln(k) under the falling step. It tends to −1."""
+
+
+def _sgd(
+    features: NDArray, noise: NDArray, start: NDArray, rates: NDArray, runs: int, rng: np.random.Generator
+) -> NDArray:
+    """Mean gaps [schedules, steps] for `rates` [steps, schedules]. The weights count from the minimiser."""
+    hessian = features.T @ features / len(features)
+    weights = np.tile(start, (rates.shape[1], runs, 1))
+    gaps = np.empty_like(rates)
+    for step, rate in enumerate(rates):
+        gaps[step] = (weights @ hessian * weights).sum((1, 2)) / (2 * runs)
+        rows = rng.integers(len(features), size=runs)
+        delta = (weights * features[rows]).sum(-1) - noise[rows]
+        weights -= (rate[:, None] * delta)[..., None] * features[rows]
+    return gaps.T
+
+
+def measure_convergence(
+    x: Tensor, y: Tensor, *, lr: float | None = None, steps: int | None = None, runs: int = 64, seed: int = 0
+) -> Convergence:
+    """Fit an affine map from x [samples, inputs] to y [samples] in four ways, each from zero weights.
+
+    SGD draws one sample a step, uniformly and with replacement, and its gap is the mean of `runs` runs. The
+    falling step is lr/(1 + lr·μ·k/2). By default `lr` is safe for any sample, and `steps` is 100/(lr·μ).
+    """
+    inputs, target = (torch.as_tensor(data).detach().cpu().double().numpy() for data in (x, y))
+    if inputs.ndim != 2 or target.size != len(inputs) or not np.isfinite(inputs.sum() + target.sum()):
+        raise ModelError("This needs finite x of shape [samples, inputs], and one y for each sample.")
+    features, target = np.column_stack([inputs, np.ones(len(inputs))]), target.ravel()
+    curvatures, directions = np.linalg.eigh(features.T @ features / len(features))
+    least = curvatures[0]
+    if least <= 1e-10 * curvatures[-1]:
+        raise ModelError("The inputs are linearly dependent or constant, so the cost is not strongly convex.")
+    safe = 1 / np.square(features).sum(1).max()
+    lr = safe / 2 if lr is None else lr
+    if not 0 < lr < 2 * safe:
+        raise ModelError(f"lr must lie between 0 and {2 * safe:.3g}, or one sample can throw SGD off.")
+    steps = round(100 / (lr * least)) if steps is None else steps
+    if not 20 <= steps <= MAX_STEPS or runs < 1:
+        raise ModelError(
+            f"This takes 20 to {MAX_STEPS:,} steps and at least one run, not {steps:,} and {runs}. "
+            "Standardised inputs need fewer steps."
+        )
+    best = np.linalg.lstsq(features, target)[0]
+    noise = target - features @ best
+    if not np.abs(noise).max() > 1e-6 * np.abs(target).max() or not best.any():
+        raise ModelError("The rates need both a trend and noise in y: on an exact fit, SGD never stalls.")
+
+    k = np.arange(steps)
+    descent, offset = np.empty(steps), -best @ directions
+    for step in k:
+        descent[step] = curvatures @ offset**2 / 2
+        offset -= lr * curvatures * offset
+    rates = np.column_stack([np.full(steps, lr), np.full(steps, lr / 2), lr / (1 + lr * least * k / 2)])
+    constant, halved, falling = _sgd(features, noise, -best, rates, runs, np.random.default_rng(seed))
+
+    last = max(np.count_nonzero(descent > 1e-250) - 1, 1)
+    late, tail = k[steps // 2 :], k[steps // 5 :]
+    return Convergence(
+        gaps={
+            "gradient descent": descent,
+            "constant step": constant,
+            "half the step": halved,
+            "falling step": falling,
+        },
+        lr=float(lr),
+        linear_rate=float(descent[last] / descent[last - 1]),
+        predicted_linear_rate=float((1 - lr * least) ** 2),
+        plateau_ratio=float(constant[late].mean() / halved[late].mean()),
+        decay_exponent=float(np.polyfit(np.log(tail), np.log(falling[tail]), 1)[0]),
+    )
