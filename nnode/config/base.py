@@ -63,6 +63,7 @@ Whole = Annotated[int, Field(ge=0, le=10**12), BeforeValidator(_whole)]
 Count = Annotated[int, Field(ge=1, le=10**12), BeforeValidator(_whole)]
 """1, 2, 3, ...; `1e4` is accepted."""
 
+Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_whole)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]

@@ -23,19 +23,19 @@ class Code:
         self.folder = folder
         self.target = target
 
-    def load(self) -> Callable:
+    def load(self, key: str | None = None) -> Callable:
         """The callable. Its module may lie beside the config, in the working folder or on Python's path."""
         if self.target is None:
             before = list(sys.path)
             sys.path[:0] = [str(self.folder or Path.cwd()), str(Path.cwd())]
             try:
                 self.target = pkgutil.resolve_name(self.path)
-            except (ImportError, AttributeError, ValueError) as error:
-                raise ConfigError(f"{self.path} cannot be imported: {error}.") from error
+            except (ImportError, AttributeError, ValueError, SyntaxError) as error:
+                raise ConfigError(f"{self.path} cannot be imported: {error}.", key) from error
             finally:
                 sys.path[:] = before
         if not callable(self.target):
-            raise ConfigError(f"{self.path} is not a function or a class.")
+            raise ConfigError(f"{self.path} is not a function or a class.", key)
         return self.target
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

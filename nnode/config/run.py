@@ -1,20 +1,19 @@
 """The top level of a config, which each task extends with `data` or `problem`, and `model`."""
 
-from typing import Annotated
-
 from pydantic import Field
 
-from nnode.config.base import Settings, Whole
+from nnode.config.base import Seed, Settings
+from nnode.config.code import Code
 from nnode.config.sweep import Sweep
 from nnode.config.train import Train
 
 
 class RunConfig(Settings):
-    task: str
-    """What is learned."""
+    task: Code | str = Field(union_mode="left_to_right")
+    """What is learned: a task's name, or the import path of a `nnode.Task` subclass."""
     train: Train = Field(default_factory=Train)
     """How the weights are optimised."""
-    seed: Annotated[Whole, Field(lt=2**32)] = 0
-    """Decides the split, the initial weights and the batches."""
+    seed: Seed = 0
+    """Decides the initial weights and the batches. The split follows `data.split_seed`."""
     sweep: Sweep | None = None
     """What `nnode sweep` searches."""

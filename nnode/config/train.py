@@ -17,7 +17,8 @@ class Link(Settings):
     name: OptimizerName
     """The optimiser."""
     steps: Count | None = None
-    """Its part of `train.steps`. Links without one share the rest, a second-order link getting 1 in 20."""
+    """Its part of `train.steps`. Links without one share the rest, a second-order link getting 1 in 20.
+    If every link has one and `train.steps` is set too, they are scaled to that total."""
     lr: Positive | None = None
     """Its learning rate, in place of `train.lr`."""
 

@@ -36,6 +36,8 @@ class Task(nn.Module, ABC):
     Whatever the package logs as a warning is shown to the user, and kept among the run's notes.
     """
 
+    Config: ClassVar[type[RunConfig]] = RunConfig
+    """The settings of a task from outside the package. Those inside have theirs in `settings.py`."""
     score: ClassVar[str] = "rmse"
     """The entry of `metrics["validation"]` that a sweep minimises."""
 

@@ -1,0 +1,5 @@
+import sys
+
+from nnode.cli import main
+
+sys.exit(main())

@@ -1,0 +1,165 @@
+"""The command line: arguments in, exit code out. Each verb calls the Python function of its name."""
+
+import argparse
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import nnode
+from nnode.errors import NnodeError, RunError
+from nnode.runs.folder import leads
+
+Arguments = argparse.Namespace
+
+
+def _overrides(arguments: Arguments) -> dict[str, Any]:
+    from nnode.config.loading import parse_overrides
+
+    return parse_overrides(arguments.overrides)
+
+
+def _show(run: Any) -> None:
+    if leads():
+        print(run.about.get("verdict", ""))
+        print(f"Run folder: {os.path.relpath(run.path) if run.path.is_relative_to(Path.cwd()) else run.path}")
+
+
+def _train(arguments: Arguments) -> None:
+    _show(
+        nnode.train(
+            arguments.config, _overrides(arguments), out=arguments.out, allow_code=arguments.allow_code
+        )
+    )
+
+
+def _resume(arguments: Arguments) -> None:
+    _show(nnode.resume(arguments.run, _overrides(arguments), allow_code=arguments.allow_code))
+
+
+def _check(arguments: Arguments) -> None:
+    job = nnode.check(arguments.config, _overrides(arguments), allow_code=arguments.allow_code)
+    rows = f" on {job['rows']:,} examples" if job["rows"] else ""
+    print(f"Valid: {job['task']}, {job['weights']:,} weights, {job['steps']:,} steps{rows}.")
+
+
+def _predict(arguments: Arguments) -> None:
+    out = arguments.out
+    if out and out.exists() and Path(arguments.data).exists() and out.samefile(arguments.data):
+        raise RunError(f"--out would overwrite the data, {arguments.data}. Choose another file.")
+    predictions = nnode.predict(arguments.run, arguments.data, allow_code=arguments.allow_code)
+    from nnode.data import write_csv
+
+    if out:
+        out.parent.mkdir(parents=True, exist_ok=True)
+    write_csv(predictions, out or sys.stdout)
+
+
+def _evaluate(arguments: Arguments) -> None:
+    print(
+        json.dumps(nnode.evaluate(arguments.run, arguments.data, allow_code=arguments.allow_code), indent=2)
+    )
+
+
+def _sweep(arguments: Arguments) -> None:
+    result = nnode.sweep(
+        arguments.config, _overrides(arguments), out=arguments.out, allow_code=arguments.allow_code
+    )
+    print(result.table.to_string(index=False, na_rep="", float_format="{:.4g}".format))
+    if result.best:
+        _show(result.best)
+
+
+def _export(arguments: Arguments) -> None:
+    print(nnode.export(arguments.run, arguments.out, allow_code=arguments.allow_code))
+
+
+def _init(arguments: Arguments) -> None:
+    print(nnode.init(arguments.data, arguments.target).rstrip("\n"))
+
+
+def _schema(arguments: Arguments) -> None:
+    print(json.dumps(nnode.schema(), indent=2))
+
+
+_POSITIONALS: dict[str, dict[str, Any]] = {
+    "config": {"metavar": "CONFIG", "help": "a YAML file"},
+    "run": {"metavar": "RUN", "help": "a run folder"},
+    "data": {"metavar": "DATA", "help": "a table"},
+    "overrides": {
+        "metavar": "key=value",
+        "nargs": "*",
+        "default": [],
+        "help": "overrides, such as train.lr=3e-4",
+    },
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="nnode",
+        description="Train feedforward, residual and Neural ODE models from a short YAML config.",
+    )
+    parser.add_argument("--version", action="version", version=f"nnode {nnode.__version__}")
+    verbs = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def verb(action: Callable[[Arguments], None], summary: str, *positionals: str) -> argparse.ArgumentParser:
+        command = verbs.add_parser(action.__name__.lstrip("_"), help=summary, description=summary)
+        command.set_defaults(action=action)
+        for name in positionals:
+            command.add_argument(name, **_POSITIONALS[name])
+        if {"config", "run"} & set(positionals):
+            command.add_argument(
+                "--allow-code", action="store_true", help="import the Python code that the config names"
+            )
+        return command
+
+    init = verb(_init, "say how a table was read, and print a config for it", "data")
+    init.add_argument("--target", metavar="COLUMN", help="the column to predict")
+    verb(_check, "validate a config and its data without training", "config", "overrides")
+    train = verb(_train, "train a model into a run folder", "config", "overrides")
+    train.add_argument("--out", metavar="RUN", type=Path, help="default: a new folder under runs/")
+    verb(_resume, "finish an interrupted run, or train it for longer", "run", "overrides")
+    predict = verb(_predict, "write a run's predictions for a table as CSV", "run", "data")
+    predict.add_argument("--out", metavar="FILE", type=Path, help="default: standard output")
+    verb(_evaluate, "print a run's scores on a table as JSON", "run", "data")
+    sweep = verb(_sweep, "search settings on validation data; the winner is DIR/best", "config", "overrides")
+    sweep.add_argument(
+        "--out", metavar="DIR", type=Path, help="an earlier sweep there goes on; default: under runs/"
+    )
+    export = verb(_export, "write a run's model for use without nnode", "run")
+    export.add_argument("--out", metavar="FILE", type=Path, required=True, help="a .onnx or .pt2 file")
+    verb(_schema, "print the JSON Schema of configs, for editors")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = _parser()
+    # argparse alone refuses an override that follows an option.
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    arguments.overrides = [*getattr(arguments, "overrides", []), *rest]
+    logger, handler = logging.getLogger("nnode"), logging.StreamHandler()
+    level = logger.level
+    logger.setLevel(logging.INFO if leads() else logging.ERROR)
+    logger.addHandler(handler)
+    try:
+        arguments.action(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (NnodeError, OSError) as error:
+        print(error, file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+    return 0

@@ -1,0 +1,154 @@
+"""A config from a file or a dict, with overrides, validated and traceable to its lines."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from nnode.config import document
+from nnode.config.document import MAX_DEPTH, Key, dotted
+from nnode.config.messages import explain
+from nnode.errors import ConfigError
+
+Section = TypeVar("Section", bound=BaseModel)
+ConfigSource = str | Path | Mapping[str, Any]
+
+_ALTERNATIVES = {"train.steps": "epochs", "train.epochs": "steps"}
+
+
+def parse_overrides(arguments: list[str]) -> dict[str, Any]:
+    """`key=value` arguments, each value read as YAML."""
+    overrides = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not equals or not key:
+            raise ConfigError(f"{argument!r} is not an override. Write key=value, as in train.lr=3e-4.")
+        if key in overrides:
+            raise ConfigError(f"{key} is overridden twice. Keep one.")
+        overrides[key] = document.parse(text, f"The override of {key}").data
+    return overrides
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """A copy of nested containers as dicts and lists, with NumPy's numbers as Python's."""
+    if depth > MAX_DEPTH:
+        raise ConfigError(f"The config nests deeper than {MAX_DEPTH} levels.")
+    if isinstance(value, Mapping):
+        return {key: plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item, depth + 1) for item in value]
+    return value.tolist() if type(value).__module__ == "numpy" else value
+
+
+def leaves(value: Any, key: Key = ()) -> Iterator[tuple[str, Any]]:
+    """Every value in nested settings, dicts and lists, with its dotted key."""
+    if isinstance(value, BaseModel | dict | list):
+        for name, item in enumerate(value) if isinstance(value, list) else dict(value).items():
+            yield from leaves(item, (*key, name))
+    else:
+        yield dotted(key), value
+
+
+def validated(section: type[Section], data: Any, folder: Path | None = None) -> Section:
+    try:
+        return section.model_validate(data, context={"folder": folder or Path()})
+    except ValidationError as failure:
+        raise explain(failure, section, data) from None
+
+
+def _within(key: str, section: str) -> bool:
+    return f"{key}.".startswith(f"{section}.")
+
+
+class Draft:
+    """A config before validation: its data, and where each part came from."""
+
+    def __init__(self, source: ConfigSource) -> None:
+        self.path = None if isinstance(source, Mapping) else Path(source)
+        self.overridden: list[str] = []
+        if self.path is None:
+            data, self.lines = plain(source), {}
+        else:
+            try:
+                with self.path.open("rb") as file:
+                    read = document.parse(file.read(document.MAX_BYTES + 1), str(self.path))
+            except OSError as error:
+                raise ConfigError(f"The config {self.path} cannot be read: {error.strerror}.") from None
+            data, self.lines = read.data, {dotted(key): line for key, line in read.lines.items()}
+        if not isinstance(data, dict):
+            raise ConfigError(f"{self.path} is not a config. It needs keys such as task, data and model.")
+        # A section whose lines are all commented out is not a mistake.
+        self.data = {key: value for key, value in data.items() if value is not None}
+
+    @property
+    def folder(self) -> Path:
+        return Path.cwd() if self.path is None else self.path.absolute().parent
+
+    def with_overrides(self, overrides: Mapping[str, Any] | None) -> "Draft":
+        draft = copy.copy(self)
+        draft.data, draft.overridden = plain(self.data), [*self.overridden, *(overrides or {})]
+        for key, value in (overrides or {}).items():
+            parent, name = draft.place(key)
+            parent[name] = plain(value)
+            if key in _ALTERNATIVES and f"train.{_ALTERNATIVES[key]}" not in (overrides or {}):
+                parent.pop(_ALTERNATIVES[key], None)
+        return draft
+
+    def place(self, key: str) -> tuple[Any, Any]:
+        """The container of `key`, made if need be, and the last part of `key` within it."""
+        parent: Any = self.data
+        parts = key.split(".")
+        if len(parts) > MAX_DEPTH:
+            raise ConfigError(f"An override nests deeper than {MAX_DEPTH} levels.")
+        for index, part in enumerate(parts):
+            name: Any = part
+            if isinstance(parent, list) and part in map(str, range(len(parent))):
+                name = int(part)
+            elif not isinstance(parent, dict):
+                section = ".".join(parts[:index])
+                raise ConfigError(
+                    f"{key} cannot be set, as {section} has no part {part}. Set {section} whole."
+                )
+            if index == len(parts) - 1:
+                break
+            if isinstance(parent, dict) and parent.get(name) is None:
+                parent[name] = {}
+            parent = parent[name]
+        return parent, name
+
+    def from_file(self, key: str) -> bool:
+        return self.path is not None and not any(_within(key, other) for other in self.overridden)
+
+    def validate(self, section: type[Section]) -> Section:
+        config = validated(section, self.data, self.folder)
+        if self.path is None:
+            return config
+        # A path in an override is relative to the shell, not to the config.
+        moved = [key for key, value in leaves(config) if isinstance(value, Path) and not self.from_file(key)]
+        for key in moved:
+            parent, name = self.place(key)
+            parent[name] = Path(parent[name]).expanduser().absolute()
+        return validated(section, self.data, self.folder) if moved else config
+
+    def where(self, key: str) -> str:
+        """The file and line of `key`, or of the nearest section around it."""
+        if not self.from_file(key) or (
+            key not in self.lines and any(_within(o, key) for o in self.overridden)
+        ):
+            return "" if self.path is None else "In an override: "
+        while key and key not in self.lines:
+            key = key.rpartition(".")[0]
+        return f"{self.path}, line {self.lines[key]}: " if key else f"{self.path}: "
+
+    @contextmanager
+    def locating(self) -> Iterator[None]:
+        """Put the file and line before the message of any `ConfigError` that has a key."""
+        try:
+            yield
+        except ConfigError as error:
+            if error.key is not None and not str(error).startswith(where := self.where(error.key)):
+                error.args = (f"{where}{error}",)
+            raise

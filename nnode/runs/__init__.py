@@ -1,0 +1,1 @@
+"""From a config to a run folder, and what can be done with one. Importing this imports no torch."""

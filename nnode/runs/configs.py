@@ -1,0 +1,74 @@
+"""Validating a config against its task's settings, before torch is imported."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nnode import tasks
+from nnode.config.base import IN_MEMORY
+from nnode.config.code import IMPORT_PATH, Code
+from nnode.config.loading import Draft, leaves
+from nnode.config.messages import hint
+from nnode.config.run import RunConfig
+from nnode.errors import ConfigError
+
+if TYPE_CHECKING:
+    from nnode.contract import Task
+
+
+def _consent(draft: Draft, key: str, code: Code, allow_code: bool) -> None:
+    if draft.from_file(key) and not allow_code:
+        message = f"{key} names the Python code {code}. If you trust it, pass --allow-code (allow_code=True)."
+        raise ConfigError(message, key)
+
+
+def task_class(task: Code | str) -> "type[Task]":
+    from nnode.contract import Task
+
+    if isinstance(task, str):
+        return tasks.task_class(task)
+    found = task.load()
+    if not (isinstance(found, type) and issubclass(found, Task)):
+        raise ConfigError(f"{task} is not a subclass of nnode.Task.", "task")
+    return found
+
+
+def _config_class(draft: Draft, allow_code: bool) -> type[RunConfig]:
+    task = draft.data.get("task")
+    if isinstance(task, str) and task in tasks.names():
+        return tasks.config_class(task)
+    if callable(task) or (isinstance(task, str) and IMPORT_PATH.fullmatch(task)):
+        code = Code.of(task, draft.folder)
+        _consent(draft, "task", code, allow_code)
+        return task_class(code).Config
+    problem = "is missing" if task is None else f"cannot be {str(task)[:50]!r}"
+    raise ConfigError(f"task {problem}. {hint(task or '', tasks.names())}", "task")
+
+
+def validate(draft: Draft, allow_code: bool, trains: bool = True) -> RunConfig:
+    """The settings. With `trains` false, what only training uses need neither exist nor be trusted."""
+    with draft.locating():
+        config = draft.validate(_config_class(draft, allow_code))
+        for key, value in leaves(config):
+            if isinstance(value, Code) and (trains or key.split(".")[:2] != ["train", "callbacks"]):
+                _consent(draft, key, value, allow_code)
+            elif trains:
+                _check_source(key, value)
+    return config
+
+
+def _check_source(key: str, value: Any) -> None:
+    if isinstance(value, str) and value == IN_MEMORY:
+        raise ConfigError(f"{key} was a DataFrame. Pass it again from Python, as {{{key!r}: frame}}.", key)
+    if isinstance(value, Path) and not value.exists():
+        beside = [path.name for path in value.parent.glob("*")]
+        advice = hint(value.name, beside)
+        if not advice.startswith("Did"):
+            advice = "A path in a config is relative to the config, and one in an override to the shell."
+        raise ConfigError(f"{key} names {value}, which does not exist. {advice}", key)
+
+
+def as_data(config: RunConfig) -> dict[str, Any]:
+    """The config as plain data, in the order in which people write it."""
+    data = config.model_dump(mode="json", by_alias=True, exclude={"sweep"})
+    last = {key: data.pop(key) for key in ("train", "seed")}
+    return data | last

@@ -1,0 +1,114 @@
+"""Plot data drawn as PNG images, for TensorBoard and the report."""
+
+import io
+import warnings
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from nnode.contract import Arrows, Heatmap, Plot, Series
+
+MAX_POINTS = 20_000
+MAX_NUMBERED_CELLS = 400
+STYLE = {
+    "text.parse_math": False,  # A column may be called $x$.
+    "axes.formatter.use_mathtext": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "date.converter": "concise",
+    "font.size": 9,
+}
+
+
+def curve(history: list[dict[str, float]]) -> Plot:
+    """The learning curve."""
+    layers: list[Series | Heatmap | Arrows] = []
+    for label, name in (("training", "train/loss"), ("validation", "validation/loss")):
+        if entries := [entry for entry in history if name in entry]:
+            layers.append(
+                Series(label, [entry["step"] for entry in entries], [entry[name] for entry in entries])
+            )
+    losses = [value for entry in history for name, value in entry.items() if name.endswith("/loss")]
+    return Plot("Learning curve", "step", "loss", layers, log_y=min(losses, default=0) > 0)
+
+
+def draw(plot: Plot) -> bytes:
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph .* missing|Data has no positive values")
+        figure = Figure(figsize=(6.4, 4), dpi=100)
+        # Fixed margins: an automatic layout draws everything twice.
+        figure.subplots_adjust(left=0.13, right=0.96, bottom=0.13, top=0.92)
+        axes = figure.add_subplot(xlabel=_short(plot.x_label, 80), ylabel=_short(plot.y_label, 50))
+        axes.set_title(_short(plot.title, 70), y=1.0)
+        colours: dict[str, str] = {}
+        legend = {}
+        for layer in plot.layers:
+            if isinstance(layer, Series):
+                colour = colours.setdefault(layer.label, f"C{len(colours)}")
+                legend.setdefault(layer.label, _series(axes, layer, colour))
+            elif isinstance(layer, Heatmap):
+                _heatmap(figure, axes, layer)
+            else:
+                vectors = (np.asarray(part) for part in (layer.x, layer.y, layer.dx, layer.dy))
+                axes.quiver(*vectors, angles="xy", color="0.65")
+        if plot.log_y:
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.yaxis.set_minor_formatter(matplotlib.ticker.LogFormatter())
+        legend.pop("", None)
+        if legend:
+            axes.legend(
+                legend.values(),
+                [_short(label, 40) for label in legend],
+                loc="best",
+                ncols=1 + len(legend) // 9,
+            )
+        png = io.BytesIO()
+        figure.savefig(png, format="png")
+    return png.getvalue()
+
+
+def _short(text: object, length: int) -> str:
+    text = str(text)
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def _series(axes: Axes, series: Series, colour: str) -> object:
+    x, y = np.asarray(series.x), np.asarray(series.y)
+    if series.style == "bars":
+        if x.dtype.kind in "OUS":
+            axes.set_xticks(range(len(x)), [_short(name, 12) for name in x], rotation=20 if len(x) > 6 else 0)
+            return axes.bar(range(len(x)), y, color=colour)
+        return axes.bar(x, y, width=0.9 * np.diff(x).min() if len(x) > 1 else 0.9, color=colour, alpha=0.8)
+    if series.style == "points":
+        stride = 1 + len(x) // MAX_POINTS
+        size = 4 if len(x) < 500 else 2
+        return axes.plot(
+            x[::stride], y[::stride], "o", color=colour, markersize=size, markeredgewidth=0, alpha=0.7
+        )[0]
+    return axes.plot(x, y, "--" if series.style == "dashed" else "-", color=colour, linewidth=1.2)[0]
+
+
+def _heatmap(figure: Figure, axes: Axes, heatmap: Heatmap) -> None:
+    values, x, y = np.asarray(heatmap.values, dtype=float), np.asarray(heatmap.x), np.asarray(heatmap.y)
+    if x.dtype.kind not in "OUS":
+        figure.colorbar(axes.pcolormesh(x, y, values, shading="nearest"), label=heatmap.label)
+        return
+    figure.subplots_adjust(left=0.2, bottom=0.2)
+    figure.colorbar(axes.imshow(values, cmap="Blues", aspect="auto"), label=heatmap.label)
+    if values.size <= MAX_NUMBERED_CELLS:
+        axes.set_xticks(range(len(x)), [_short(name, 12) for name in x], rotation=30 if len(x) > 5 else 0)
+        axes.set_yticks(range(len(y)), [_short(name, 12) for name in y])
+        for (row, column), value in np.ndenumerate(values):
+            colour = "white" if value > 0.6 * np.nanmax(values) else "black"
+            axes.text(
+                column,
+                row,
+                f"{value:.6g}" if value.is_integer() else f"{value:.2g}",
+                ha="center",
+                va="center",
+                color=colour,
+            )

@@ -1,0 +1,89 @@
+"""The run folder: its files, its format version and its lock."""
+
+import itertools
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from nnode.errors import RunError
+from nnode.runs import storage
+
+FORMAT = 1
+
+
+def leads() -> bool:
+    """Whether this process writes and prints: under `torchrun`, only the first does."""
+    return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
+
+
+def check_free(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        advice = f", or go on with nnode resume {path}" if (path / "run.json").exists() else ""
+        raise RunError(f"{path} already exists, and is never overwritten. Choose another --out{advice}.")
+
+
+def new_folder(name: str) -> Path:
+    """Make a folder under runs/ that nobody else has."""
+    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    Path("runs").mkdir(exist_ok=True)
+    for attempt in itertools.count(1):
+        path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
+        try:
+            path.mkdir()
+        except FileExistsError:
+            continue
+        break
+    return path
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.config = self.path / "config.yaml"
+        self.about = self.path / "run.json"
+        self.metrics = self.path / "metrics.json"
+        self.weights = self.path / "model.safetensors"
+        self.fitted = self.path / "model.json"
+        self.checkpoint = self.path / "checkpoint" / "state.safetensors"
+        self.tensorboard = self.path / "tensorboard"
+        self.predictions = self.path / "predictions.csv"
+        self.report = self.path / "report.html"
+
+    def read_about(self) -> dict[str, Any]:
+        """run.json, once it is known that this version can read the folder."""
+        if not self.about.exists():
+            advice = f" Did you mean {self.path / 'best'}?" if (self.path / "best").is_dir() else ""
+            problem = (
+                "has no run.json, so it is not a run folder" if self.path.is_dir() else "is not a folder"
+            )
+            raise RunError(f"{self.path} {problem}.{advice}")
+        about = storage.read_json(self.about)
+        version = about.get("format")
+        if isinstance(version, int) and version > FORMAT:
+            raise RunError(
+                f"{self.path} has format {version}, newer than this nnode's {FORMAT}. Upgrade nnode."
+            )
+        if version != FORMAT or not {"status", "data_hash"} <= about.keys():
+            raise RunError(f"{self.about} is damaged: it lacks its format, status or data hash.")
+        return about
+
+    def write_about(self, about: dict[str, Any]) -> None:
+        storage.write(self.about, storage.as_json(about))
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep other processes out. The system frees the lock when its holder dies."""
+        from filelock import FileLock, Timeout
+
+        self.checkpoint.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.checkpoint.parent / "lock").acquire(blocking=False)
+        except Timeout:
+            raise RunError(
+                f"Another process is training {self.path}. Wait for it, or stop it first."
+            ) from None
+        with lock:
+            yield

@@ -1,0 +1,71 @@
+"""A task built from its data and ready to train. Making one writes nothing."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nnode.config.base import is_frame
+from nnode.config.code import Code
+from nnode.config.loading import leaves
+from nnode.config.run import RunConfig
+from nnode.errors import DataError
+from nnode.runs.configs import task_class
+from nnode.training.loop import Loop
+from nnode.training.plan import plan, resolve
+from nnode.training.processes import Processes
+
+
+def data_hash(config: RunConfig) -> str:
+    """One SHA-256 over the contents of every table that the config names."""
+    digest = hashlib.sha256()
+    for _, value in leaves(config):
+        if isinstance(value, Path) and value.is_file():
+            with value.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        elif is_frame(value):
+            digest.update(_frame_digest(value))
+    return digest.hexdigest()
+
+
+def _frame_digest(frame: Any) -> bytes:
+    from pandas.util import hash_pandas_object
+
+    try:
+        rows = hash_pandas_object(frame)
+    except TypeError:  # Cells such as lists have no hash.
+        rows = hash_pandas_object(frame.astype(str))
+    return repr(list(frame.columns)).encode() + rows.to_numpy().tobytes()
+
+
+class Job:
+    """Seeds torch's global generator, which the caller may want to fork."""
+
+    def __init__(self, config: RunConfig, processes: Processes) -> None:
+        torch.manual_seed(config.seed)
+        for key, value in leaves(config):
+            if isinstance(value, Code):
+                value.load(key)
+        task = task_class(config.task).from_data(config)
+        self.task = task.to(task.device)
+        defaults = task.defaults() | {"dtype": str(task.dtype).removeprefix("torch.")}
+        train = resolve(config.train, defaults, task.rows)
+        self.config = task.config = task.config.model_copy(update={"train": train})
+        phases = plan(task.stages(train), train)
+        self.loop = Loop(task, phases, train, config.seed, processes, lambda: task.scratch)
+        self.data_hash = data_hash(config)
+        mark = float(int(self.data_hash[:12], 16))
+        if processes.leaders([mark]) != [mark]:
+            raise DataError(
+                f"Process {processes.rank} reads other data than process 0. Give them the same files."
+            )
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "task": str(self.config.task),
+            "rows": self.task.rows,
+            "weights": sum(parameter.numel() for parameter in self.task.parameters()),
+            "stages": len({phase.number for phase in self.loop.phases}),
+            "steps": sum(self.loop.record.lengths),
+        }

@@ -1,0 +1,68 @@
+"""What a trained task leaves in its run folder."""
+
+import io
+from typing import Any
+
+from nnode.config import document
+from nnode.config.loading import leaves
+from nnode.contract import Task
+from nnode.runs import figures, report, storage
+from nnode.runs.configs import as_data
+from nnode.runs.folder import RunFolder
+from nnode.runs.job import Job
+from nnode.training.board import Board
+from nnode.training.descent import evaluating
+
+PARTS = ("train", "validation", "test")
+
+
+def write_model(task: Task, folder: RunFolder) -> None:
+    storage.write(folder.fitted, storage.as_json(task.fitted))
+    storage.write_tensors(folder.weights, task.state_dict())
+
+
+def _hparams(config: dict[str, Any]) -> dict[str, bool | float | str]:
+    """TensorBoard's table takes scalars, so a list becomes one text."""
+    flat: dict[str, list[Any]] = {}
+    for key, value in leaves(config):
+        parts = key.split(".")
+        cut = next((index for index, part in enumerate(parts) if part.isdigit()), len(parts))
+        if value is not None:
+            flat.setdefault(".".join(parts[:cut]), []).append(value)
+    return {
+        key: values[0] if len(values) == 1 else ", ".join(map(str, values)) for key, values in flat.items()
+    }
+
+
+def write_results(
+    job: Job, folder: RunFolder, board: Board, about: dict[str, Any], notes: list[str]
+) -> dict[str, Any]:
+    """Write the model, scores, predictions, figures and report. Returns what run.json gains."""
+    with evaluating(job.task):
+        results = job.task.results()
+    write_model(job.task, folder)
+    metrics = storage.finite(results.metrics)
+    storage.write(folder.metrics, storage.as_json(metrics))
+    if results.predictions is not None:
+        from nnode.data import write_csv
+
+        text = io.StringIO()
+        write_csv(results.predictions, text)
+        storage.write(folder.predictions, text.getvalue())
+
+    record, config = job.loop.record, as_data(job.config)
+    pictures = [(plot.title, figures.draw(plot)) for plot in [*results.plots, figures.curve(record.history)]]
+    for title, png in pictures[:-1]:
+        board.image(f"figures/{title}", png, record.steps)
+    scores = {
+        f"final/{part}_{name}": value for part in PARTS for name, value in (metrics.get(part) or {}).items()
+    }
+    board.scalars(
+        {name: value for name, value in scores.items() if isinstance(value, int | float)}, record.steps
+    )
+    board.hparams(_hparams(config), str(folder.path))
+    board.text("verdict", "\n".join([results.verdict, *notes]), record.steps)
+
+    gained = {"verdict": results.verdict, "notes": notes}
+    storage.write(folder.report, report.render(about | gained, metrics, pictures, document.dump(config)))
+    return gained

@@ -1,0 +1,48 @@
+"""report.html: one page that needs no network, and on which the user's text stays text."""
+
+import base64
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+
+
+def number(value: Any) -> str:
+    if value is None or isinstance(value, jinja2.Undefined):
+        return "–"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, list):
+        return ", ".join(map(number, value))
+    return (
+        f"{value:,}" if isinstance(value, int) else f"{value:.4g}" if isinstance(value, float) else str(value)
+    )
+
+
+def _table(rows: dict[str, Any]) -> dict[str, Any]:
+    """Named rows of scores, with the columns that hold single values."""
+    rows = {name: row if isinstance(row, dict) else {"value": row} for name, row in rows.items() if row != {}}
+    columns = [
+        key for row in rows.values() for key, value in row.items() if not isinstance(value, dict | list)
+    ]
+    return {"columns": list(dict.fromkeys(columns)), "rows": rows}
+
+
+def render(
+    about: dict[str, Any], metrics: dict[str, Any], pictures: list[tuple[str, bytes]], config: str
+) -> str:
+    parts = {part: metrics[part] for part in ("test", "validation", "train") if metrics.get(part)}
+    scores = {f"model, {part}": values for part, values in parts.items()}
+    baselines = {f"baseline: {name}": values for name, values in (metrics.get("baselines") or {}).items()}
+    lead = next(iter(parts), "")
+    template = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    template.filters["number"] = number
+    return template.from_string(files(__package__).joinpath("report.html").read_text("utf-8")).render(
+        about=about,
+        scores=_table(dict(list(scores.items())[:1]) | baselines | scores),
+        lead=lead,
+        per_output=_table(parts.get(lead, {}).get("per_output", {})),
+        parameters=_table(metrics.get("parameters") or {}),
+        pictures=[(title, base64.b64encode(png).decode()) for title, png in pictures],
+        config=config,
+    )

@@ -1,0 +1,110 @@
+"""Training a job into its run folder, whether from the start or from a checkpoint."""
+
+import logging
+import platform
+import shlex
+import shutil
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from importlib.metadata import version
+from typing import Any
+
+import nnode
+from nnode.config import document
+from nnode.errors import NnodeError, RunError, TrainingError
+from nnode.runs import outputs, storage
+from nnode.runs.configs import as_data
+from nnode.runs.folder import FORMAT, RunFolder
+from nnode.runs.job import Job
+from nnode.training.bar import Bar
+from nnode.training.board import Board
+from nnode.training.loop import Loop
+
+log = logging.getLogger(__name__)
+
+
+def first_about(job: Job) -> dict[str, Any]:
+    versions = {"nnode": nnode.__version__, "python": platform.python_version()}
+    versions |= {name: version(name) for name in ("torch", "numpy", "numba", "pandas")}
+    return {
+        "format": FORMAT,
+        "status": "running",
+        "task": str(job.config.task),
+        "versions": versions,
+        "data_hash": job.data_hash,
+    }
+
+
+@contextmanager
+def _stopping_gently(loop: Loop) -> Iterator[None]:
+    """Let Ctrl-C and SIGTERM wait for the step in progress and a checkpoint. A second one does not wait."""
+
+    def ask(number: int, frame: object) -> None:
+        if loop.interruption:
+            raise loop.interruption
+        loop.interruption = KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, ask) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    if loop.interruption:
+        raise loop.interruption
+
+
+def _outcome(loop: Loop) -> dict[str, Any]:
+    record = loop.record
+    return {
+        "executor": "fused" if record.solver.get("executors") == ["fused"] else "torch",
+        "device": str(next(loop.model.parameters()).device),
+        "processes": loop.processes.count,
+        "steps": record.steps,
+        "skipped_steps": record.skipped,
+        "training_seconds": round(record.seconds, 3),
+        "solver": record.solver,
+    }
+
+
+def write_start(job: Job, folder: RunFolder, about: dict[str, Any]) -> None:
+    storage.write(folder.config, document.dump(as_data(job.config)))
+    folder.write_about({key: value for key, value in about.items() if key != "error"} | {"status": "running"})
+
+
+def conduct(job: Job, folder: RunFolder, notes: list[str]) -> None:
+    """Train, and write everything that a finished run has. The caller holds the folder."""
+    about, loop = folder.read_about(), job.loop
+    try:
+        with ExitStack() as stack:
+            # The curve is rewritten from the checkpoint, so steps that are taken again appear once.
+            shutil.rmtree(folder.tensorboard, ignore_errors=True)
+            board = stack.enter_context(closing(Board(folder.tensorboard)))
+            for entry in loop.record.history:
+                board.scalars(
+                    {name: value for name, value in entry.items() if name != "step"}, int(entry["step"])
+                )
+            loop.save = lambda snapshot: storage.write_tensors(
+                folder.checkpoint, snapshot.tensors, snapshot.state
+            )
+            with closing(Bar(sum(loop.record.lengths), loop.record.steps)) as bar, _stopping_gently(loop):
+                loop.observers = [board, bar, *job.config.train.callbacks]
+                loop.run()
+            about |= _outcome(loop)
+            about |= outputs.write_results(job, folder, board, about, notes)
+    except BaseException as error:
+        status = "failed" if isinstance(error, Exception) else "interrupted"
+        with suppress(NnodeError):
+            folder.write_about(
+                about | _outcome(loop) | {"status": status, "error": str(error), "notes": notes}
+            )
+        if isinstance(error, TrainingError):
+            outputs.write_model(job.task, folder)
+            raise TrainingError(f"{error} The best weights so far are in {folder.path}.") from error
+        if not isinstance(error, Exception) or isinstance(error, OSError | RunError):
+            log.info(f"To go on, run: nnode resume {shlex.quote(str(folder.path))}")
+        raise
+    folder.write_about(about | {"status": "finished"})

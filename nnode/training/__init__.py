@@ -1,0 +1,1 @@
+"""How weights are optimised. Nothing here asks which task or model it has."""

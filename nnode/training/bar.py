@@ -1,0 +1,38 @@
+"""Progress on standard error: a bar in a terminal, and ten plain lines anywhere else."""
+
+import sys
+
+from tqdm import tqdm
+
+from nnode.training.record import Progress
+
+SHOWN = {"train/loss": "loss", "validation/loss": "validation"}
+
+
+class Bar:
+    def __init__(self, steps: int, start: int = 0) -> None:
+        self.bar = tqdm(
+            total=steps, initial=start, unit="step", leave=False, disable=None, dynamic_ncols=True
+        )
+        self.tenth = 10 * start // steps
+        self.latest: dict[str, float] = {}
+
+    def __call__(self, progress: Progress) -> None:
+        self.latest |= {
+            label: progress.scalars[name] for name, label in SHOWN.items() if name in progress.scalars
+        }
+        scores = ", ".join(f"{label} {value:.4g}" for label, value in self.latest.items())
+        if not self.bar.disable:
+            self.bar.set_description_str(progress.stage, refresh=False)
+            self.bar.set_postfix_str(scores, refresh=False)
+            self.bar.update(progress.step - self.bar.n)
+        elif (tenth := 10 * progress.step // progress.steps) > self.tenth:
+            self.tenth = tenth
+            print(
+                f"{progress.stage}: step {progress.step}/{progress.steps}, {scores}",
+                file=sys.stderr,
+                flush=True,
+            )
+
+    def close(self) -> None:
+        self.bar.close()

@@ -1,0 +1,59 @@
+"""TensorBoard event files, written without a background thread so that a full disk is an ordinary error."""
+
+import os
+import time
+from pathlib import Path
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.hparams import metadata, plugin_data_pb2
+from tensorboard.plugins.text.summary_v2 import text_pb
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from nnode.training.record import Progress
+
+
+class Board:
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        path = folder / f"events.out.tfevents.{time.time():.6f}.nnode.{os.getpid()}"
+        self.records = RecordWriter(path.open("wb"))
+        self._write(Event(file_version="brain.Event:2"))
+
+    def __call__(self, progress: Progress) -> None:
+        self.scalars(progress.scalars, progress.step)
+
+    def scalars(self, scalars: dict[str, float], step: int) -> None:
+        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
+        self._write(Event(step=step, summary=Summary(value=values)))
+
+    def image(self, tag: str, png: bytes, step: int) -> None:
+        width, height = int.from_bytes(png[16:20]), int.from_bytes(png[20:24])
+        image = Summary.Image(width=width, height=height, colorspace=4, encoded_image_string=png)
+        self._write(Event(step=step, summary=Summary(value=[Summary.Value(tag=tag, image=image)])))
+
+    def text(self, tag: str, text: str, step: int) -> None:
+        """TensorBoard reads Markdown, in which an indented block stays text."""
+        block = "".join(f"    {line}\n" for line in text.splitlines())
+        self._write(Event(step=step, summary=text_pb(tag, block)))
+
+    def hparams(self, settings: dict[str, bool | float | str], name: str) -> None:
+        session = plugin_data_pb2.SessionStartInfo(group_name=name, start_time_secs=time.time())
+        for key, value in settings.items():
+            kind = {bool: "bool_value", str: "string_value"}.get(type(value), "number_value")
+            setattr(session.hparams[key], kind, value)
+        about = metadata.create_summary_metadata(
+            plugin_data_pb2.HParamsPluginData(session_start_info=session)
+        )
+        entry = Summary.Value(
+            tag=metadata.SESSION_START_INFO_TAG, metadata=about, tensor=metadata.NULL_TENSOR
+        )
+        self._write(Event(summary=Summary(value=[entry])))
+
+    def _write(self, event: Event) -> None:
+        event.wall_time = time.time()
+        self.records.write(event.SerializeToString())
+        self.records.flush()
+
+    def close(self) -> None:
+        self.records.close()

@@ -1,0 +1,117 @@
+"""A stage's loss on one batch, as a function of the flat weights, averaged over the processes."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nnode.contract import Draw, Loss, Stage
+from nnode.errors import SolverError
+from nnode.training.processes import Processes
+from nnode.training.weights import FlatWeights
+
+JACOBIAN_CHUNK_CELLS = 2**16
+
+
+class Objective:
+    """A failed solve is an infinite value here, on every process, and `cause` says why."""
+
+    def __init__(
+        self, stage: Stage, weights: FlatWeights, processes: Processes, autocast: bool = False
+    ) -> None:
+        self.stage = stage
+        self.weights = weights
+        self.processes = processes
+        self.autocast = autocast
+        self.batch: Any = None
+        self.share = 1.0
+        """This process's part in the mean over all."""
+        self.terms: dict[str, Tensor] = {}
+        self.gradient_norm = 0.0
+        self.cause = ""
+
+    def draw(self, draw: Draw) -> None:
+        self.batch = self.stage.batch(draw)
+        self._rows = draw.weight
+
+    def value(self) -> float:
+        with torch.no_grad():
+            return self._evaluate(backward=False)
+
+    def differentiate(self) -> float:
+        """The value, with its gradient left in `weights.gradient`. Infinite if either is not finite."""
+        gradient = self.weights.gradient.zero_()
+        value = self._evaluate(backward=True)
+        if value == math.inf:
+            return value
+        if self.processes.count > 1:
+            self.processes.sum(gradient.mul_(self.share))
+        self.gradient_norm = math.sqrt(gradient.dot(gradient))
+        if not math.isfinite(self.gradient_norm):
+            self.cause = "The gradient is not finite."
+            return math.inf
+        return value
+
+    def _loss(self) -> Loss:
+        with (
+            torch.autocast(self.weights.values.device.type, torch.bfloat16)
+            if self.autocast
+            else nullcontext()
+        ):
+            return self.stage.loss(self.batch)
+
+    def _evaluate(self, backward: bool) -> float:
+        count, cause = self._rows, "The loss is not finite."
+        try:
+            loss = self._loss()
+            value, self.terms = loss.total.item(), loss.terms
+            count = count if loss.count is None else float(loss.count)
+            if backward and math.isfinite(value) and loss.total.requires_grad:
+                loss.total.backward(inputs=self.weights.parameters)
+        except SolverError as error:
+            value, cause = math.inf, str(error)
+        if self.processes.count > 1:
+            total, counts = self.processes.sum(
+                torch.tensor([value * count, count], dtype=torch.float64)
+            ).tolist()
+            value, self.share = total / (counts or 1), count / (counts or 1)
+        if math.isfinite(value):
+            return value
+        self.cause = cause
+        return math.inf
+
+    def jacobian(self) -> Iterable[tuple[Tensor, Tensor]]:
+        """This process's blocks of residuals and their Jacobian."""
+        blocks = self.stage.jacobian(self.batch)
+        return self._autograd_jacobian() if blocks is None else blocks
+
+    def _autograd_jacobian(self) -> Iterator[tuple[Tensor, Tensor]]:
+        residuals = self.stage.loss(self.batch).residuals
+        assert residuals is not None, "a least-squares stage must give residuals"
+        residuals = residuals.reshape(-1)
+        places = torch.arange(len(residuals), device=residuals.device)
+        for chunk in places.split(max(1, JACOBIAN_CHUNK_CELLS // len(residuals))):
+            try:
+                rows = self._pull_back(residuals, (chunk[:, None] == places).to(residuals.dtype))
+            except SolverError:
+                raise
+            except (
+                RuntimeError
+            ):  # A custom autograd function, such as a solve, takes one cotangent at a time.
+                rows = torch.cat([self._pull_back(residuals[place], None) for place in chunk])
+            yield residuals.detach()[chunk], rows
+
+    def _pull_back(self, output: Tensor, cotangents: Tensor | None) -> Tensor:
+        parameters, batched = self.weights.parameters, cotangents is not None
+        parts = torch.autograd.grad(
+            output, parameters, cotangents, retain_graph=True, allow_unused=True, is_grads_batched=batched
+        )
+        rows = 1 if cotangents is None else len(cotangents)
+        columns = [
+            parameter.new_zeros(rows, parameter.numel()) if part is None else part.reshape(rows, -1)
+            for parameter, part in zip(parameters, parts, strict=True)
+        ]
+        return torch.cat(columns, dim=1)

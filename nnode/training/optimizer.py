@@ -1,0 +1,94 @@
+"""The interface of an optimiser, and the first-order ones.
+
+They work on one flat vector. `torch.optim` would cost more than a second of imports, and more per step
+than a small model's arithmetic.
+"""
+
+import math
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from nnode.config.train import Train
+from nnode.training.objective import Objective
+
+
+class Optimizer(ABC):
+    def __init__(self, objective: Objective, train: Train) -> None:
+        self.objective = objective
+        self.train = train
+        self.values = objective.weights.values
+        self.gradient = objective.weights.gradient
+        self.state: dict[str, Tensor] = self.initial_state()
+        """All that it remembers between steps."""
+
+    @abstractmethod
+    def initial_state(self) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def step(self, lr: float) -> float:
+        """Update the weights and return the loss before. An infinite loss means that nothing changed."""
+
+
+class FirstOrder(Optimizer):
+    decoupled_decay = False
+
+    def __init__(self, objective: Objective, train: Train) -> None:
+        super().__init__(objective, train)
+        self.decayed = objective.weights.matrix_mask() if train.weight_decay else None
+
+    def step(self, lr: float) -> float:
+        value = self.objective.differentiate()
+        if value == math.inf:
+            return value
+        if 0 < self.train.clip < self.objective.gradient_norm:
+            self.gradient.mul_(self.train.clip / self.objective.gradient_norm)
+        if self.decayed is not None and self.decoupled_decay:
+            self.values.addcmul_(self.values, self.decayed, value=-lr * self.train.weight_decay)
+        elif self.decayed is not None:
+            self.gradient.addcmul_(self.values, self.decayed, value=self.train.weight_decay)
+        self.update(lr)
+        return value
+
+    @abstractmethod
+    def update(self, lr: float) -> None: ...
+
+
+class SGD(FirstOrder):
+    def initial_state(self) -> dict[str, Tensor]:
+        return {"velocity": torch.zeros_like(self.values)} if self.train.momentum else {}
+
+    def update(self, lr: float) -> None:
+        direction = self.gradient
+        if self.train.momentum:
+            direction = self.state["velocity"].mul_(self.train.momentum).add_(self.gradient)
+        self.values.sub_(direction, alpha=lr)
+
+
+class Adam(FirstOrder):
+    def initial_state(self) -> dict[str, Tensor]:
+        count = torch.zeros((), dtype=torch.float32, device=self.values.device)
+        return {
+            "mean": torch.zeros_like(self.values),
+            "square": torch.zeros_like(self.values),
+            "count": count,
+        }
+
+    def update(self, lr: float) -> None:
+        state = self.state
+        tensors = (
+            [self.values],
+            [self.gradient],
+            [state["mean"]],
+            [state["square"]],
+            [],
+            [state["count"].add_(1)],
+        )
+        torch._fused_adam_(
+            *tensors, lr=lr, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-8, amsgrad=False, maximize=False
+        )
+
+
+class AdamW(Adam):
+    decoupled_decay = True

@@ -1,0 +1,108 @@
+"""From settings and stages to the list of phases: which optimiser runs where, and for how long."""
+
+import logging
+import math
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
+
+from nnode.config.train import Link, Train
+from nnode.contract import Stage
+from nnode.errors import ConfigError
+
+log = logging.getLogger(__name__)
+
+DEFAULT_STEPS = 1000
+DEFAULT_LM_STEPS = 200
+SECOND_ORDER_SHARE = 1 / 19
+MAX_LM_WEIGHTS = 12_000
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One optimiser on one stage."""
+
+    stage: Stage
+    number: int
+    """The stage's place among the stages."""
+    link: Link
+    steps: int
+
+
+def apportion(total: int, shares: list[float]) -> list[int]:
+    """Whole parts in proportion to `shares`, each at least 1, that sum to `total` where they can."""
+    spare = max(total - len(shares), 0)
+    exact = [max(total * share / sum(shares) - 1, 0) for share in shares]
+    edges = [round(spare * edge / (sum(exact) or 1)) for edge in accumulate(exact, initial=0.0)]
+    return [1 + high - low for low, high in pairwise(edges)]
+
+
+def resolve(given: Train, defaults: dict[str, Any], rows: int | None) -> Train:
+    """The user's settings over the task's defaults, with the length stated in steps."""
+    chosen = {key: getattr(given, key) for key in Train.model_fields if given.given(key)}
+    own_length = given.given("steps") or given.given("epochs")
+    inherited = {
+        key: value for key, value in defaults.items() if not own_length or key not in ("steps", "epochs")
+    }
+    train = Train.model_validate(inherited | chosen)
+    fixed = [link.steps for link in train.chain if link.steps]
+    steps = _epoch_steps(train, rows) if train.epochs else train.steps
+    if not own_length and given.given("optimizer"):
+        steps = steps or DEFAULT_STEPS
+        if train.optimizer == "lm" and defaults.get("optimizer") != "lm":
+            steps = min(steps, DEFAULT_LM_STEPS)
+        steps = sum(fixed) + (steps if len(fixed) < len(train.chain) else 0)
+    elif steps is None:
+        steps = sum(fixed) + (DEFAULT_STEPS if len(fixed) < len(train.chain) else 0)
+    return Train.model_validate(dict(train) | {"steps": steps, "epochs": None})
+
+
+def _epoch_steps(train: Train, rows: int | None) -> int:
+    if rows is None:
+        raise ConfigError(
+            "This task has no rows to pass over. Set train.steps, not train.epochs.", "train.epochs"
+        )
+    whole = train.batch_size == "all" or all(link.second_order for link in train.chain)
+    return (train.epochs or 1) * (1 if whole else math.ceil(rows / int(train.batch_size)))
+
+
+def _link_steps(train: Train) -> list[int]:
+    total, chain = train.steps or DEFAULT_STEPS, train.chain
+    fixed = [link.steps for link in chain if link.steps]
+    if len(fixed) == len(chain):
+        return apportion(total, [float(steps) for steps in fixed])
+    if sum(fixed) >= total:
+        message = (
+            f"The links of train.optimizer take {sum(fixed)} of the {total} steps and leave none to the rest."
+        )
+        raise ConfigError(f"{message} Raise train.steps.", "train.optimizer")
+    shares = [SECOND_ORDER_SHARE if link.second_order else 1.0 for link in chain if not link.steps]
+    rest = iter(apportion(total - sum(fixed), shares))
+    return [link.steps or next(rest) for link in chain]
+
+
+def _check_least_squares(stage: Stage) -> None:
+    if not stage.least_squares:
+        message = "The lm optimiser needs a least-squares loss such as mse. Use adam or lbfgs for this one."
+        raise ConfigError(message, "train.optimizer")
+    size = sum(parameter.numel() for parameter in stage.parameters())
+    if size > MAX_LM_WEIGHTS:
+        message = f"The lm optimiser takes at most {MAX_LM_WEIGHTS:,} weights, and this model has {size:,}."
+        raise ConfigError(f"{message} Make it smaller, or use adam or lbfgs.", "train.optimizer")
+
+
+def plan(stages: list[Stage], train: Train) -> list[Phase]:
+    """Every phase in order."""
+    chain, phases = train.chain, []
+    for place, (link, steps) in enumerate(zip(chain, _link_steps(train), strict=True)):
+        runs = {"all": True, "first": place == 0, "last": place == len(chain) - 1}
+        users = [(number, stage) for number, stage in enumerate(stages) if runs[stage.optimizers]]
+        lengths = apportion(steps, [stage.share for _, stage in users])
+        for (number, stage), length in zip(users, lengths, strict=True):
+            if link.name == "lm":
+                _check_least_squares(stage)
+            phases.append(Phase(stage, number, link, length))
+    total = sum(phase.steps for phase in phases)
+    if train.steps and total > train.steps:
+        log.warning(f"Training takes {total} steps, not {train.steps}: every stage needs at least one.")
+    return sorted(phases, key=lambda phase: phase.number)

@@ -1,0 +1,166 @@
+"""`nnode.Trainer`: the same training loop for any module, without a config or a run folder."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from nnode.config.loading import plain, validated
+from nnode.config.run import RunConfig
+from nnode.contract import Draw, Loss, Stage
+from nnode.contract.task import device_named
+from nnode.errors import ConfigError, DataError, ModelError
+from nnode.nn.losses import get_loss
+from nnode.training.bar import Bar
+from nnode.training.loop import Loop
+from nnode.training.plan import plan, resolve
+from nnode.training.processes import joined
+from nnode.training.record import Record
+
+Batch = tuple[Tensor, ...]
+Data = tuple[Any, ...] | list[Any] | DataLoader
+VALIDATION_ROWS = 4096
+
+RESIDUAL_SCALES: dict[str, Callable[[Tensor], float]] = {
+    "mse": lambda error: error.numel(),
+    "sse": lambda error: 1,
+    "quadratic": lambda error: 2 * len(error),
+}
+"""The least-squares losses, each with what it divides the summed squares by."""
+
+
+class Supervised(Stage):
+    """`loss(model(*inputs), target)` on tensors or on a DataLoader's batches."""
+
+    def __init__(self, model: nn.Module, data: Data, validation: Data | None, loss: Any) -> None:
+        self.model, self.function = model, get_loss(loss)
+        self.scale = RESIDUAL_SCALES.get(loss) if isinstance(loss, str) else None
+        self.least_squares = self.scale is not None
+        self.like = next(model.parameters())
+        self.data = data if isinstance(data, DataLoader) else self._tensors(data)
+        self.held = (
+            validation
+            if validation is None or isinstance(validation, DataLoader)
+            else self._tensors(validation)
+        )
+        self.stream: Iterator[Batch] = self._endless()
+        self.squares = False
+
+    def _tensors(self, parts: Any) -> Batch:
+        if not isinstance(parts, tuple | list) or len(parts) < 2:
+            raise DataError("The data must be a pair (inputs, targets), or a DataLoader of such pairs.")
+        tensors = [torch.as_tensor(part).detach() for part in parts]
+        lengths = [len(tensor) if tensor.ndim else 0 for tensor in tensors]
+        if len(set(lengths)) > 1 or not lengths[0]:
+            raise DataError(
+                f"The inputs and targets need the same number of rows, at least one, but have {lengths}."
+            )
+        return tuple(t.to(self.like) if t.is_floating_point() else t.to(self.like.device) for t in tensors)
+
+    def _endless(self) -> Iterator[Batch]:
+        while True:
+            batch = None
+            for batch in self.data:
+                yield self._tensors(batch)
+            if batch is None:
+                raise DataError("The DataLoader gives no batches.")
+
+    def parameters(self) -> Iterable[Tensor]:
+        return self.model.parameters()
+
+    def batch(self, draw: Draw) -> Batch:
+        self.squares = draw.second_order and self.least_squares
+        if isinstance(self.data, DataLoader):
+            if not draw.second_order:
+                return tuple(draw.shard(tensor) for tensor in next(self.stream))
+            self.data = tuple(map(torch.cat, zip(*map(self._tensors, self.data), strict=True)))
+        if draw.batch_size is None and draw.processes == 1:
+            return self.data
+        rows = draw.rows(len(self.data[0])).to(self.like.device)
+        return tuple(tensor.index_select(0, rows) for tensor in self.data)
+
+    def loss(self, batch: Batch) -> Loss:
+        *inputs, target = batch
+        prediction = self.model(*inputs)
+        loss = Loss(self.function(prediction, target))
+        if not isinstance(loss.total, Tensor) or loss.total.numel() != 1:
+            raise ModelError("The loss must return one number, as a tensor.")
+        if self.squares and self.scale:
+            error = prediction - target.reshape(prediction.shape)
+            loss.residuals = error / math.sqrt(self.scale(error))
+        return loss
+
+    def validate(self) -> dict[str, float]:
+        if self.held is None:
+            return {}
+        if isinstance(self.held, DataLoader):
+            batches: Iterable[Batch] = map(self._tensors, self.held)
+        else:
+            batches = zip(*(tensor.split(VALIDATION_ROWS) for tensor in self.held), strict=True)
+        scored = [(self.loss(batch).total.item(), len(batch[0])) for batch in batches]
+        return {"loss": sum(loss * rows for loss, rows in scored) / sum(rows for _, rows in scored)}
+
+
+class Trainer:
+    """Trains any module in place. Takes the `train.*` keys of a config: `Trainer(steps=2000, lr=1e-3)`.
+
+    `log_dir` is a folder for TensorBoard. The model keeps its device and dtype unless those keys are given.
+    """
+
+    def __init__(
+        self, *, seed: int = 0, log_dir: str | Path | None = None, progress: bool = True, **train: Any
+    ):
+        config = validated(RunConfig, plain({"task": "", "seed": seed, "train": train}))
+        if config.train.checkpoint_every:
+            raise ConfigError(
+                "Checkpoints belong to a run folder. Use nnode.train with a model of kind custom."
+            )
+        self.settings, self.seed, self.log_dir, self.progress = config.train, config.seed, log_dir, progress
+
+    def fit(
+        self, model: nn.Module, data: Data, loss: str | Callable | None = None, validation: Data | None = None
+    ) -> Record:
+        """Minimise `loss(model(x), y)`, by default the MSE, over `(x, y)` or a DataLoader.
+
+        With `validation` in either form, the model ends on the weights that did best there.
+        Returns the `history` of logged scalars, the `steps` and `seconds` taken, and the `solver` counts.
+        """
+        given = self.settings
+        if next(model.parameters(), None) is None:
+            raise ModelError("The model has no weights to train.")
+        if given.patience and validation is None:
+            raise ConfigError("Early stopping needs validation data: fit(model, data, validation=(x, y)).")
+        if given.given("dtype"):
+            model.to(getattr(torch, given.dtype))
+        if given.given("device"):
+            model.to(device_named(given.device))
+        stage = Supervised(model, data, validation, loss or given.loss or "mse")
+        if not isinstance(data, DataLoader):
+            train = resolve(given, {}, len(data[0]))
+        elif given.given("batch_size") or given.given("sampling"):
+            raise ConfigError("A DataLoader makes its own batches. Leave out batch_size and sampling.")
+        else:
+            train = resolve(given, {"batch_size": 1}, len(data) if given.epochs else None)
+        with ExitStack() as stack:
+            loop = Loop(model, plan([stage], train), train, self.seed, stack.enter_context(joined()))
+            stack.enter_context(torch.random.fork_rng(devices=[]))
+            torch.manual_seed(self.seed)
+            if loop.processes.leads:
+                loop.observers = [*self._observers(stack, sum(loop.record.lengths)), *train.callbacks]
+            for tensor in model.state_dict().values() if loop.processes.count > 1 else ():
+                loop.processes.sum(tensor if loop.processes.leads else tensor.zero_())
+            loop.run()
+        return loop.record
+
+    def _observers(self, stack: ExitStack, steps: int) -> Iterator[Callable]:
+        if self.progress:
+            yield stack.enter_context(closing(Bar(steps)))
+        if self.log_dir is not None:
+            from nnode.training.board import Board
+
+            yield stack.enter_context(closing(Board(Path(self.log_dir))))

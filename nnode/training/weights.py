@@ -1,0 +1,38 @@
+"""A stage's parameters as one vector, so that an optimiser's cost does not grow with their number."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from nnode.errors import ModelError
+
+
+class FlatWeights:
+    """Until `release`, the parameters are views of `values` and their gradients are views of `gradient`."""
+
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self.parameters = [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
+        if not self.parameters:
+            raise ModelError("The model has no weights to train.")
+        kinds = {(parameter.dtype, parameter.device) for parameter in self.parameters}
+        if len(kinds) > 1 or self.parameters[0].is_complex():
+            found = ", ".join(sorted(f"{dtype} on {device}" for dtype, device in kinds))
+            raise ModelError(f"The weights must share one real dtype and one device, but they are {found}.")
+        self.values = torch.cat([parameter.detach().reshape(-1) for parameter in self.parameters])
+        self.gradient = torch.zeros_like(self.values)
+        sizes = [parameter.numel() for parameter in self.parameters]
+        parts = zip(self.parameters, self.values.split(sizes), self.gradient.split(sizes), strict=True)
+        for parameter, values, gradient in parts:
+            parameter.data = values.view(parameter.shape)
+            parameter.grad = gradient.view(parameter.shape)
+
+    def matrix_mask(self) -> Tensor:
+        """1 for the entries of weight matrices; 0 for biases, gains and physical constants."""
+        parts = [self.values.new_full((p.numel(),), float(p.ndim > 1)) for p in self.parameters]
+        return torch.cat(parts)
+
+    def release(self) -> None:
+        for parameter in self.parameters:
+            parameter.data = parameter.data.clone()
+            parameter.grad = None

@@ -1,0 +1,121 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from scipy.optimize import least_squares
+from torch import nn
+
+from nnode import Trainer
+from nnode.contract import Draw
+from nnode.errors import ConfigError
+
+
+def problem(rows=24):
+    torch.manual_seed(0)
+    x = torch.randn(rows, 3, dtype=torch.float64)
+    model = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 1)).double()
+    return model, x, torch.sin(x.sum(1, keepdim=True))
+
+
+def flat(model):
+    return nn.utils.parameters_to_vector(model.parameters()).detach()
+
+
+@pytest.mark.parametrize(
+    ("name", "reference", "extra"),
+    [
+        ("sgd", "SGD", {}),
+        ("sgd", "SGD", {"momentum": 0.9, "weight_decay": 0.1}),
+        ("adam", "Adam", {"weight_decay": 0.1}),
+        ("adamw", "AdamW", {"weight_decay": 0.1}),
+    ],
+)
+def test_first_order_optimisers_match_torch(name, reference, extra):
+    model, x, y = problem()
+    twin = copy.deepcopy(model)
+    settings = {"optimizer": name, "lr": 0.02, "steps": 30, "batch_size": "all", "clip": 0.5, **extra}
+    Trainer(progress=False, **settings).fit(model, (x, y))
+
+    matrices, biases = ([p for p in twin.parameters() if p.ndim == ndim] for ndim in (2, 1))
+    groups = [{"params": matrices}, {"params": biases, "weight_decay": 0}]
+    optimizer = getattr(torch.optim, reference)(groups, lr=0.02, **extra)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 30)
+    for _ in range(30):
+        optimizer.zero_grad()
+        nn.functional.mse_loss(twin(x), y).backward()
+        nn.utils.clip_grad_norm_(twin.parameters(), 0.5)
+        optimizer.step()
+        schedule.step()
+    torch.testing.assert_close(flat(model), flat(twin), rtol=0, atol=1e-6)
+
+
+def test_textbook_sgd_takes_one_uniform_sample_with_replacement():
+    _, x, y = problem(6)
+    model = nn.Linear(3, 1, bias=False).double()
+    weights = flat(model).clone()
+    settings = {"optimizer": "sgd", "batch_size": 1, "sampling": "replacement", "schedule": "constant"}
+    Trainer(progress=False, lr=0.05, steps=60, **settings).fit(model, (x, y), "quadratic")
+    rows = [int(Draw(step=step, batch_size=1, replacement=True).rows(6)) for step in range(60)]
+    for row in rows:
+        weights -= 0.05 * (weights @ x[row] - y[row]) * x[row]
+    torch.testing.assert_close(flat(model), weights)
+    assert set(rows) == set(range(6))
+    assert any(len(set(rows[start : start + 6])) < 6 for start in range(0, 60, 6))
+
+
+class Decay(nn.Module):
+    def __init__(self, through=lambda value: value):
+        super().__init__()
+        self.p = nn.Parameter(torch.tensor([0.2, 3.0, 1.0], dtype=torch.float64))
+        self.unused = nn.Parameter(torch.ones(1, dtype=torch.float64))
+        self.through = through
+
+    def forward(self, t):
+        return self.through(self.p[0] * torch.exp(-self.p[1] * t) + self.p[2])
+
+
+class ThroughNumpy(torch.autograd.Function):
+    @staticmethod
+    def forward(context, value):
+        return value.clone()
+
+    @staticmethod
+    def backward(context, cotangent):
+        return torch.from_numpy(cotangent.numpy().copy())
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "steps", "model"),
+    [
+        ("lm", 25, Decay()),
+        ("lm", 25, Decay(ThroughNumpy.apply)),
+        ("lbfgs", 60, Decay()),
+        (["adam", "lm"], 400, Decay()),
+    ],
+)
+def test_second_order_optimisers_find_scipys_minimum(optimizer, steps, model):
+    t = np.linspace(0, 4, 30)
+    y = 2 * np.exp(-0.7 * t) + 0.5 + np.random.default_rng(0).normal(0, 0.02, 30)
+    best = least_squares(lambda p: p[0] * np.exp(-p[1] * t) + p[2] - y, [2, 1, 0], xtol=1e-14, ftol=1e-14).x
+    Trainer(progress=False, optimizer=optimizer, steps=steps).fit(model, (t, y))
+    np.testing.assert_allclose(model.p.detach(), best, rtol=1e-6)
+
+
+def test_lbfgs_solves_rosenbrock_in_few_steps():
+    model = nn.Linear(1, 2, bias=False).double()
+    model.weight.data = torch.tensor([[-1.2], [1.0]], dtype=torch.float64)
+
+    def rosenbrock(p, _):
+        return (1 - p[0, 0]) ** 2 + 100 * (p[0, 1] - p[0, 0] ** 2) ** 2
+
+    Trainer(progress=False, optimizer="lbfgs", steps=50).fit(
+        model, (torch.ones(1, 1), torch.ones(1)), rosenbrock
+    )
+    np.testing.assert_allclose(flat(model), [1, 1], atol=1e-7)
+
+
+def test_lm_is_refused_for_a_loss_that_is_not_least_squares():
+    model, x, y = problem()
+    with pytest.raises(ConfigError, match="least-squares"):
+        Trainer(optimizer="lm").fit(model, (x, y), "mae")
