@@ -1,0 +1,1 @@
+"""`task: classification`: labels from the other columns of a table, or from images."""

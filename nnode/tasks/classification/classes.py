@@ -1,0 +1,109 @@
+"""The classes of a target: their labels as the file spells them, and their weights in the loss."""
+
+import logging
+from collections import Counter
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import pandas as pd
+from pydantic import BaseModel
+
+from nnode.config.model import not_one_of
+from nnode.data import Table
+from nnode.data.table import folded, number_label
+from nnode.errors import ConfigError, DataError
+
+log = logging.getLogger(__name__)
+
+MOST_CLASSES = 2000
+EMPTY = -1
+
+
+def _number(label: str) -> float | None:
+    """The number that a label spells, unless it would be written back differently, as 007 would."""
+    try:
+        return float(label) if number_label(float(label)) == label and np.isfinite(float(label)) else None
+    except ValueError:
+        return None
+
+
+def original_labels(labels: list[str]) -> np.ndarray:
+    """Labels in the type that they had in the data: whole numbers, other numbers, booleans or text."""
+    if set(labels) == {"False", "True"}:
+        return np.array(labels) == "True"
+    if any(_number(label) is None for label in labels):
+        return np.array(labels, dtype=object)
+    return pd.to_numeric(np.array(labels, dtype=object))
+
+
+class Classes(BaseModel, frozen=True):
+    target: str
+    labels: list[str]
+    counts: list[int]
+    """Among the training rows."""
+
+    @classmethod
+    def fit(cls, train: Table, target: str) -> Self:
+        if train.kind(target) == "number":
+            train.values(target, missing=True)  # A damaged cell is an error, not one more class.
+        codes, labels = train.codes(target, missing=True)
+        counts = np.bincount(codes[codes != EMPTY])
+        place = f"{train.source}, column {target}"
+        if len(labels) < 2:
+            raise DataError(f"{place} needs two or more classes in its training rows, and has {len(labels)}.")
+        if len(labels) > MOST_CLASSES or len(labels) > max(20, counts.sum() / 2):
+            raise DataError(
+                f"{place} has {len(labels):,} different values in {counts.sum():,} training rows, "
+                "which is too many classes. To predict a number, use task: regression."
+            )
+        spellings: dict[str, str] = {}
+        for label in labels:
+            if (other := spellings.setdefault(folded(label), label)) != label:
+                log.warning(f"{place}: {other!r} and {label!r} count as different classes.")
+                break
+        order = np.argsort(original_labels(labels))
+        return cls(target=target, labels=[labels[k] for k in order], counts=counts[order].tolist())
+
+    def numbers(self, table: Table) -> tuple[np.ndarray, list[str]]:
+        """Each row's class, or EMPTY; and the labels that training lacked, numbered after the rest."""
+        codes, labels = table.codes(self.target, missing=True)
+        found = [self.find(label) for label in labels]
+        unknown = [label for label, number in zip(labels, found, strict=True) if number is None]
+        extra = iter(range(len(self.labels), len(self.labels) + len(unknown)))
+        numbers = [next(extra) if number is None else number for number in found]
+        return np.array([*numbers, EMPTY])[codes], unknown
+
+    def find(self, label: str) -> int | None:
+        """The class of that label or, failing that, the only one that differs from it just in spelling."""
+        if label in self._exact:
+            return self._exact[label]
+        return self._loose.get(folded(label.removesuffix(".0")))
+
+    @cached_property
+    def _exact(self) -> dict[str, int]:
+        return {label: number for number, label in enumerate(self.labels)}
+
+    @cached_property
+    def _loose(self) -> dict[str, int]:
+        keys = [folded(label) for label in self.labels]
+        counts = Counter(keys)
+        return {key: number for number, key in enumerate(keys) if counts[key] == 1}
+
+
+def class_weights(choice: str | dict[str, float] | None, targets: list[Classes]) -> list[np.ndarray]:
+    """The weights of each target's classes, scaled so that its training rows have a mean weight of 1."""
+    weights = [
+        1 / np.array(one.counts) if choice == "balanced" else np.ones(len(one.counts)) for one in targets
+    ]
+    for label, weight in choice.items() if isinstance(choice, dict) else ():
+        numbers = [classes.find(label) for classes in targets]
+        if all(number is None for number in numbers):
+            known = [label for classes in targets for label in classes.labels][:50]
+            raise ConfigError(
+                f"data.class_weights: {not_one_of(label, 'a class', known)}", "data.class_weights"
+            )
+        for own, number in zip(weights, numbers, strict=True):
+            if number is not None:
+                own[number] = weight
+    return [own / np.average(own, weights=one.counts) for own, one in zip(weights, targets, strict=True)]

@@ -1,0 +1,39 @@
+"""The linear baseline of classification: logistic regression."""
+
+import warnings
+
+import numpy as np
+
+from nnode.tasks.linear import Linear
+
+MOST_ROWS = 50_000
+MOST_CELLS = 5_000_000
+MOST_PRODUCTS = 50_000_000
+"""Rows × features × classes: the work of one iteration."""
+
+
+def logistic_probabilities(
+    train_x: np.ndarray, train_y: np.ndarray, weights: np.ndarray, x: np.ndarray
+) -> np.ndarray:
+    """Class probabilities of the rows of `x`. `weights` is by class; `train_y` is negative where empty.
+
+    A large table is thinned, so that the baseline never costs more than the model.
+    """
+    from scipy.special import softmax
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.linear_model import LogisticRegression
+
+    rows = np.flatnonzero(train_y >= 0)
+    features = train_x.shape[1]
+    limit = max(min(MOST_ROWS, MOST_CELLS // features, MOST_PRODUCTS // (features * len(weights))), 1)
+    if len(rows) > limit:
+        one_of_each = rows[np.unique(train_y[rows], return_index=True)[1]]
+        rows = np.union1d(np.random.default_rng(0).choice(rows, limit, replace=False), one_of_each)
+    sample = train_x[rows].astype(np.float32)
+    # One scale for all: columns come standardised, and a pixel that is nearly always dark should stay small.
+    mean, scale = sample.mean(axis=0), float(sample.std()) or 1.0
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        model = LogisticRegression().fit((sample - mean) / scale, train_y[rows], weights[train_y[rows]])
+    slopes = model.coef_.T.astype(np.float64) / scale
+    logits = Linear(slopes, model.intercept_ - mean @ slopes)(x)
+    return softmax(np.hstack([np.zeros_like(logits), logits]) if len(weights) == 2 else logits, axis=1)

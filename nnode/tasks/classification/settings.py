@@ -1,0 +1,61 @@
+"""The config of `task: classification`."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from nnode.config.base import Count, Positive
+from nnode.config.model import MapSettings, MLPSettings, NetworkSettings, parse_activation
+from nnode.config.run import RunConfig
+from nnode.errors import ConfigError
+from nnode.tasks.supervised.schema import SupervisedData
+
+
+def _class_weights(value: object) -> object:
+    if isinstance(value, dict):
+        # YAML reads the labels 1 and true as a number and a boolean.
+        return {str(label): weight for label, weight in value.items()}
+    if value not in (None, "balanced"):
+        raise ValueError("must be balanced, or labels with their weights as in {fraud: 20}")
+    return value
+
+
+class ClassificationData(SupervisedData):
+    """A table with a row for each example, or a file of images."""
+
+    class_weights: Annotated[
+        dict[str, Positive] | Literal["balanced"] | None, BeforeValidator(_class_weights)
+    ] = None
+    """`balanced` makes every class count equally in the loss; `{fraud: 20}` weighs labels one by one."""
+    image: Annotated[list[Count], Field(min_length=2, max_length=3)] | None = None
+    """The shape of the image in each row of a flat file: [28, 28], [32, 32, 3] or [3, 32, 32]."""
+    jitter: Annotated[float, Field(ge=0, le=0.5)] | None = None
+    """How much training images are shifted, turned and stretched at random. The default is 0.15; 0 is off."""
+
+
+class Config(RunConfig):
+    task: Literal["classification"]
+    """What is learned."""
+    data: ClassificationData
+    """The table or images, and their split."""
+    model: MapSettings = Field(default_factory=MLPSettings)
+    """The network."""
+
+    @property
+    def ends_on_sigmoid(self) -> bool:
+        """Whether the outputs are scores between 0 and 1, and not logits."""
+        return self._output_activation() == "sigmoid"
+
+    def _output_activation(self) -> str:
+        spec = self.model.output_activation if isinstance(self.model, NetworkSettings) else None
+        return parse_activation(spec or "identity")[0]
+
+    @model_validator(mode="after")
+    def _outputs_give_probabilities(self) -> Self:
+        if self._output_activation() not in ("identity", "sigmoid"):
+            raise ConfigError(
+                "A classifier's outputs must give probabilities. Leave model.output_activation out, "
+                "which gives a softmax, or set it to sigmoid.",
+                "model.output_activation",
+            )
+        return self

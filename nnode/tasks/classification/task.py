@@ -1,0 +1,181 @@
+"""Classification: the network has an output for each class of each target."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from nnode.contract import Loss, Plot
+from nnode.data import Table
+from nnode.errors import ConfigError
+from nnode.nn import losses
+from nnode.tasks.classification.classes import EMPTY, Classes, class_weights, original_labels
+from nnode.tasks.classification.logistic import logistic_probabilities
+from nnode.tasks.classification.plots import calibration, confusion
+from nnode.tasks.metrics import classification_metrics
+from nnode.tasks.supervised.columns import Columns
+from nnode.tasks.supervised.inputs import Inputs
+from nnode.tasks.supervised.task import MOST_PLOTTED_TARGETS, Objective, Part, Supervised
+
+log = logging.getLogger(__name__)
+
+ON_PROBABILITIES = (losses.mse, losses.sse, losses.quadratic, losses.mae, losses.huber, losses.sup)
+
+
+class Mistakes(Objective):
+    """The mean over the targets of a loss on the rows that have a known class.
+
+    A loss of differences compares probabilities with one-hot rows. The user's own gets logits and
+    class numbers.
+    """
+
+    def __init__(self, loss: losses.Loss, task: "Classification") -> None:
+        self.loss, self.task = loss, task
+        self.weights = [torch.tensor(own, dtype=task.dtype, device=task.device) for own in task.weights]
+
+    def encode(self, truth: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.where(truth < self.task.sizes, truth, EMPTY))
+
+    def __call__(self, outputs: Tensor, targets: Tensor) -> Loss:
+        heads = zip(outputs.split(self.task.sizes, 1), targets.unbind(1), self.weights, strict=True)
+        terms = [self._term(*head) for head in heads]
+        return Loss(terms[0] if len(terms) == 1 else torch.stack(terms).mean())
+
+    def _term(self, outputs: Tensor, classes: Tensor, weights: Tensor) -> Tensor:
+        # From a one-hot row, the Kullback-Leibler divergence is the cross-entropy.
+        if self.loss in (losses.cross_entropy, losses.kl):
+            total = F.cross_entropy(
+                self.task.logits(outputs), classes, weights, ignore_index=EMPTY, reduction="sum"
+            )
+            return total / len(classes)
+        known = classes != EMPTY
+        outputs, classes = outputs[known], classes[known]
+        if not len(classes):
+            return outputs.sum()
+        if self.loss not in ON_PROBABILITIES:
+            return self.loss(self.task.logits(outputs), classes)
+        scores = outputs if self.task.ends_on_sigmoid else outputs.softmax(1)
+        return self.loss(scores, F.one_hot(classes, len(weights)))
+
+
+class Classification(Supervised):
+    score = "log_loss"
+    stratified = True
+    default_loss = "cross_entropy"
+
+    def __init__(self, config: Any, fitted: dict[str, Any]) -> None:
+        classes = [Classes.model_validate(one) for one in fitted["classes"]]
+        sizes = [len(one.labels) for one in classes]
+        super().__init__(config, fitted, Columns(config, fitted), sum(sizes))
+        self.classes, self.sizes = classes, sizes
+        self.weights = class_weights(config.data.class_weights, classes)
+        self.ends_on_sigmoid: bool = config.ends_on_sigmoid
+        self.labels = [list(one.labels) for one in classes]
+        """Each target's classes, and after them the labels that only held-out rows have."""
+
+    @classmethod
+    def input_class(cls, config: Any) -> type[Inputs]:
+        if config.data.jitter:
+            raise ConfigError(
+                "data.jitter moves images. For images in a table, set data.image.", "data.jitter"
+            )
+        return Columns
+
+    @classmethod
+    def fit_targets(cls, train: Table, config: Any) -> dict[str, Any]:
+        return {"classes": [Classes.fit(train, name).model_dump() for name in config.data.target]}
+
+    @property
+    def headline(self) -> str:
+        return "balanced_accuracy" if self.config.data.class_weights else "accuracy"
+
+    def truth(self, table: Table) -> np.ndarray:
+        columns = []
+        for k, classes in enumerate(self.classes):
+            numbers, unknown = classes.numbers(table)
+            # The test rows are read last, so theirs are the labels that predictions.csv needs.
+            self.labels[k] = classes.labels + unknown
+            if unknown:
+                place = table.where(int(np.argmax(numbers >= len(classes.labels))), classes.target)
+                log.warning(
+                    f"{place}: {unknown[0]!r} is not a class of the training rows, so it counts as a mistake."
+                )
+            columns.append(numbers)
+        return np.stack(columns, axis=1)
+
+    def objective(self, loss: losses.Loss) -> Objective:
+        if loss is losses.log_mse:
+            raise ConfigError("train.loss: log_mse needs positive numbers. Use cross_entropy.", "train.loss")
+        if self.config.data.class_weights and loss not in (losses.cross_entropy, losses.kl):
+            raise ConfigError("data.class_weights needs train.loss: cross_entropy.", "data.class_weights")
+        return Mistakes(loss, self)
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        return outputs.clamp(min=1e-30).log() if self.ends_on_sigmoid else outputs
+
+    def decode(self, outputs: Tensor) -> np.ndarray:
+        heads = self.logits(outputs).cpu().double().split(self.sizes, 1)
+        return torch.cat([head.softmax(1) for head in heads], 1).numpy()
+
+    def _heads(self, probabilities: np.ndarray) -> list[np.ndarray]:
+        return np.split(probabilities, np.cumsum(self.sizes)[:-1], axis=1)
+
+    def _labelled(
+        self, truth: np.ndarray, probabilities: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, Classes]]:
+        """For each target that has labelled rows: their classes and probabilities."""
+        for column, head, classes in zip(truth.T, self._heads(probabilities), self.classes, strict=True):
+            if (rows := column != EMPTY).any():
+                yield column[rows], head[rows], classes
+
+    def scores(self, truth: np.ndarray, predictions: np.ndarray) -> dict[str, Any]:
+        heads = list(self._labelled(truth, predictions))
+        each = [classification_metrics(column, head) for column, head, _ in heads]
+        if len(self.classes) == 1 or not each:
+            return each[0] if each else {}
+        counts = [len(column) for column, _, _ in heads]
+        pooled = {name: float(np.average([one[name] for one in each], weights=counts)) for name in each[0]}
+        return pooled | {"per_output": {head[2].target: one for head, one in zip(heads, each, strict=True)}}
+
+    def baselines(self, train: Part, part: Part) -> dict[str, np.ndarray]:
+        shares = np.concatenate([np.array(one.counts) / sum(one.counts) for one in self.classes])
+        train_x, x = train.x.flatten(1).cpu().numpy(), part.x.flatten(1).cpu().numpy()
+        linear = [
+            logistic_probabilities(train_x, y, own, x)
+            for y, own in zip(train.truth.T, self.weights, strict=True)
+        ]
+        return {"majority": np.broadcast_to(shares, (len(x), len(shares))), "linear": np.hstack(linear)}
+
+    def frame(self, predictions: np.ndarray) -> pd.DataFrame:
+        heads = zip(self.classes, self._heads(predictions), strict=True)
+        labels = pd.DataFrame(
+            {one.target: original_labels(one.labels)[head.argmax(1)] for one, head in heads}
+        )
+        return pd.concat([labels, pd.DataFrame(predictions, columns=self.probability_names)], axis=1)
+
+    @property
+    def probability_names(self) -> list[str]:
+        prefixes = (
+            [f"probability_{name}_" for name in self.targets] if len(self.targets) > 1 else ["probability_"]
+        )
+        return [
+            prefix + label for prefix, one in zip(prefixes, self.classes, strict=True) for label in one.labels
+        ]
+
+    def truth_frame(self, truth: np.ndarray) -> pd.DataFrame:
+        columns = zip(self.targets, self.labels, truth.T, strict=True)
+        return pd.DataFrame(
+            {name: np.array([*labels, None], dtype=object)[column] for name, labels, column in columns}
+        )
+
+    def plots(self, part: Part, predictions: np.ndarray, name: str) -> list[Plot]:
+        heads = list(self._labelled(part.truth, predictions))[:MOST_PLOTTED_TARGETS]
+        return [draw(*head, name) for head in heads for draw in (confusion, calibration)]
+
+
+TASK = Classification

@@ -1,0 +1,1 @@
+"""`task: regression`: numbers from the other columns of a table."""

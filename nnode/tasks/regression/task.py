@@ -1,0 +1,135 @@
+"""Regression: the network predicts standardised targets, and everything reported is in the user's units."""
+
+import math
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from nnode.config.model import NetworkSettings, parse_activation
+from nnode.contract import Loss, Plot
+from nnode.data import Scaler, Table
+from nnode.errors import ConfigError, DataError
+from nnode.nn import losses
+from nnode.tasks.linear import fit_linear
+from nnode.tasks.metrics import regression_metrics
+from nnode.tasks.regression.plots import fit_plots
+from nnode.tasks.supervised.columns import Columns
+from nnode.tasks.supervised.inputs import Inputs
+from nnode.tasks.supervised.task import MOST_PLOTTED_TARGETS, Objective, Part, Supervised
+
+MOST_LINEAR_INPUTS = 4000
+ONE_SIDED = ("relu", "softplus", "relu3")
+SQUARES = (losses.mse, losses.sse, losses.quadratic)
+STANDARDISED = (*SQUARES, losses.mae, losses.huber, losses.sup)
+
+
+class Errors(Objective):
+    """A loss over the cells that have a value.
+
+    A loss of differences gets standardised targets, so that several targets count equally. Any other,
+    `log_mse` or the user's own, may depend on where zero lies, and gets the user's units.
+    """
+
+    def __init__(self, loss: losses.Loss, task: "Regression") -> None:
+        self.loss, self.scaler, self.dtype = loss, task.scaler, task.dtype
+        self.least_squares = loss in SQUARES and any(link.name == "lm" for link in task.config.train.chain)
+        self.has_gaps = any(np.isnan(part.truth).any() for name, part in task.parts.items() if name != "test")
+        self.mean, self.scale = torch.tensor(
+            [self.scaler.mean, self.scaler.scale], dtype=task.dtype, device=task.device
+        )
+
+    def encode(self, truth: np.ndarray) -> Tensor:
+        if self.loss is losses.log_mse and (truth <= 0).any():
+            raise ConfigError("train.loss: log_mse needs targets above zero. Use mse.", "train.loss")
+        return torch.tensor(
+            self.scaler.transform(truth) if self.loss in STANDARDISED else truth, dtype=self.dtype
+        )
+
+    def __call__(self, outputs: Tensor, targets: Tensor) -> Loss:
+        if self.loss not in STANDARDISED:
+            outputs = outputs * self.scale + self.mean
+        if self.has_gaps:
+            # Both sides of a gap become 1, where every loss is defined, is least and passes no gradient.
+            gaps = targets.isnan()
+            outputs, targets = outputs.masked_fill(gaps, 1), targets.masked_fill(gaps, 1)
+        total = self.loss(outputs, targets)
+        if not self.least_squares:
+            return Loss(total)
+        divisor = {losses.mse: targets.numel(), losses.sse: 1, losses.quadratic: 2 * len(targets)}[self.loss]
+        return Loss(total, residuals=(outputs - targets) / math.sqrt(divisor))
+
+
+class Regression(Supervised):
+    stratified = False
+    default_loss = "mse"
+
+    def __init__(self, config: Any, fitted: dict[str, Any]) -> None:
+        super().__init__(config, fitted, Columns(config, fitted), len(config.data.target))
+        self.scaler = Scaler.model_validate(fitted["scaler"])
+
+    @classmethod
+    def input_class(cls, config: Any) -> type[Inputs]:
+        return Columns
+
+    @classmethod
+    def fit_targets(cls, train: Table, config: Any) -> dict[str, Any]:
+        for name in config.data.target:
+            if not train.present(name).any():
+                raise DataError(f"{train.source} has no value of {name} in any of the train rows.")
+            if train.kind(name) == "text" and np.isnan(train.column(name).values).all():
+                raise DataError(
+                    f"{train.where(int(train.present(name).argmax()), name)}: the target holds labels, "
+                    "not numbers. To predict labels, use task: classification."
+                )
+        scaler = Scaler.fit(train.numbers(config.data.target, missing=True))
+        return {"scaler": _keeping_range(scaler, config.model).model_dump()}
+
+    def truth(self, table: Table) -> np.ndarray:
+        return table.numbers(self.targets, missing=True)
+
+    def objective(self, loss: losses.Loss) -> Objective:
+        if loss in (losses.cross_entropy, losses.kl):
+            message = f"train.loss: {loss.__name__} compares probabilities. Use mse, or task: classification."
+            raise ConfigError(message, "train.loss")
+        return Errors(loss, self)
+
+    def decode(self, outputs: Tensor) -> np.ndarray:
+        return self.scaler.inverse(outputs.cpu().double().numpy())
+
+    def scores(self, truth: np.ndarray, predictions: np.ndarray) -> dict[str, Any]:
+        return regression_metrics(truth, predictions, self.targets)
+
+    def baselines(self, train: Part, part: Part) -> dict[str, np.ndarray]:
+        baselines = {"mean": np.nanmean(train.truth, axis=0)}
+        if train.x.shape[1] <= MOST_LINEAR_INPUTS:
+            baselines["linear"] = fit_linear(train.x.cpu().numpy(), train.truth)(part.x.cpu().numpy())
+        return baselines
+
+    def frame(self, predictions: np.ndarray) -> pd.DataFrame:
+        return pd.DataFrame(predictions, columns=self.targets)
+
+    def truth_frame(self, truth: np.ndarray) -> pd.DataFrame:
+        return self.frame(truth)
+
+    def plots(self, part: Part, predictions: np.ndarray, name: str) -> list[Plot]:
+        return [
+            plot
+            for k, target in enumerate(self.targets[:MOST_PLOTTED_TARGETS])
+            for plot in fit_plots(part.truth[:, k], predictions[:, k], target, name)
+        ]
+
+
+def _keeping_range(scaler: Scaler, model: Any) -> Scaler:
+    """An output activation states the range of the targets, so their scaling must leave that range alone."""
+    spec = model.output_activation if isinstance(model, NetworkSettings) else None
+    name = parse_activation(spec or "identity")[0]
+    if name == "identity":
+        return scaler
+    scale = np.hypot(scaler.mean, scaler.scale).tolist() if name in ONE_SIDED else [1.0] * len(scaler.scale)
+    return Scaler(mean=[0.0] * len(scale), scale=scale)
+
+
+TASK = Regression

@@ -1,0 +1,1 @@
+"""What regression and classification share: rows of inputs, each with its targets."""

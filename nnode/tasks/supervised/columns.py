@@ -1,0 +1,155 @@
+"""Inputs that are the columns of a table, and the default network and training for them."""
+
+import logging
+import re
+from collections import OrderedDict
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from nnode.config.model import CustomSettings, FlowSettings
+from nnode.data import Encoder, Table, read_table, split
+from nnode.data.encoding import CategoryFeature
+from nnode.data.table import folded
+from nnode.errors import ConfigError, DataError
+from nnode.nn.families import build_map
+from nnode.tasks.supervised.inputs import Budget, Examples, Inputs, Prepared, labelled_rows
+from nnode.tasks.supervised.ranks import Ranks, fit_knots
+
+log = logging.getLogger(__name__)
+
+SIZES: dict[str, dict[str, int]] = {
+    "mlp": {"width": 128, "depth": 3},
+    "resnet": {"width": 96, "depth": 2},
+    "neural_ode": {"width": 64, "depth": 2},
+}
+LM_WIDTH = 16
+"""Levenberg-Marquardt solves a linear system with a row for each weight."""
+SOLVER = {"method": "rk4", "steps": 2, "rtol": 1e-3, "atol": 1e-4}
+MOST_RANKED_INPUTS = 200
+ID_NAME = re.compile(
+    r"(.*\W)?(id|index|idx|rownames?|rowid)|(row|sample|record|case|serial) ?(number|no\.?)|row|unnamed.*"
+)
+
+
+class Columns(Inputs):
+    def __init__(self, config: Any, fitted: dict[str, Any]) -> None:
+        super().__init__(config, fitted)
+        self.encoder = Encoder.model_validate(fitted["encoder"])
+        self.block_rows = int(np.clip(2**16 // self.encoder.width, 64, 2048))
+
+    @classmethod
+    def prepare(cls, config: Any, *, stratified: bool) -> Prepared:
+        table = read_table(config.data.file, config.data)
+        data = config.data.model_copy(update=table.reading)
+        candidates = _candidates(table, data)
+        # An ID would tell apart rows that are otherwise the same, and so let them fall on both sides.
+        compared = data.features or [name for name in candidates if not _named_as_id(name)]
+        stratify = data.target[0] if stratified else None
+        parts = split(table, data, time=data.time, group=data.group, stratify=stratify, features=compared)
+        tables = {
+            name: labelled_rows(part, data.target, name) for name, part in vars(parts).items() if len(part)
+        }
+        encoder = _fit_encoder(tables["train"], candidates, chosen=data.features is not None)
+        dtype = config.train.dtype
+        examples = {name: Examples(part, encoder.transform(part, dtype)) for name, part in tables.items()}
+        if data.ranks is None:
+            data = data.model_copy(update={"ranks": _wants_ranks(config.model, encoder.width)})
+        fitted = {
+            "encoder": encoder.model_dump(),
+            "knots": fit_knots(examples["train"].x) if data.ranks else {},
+        }
+        return Prepared(config.model_copy(update={"data": data, "model": _sized(config)}), fitted, examples)
+
+    def read(self, source: Any, *, labelled: bool) -> Examples:
+        targets = self.config.data.target
+        table = read_table(source, self.config.data, original=False).matching([*self.encoder.names, *targets])
+        if labelled:
+            table = labelled_rows(table, targets, "given")
+        for feature in self.encoder.features:
+            if isinstance(feature, CategoryFeature):
+                _note_unseen(table, feature)
+        with np.errstate(over="ignore"):
+            return Examples(table, self.encoder.transform(table, self.config.train.dtype))
+
+    def network(self, outputs: int) -> nn.Module:
+        knots = self.fitted["knots"]
+        layers: dict[str, nn.Module] = {"ranks": Ranks(knots)} if knots else {}
+        layers["model"] = build_map(self.config.model, self.encoder.width + len(knots), outputs)
+        return nn.Sequential(OrderedDict(layers))
+
+    def budget(self, rows: int) -> Budget:
+        batch_size = 128 if rows <= 10_000 else 256 if rows <= 100_000 else 512
+        steps = np.clip(3000 * (rows / 2000) ** 0.35, 3000, 20_000)
+        # The more batches an epoch has, the less the weights need holding back.
+        weight_decay = float(np.clip(0.8 * batch_size / rows, 0.01, 0.1))
+        model = self.config.model
+        lr = 3e-3 if isinstance(model, CustomSettings) else 1e-2 * min(1, 128 / model.width)
+        return Budget(int(round(steps, -2)), batch_size, lr, round(weight_decay, 3))
+
+
+def _candidates(table: Table, data: Any) -> list[str]:
+    """The columns that may be features, once every column that the settings name is known to exist."""
+    if data.target is None:
+        names = ", ".join(table.names[:30]) + (", ..." if len(table.names) > 30 else "")
+        raise ConfigError(
+            f"data.target is missing. Name the column to predict, one of: {names}.", "data.target"
+        )
+    roles = [*data.target, *filter(None, [data.group, data.time])]
+    for name in roles + (data.features or []):
+        table.column(name)
+    return data.features or [name for name in table.names if name not in roles]
+
+
+def _named_as_id(name: str) -> bool:
+    return bool(ID_NAME.fullmatch(folded(re.sub(r"(?<=[a-z])(?=I[Dd]$)", " ", name))))
+
+
+def _is_id(table: Table, name: str) -> bool:
+    """In a file sorted by its target, a row's number gives the answer away."""
+    if not _named_as_id(name) or table.kind(name) != "number":
+        return False
+    values = table.values(name, missing=True)
+    return bool(np.all(values == np.round(values))) and len(np.unique(values)) > len(values) / 2
+
+
+def _fit_encoder(train: Table, names: list[str], *, chosen: bool) -> Encoder:
+    ids = [] if chosen or len(names) == 1 else [name for name in names if _is_id(train, name)]
+    if ids:
+        log.warning(f"Left out as IDs: {', '.join(ids)}. To use one, list it in data.features.")
+    encoder = Encoder.fit(train, [name for name in names if name not in ids])
+    if not encoder.width:
+        raise DataError(
+            f"{train.source} has nothing to predict from: "
+            f"no feature varies over the {len(train):,} training rows."
+        )
+    kept = {*ids, *encoder.names}
+    if unused := [name for name in names if name not in kept]:
+        log.warning(f"Left out for being constant or never repeating a label: {', '.join(unused[:30])}.")
+    return encoder
+
+
+def _wants_ranks(model: Any, inputs: int) -> bool:
+    # With a module of their own or a padded state, users have said what the network's input is.
+    explicit = isinstance(model, CustomSettings) or (
+        isinstance(model, FlowSettings) and model.augment is not None
+    )
+    return not explicit and inputs <= MOST_RANKED_INPUTS
+
+
+def _sized(config: Any) -> Any:
+    sizes = SIZES.get(config.model.kind, {})
+    if any(link.name == "lm" for link in config.train.chain):
+        sizes = sizes | {"width": LM_WIDTH}
+    # Second-order optimisers model the loss as smooth.
+    smooth = any(link.second_order for link in config.train.chain)
+    return config.model.with_defaults(**sizes, activation="tanh" if smooth else "relu", solver=SOLVER)
+
+
+def _note_unseen(table: Table, feature: CategoryFeature) -> None:
+    known = set(feature.categories)
+    unseen = [label for label in table.codes(feature.name, missing=True)[1] if folded(label) not in known]
+    if unseen:
+        shown = ", ".join(repr(label[:40]) for label in unseen[:5]) + (", ..." if len(unseen) > 5 else "")
+        log.warning(f"Column {feature.name} has labels that were not learned, which count as empty: {shown}.")
