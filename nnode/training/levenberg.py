@@ -1,17 +1,83 @@
-"""Levenberg-Marquardt: solve (JᵀJ + λI)δ = −Jᵀr, with λ steered by the gain ratio as in Nielsen (1999)."""
+"""Levenberg-Marquardt: solve (JᵀJ + λI)δ = −Jᵀr, with λ steered by the gain ratio as in Nielsen (1999).
+
+A step that falls short of its promise is bent along the valley, as in geodesic acceleration (Transtrum and
+Sethna 2012). What the linear model missed at the trial point stands in for the second derivative.
+"""
 
 import math
+from itertools import chain, pairwise
 
 import torch
 from torch import Tensor
 
 from nnode.errors import SolverError
+from nnode.training.objective import Objective
 from nnode.training.optimizer import Optimizer
 
 MAX_TRIALS = 10
 FIRST_DAMPING, LEAST_DAMPING = 1e-3, 1e-16
 """Relative to the largest curvature."""
-BLOCK_ROWS = 1024
+GOOD_GAIN = 0.9
+MAX_BEND = 0.5
+"""The longest correction, as a part of the step. Beyond it the expansion does not hold."""
+BLOCK_ROWS, PANEL_COLUMNS = 2048, 192
+
+
+class NormalEquations:
+    """The lower triangle of JᵀJ, and Jᵀr, in float64. Only a block of J is held at a time.
+
+    With far fewer residuals than weights, both are in an orthonormal basis of J's rows, where the step lies.
+    """
+
+    def __init__(self, objective: Objective) -> None:
+        size = len(objective.weights.values)
+        blocks = (
+            (part.detach().double(), rows.detach().double())
+            for residuals, jacobian in objective.jacobian()
+            for part, rows in zip(residuals.split(BLOCK_ROWS), jacobian.split(BLOCK_ROWS), strict=True)
+        )
+        self.basis: Tensor | None = None
+        first, count = [], 0
+        try:
+            for block in blocks:
+                first.append(block)
+                if 4 * (count := count + len(block[0])) > size:
+                    break
+            else:
+                if count and objective.processes.count == 1:
+                    residuals, jacobian = map(torch.cat, zip(*first, strict=True))
+                    self.basis, triangle = torch.linalg.qr(jacobian.T)
+                    first, size = [(residuals, triangle.T)], count
+            system = objective.weights.values.new_zeros(size + 1, size, dtype=torch.float64)
+            panels = list(pairwise([*range(0, size, PANEL_COLUMNS), size]))
+            for part, rows in chain(first, blocks):
+                for low, high in panels:
+                    system[low:high, :high].addmm_(rows[:, low:high].T, rows[:, :high])
+                system[size].addmv_(rows.T, part)
+            objective.cause = "The Jacobian is not finite."
+        except SolverError as error:
+            objective.cause = str(error)
+            system = objective.weights.values.new_full((size + 1, size), math.nan, dtype=torch.float64)
+        objective.processes.sum(system.mul_(objective.share))
+        self.curvature, self.slope = system[:size], system[size]
+        self.diagonal = self.curvature.diagonal().clone()
+        self.scale = self.diagonal.max().item()
+
+    def factor(self, damping: float) -> bool:
+        """Factor the damped matrix. False if rounding has left it indefinite."""
+        self.curvature.diagonal().copy_(self.diagonal + damping)
+        self._factor, indefinite = torch.linalg.cholesky_ex(self.curvature)
+        return not indefinite
+
+    def solve(self, right: Tensor) -> Tensor:
+        half = torch.linalg.solve_triangular(self._factor, right[:, None], upper=False)
+        return torch.linalg.solve_triangular(self._factor.T, half, upper=True)[:, 0]
+
+    def to_weights(self, vector: Tensor) -> Tensor:
+        return vector if self.basis is None else self.basis @ vector
+
+    def from_weights(self, vector: Tensor) -> Tensor:
+        return vector if self.basis is None else vector @ self.basis
 
 
 class LevenbergMarquardt(Optimizer):
@@ -25,50 +91,53 @@ class LevenbergMarquardt(Optimizer):
         if value in (math.inf, self.state["stalled"].item()):
             return value
         terms = objective.terms
-        curvature, slope = self._normal_equations()
-        scale = curvature.diagonal().max().item()
-        objective.gradient_norm = 2 * slope.norm().item()
-        if not math.isfinite(scale + objective.gradient_norm):
+        system = NormalEquations(objective)
+        objective.gradient_norm = 2 * system.slope.norm().item()
+        if not math.isfinite(system.scale + objective.gradient_norm):
             return math.inf
-        if not (scale and self._descend(value, curvature, slope, scale)):
+        if not (system.scale and self._descend(value, system)):
             self.state["stalled"].fill_(value)
             self.state["damping"].fill_(math.nan)
         objective.terms = terms
         return value
 
-    def _normal_equations(self) -> tuple[Tensor, Tensor]:
-        """JᵀJ and Jᵀr in float64. Only a block of J is held at a time."""
-        objective, size = self.objective, len(self.values)
-        system = self.values.new_zeros(size + 1, size, dtype=torch.float64)
-        curvature, slope = system[:size], system[size]
-        objective.cause = "The Jacobian is not finite."
-        try:
-            for residuals, jacobian in objective.jacobian():
-                for part, rows in zip(residuals.split(BLOCK_ROWS), jacobian.split(BLOCK_ROWS), strict=True):
-                    rows = rows.detach().double()
-                    curvature.addmm_(rows.T, rows)
-                    slope.addmv_(rows.T, part.detach().double())
-        except SolverError as error:
-            objective.cause = str(error)
-            system.fill_(math.nan)
-        objective.processes.sum(system.mul_(objective.share))
-        return curvature, slope
-
-    def _descend(self, value: float, curvature: Tensor, slope: Tensor, scale: float) -> bool:
-        damping = self.state["damping"].item()
+    def _descend(self, value: float, system: NormalEquations) -> bool:
+        damping, scale = self.state["damping"].item(), system.scale
         damping = FIRST_DAMPING * scale if math.isnan(damping) else max(damping, LEAST_DAMPING * scale)
-        start, diagonal = self.values.clone(), curvature.diagonal().clone()
+        start = self.values.clone()
         for trial in range(1, MAX_TRIALS + 1):
-            curvature.diagonal().copy_(diagonal + damping)
-            factor, singular = torch.linalg.cholesky_ex(curvature)
-            if not singular:
-                move = -torch.cholesky_solve(slope[:, None], factor)[:, 0]
-                self.values.copy_(start + move)
-                fall = value - self.objective.value()
+            if system.factor(damping):
+                move = -system.solve(system.slope)
+                promise = move.dot(damping * move - system.slope).item()
+                if promise <= torch.finfo(start.dtype).eps * value and trial > 1:
+                    break
+                fall = value - self._value_at(start + system.to_weights(move))
+                if -math.inf < fall < GOOD_GAIN * promise:
+                    fall = value - self._bend(start, move, value - fall, damping, system)
                 if fall > 0:
-                    gain = min(fall / move.dot(damping * move - slope).item(), 1.0)
+                    gain = fall / max(promise, fall)
                     self.state["damping"].fill_(damping * max(1 / 3, 1 - (2 * gain - 1) ** 3))
                     return True
             damping *= 2**trial
         self.values.copy_(start)
         return False
+
+    def _bend(
+        self, start: Tensor, move: Tensor, straight: float, damping: float, system: NormalEquations
+    ) -> float:
+        """Go to the better of the straight step, which was just tried, and the bent one. Returns its loss."""
+        reached = self.objective.residuals
+        assert reached is not None
+        self.values.copy_(start)
+        # Jᵀ(r(x + δ) − r − Jδ), in which Jᵀ(r + Jδ) = −λδ.
+        bend = -system.solve(system.from_weights(self.objective.transposed(reached)) + damping * move)
+        if bend.norm() <= MAX_BEND * move.norm():
+            bent = self._value_at(start + system.to_weights(move + bend))
+            if bent < straight:
+                return bent
+        self.values.copy_(start + system.to_weights(move))
+        return straight
+
+    def _value_at(self, values: Tensor) -> float:
+        self.values.copy_(values)
+        return self.objective.value()

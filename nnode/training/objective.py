@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nnode.contract import Draw, Loss, Stage
-from nnode.errors import SolverError
+from nnode.errors import ModelError, SolverError
 from nnode.training.processes import Processes
 from nnode.training.weights import FlatWeights
 
@@ -30,6 +30,7 @@ class Objective:
         self.share = 1.0
         """This process's part in the mean over all."""
         self.terms: dict[str, Tensor] = {}
+        self.residuals: Tensor | None = None
         self.gradient_norm = 0.0
         self.cause = ""
 
@@ -67,7 +68,7 @@ class Objective:
         count, cause = self._rows, "The loss is not finite."
         try:
             loss = self._loss()
-            value, self.terms = loss.total.item(), loss.terms
+            value, self.terms, self.residuals = loss.total.item(), loss.terms, loss.residuals
             count = count if loss.count is None else float(loss.count)
             if backward and math.isfinite(value) and loss.total.requires_grad:
                 loss.total.backward(inputs=self.weights.parameters)
@@ -88,19 +89,30 @@ class Objective:
         blocks = self.stage.jacobian(self.batch)
         return self._autograd_jacobian() if blocks is None else blocks
 
-    def _autograd_jacobian(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def transposed(self, cotangent: Tensor) -> Tensor:
+        """Jᵀ times a vector in the shape of the residuals, summed over the processes. NaN after a failure."""
+        product = torch.full_like(self.weights.values, math.nan, dtype=torch.float64)
+        with suppress(SolverError):
+            if (residuals := self._residuals()).requires_grad:
+                product = self._pull_back(residuals.dot(cotangent.reshape(-1)), None)[0].double()
+        return self.processes.sum(product.mul_(self.share))
+
+    def _residuals(self) -> Tensor:
         residuals = self.stage.loss(self.batch).residuals
-        assert residuals is not None, "a least-squares stage must give residuals"
-        residuals = residuals.reshape(-1)
+        if residuals is None:
+            raise ModelError(f"The stage {self.stage.name} is least squares, but its loss has no residuals.")
+        return residuals.reshape(-1)
+
+    def _autograd_jacobian(self) -> Iterator[tuple[Tensor, Tensor]]:
+        residuals = self._residuals()
         places = torch.arange(len(residuals), device=residuals.device)
         for chunk in places.split(max(1, JACOBIAN_CHUNK_CELLS // len(residuals))):
             try:
                 rows = self._pull_back(residuals, (chunk[:, None] == places).to(residuals.dtype))
             except SolverError:
                 raise
-            except (
-                RuntimeError
-            ):  # A custom autograd function, such as a solve, takes one cotangent at a time.
+            except RuntimeError:
+                # A custom autograd function, such as a solve, takes one cotangent at a time.
                 rows = torch.cat([self._pull_back(residuals[place], None) for place in chunk])
             yield residuals.detach()[chunk], rows
 

@@ -119,3 +119,34 @@ def test_lm_is_refused_for_a_loss_that_is_not_least_squares():
     model, x, y = problem()
     with pytest.raises(ConfigError, match="least-squares"):
         Trainer(optimizer="lm").fit(model, (x, y), "mae")
+
+
+@pytest.mark.parametrize("rows", [4, 24])
+def test_an_lm_step_solves_the_damped_normal_equations(rows, monkeypatch):
+    monkeypatch.setattr("nnode.training.levenberg.PANEL_COLUMNS", 3)
+    monkeypatch.setattr("nnode.training.levenberg.BLOCK_ROWS", 3)
+    _, x, y = problem(rows)
+    x = torch.cat([(k * x).sin() for k in range(1, 8)], 1)
+    model = nn.Linear(21, 1, bias=False).double()
+    start, curvature = flat(model).clone(), x.T @ x
+    Trainer(progress=False, optimizer="lm", steps=1).fit(model, (x, y), "sse")
+    damped = curvature + 1e-3 * curvature.diagonal().max() * torch.eye(21)
+    torch.testing.assert_close(flat(model), start - torch.linalg.solve(damped, x.T @ (x @ start - y[:, 0])))
+
+
+def test_lm_bends_its_steps_along_a_narrow_valley(monkeypatch):
+    class Valley(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.p = nn.Parameter(torch.tensor([-1.2, 1.44], dtype=torch.float64))
+
+        def forward(self, _):
+            return torch.stack([1 - self.p[0], 100 * (self.p[1] - self.p[0] ** 2)])
+
+    def steps():
+        record = Trainer(progress=False, optimizer="lm", steps=150).fit(Valley(), (np.zeros(2), np.zeros(2)))
+        return sum(entry["train/loss"] > 1e-16 for entry in record.history)
+
+    bent = steps()
+    monkeypatch.setattr("nnode.training.levenberg.MAX_BEND", 0)
+    assert bent < steps() / 2
