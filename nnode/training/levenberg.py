@@ -61,7 +61,7 @@ class NormalEquations:
         objective.processes.sum(system.mul_(objective.share))
         self.curvature, self.slope = system[:size], system[size]
         self.diagonal = self.curvature.diagonal().clone()
-        self.scale = self.diagonal.max().item()
+        self.scale = (self.diagonal if self.basis is None else jacobian.square().sum(0)).max().item()
 
     def factor(self, damping: float) -> bool:
         """Factor the damped matrix. False if rounding has left it indefinite."""
