@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Discriminator,
     Field,
@@ -35,6 +36,14 @@ def _label(value: object) -> object:
     return str(value).lower() if isinstance(value, bool) else value
 
 
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError("must be a text encoding, such as utf-8 or cp1251") from None
+    return name
+
+
 def row_ranges(rows: str | list[int]) -> list[tuple[int | None, int | None]]:
     """The start and stop of each range in `"0:100, 200:"` or `[3, 7]`; None is an open end."""
     if isinstance(rows, list):
@@ -61,6 +70,10 @@ Names = OneOrMore[Name]
 """One column name or a list of them; always a list once validated."""
 Label = Annotated[int | float | str, BeforeValidator(_label)]
 Labels = OneOrMore[Label]
+Marks = Annotated[
+    Annotated[Labels, Tag("all")] | Annotated[dict[Name, Labels], Tag("each")],
+    Discriminator(lambda value: "each" if isinstance(value, dict) else "all"),
+]
 Rows = Annotated[str | list[int], BeforeValidator(_rows)]
 
 
@@ -101,8 +114,11 @@ class Reading(Settings):
 
     names: Names | None = None
     """The column names of a file that has none, or new names for all columns of one that has."""
-    missing: Labels = Field(default_factory=list)
-    """Marks that mean "no value", such as -200, besides empty cells, NA, NaN, null and ?."""
+    header: Whole | None = None
+    """The line that holds the column names, counted from 1, or 0 if there is none."""
+    missing: Marks = Field(default_factory=list)
+    """Marks that mean "no value", such as -200, besides empty cells, NA, NaN, null and ?.
+    A mapping gives each column its own."""
     sheet: str | int | None = None
     """The sheet of a workbook (name, or position from 0), or the variable of a MATLAB or NumPy file."""
     separator: str | None = Field(None, pattern=r"^([^\w\r\n\"#.]|whitespace)$")
@@ -111,12 +127,25 @@ class Reading(Settings):
     """The decimal mark. The other of the two may then group thousands."""
     dates: Literal["day_first", "month_first"] | None = None
     """The order of day and month in dates such as 03/04/2026."""
-    encoding: str | None = None
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
     """The text encoding, such as cp1251."""
     categories: Names = Field(default_factory=list)
     """Columns that hold labels even where they look like numbers or dates, such as postal codes."""
     drop: Names = Field(default_factory=list)
     """Columns to leave out."""
+
+    def marks(self, column: str) -> list[str]:
+        """What `missing` lists for this column, as text."""
+        marks = self.missing.get(column, []) if isinstance(self.missing, dict) else self.missing
+        return [str(mark) for mark in marks]
+
+    def columns_to_read(self) -> list[str]:
+        """The columns that these settings say how to read."""
+        return [*self.drop, *self.categories, *(self.missing if isinstance(self.missing, dict) else [])]
+
+    def answers(self) -> list[str]:
+        """The columns that a model predicts, and a file to predict from may lack."""
+        return list(_words(dict(self).get("target")))
 
     def mentioned(self) -> Iterator[str]:
         """Every word in the settings that may be the name of a column."""

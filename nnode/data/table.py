@@ -47,6 +47,13 @@ def to_dates(seconds: np.ndarray) -> pd.DatetimeIndex:
     return pd.DatetimeIndex(np.round(seconds * 1e6).astype("datetime64[us]"))
 
 
+def no_column(source: str, name: str, names: list[str]) -> DataError:
+    shown = ", ".join(other[:80] for other in names[:30]) + (", ..." if len(names) > 30 else "")
+    close = difflib.get_close_matches(name, names, n=1)
+    hint = f" Did you mean {close[0]}?" if close else ""
+    return DataError(f"{source} has no column {name}.{hint} Its columns are: {shown}.")
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Table:
     """Some rows of a file. Taking rows copies no cells."""
@@ -76,10 +83,7 @@ class Table:
     def column(self, name: str) -> Column:
         if name in self.columns:
             return self.columns[name]
-        shown = ", ".join(self.names[:30]) + (", ..." if len(self.columns) > 30 else "")
-        close = difflib.get_close_matches(name, self.names, n=1)
-        hint = f" Did you mean {close[0]}?" if close else ""
-        raise DataError(f"{self.source} has no column {name}.{hint} Its columns are: {shown}.")
+        raise no_column(self.source, name, self.names)
 
     def kind(self, name: str) -> Kind:
         return self.column(name).kind
@@ -202,4 +206,6 @@ class Table:
         text = cell.labels(name)[0][:60]
         wanted = "a date" if column.kind == "date" else "a finite number"
         advice = column.advice or "Correct it or, if it means that there is no value, add it to data.missing."
+        if not column.advice and others > len(self) / 20:
+            advice += " If the column holds labels, add it to data.categories."
         return DataError(f"{self.where(row, name)}: {text!r} cannot be read as {wanted}{more}. {advice}")

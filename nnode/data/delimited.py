@@ -1,0 +1,179 @@
+"""Delimited text: finding the separator, and cutting lines into records."""
+
+import bz2
+import csv
+import gzip
+import io
+import lzma
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from nnode.data.cells import CELL_BREAK, Record, clean, is_value, is_word
+from nnode.data.findings import Findings, counted
+from nnode.data.grid import Grid, read_grid
+from nnode.data.layout import cells_of
+from nnode.data.limits import LONGEST_LINE, most_unpacked, too_packed
+from nnode.errors import DataError
+
+WHITESPACE = "whitespace"
+SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", WHITESPACE: "whitespace"}
+"""In order of preference where two fit equally well."""
+
+ENCODING_BYTES = 1 << 24
+# Short texts cannot tell the single-byte code pages apart, so only the commonest is ever chosen unasked.
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_WORD = re.compile(r'"((?:[^"]|"")*)"(?!\S)|(\S+)')
+
+
+def text_grid(path: Path, findings: Findings) -> Grid:
+    text = _Text(path, findings)
+    grid = read_grid(text.records, findings)
+    if grid.header is None and not findings.settings.names:
+        return replace(grid, header=text.commented_names(int(grid.lines[0]), len(grid.columns)))
+    return grid
+
+
+class _Text:
+    """A text file, compressed or not, whose records can be read more than once."""
+
+    def __init__(self, path: Path, findings: Findings) -> None:
+        import chardet
+
+        self.path, self.findings = path, findings
+        self.open = _OPENERS.get(path.suffix.lower(), open)
+        with self.open(path, "rb") as file:
+            start = file.read(ENCODING_BYTES)
+        found = chardet.detect(start, max_bytes=len(start) + 1, include_encodings=_ENCODINGS)["encoding"]
+        self.encoding = findings.given("encoding") or (found or "ascii").lower().replace("ascii", "utf-8")
+        if self.encoding == "windows-1252" and not findings.given("encoding"):
+            if "utf" in (findings.settings.encoding or "utf").lower():
+                findings.note("The text was read as Windows-1252. If letters look wrong, set data.encoding.")
+            else:
+                self.encoding = findings.settings.encoding
+        self.comments = 0
+        self.separator = findings.given("separator") or self._separator(findings.settings.separator)
+        findings.reading |= {"encoding": self.encoding, "separator": self.separator}
+
+    def commented_names(self, first_line: int, width: int) -> list[str] | None:
+        """The names in a comment right above the data, as NumPy writes them, if there is one per column."""
+        above = next((line for number, line in self._lines() if number >= first_line - 1), "")
+        if above.startswith(("#", "%")):
+            for record in self._tried([(0, above.lstrip("#% "))], self.separator):
+                names = cells_of(record)
+                if len(set(names)) == len(names) == width and all(map(is_word, names)):
+                    self.findings.note(f"Took the column names from the comment on line {first_line - 1}.")
+                    return names
+        return None
+
+    def records(self) -> Iterator[Record]:
+        yield from self._cut(self._lines(), self.separator)
+        if self.comments:
+            self.findings.note(f"Skipped {counted(self.comments, 'comment line')}.")
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        budget = most_unpacked(self.path)
+        try:
+            with io.TextIOWrapper(self.open(self.path, "rb"), self.encoding) as file:
+                for number, line in enumerate(iter(partial(file.readline, LONGEST_LINE), ""), 1):
+                    # An empty line costs about as much to read as 20 letters do.
+                    budget -= len(line) + 20
+                    if len(line) == LONGEST_LINE:
+                        raise DataError(f"{self.findings.at(number)} has over {LONGEST_LINE:,} characters.")
+                    if budget < 0:
+                        raise too_packed(self.path)
+                    yield number, line
+        except UnicodeError:
+            raise DataError(
+                f"{self.findings.source} is not {self.encoding} text. If it is a table, "
+                "set data.encoding (such as cp1252) or save it as UTF-8."
+            ) from None
+
+    def _cut(self, lines: Iterator[tuple[int, str]], separator: str | None) -> Iterator[Record]:
+        """The records under this separator, where None is one column. An empty row is an empty string."""
+        self.comments = 0
+        comment = ("#", "```", "%") if separator == WHITESPACE else ("#", "```")
+        indent = " \ufeff" if separator == "\t" else " \t\ufeff"
+        for number, line in lines:
+            if line.lstrip(indent).startswith(comment):
+                self.comments += 1
+                continue
+            if '"' in line:
+                record = CELL_BREAK.join(self._quoted(number, line, lines, separator))
+            elif separator == WHITESPACE:
+                record = CELL_BREAK.join(line.split())
+            else:
+                record = line.rstrip("\n").replace(separator or CELL_BREAK, CELL_BREAK)
+            # Python counts CELL_BREAK as whitespace. A DOS file may end in Ctrl-Z.
+            yield number, record.replace("\0", "") if record.strip().strip("\0\x1a") else ""
+
+    def _quoted(
+        self, number: int, line: str, lines: Iterator[tuple[int, str]], separator: str | None
+    ) -> list[str]:
+        if separator == WHITESPACE:
+            return [quoted.replace('""', '"') or bare for quoted, bare in _WORD.findall(line)]
+        read = partial(csv.reader, delimiter=separator or CELL_BREAK, skipinitialspace=True)
+        try:
+            cells = next(read([line.rstrip("\n") + "\n"]))
+            if not cells[-1].endswith("\n"):
+                return cells
+            # A cell goes on in the next line. Strictness keeps a stray quote from swallowing rows.
+            cells = next(read(chain([line], (text for _, text in lines)), strict=True))
+        except csv.Error:
+            raise DataError(
+                f"{self.findings.at(number)}: a quotation mark is never closed, "
+                f"or a cell has over {csv.field_size_limit():,} characters."
+            ) from None
+        return [cell.replace("\n", " ") for cell in cells]
+
+    def _separator(self, preferred: str | None) -> str | None:
+        sample, letters = [], 0
+        for number, line in self._lines():
+            if declared := re.fullmatch(r'"?sep=([^\w\n"])"?\s*', line):
+                return declared[1]
+            sample.append((number, line))
+            letters += len(line)
+            if number >= 2000 or (letters > 200_000 and number >= 10):
+                break
+        candidates = dict.fromkeys([*([preferred] if preferred else []), *SEPARATORS, None])
+        scores = {separator: _fit(self._tried(sample, separator), separator) for separator in candidates}
+        return max(scores, key=lambda separator: scores[separator])
+
+    def _tried(self, sample: Iterable[tuple[int, str]], separator: str | None) -> list[str]:
+        records = []
+        with suppress(DataError):
+            for _, record in self._cut(iter(sample), separator):
+                records.append(record)
+        return [record for record in records if record]
+
+
+def _fit(records: list[str], separator: str | None) -> float:
+    """How well a separator cuts: the rows of the commonest width, weighed by how whole their cells look."""
+    if separator is None:
+        last = records[1:][-50:]
+        values = sum(not is_word(clean(record)) for record in last) / max(len(last), 1)
+        # Twice the rows is a perfect score, which only a header over single values may reach.
+        return 2 * (values * (len(records) - 1) + 1) if values > 0.5 else 0.01
+    widths = Counter(record.count(CELL_BREAK) for record in records if CELL_BREAK in record)
+    if not widths:
+        return 0
+    breaks, rows = widths.most_common(1)[0]
+    body = [record for record in records if record.count(CELL_BREAK) == breaks]
+    cells = [clean(cell) for record in body[-10:] for cell in record.split(CELL_BREAK, 50)[:50]]
+    return rows * (2 - sum(_is_uncut(cell, separator) for cell in cells) / len(cells))
+
+
+def _is_uncut(cell: str, separator: str) -> bool:
+    """Whether `cell` looks like several cells that another separator would part."""
+    if not is_word(cell):
+        return False
+    return any(mark in cell for mark in "\t;,|" if mark != separator) or (
+        sum(map(is_value, cell.split()[:10])) > 1
+    )

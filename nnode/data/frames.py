@@ -1,0 +1,143 @@
+"""Tables that come with their types: DataFrames, Parquet, NumPy and MATLAB files."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nnode.data.cells import Cells, clean
+from nnode.data.dates import to_utc
+from nnode.data.findings import Findings
+from nnode.data.grid import Grid, Raw
+from nnode.data.limits import MOST_COLUMNS, check_archive, check_cells, check_width
+from nnode.data.table import Column, number_label
+from nnode.errors import DataError
+
+
+def frame_grid(frame: pd.DataFrame, findings: Findings) -> Grid:
+    """The columns of a DataFrame, after those levels of its index that have a name or hold dates."""
+    check_width(frame.shape[1], findings.source)
+    if not len(frame):
+        raise DataError(f"{findings.source} has no rows.")
+    named = []
+    for level, name in enumerate(frame.index.names):
+        index = frame.index.get_level_values(level)
+        is_dated = isinstance(index, pd.DatetimeIndex | pd.PeriodIndex)
+        if (name is not None or is_dated) and (name or "date") not in list(frame.columns):
+            named.append((name or "date", pd.Series(index)))
+    named += list(frame.items())
+    names = [clean(" ".join(map(str, name)) if isinstance(name, tuple) else str(name)) for name, _ in named]
+    columns = [_raw(cells, name, findings) for name, (_, cells) in zip(names, named, strict=True)]
+    findings.line_word = "row"
+    return Grid(names, columns, np.arange(len(frame)))
+
+
+def _raw(cells: pd.Series, name: str, findings: Findings) -> Raw:
+    if isinstance(cells.dtype, pd.PeriodDtype):
+        cells = cells.dt.start_time
+    kind = cells.dtype.kind
+    if kind in "fiu":
+        values = cells.to_numpy(np.float64, na_value=np.nan).view()
+        values.flags.writeable = False
+        if kind == "f" or not (np.abs(values) >= 2**53).any():
+            return values
+    if kind == "m":
+        return cells.dt.total_seconds().to_numpy(np.float64, na_value=np.nan)
+    if kind == "M" and pd.api.types.is_datetime64_any_dtype(cells):
+        local, utc = (_seconds(clock) for clock in (cells.dt.tz_localize(None), cells))
+        return Column("date", to_utc(local, np.nan_to_num(local - utc).round(), name, findings))
+    if cells.dtype == object:
+        cells = cells.map(_text, na_action="ignore")
+    codes, found = pd.factorize(cells)
+    raw = Cells.of(codes, map(_text, found))
+    if isinstance(cells.dtype, pd.CategoricalDtype):
+        labels = raw.without(findings.settings.marks(name)).categorical()
+        return Column("text", np.broadcast_to(np.nan, len(cells)), labels)
+    return raw
+
+
+def _seconds(moments: pd.Series) -> np.ndarray:
+    return (moments.to_numpy("datetime64[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "s")
+
+
+def _text(cell: object) -> str:
+    if isinstance(cell, bytes):
+        return cell.decode(errors="replace")
+    return number_label(cell) if isinstance(cell, float) else str(cell).encode(errors="replace").decode()
+
+
+def parquet_grid(path: Path, findings: Findings) -> Grid:
+    if find_spec("pyarrow") is None:
+        raise DataError(f"Reading {path.name} needs pyarrow. Run: pip install pyarrow")
+    from pyarrow import parquet
+
+    about = parquet.read_metadata(path)
+    check_cells(about.num_rows * about.num_columns, path)
+    return frame_grid(pd.read_parquet(path), findings)
+
+
+def numpy_grid(path: Path, findings: Findings) -> Grid:
+    check_archive(path)
+    try:
+        loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return _arrays_grid({path.stem: loaded}, findings)
+        with loaded:
+            return _arrays_grid(dict(loaded), findings)
+    except ValueError as error:
+        if "pickle" in str(error) or "Python objects" in str(error):
+            raise DataError(f"{path.name} is pickled, and could run code. Save plain arrays.") from None
+        raise
+
+
+def matlab_grid(path: Path, findings: Findings) -> Grid:
+    from scipy.io import loadmat, matlab, whosmat
+
+    if matlab.matfile_version(path)[0] == 2:
+        raise DataError(f"{path.name} is a MATLAB 7.3 file. Save it again with the option -v7.")
+    check_cells(sum(np.prod(shape, dtype=float) for _, shape, _ in whosmat(path)), path)
+    return _arrays_grid(dict(_variables(loadmat(path, simplify_cells=True))), findings)
+
+
+def _variables(struct: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
+    for name, value in struct.items():
+        if isinstance(value, dict):
+            yield from _variables(value, f"{prefix}{name}_")
+        elif isinstance(value, np.ndarray) and not name.startswith("__"):
+            yield prefix + name, value
+
+
+def _arrays_grid(arrays: dict[str, np.ndarray], findings: Findings) -> Grid:
+    """The variable that `data.sheet` names, or else all of the greatest length, side by side."""
+    chosen = findings.settings.sheet
+    if chosen in arrays:
+        arrays = {str(chosen): arrays[str(chosen)]}
+    elif findings.given("sheet") is not None:
+        raise DataError(f"{findings.source} has no variable {chosen}. It has: {', '.join(arrays)[:300]}.")
+    arrays = {name: array.squeeze() if array.ndim > 2 else array for name, array in arrays.items()}
+    tables = {name: array for name, array in arrays.items() if array.ndim in (1, 2) and array.size}
+    if not tables:
+        raise DataError(f"{findings.source} holds no array with one or two axes. Save it as rows by columns.")
+    length = max(len(array) for array in tables.values())
+    tables = {name: array for name, array in tables.items() if len(array) == length}
+    if others := [name for name in arrays if name not in tables]:
+        findings.note(f"Skipped variables that are not {length:,} rows long: {', '.join(others)[:300]}.")
+    columns = {}
+    for name, array in tables.items():
+        check_width(min(array[0].size, MOST_COLUMNS + 1), findings.source)
+        for position, (field, cells) in enumerate(_fields(array), 1):
+            label = field or (name if array[0].size == 1 else f"{name}_{position}")
+            columns[label] = cells.astype(cells.dtype.newbyteorder("="), copy=False)
+    grid = frame_grid(pd.DataFrame(columns, copy=False), findings)
+    is_bare = len(tables) == 1 and all(array.dtype.names is None for array in tables.values())
+    return Grid(None, grid.columns, grid.lines) if is_bare and len(columns) > 1 else grid
+
+
+def _fields(array: np.ndarray) -> list[tuple[str, np.ndarray]]:
+    if array.dtype.names:
+        return [(field, np.array(array[field])) for field in array.dtype.names]
+    dtype = np.float64 if array.dtype.kind == "f" else None
+    return [("", np.array(cells, dtype)) for cells in array.reshape(len(array), -1).T]

@@ -1,0 +1,58 @@
+"""The sizes past which a file is refused instead of read."""
+
+import re
+import zipfile
+from pathlib import Path
+
+from nnode.errors import DataError
+
+LONGEST_LINE = 10_000_000
+MOST_COLUMNS = 100_000
+MOST_SHEET_CELLS = 100_000_000
+
+
+def most_unpacked(path: Path) -> int:
+    """The bytes that a compressed file may unpack to."""
+    return 100_000_000 + 200 * path.stat().st_size
+
+
+def too_packed(path: Path) -> DataError:
+    return DataError(
+        f"{path.name} unpacks to over 200 times its size. If that is right, save it uncompressed."
+    )
+
+
+def check_width(columns: int, source: str) -> None:
+    if columns > MOST_COLUMNS:
+        raise DataError(f"{source} has over {MOST_COLUMNS:,} columns, which is the limit.")
+
+
+def check_cells(cells: float, path: Path) -> None:
+    """Refuse a compressed table that declares more cells than its file may unpack to."""
+    if cells > most_unpacked(path):
+        raise too_packed(path)
+
+
+def check_archive(path: Path) -> None:
+    """Refuse a workbook or npz file that would fill the memory when opened."""
+    if not zipfile.is_zipfile(path):
+        return
+    with zipfile.ZipFile(path) as archive:
+        if sum(member.file_size for member in archive.infolist()) > most_unpacked(path):
+            raise too_packed(path)
+        for name in archive.namelist():
+            if name.startswith("xl/worksheets/") and name.endswith(".xml"):
+                _check_sheet(archive.read(name), path)
+
+
+def _check_sheet(xml: bytes, path: Path) -> None:
+    # A sheet is opened as a full rectangle, however few of its cells are filled.
+    columns, rows = 0, 0
+    for cell in re.finditer(rb'<c r="([A-Z]{1,3})(\d{1,9})"[^>/]{0,99}>', xml):
+        columns, rows = max(columns, int(cell[1], 36)), max(rows, int(cell[2]))
+    width = sum((columns // 36**place % 36 - 9) * 26**place for place in range(3) if columns >= 36**place)
+    if width * rows > MOST_SHEET_CELLS:
+        raise DataError(
+            f"{path.name} has a sheet of {rows:,} rows by {width:,} columns, past the limit of "
+            f"{MOST_SHEET_CELLS:,} cells. Look for a stray cell far from the table."
+        )

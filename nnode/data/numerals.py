@@ -1,0 +1,59 @@
+"""Numbers as people write them: with either decimal mark, grouped digits, a currency or a percent sign."""
+
+import math
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+
+_CURRENCY = "[$€£¥₹]"
+
+
+def _pattern(decimal: str, grouping: str) -> re.Pattern[str]:
+    grouped = rf"[1-9]\d{{0,2}}(?:(?P<mark>[{grouping} '’])\d{{3}})(?:(?P=mark)\d{{3}})*"
+    return re.compile(
+        rf"(?P<sign>[+-]?)(?:{_CURRENCY} ?)?(?=[{decimal}]?\d)(?P<whole>{grouped}|\d*)"
+        rf"(?:[{decimal}](?P<part>\d*))?(?:(?:[eE]|[dD](?=[+-]))(?P<power>[+-]?\d{{1,4}}))?"
+        rf"(?: ?(?:{_CURRENCY}|(?P<percent>%)))?",
+        re.ASCII,
+    )
+
+
+_NUMBER = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+_NEGATIVE = re.compile(r"\(([^()+-]+)\)|([^()+-]+)-")
+_INFINITY = re.compile(r"[+-]?inf(inity)?", re.IGNORECASE)
+
+
+def parse_number(cell: str, decimal: str) -> float:
+    """The value of `cell` under this decimal mark, or NaN if it is no number. `5%` is 0.05."""
+    if not cell.isascii():
+        # Only widths and spaces: NFKC would also turn 10² into 102.
+        cell = "".join(
+            unicodedata.normalize("NFKC", letter) if unicodedata.category(letter) != "No" else letter
+            for letter in cell.replace("−", "-")
+        )
+    match = _NUMBER[decimal].fullmatch(cell)
+    if match is None:
+        if negative := _NEGATIVE.fullmatch(cell):
+            return -parse_number(negative[1] or negative[2], decimal)
+        return float(cell) if _INFINITY.fullmatch(cell) else math.nan
+    sign, whole, mark, part, power, percent = match.groups("")
+    if power or percent:
+        power = f"e{int(power or 0) - 2 * bool(percent)}"
+    return float(f"{sign}{whole.replace(mark, '')}.{part}{power}")
+
+
+def decimal_marks(cell: str) -> str:
+    """The decimal marks under which `cell` is a number."""
+    return "".join(mark for mark in ".," if not math.isnan(parse_number(cell, mark)))
+
+
+def shown_decimal(cells: Iterable[str]) -> str | None:
+    """The decimal mark of most of the first cells that are numbers under one mark alone."""
+    votes: Counter[str] = Counter()
+    for cell in cells:
+        if ("." in cell or "," in cell) and len(marks := decimal_marks(cell)) == 1:
+            votes[marks] += 1
+            if votes.total() == 200:
+                break
+    return max(".,", key=lambda mark: votes[mark]) if votes else None

@@ -1,0 +1,62 @@
+"""A sheet of a workbook as records, so that it is laid out and typed like a text file."""
+
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+
+from nnode.data.cells import CELL_BREAK, Record
+from nnode.data.findings import Findings, counted
+from nnode.data.grid import Grid, read_grid
+from nnode.data.limits import check_archive
+from nnode.data.table import folded, number_label
+from nnode.errors import DataError
+
+_BREAKS = str.maketrans(dict.fromkeys(f"\r\n\0{CELL_BREAK}", " "))
+
+
+def workbook_grid(path: Path, findings: Findings) -> Grid:
+    """The sheet that `data.sheet` names, or else the one with the config's columns, or the largest."""
+    from python_calamine import CalamineWorkbook
+
+    check_archive(path)
+    with CalamineWorkbook.from_path(path) as book:
+        names, chosen = book.sheet_names, findings.given("sheet")
+        if chosen is not None:
+            name = str(chosen) if str(chosen) in names else dict(enumerate(names)).get(chosen)
+            if name is None:
+                raise DataError(f"{path.name} has no sheet {chosen}. Its sheets are: {', '.join(names)}.")
+            names = [name]
+        sheets = {name: sheet for name in names if (sheet := book.get_sheet_by_name(name)).height}
+    if not sheets:
+        raise DataError(
+            f"{path.name} is empty." if chosen is None else f"{path.name}: sheet {chosen} is empty."
+        )
+    wanted = {folded(name) for name in findings.settings.mentioned()}
+
+    def merit(name: str) -> tuple[int, int]:
+        top = {folded(str(cell)) for row in sheets[name].to_python(nrows=30) for cell in row}
+        return len(wanted & top), sheets[name].height * sheets[name].width
+
+    name = findings.reading["sheet"] = max(sheets, key=merit)
+    if len(sheets) > 1:
+        findings.note(f"Read sheet {name}, of {', '.join(sheets)}. Set data.sheet for another.")
+    findings.line_word = "row"
+
+    def records() -> Iterator[Record]:
+        comments = 0
+        for number, row in enumerate(sheets[name].iter_rows(), 1):
+            record = CELL_BREAK.join(map(_text, row))
+            if record.startswith("# "):
+                comments += 1
+            else:
+                yield number, record if record.strip() else ""
+        if comments:
+            findings.note(f"Skipped {counted(comments, 'comment line')}.")
+
+    return read_grid(records, findings)
+
+
+def _text(cell: object) -> str:
+    if isinstance(cell, timedelta):
+        cell = cell.total_seconds()
+    return number_label(cell) if isinstance(cell, float) else str(cell).translate(_BREAKS)
