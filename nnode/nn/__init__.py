@@ -3,7 +3,8 @@
 from nnode.nn.activations import Activation, inverse_softplus
 from nnode.nn.equilibrium import ContractiveEquilibrium, Equilibrium
 from nnode.nn.families import build_block, build_field, build_map
-from nnode.nn.flows import ODEBlock, ResNet, TimeInput
+from nnode.nn.fields import TimeInput
+from nnode.nn.flows import ODEBlock, ResNet
 from nnode.nn.losses import LOSSES, get_loss
 from nnode.nn.mlp import MLP
 from nnode.nn.recurrent import Recurrent

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from nnode.errors import ModelError, SolverError
-from nnode.nn.flows import same_shape
+from nnode.nn.fields import same_shape
 from nnode.nn.variants import apply_kernel, random_kernel
 
 Map = Callable[[Tensor], Tensor]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from nnode.config.model import (
     CustomSettings,
     Family,
+    FlowSettings,
     NetworkSettings,
     NeuralODESettings,
     ResNetSettings,
@@ -16,19 +17,40 @@ from nnode.config.model import (
 from nnode.errors import ConfigError
 from nnode.nn.activations import Activation
 from nnode.nn.equilibrium import ContractiveEquilibrium
-from nnode.nn.flows import ODEBlock, ResNet, TimeInput, pad_with_zeros
+from nnode.nn.fields import TimeInput, pad_with_zeros
+from nnode.nn.flows import ODEBlock, ResNet
 from nnode.nn.mlp import MLP
 from nnode.nn.reversible import HamiltonianResNet, ReversibleResNet
 from nnode.nn.variants import AntisymmetricField, Highway, MomentumResNet
+
+MAX_WEIGHTS = 10**9
 
 MakeField = Callable[[int, int], nn.Module]
 AnySettings = TypeVar("AnySettings", bound=NetworkSettings)
 
 
+def _hidden_weights(settings: NetworkSettings) -> int:
+    """The weights that a model has whatever its inputs and outputs."""
+    assert settings.width and settings.depth
+    inner = max(settings.affine_maps - 2, 0) * settings.width**2
+    if not isinstance(settings, FlowSettings):
+        return inner
+    state = settings.width if settings.augment is None else settings.augment
+    fields = settings.depth if isinstance(settings, ResNetSettings) and not settings.tied else 1
+    return fields * (inner + 2 * state * settings.width)
+
+
 def resolved(settings: AnySettings) -> AnySettings:
     """The settings with general defaults for whatever the user and the task left unset."""
     depth = 2 if isinstance(settings, NeuralODESettings) else 3
-    return settings.with_defaults(width=64, depth=depth, activation="silu")
+    settings = settings.with_defaults(width=64, depth=depth, activation="silu")
+    if (weights := _hidden_weights(settings)) > MAX_WEIGHTS:
+        raise ConfigError(
+            f"This model would have about {weights:,} weights, and the limit is {MAX_WEIGHTS:,}. "
+            "Lower model.width or model.depth.",
+            "model.width",
+        )
+    return settings
 
 
 def _dense(settings: NetworkSettings, inputs: int, outputs: int, last: str | dict | None = None) -> MLP:

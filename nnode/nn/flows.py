@@ -12,9 +12,34 @@ from nnode import ode
 from nnode.config.model import not_one_of
 from nnode.errors import ModelError
 from nnode.methods import METHODS
-from nnode.nn.mlp import MLP
+from nnode.nn.fields import (
+    Fields,
+    TimeInput,
+    as_list,
+    checked_depth,
+    column_shape,
+    feature_axis,
+    pad_with_zeros,
+    same_shape,
+    takes_time,
+    timed,
+)
+from nnode.nn.probing import Needs, needs_of
 
-Fields = nn.Module | Sequence[nn.Module]
+Field = Callable[[Tensor, Tensor], Tensor]
+
+_OPTIONS = (
+    "method",
+    "rtol",
+    "atol",
+    "steps",
+    "gradient",
+    "backend",
+    "executor",
+    "independent",
+    "max_steps",
+    "on_failure",
+)
 
 
 def _step(f: Callable[[Tensor, Tensor], Tensor], t: Tensor, y: Tensor, h: float, method: str) -> Tensor:
@@ -27,103 +52,61 @@ def _step(f: Callable[[Tensor, Tensor], Tensor], t: Tensor, y: Tensor, h: float,
     return y
 
 
-def _feature_axis(module: nn.Module, x: Tensor) -> int:
-    """An MLP acts on the last axis. Anything else has features or channels on the axis after the batch."""
-    while isinstance(module, TimeInput):
-        module = module.network
-    return x.ndim - 1 if isinstance(module, MLP) else 1
-
-
-def pad_with_zeros(x: Tensor, count: int, axis: int = 1) -> Tensor:
-    """x with `count` more features, all zero."""
-    shape = list(x.shape)
-    shape[axis] = count
-    return torch.cat([x, x.new_zeros(shape)], axis) if count else x
-
-
-def as_list(fields: Fields) -> nn.ModuleList:
-    """One field or several, as a list that is not empty."""
-    listed = list(fields) if isinstance(fields, Sequence | nn.ModuleList) else [fields]
-    if not listed or not all(isinstance(field, nn.Module) for field in listed):
-        raise ModelError("A field must be a torch module, or a list of one or more.")
-    return nn.ModuleList(listed)
-
-
-def checked_depth(depth: int | None, fields: int) -> int:
-    """The number of blocks, among which the fields must divide evenly."""
-    if depth is None:
-        return fields
-    if depth < 1 or depth % fields:
-        multiple = f" multiple of its {fields} fields" if fields > 1 else " number"
-        raise ModelError(f"The depth of a ResNet must be a positive{multiple}, not {depth}.")
-    return depth
-
-
-def by_block(fields: nn.ModuleList, depth: int) -> list[nn.Module]:
-    """The field of each block."""
-    return [field for field in fields for _ in range(depth // len(fields))]
-
-
-def same_shape(change: Tensor, x: Tensor) -> Tensor:
-    """`change`, once it is known to fit the state x. A field with one output would broadcast silently."""
-    if change.shape != x.shape:
-        raise ModelError(
-            f"A field must return the shape of its state, {list(x.shape)}, not {list(change.shape)}."
-        )
-    return change
-
-
-class TimeInput(nn.Module):
-    """The field f(t, x) = network(x with t as one more, last, feature or channel)."""
-
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.network = network
-
-    def forward(self, t: Tensor, x: Tensor) -> Tensor:
-        axis = _feature_axis(self.network, x)
-        shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
-        if t.shape != shape or t.dtype != x.dtype:
-            t = t.to(x.dtype).expand(shape)
-        return self.network(torch.cat([x, t], axis))
+def checked_options(solver: dict[str, Any]) -> dict[str, Any]:
+    """Keywords for `nnode.solve`. A misspelt one is refused here, not at the first call."""
+    for key in solver:
+        if key not in _OPTIONS:
+            raise ModelError(not_one_of(key, "a solver option", _OPTIONS))
+    return solver
 
 
 class Flow(nn.Module):
     """What `ResNet` and `ODEBlock` share: fields that each rule an equal span of [0, duration]."""
 
-    def __init__(self, field: Fields, duration: float, time_dependent: bool, augment: int) -> None:
+    def __init__(self, field: Fields, duration: float, time_dependent: bool | None, augment: int) -> None:
         super().__init__()
         if not (isfinite(duration) and duration > 0) or augment < 0:
             raise ModelError(f"A flow needs duration > 0 and augment ≥ 0, not {duration} and {augment}.")
+        given = as_list(field)
+        if time_dependent is None:
+            time_dependent = any(map(takes_time, given))
         self.duration, self.time_dependent, self.augment = duration, time_dependent, augment
-        self.fields = nn.ModuleList()
-        for module in as_list(field):
-            if isinstance(module, MLP) and module.sizes[0] != module.sizes[-1] + time_dependent:
-                takes = (
-                    "one input more than it has outputs" if time_dependent else "as many inputs as outputs"
-                )
-                raise ModelError(f"This field needs {takes}, but its sizes are {module.sizes}.")
-            takes_no_time = isinstance(module, MLP | nn.Sequential | nn.Linear)
-            self.fields.append(TimeInput(module) if time_dependent and takes_no_time else module)
+        self.fields = nn.ModuleList(timed(module, time_dependent) for module in given)
 
     def velocity(self, t: float, x: Tensor) -> Tensor:
         """f(t, x): the field that rules at time t, applied to a batch of states."""
         count = len(self.fields)
         # The slack keeps a layer's own starting time from rounding down into the layer before.
         index = min(max(floor(t / self.duration * count + 1e-9), 0), count - 1)
-        return self._piece(index)(self._column(t, x), x)
+        return self._stepped(index, x)(self._column(t, x), x)
 
-    def _piece(self, index: int) -> Callable[[Tensor, Tensor], Tensor]:
+    def _bound(self, index: int, scalar_time: bool) -> Field:
+        """One field as f(t, x). It gets the time in the form that it needs, whichever form it is given."""
         field = self.fields[index]
-        return field if self.time_dependent else lambda _, x: field(x)
+        if not self.time_dependent:
+            return lambda _, x: same_shape(field(x), x)
+        if scalar_time:
+            return lambda t, x: same_shape(field(t.reshape(-1)[0], x), x)
+        return lambda t, x: same_shape(field(t if t.ndim else t.expand(column_shape(x)), x), x)
+
+    def _needs(self, index: int, x: Tensor) -> Needs:
+        return needs_of(self.fields[index], self.time_dependent, x, self._edge(index))
+
+    def _stepped(self, index: int, x: Tensor) -> Field:
+        """The field for steps that all rows share, where mixing them is harmless and need not be probed."""
+        own_time = self.time_dependent and not isinstance(self.fields[index], TimeInput)
+        return self._bound(index, own_time and self._needs(index, x).scalar_time)
+
+    def _edge(self, index: int) -> float:
+        return self.duration * (index / len(self.fields))
 
     def _start(self, x: Tensor) -> Tensor:
-        return pad_with_zeros(x, self.augment, _feature_axis(self.fields[0], x))
+        return pad_with_zeros(x, self.augment, feature_axis(self.fields[0], x))
 
     @staticmethod
     def _column(t: float, x: Tensor) -> Tensor:
         """The time as the solver hands it to a field: one for each sample, broadcasting against x."""
-        return x.new_full((len(x), *[1] * (x.ndim - 1)), t)
+        return x.new_full(column_shape(x), t)
 
     def _shared(self) -> dict[str, Any]:
         return {"duration": self.duration, "time_dependent": self.time_dependent, "augment": self.augment}
@@ -133,9 +116,9 @@ class ResNet(Flow):
     """`depth` steps of a fixed-step method across [0, duration]. With Euler, a block is x + h·f(x).
 
     One field gives a weight-tied network, and a list gives each block its own. A field is any module that
-    keeps the shape of the state. It is called as `field(x)`, or as `field(t, x)` if `time_dependent`; an MLP
-    or a `Sequential` then gets t as one more input. `augment` pads the state with that many zero features,
-    which stay in the output.
+    keeps the shape of the state. It is written as `forward(x)` or `forward(t, x)`. With `time_dependent`, one
+    of the first form gets t as one more input. `augment` pads the state with that many zero features, which
+    stay in the output.
     """
 
     def __init__(
@@ -145,7 +128,7 @@ class ResNet(Flow):
         *,
         method: str = "euler",
         duration: float = 1.0,
-        time_dependent: bool = False,
+        time_dependent: bool | None = None,
         augment: int = 0,
     ) -> None:
         super().__init__(field, duration, time_dependent, augment)
@@ -156,8 +139,8 @@ class ResNet(Flow):
 
     def _block(self, index: int, x: Tensor) -> Tensor:
         h = self.duration / self.depth
-        field = self._piece(index * len(self.fields) // self.depth)
-        return _step(lambda t, y: same_shape(field(t, y), y), self._column(index * h, x), x, h, self.method)
+        field = self._stepped(index * len(self.fields) // self.depth, x)
+        return _step(field, self._column(index * h, x), x, h, self.method)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim == 1:
@@ -203,6 +186,7 @@ class ODEBlock(Flow):
 
     `field`, `time_dependent` and `augment` are as in `ResNet`. Several fields rule one after another. The
     other keywords (`rtol`, `atol`, `steps`, `gradient`, `backend`, ...) go to `nnode.solve`, for each field.
+    Each row has its own steps, unless the field mixes rows, as BatchNorm does, or needs t as one number.
     """
 
     def __init__(
@@ -211,14 +195,14 @@ class ODEBlock(Flow):
         *,
         method: str = "tsit5",
         duration: float = 1.0,
-        time_dependent: bool = False,
+        time_dependent: bool | None = None,
         augment: int = 0,
         **solver: Any,
     ) -> None:
         super().__init__(field, duration, time_dependent, augment)
         if method not in METHODS:
             raise ModelError(not_one_of(method, "a solver method", METHODS))
-        self.method, self.solver = method, solver
+        self.method, self.solver = method, checked_options(solver)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim == 1:
@@ -248,14 +232,15 @@ class ODEBlock(Flow):
             x = states[-1]
         return torch.cat(pieces)
 
-    def _edge(self, index: int) -> float:
-        return self.duration * (index / len(self.fields))
-
     def _solve(self, index: int, x: Tensor, inside: list[float]) -> Tensor:
-        times = torch.tensor(
-            [self._edge(index), *inside, self._edge(index + 1)], dtype=x.dtype, device=x.device
-        )
-        return ode.solve(self._piece(index), x, times, method=self.method, **self.solver).ys
+        """The states at the field's first time, at the times `inside`, and at its last time."""
+        wanted = [self._edge(index), *inside, self._edge(index + 1)]
+        times, places = torch.tensor(wanted, dtype=torch.float64, device=x.device), slice(None)
+        if inside:
+            times, places = times.unique(return_inverse=True)
+        needs = self._needs(index, x)
+        options = {"method": self.method, "independent": not needs.shared_step} | self.solver
+        return ode.solve(self._bound(index, needs.scalar_time), x, times, **options).ys[places]
 
     def to_resnet(self, depth: int | None = None, method: str | None = None) -> ResNet:
         """`depth` steps of `method` on the same fields, sharing their weights.

@@ -1,6 +1,6 @@
 """The feedforward network."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from itertools import pairwise
 from typing import Self, cast
 
@@ -25,13 +25,15 @@ class MLP(nn.Module):
         output_activation: ActivationLike | None = None,
     ) -> None:
         super().__init__()
-        if len(sizes) < 2 or min(sizes) < 1:
-            raise ModelError(f"An MLP needs two or more positive sizes, input first, not {list(sizes)}.")
+        if not isinstance(sizes, Sized) or len(sizes) < 2 or any(size < 1 or size % 1 for size in sizes):
+            raise ModelError(f"An MLP needs a list of two or more positive sizes, input first, not {sizes}.")
+        sizes = [int(size) for size in sizes]
         hidden = len(sizes) - 2
         if isinstance(activation, str) or not isinstance(activation, Sequence):
             activation = [Activation(activation)] * hidden
         if len(activation) != hidden:
             raise ModelError(f"{len(activation)} activations were given for {hidden} hidden layers.")
+        self.inputs = sizes[0]
         self.layers = nn.ModuleList(nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes))
         self.activations = nn.ModuleList(map(Activation, [*activation, output_activation or "identity"]))
 
@@ -66,6 +68,8 @@ class MLP(nn.Module):
         return cast(Iterator[tuple[nn.Linear, Activation]], zip(self.layers, self.activations, strict=True))
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.shape[-1:] != (self.inputs,):
+            raise ModelError(f"An MLP of sizes {self.sizes} takes [..., {self.inputs}], not {list(x.shape)}.")
         for layer, activation in self.pairs():
             x = activation(layer(x))
         return x

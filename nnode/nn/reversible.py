@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from nnode.errors import ModelError
 from nnode.nn.activations import Activation, ActivationLike
-from nnode.nn.flows import Fields, as_list, by_block, checked_depth, same_shape
+from nnode.nn.fields import Fields, as_list, by_block, checked_depth, same_shape
 from nnode.nn.variants import apply_kernel, random_kernel, transposed
 
 

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from nnode.errors import ModelError
 from nnode.nn.activations import Activation, ActivationLike
-from nnode.nn.flows import Fields, as_list, by_block, checked_depth, same_shape
+from nnode.nn.fields import Fields, as_list, by_block, checked_depth, same_shape
 
 
 def random_kernel(outputs: int, inputs: int, window: tuple[int, ...]) -> nn.Parameter:

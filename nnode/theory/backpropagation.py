@@ -31,6 +31,8 @@ def backpropagate(network: MLP, x: Tensor, y: Tensor) -> Backpropagation:
     layers = layers_of(network)
     x, y = (torch.atleast_2d(torch.as_tensor(data).detach().to(layers[0].weight)) for data in (x, y))
     inputs, outputs = network.sizes[0], network.sizes[-1]
+    if outputs == 1 and y.shape == (1, len(x)):
+        y = y.T
     if x.shape != (len(x), inputs) or y.shape != (len(x), outputs):
         raise ModelError(
             f"This network needs x of shape [samples, {inputs}] and y of shape [samples, {outputs}], "

@@ -68,6 +68,7 @@ def test_a_custom_module_gets_the_sizes_and_its_arguments():
         (lambda: build_map(ResNetSettings(variant="hamiltonian", width=5), 2, 1), "Add 1 to model.width"),
         (lambda: build_map(ResNetSettings(variant="reversible", augment=0), 1, 1), "Add 1 to model.augment"),
         (lambda: build_field(ResNetSettings(variant="momentum"), 2, 2), "no residual variant"),
+        (lambda: build_map(ResNetSettings(width=60_000, depth=9000), 2, 1), "the limit is 1,000,000,000"),
         (lambda: build_map(CustomSettings(module="torch.nn:Linear", arguments={"bais": 0}), 2, 1), "bais"),
         (lambda: build_map(CustomSettings(module="operator:add"), 2, 1), "torch module"),
     ],
