@@ -106,7 +106,7 @@ def _named_as_id(name: str) -> bool:
     return bool(ID_NAME.fullmatch(folded(re.sub(r"(?<=[a-z])(?=I[Dd]$)", " ", name))))
 
 
-def _is_id(table: Table, name: str) -> bool:
+def is_id(table: Table, name: str) -> bool:
     """In a file sorted by its target, a row's number gives the answer away."""
     if not _named_as_id(name) or table.kind(name) != "number":
         return False
@@ -115,7 +115,7 @@ def _is_id(table: Table, name: str) -> bool:
 
 
 def _fit_encoder(train: Table, names: list[str], *, chosen: bool) -> Encoder:
-    ids = [] if chosen or len(names) == 1 else [name for name in names if _is_id(train, name)]
+    ids = [] if chosen or len(names) == 1 else [name for name in names if is_id(train, name)]
     if ids:
         log.warning(f"Left out as IDs: {', '.join(ids)}. To use one, list it in data.features.")
     encoder = Encoder.fit(train, [name for name in names if name not in ids])
