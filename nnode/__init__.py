@@ -9,8 +9,9 @@ from typing import Any
 __version__ = "0.1.0"
 
 _HOMES = {
-    "runs.training": ["train", "resume", "check"],
-    "runs.run": ["Run", "load", "predict", "evaluate"],
+    "runs.training": ["train", "check"],
+    "runs.resuming": ["resume"],
+    "runs.run": ["Run", "load", "predict", "evaluate", "sample"],
     "runs.sweep": ["sweep"],
     "runs.export": ["export"],
     "runs.init": ["init"],

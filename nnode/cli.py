@@ -50,12 +50,20 @@ def _predict(arguments: Arguments) -> None:
     out = arguments.out
     if out and out.exists() and Path(arguments.data).exists() and out.samefile(arguments.data):
         raise RunError(f"--out would overwrite the data, {arguments.data}. Choose another file.")
-    predictions = nnode.predict(arguments.run, arguments.data, allow_code=arguments.allow_code)
+    _write(nnode.predict(arguments.run, arguments.data, allow_code=arguments.allow_code), out)
+
+
+def _sample(arguments: Arguments) -> None:
+    rows = nnode.sample(arguments.run, arguments.count, arguments.seed, allow_code=arguments.allow_code)
+    _write(rows, arguments.out)
+
+
+def _write(frame: Any, out: Path | None) -> None:
     from nnode.data import write_csv
 
     if out:
         out.parent.mkdir(parents=True, exist_ok=True)
-    write_csv(predictions, out or sys.stdout)
+    write_csv(frame, out or sys.stdout)
 
 
 def _evaluate(arguments: Arguments) -> None:
@@ -89,6 +97,7 @@ _POSITIONALS: dict[str, dict[str, Any]] = {
     "config": {"metavar": "CONFIG", "help": "a YAML file"},
     "run": {"metavar": "RUN", "help": "a run folder"},
     "data": {"metavar": "DATA", "help": "a table"},
+    "count": {"metavar": "COUNT", "type": int, "help": "how many rows"},
     "overrides": {
         "metavar": "key=value",
         "nargs": "*",
@@ -126,6 +135,9 @@ def _parser() -> argparse.ArgumentParser:
     predict = verb(_predict, "write a run's predictions for a table as CSV", "run", "data")
     predict.add_argument("--out", metavar="FILE", type=Path, help="default: standard output")
     verb(_evaluate, "print a run's scores on a table as JSON", "run", "data")
+    sample = verb(_sample, "write new rows drawn from a density model as CSV", "run", "count")
+    sample.add_argument("--seed", metavar="N", type=int, default=0, help="default: 0")
+    sample.add_argument("--out", metavar="FILE", type=Path, help="default: standard output")
     sweep = verb(_sweep, "search settings on validation data; the winner is DIR/best", "config", "overrides")
     sweep.add_argument(
         "--out", metavar="DIR", type=Path, help="an earlier sweep there goes on; default: under runs/"

@@ -68,7 +68,14 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
-OneOrMore = Annotated[list[T], BeforeValidator(_listed)]
+
+class _OrOneItem:
+    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
+        listed = handler(schema)
+        return {"anyOf": [listed["items"], listed]}
+
+
+OneOrMore = Annotated[list[T], BeforeValidator(_listed), _OrOneItem()]
 """A list, of which a single item may be written without brackets."""
 
 Source = Annotated[

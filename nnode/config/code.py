@@ -31,7 +31,8 @@ class Code:
             try:
                 self.target = pkgutil.resolve_name(self.path)
             except (ImportError, AttributeError, ValueError, SyntaxError) as error:
-                raise ConfigError(f"{self.path} cannot be imported: {error}.", key) from error
+                places = "Modules are found beside the config, in the working folder and on PYTHONPATH."
+                raise ConfigError(f"{self.path} cannot be imported: {error}. {places}", key) from error
             finally:
                 sys.path[:] = before
         if not callable(self.target):

@@ -59,7 +59,7 @@ def validated(section: type[Section], data: Any, folder: Path | None = None) -> 
         raise explain(failure, section, data) from None
 
 
-def _within(key: str, section: str) -> bool:
+def within(key: str, section: str) -> bool:
     return f"{key}.".startswith(f"{section}.")
 
 
@@ -69,6 +69,7 @@ class Draft:
     def __init__(self, source: ConfigSource) -> None:
         self.path = None if isinstance(source, Mapping) else Path(source)
         self.overridden: list[str] = []
+        self.searched: list[str] = []
         if self.path is None:
             data, self.lines = plain(source), {}
         else:
@@ -87,20 +88,40 @@ class Draft:
     def folder(self) -> Path:
         return Path.cwd() if self.path is None else self.path.absolute().parent
 
+    @property
+    def name(self) -> str:
+        """What a new folder is called after."""
+        task = self.data.get("task")
+        return (
+            self.path.stem if self.path else task if isinstance(task, str) and task.isidentifier() else "run"
+        )
+
     def with_overrides(self, overrides: Mapping[str, Any] | None) -> "Draft":
+        draft = self._with(overrides or {})
+        draft.overridden = [*self.overridden, *(overrides or {})]
+        return draft
+
+    def with_searched(self, values: Mapping[str, Any]) -> "Draft":
+        """With values from `sweep.space`, whose place in the file decides their paths and their trust."""
+        draft = self._with(values)
+        draft.searched = list(values)
+        return draft
+
+    def _with(self, values: Mapping[str, Any]) -> "Draft":
         draft = copy.copy(self)
-        draft.data, draft.overridden = plain(self.data), [*self.overridden, *(overrides or {})]
-        for key, value in (overrides or {}).items():
+        draft.data = plain(self.data)
+        for key, value in values.items():
             parent, name = draft.place(key)
             parent[name] = plain(value)
-            if key in _ALTERNATIVES and f"train.{_ALTERNATIVES[key]}" not in (overrides or {}):
+            if key in _ALTERNATIVES and f"train.{_ALTERNATIVES[key]}" not in values:
                 parent.pop(_ALTERNATIVES[key], None)
         return draft
 
     def place(self, key: str) -> tuple[Any, Any]:
         """The container of `key`, made if need be, and the last part of `key` within it."""
         parent: Any = self.data
-        parts = key.split(".")
+        # The keys of a search space hold dots themselves.
+        parts = key.split(".", 2 if within(key, "sweep.space") else -1)
         if len(parts) > MAX_DEPTH:
             raise ConfigError(f"An override nests deeper than {MAX_DEPTH} levels.")
         for index, part in enumerate(parts):
@@ -119,8 +140,12 @@ class Draft:
             parent = parent[name]
         return parent, name
 
+    def _origin(self, key: str) -> str:
+        return next((f"sweep.space.{other}" for other in self.searched if within(key, other)), key)
+
     def from_file(self, key: str) -> bool:
-        return self.path is not None and not any(_within(key, other) for other in self.overridden)
+        key = self._origin(key)
+        return self.path is not None and not any(within(key, other) for other in self.overridden)
 
     def validate(self, section: type[Section]) -> Section:
         config = validated(section, self.data, self.folder)
@@ -135,8 +160,9 @@ class Draft:
 
     def where(self, key: str) -> str:
         """The file and line of `key`, or of the nearest section around it."""
+        key = self._origin(key)
         if not self.from_file(key) or (
-            key not in self.lines and any(_within(o, key) for o in self.overridden)
+            key not in self.lines and any(within(o, key) for o in self.overridden)
         ):
             return "" if self.path is None else "In an override: "
         while key and key not in self.lines:

@@ -13,9 +13,9 @@ class Range(Settings):
     """An interval to search. Give one of the three."""
 
     log: Annotated[list[Positive], Pair] | None = None
-    """Real numbers between two bounds, uniform in their logarithm."""
+    """Numbers between two bounds, uniform in their logarithm. A count gets whole ones."""
     uniform: Annotated[list[float], Pair] | None = None
-    """Real numbers between two bounds."""
+    """Numbers between two bounds."""
     integers: Annotated[list[int], Pair] | None = None
     """Whole numbers between two bounds, both included."""
 
@@ -27,6 +27,10 @@ class Range(Settings):
         if given[0][0] >= given[0][1]:
             raise ValueError("needs its lower bound first")
         return self
+
+    @property
+    def bounds(self) -> list[Any]:
+        return self.log or self.uniform or self.integers or []
 
 
 class Sweep(Settings):

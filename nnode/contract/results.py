@@ -1,5 +1,6 @@
 """What a trained task reports: numbers, words and plot data. Others draw and store them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -72,3 +73,6 @@ class Portable:
     inputs: list[str]
     """What the input's columns hold."""
     outputs: list[str]
+    exact: "Callable[[Tensor], Tensor] | None" = None
+    """The run's own model, if `module` takes fixed steps in place of an adaptive solve. `ODEBlock`s in
+    `module` need none: export replaces them itself."""

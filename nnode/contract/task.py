@@ -90,6 +90,10 @@ class Task(nn.Module, ABC):
     def evaluate(self, source: Any) -> dict[str, Any]:
         """Scores on a `Path` or a DataFrame, in the form of `metrics["test"]`."""
 
+    def sample(self, count: int, seed: int = 0) -> "pd.DataFrame":
+        """New rows drawn from the model."""
+        raise RunError(f"Only a density model can be sampled, and this one is of task {self.config.task}.")
+
     def portable(self) -> Portable:
         """The model in the form that `nnode export` writes."""
         raise RunError(

@@ -1,18 +1,26 @@
 """Validating a config against its task's settings, before torch is imported."""
 
+import hashlib
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nnode import tasks
-from nnode.config.base import IN_MEMORY
+from nnode.config.base import IN_MEMORY, is_frame
 from nnode.config.code import IMPORT_PATH, Code
-from nnode.config.loading import Draft, leaves
+from nnode.config.loading import Draft, leaves, within
 from nnode.config.messages import hint
 from nnode.config.run import RunConfig
 from nnode.errors import ConfigError
 
 if TYPE_CHECKING:
     from nnode.contract import Task
+
+
+RESUMABLE = tuple(
+    f"train.{name}"
+    for name in ("steps", "epochs", "lr", "patience", "checkpoint_every", "device", "callbacks")
+)
 
 
 def _consent(draft: Draft, key: str, code: Code, allow_code: bool) -> None:
@@ -44,10 +52,20 @@ def _config_class(draft: Draft, allow_code: bool) -> type[RunConfig]:
     raise ConfigError(f"task {problem}. {hint(task or '', tasks.names())}", "task")
 
 
+def _default_kind(draft: Draft, section: type[RunConfig]) -> None:
+    """`model: {width: 8}` is the task's usual model, just as no `model` at all is."""
+    model, field = draft.data.get("model"), section.model_fields.get("model")
+    kind = field and getattr(field.get_default(call_default_factory=True), "kind", None)
+    if isinstance(model, dict) and kind:
+        model.setdefault("kind", kind)
+
+
 def validate(draft: Draft, allow_code: bool, trains: bool = True) -> RunConfig:
     """The settings. With `trains` false, what only training uses need neither exist nor be trusted."""
     with draft.locating():
-        config = draft.validate(_config_class(draft, allow_code))
+        section = _config_class(draft, allow_code)
+        _default_kind(draft, section)
+        config = draft.validate(section)
         for key, value in leaves(config):
             if isinstance(value, Code) and (trains or key.split(".")[:2] != ["train", "callbacks"]):
                 _consent(draft, key, value, allow_code)
@@ -72,3 +90,24 @@ def as_data(config: RunConfig) -> dict[str, Any]:
     data = config.model_dump(mode="json", by_alias=True, exclude={"sweep"})
     last = {key: data.pop(key) for key in ("train", "seed")}
     return data | last
+
+
+def tables(config: RunConfig) -> dict[str, Any]:
+    """The files and DataFrames that a config names, by key."""
+    return {
+        key: value
+        for key, value in leaves(config)
+        if isinstance(value, Path) or is_frame(value) or (isinstance(value, str) and value == IN_MEMORY)
+    }
+
+
+def may_change(key: str, config: RunConfig) -> bool:
+    """Whether a run in progress can take a new value of `key`. The data hash guards the tables."""
+    return any(within(key, other) for other in RESUMABLE) or key in tables(config)
+
+
+def settings_hash(data: dict[str, Any], config: RunConfig) -> str:
+    """A SHA-256 over what must stay the same in a stored config for its checkpoint to fit."""
+    free = [*RESUMABLE, *tables(config)]
+    fixed = {key: value for key, value in leaves(data) if not any(within(key, other) for other in free)}
+    return hashlib.sha256(json.dumps(fixed, sort_keys=True).encode()).hexdigest()

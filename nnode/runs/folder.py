@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,6 +40,12 @@ def new_folder(name: str) -> Path:
     return path
 
 
+def discard(path: Path, made: bool) -> None:
+    """Undo a start in a folder that was empty, or that we `made`, so that a mistake leaves nothing behind."""
+    for child in [path] if made else path.iterdir():
+        shutil.rmtree(child) if child.is_dir() else child.unlink()
+
+
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
@@ -55,11 +62,15 @@ class RunFolder:
     def read_about(self) -> dict[str, Any]:
         """run.json, once it is known that this version can read the folder."""
         if not self.about.exists():
-            advice = f" Did you mean {self.path / 'best'}?" if (self.path / "best").is_dir() else ""
+            if (self.path / "sweep.json").exists():
+                raise RunError(
+                    f"{self.path} is a sweep. Its winner is {self.path / 'best'}, "
+                    "and nnode sweep with the same --out goes on with it."
+                )
             problem = (
                 "has no run.json, so it is not a run folder" if self.path.is_dir() else "is not a folder"
             )
-            raise RunError(f"{self.path} {problem}.{advice}")
+            raise RunError(f"{self.path} {problem}.")
         about = storage.read_json(self.about)
         version = about.get("format")
         if isinstance(version, int) and version > FORMAT:

@@ -21,7 +21,7 @@ def write_model(task: Task, folder: RunFolder) -> None:
     storage.write_tensors(folder.weights, task.state_dict())
 
 
-def _hparams(config: dict[str, Any]) -> dict[str, bool | float | str]:
+def hparams(config: dict[str, Any]) -> dict[str, bool | float | str]:
     """TensorBoard's table takes scalars, so a list becomes one text."""
     flat: dict[str, list[Any]] = {}
     for key, value in leaves(config):
@@ -60,7 +60,7 @@ def write_results(
     board.scalars(
         {name: value for name, value in scores.items() if isinstance(value, int | float)}, record.steps
     )
-    board.hparams(_hparams(config), str(folder.path))
+    board.hparams(hparams(config), str(folder.path))
     board.text("verdict", "\n".join([results.verdict, *notes]), record.steps)
 
     gained = {"verdict": results.verdict, "notes": notes}

@@ -64,6 +64,13 @@ class Run:
         with torch.no_grad():
             return storage.finite(self.model.eval().evaluate(source))
 
+    def sample(self, count: int, seed: int = 0) -> "pd.DataFrame":
+        """New rows drawn from a density model."""
+        import torch
+
+        with torch.no_grad():
+            return self.model.eval().sample(count, seed)
+
     def _restore(self) -> "Task":
         import torch
 
@@ -119,3 +126,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """The scores of a stored run on a file or a DataFrame."""
     return load(run, allow_code=allow_code).evaluate(data)
+
+
+def sample(run: "str | Path | Run", count: int, seed: int = 0, *, allow_code: bool = False) -> "pd.DataFrame":
+    """New rows drawn from a stored density model."""
+    return load(run, allow_code=allow_code).sample(count, seed)

@@ -15,7 +15,7 @@ import nnode
 from nnode.config import document
 from nnode.errors import NnodeError, RunError, TrainingError
 from nnode.runs import outputs, storage
-from nnode.runs.configs import as_data
+from nnode.runs.configs import as_data, settings_hash
 from nnode.runs.folder import FORMAT, RunFolder
 from nnode.runs.job import Job
 from nnode.training.bar import Bar
@@ -71,8 +71,10 @@ def _outcome(loop: Loop) -> dict[str, Any]:
 
 
 def write_start(job: Job, folder: RunFolder, about: dict[str, Any]) -> None:
-    storage.write(folder.config, document.dump(as_data(job.config)))
-    folder.write_about({key: value for key, value in about.items() if key != "error"} | {"status": "running"})
+    data = as_data(job.config)
+    about = about | {"status": "running", "settings_hash": settings_hash(data, job.config)}
+    storage.write(folder.config, document.dump(data))
+    folder.write_about({key: value for key, value in about.items() if key != "error"})
 
 
 def conduct(job: Job, folder: RunFolder, notes: list[str]) -> None:
@@ -102,7 +104,9 @@ def conduct(job: Job, folder: RunFolder, notes: list[str]) -> None:
                 about | _outcome(loop) | {"status": status, "error": str(error), "notes": notes}
             )
         if isinstance(error, TrainingError):
-            outputs.write_model(job.task, folder)
+            # A run that had finished before it was resumed keeps the model that its scores describe.
+            if not folder.metrics.exists():
+                outputs.write_model(job.task, folder)
             raise TrainingError(f"{error} The best weights so far are in {folder.path}.") from error
         if not isinstance(error, Exception) or isinstance(error, OSError | RunError):
             log.info(f"To go on, run: nnode resume {shlex.quote(str(folder.path))}")

@@ -3,10 +3,11 @@
 import os
 import time
 from pathlib import Path
+from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.plugins.hparams import metadata, plugin_data_pb2
+from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
@@ -42,12 +43,21 @@ class Board:
         for key, value in settings.items():
             kind = {bool: "bool_value", str: "string_value"}.get(type(value), "number_value")
             setattr(session.hparams[key], kind, value)
-        about = metadata.create_summary_metadata(
-            plugin_data_pb2.HParamsPluginData(session_start_info=session)
-        )
-        entry = Summary.Value(
-            tag=metadata.SESSION_START_INFO_TAG, metadata=about, tensor=metadata.NULL_TENSOR
-        )
+        self._hparams_entry(metadata.SESSION_START_INFO_TAG, session_start_info=session)
+
+    def experiment(self, settings: dict[str, list[Any]], tags: list[str]) -> None:
+        """The columns of the hparams table: settings, each with the values that it takes, and scalars."""
+        experiment = api_pb2.Experiment()
+        for key, values in settings.items():
+            numeric = all(value is None or type(value) in (int, float) for value in values)
+            experiment.hparam_infos.add(name=key, type="DATA_TYPE_FLOAT64" if numeric else "DATA_TYPE_STRING")
+        for tag in tags:
+            experiment.metric_infos.add(name=api_pb2.MetricName(tag=tag))
+        self._hparams_entry(metadata.EXPERIMENT_TAG, experiment=experiment)
+
+    def _hparams_entry(self, tag: str, **content: Any) -> None:
+        about = metadata.create_summary_metadata(plugin_data_pb2.HParamsPluginData(**content))
+        entry = Summary.Value(tag=tag, metadata=about, tensor=metadata.NULL_TENSOR)
         self._write(Event(summary=Summary(value=[entry])))
 
     def _write(self, event: Event) -> None:

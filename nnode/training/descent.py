@@ -132,7 +132,7 @@ class Descent:
         loss = scores.get("loss", position.first_loss if position.best is None else position.last_loss)
         (loss,) = self.processes.leaders([math.nan if loss is None else loss])
         if math.isfinite(loss) and (position.best is None or loss < position.best):
-            position.best, position.stale = loss, 0
+            position.best, position.stale, position.best_step = loss, 0, position.step
             _copy(self.live if position.selects else self.safe, self.best)
         elif position.selects and position.best is not None:
             position.stale += 1
@@ -153,7 +153,7 @@ class Descent:
 
     def finish(self) -> None:
         """Leave the best weights in the model, and raise if the phase diverged."""
-        position, cause = self.position, self._divergence()
+        position, cause = self.position, self.divergence()
         if cause or (position.selects and position.best is not None):
             _copy(self.best, self.live)
         elif self.average is not None:
@@ -167,7 +167,8 @@ class Descent:
                 f"Training diverged at step {position.step} of {self.phase.stage.name}. {cause} {advice}"
             )
 
-    def _divergence(self) -> str:
+    def divergence(self) -> str:
+        """Why the phase counts as diverged, or nothing."""
         first, last = self.position.first_loss, self.position.last_loss
         if self.lost or first is None or last is None:
             return self.objective.cause or "The loss is not finite."

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 LOG_ENTRIES = 200
 VALIDATIONS = 20
 CHECKPOINT_SECONDS = 30
+STIFF = "The field turned stiff, which makes explicit steps tiny. Try model.solver.method: stiff."
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,8 @@ class Loop:
     def run(self) -> None:
         """Train to the end. Whether or not that succeeds, the model is left with the best weights."""
         self._clock = time.perf_counter() - self.record.seconds
+        if self.record.solver.get("stiff"):
+            log.warning(STIFF)
         try:
             with torch.enable_grad():
                 for index in range(self.record.phase, len(self.phases)):
@@ -105,9 +108,10 @@ class Loop:
             log.warning(
                 f"{self.record.skipped} steps were skipped after a non-finite loss or a failed solve."
             )
-        if self.record.solver.get("stiff"):
+        if not self.record.improved:
             log.warning(
-                "The field turned stiff, which makes explicit steps tiny. Try model.solver.method: stiff."
+                "The validation loss never fell, so the model has its initial weights. "
+                "Check the data, or lower train.lr."
             )
 
     def _run_phase(self, phase: Phase) -> None:
@@ -136,6 +140,7 @@ class Loop:
             else:
                 descent.validate()
             self._descend(descent, draw, sum(other.steps for other in earlier))
+            self.record.improved |= descent.position.best_step > 0 or not descent.position.selects
             descent.finish()
         except TrainingError as error:
             if not phase.stage.may_fail:
@@ -166,6 +171,8 @@ class Loop:
                     if descent.lost or self.interruption:
                         break
             if counts.solves:
+                if counts.stiff and not record.solver.get("stiff"):
+                    log.warning(STIFF)
                 record.count_solves(counts)
                 for name in ("evaluations", "backward_evaluations", "steps", "rejected"):
                     position.sums[f"solver/{name}"] = position.sums.get(f"solver/{name}", 0) + int(
@@ -207,7 +214,8 @@ class Loop:
         return time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
 
     def _checkpoint(self, descent: Descent) -> None:
-        if self.save is None:
+        # After a divergence, the checkpoint before it is the one to go on from with a lower rate.
+        if self.save is None or (descent.divergence() and not descent.phase.stage.may_fail):
             return
         self.record.seconds = time.perf_counter() - self._clock
         random = {"cpu": torch.get_rng_state()}

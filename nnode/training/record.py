@@ -33,6 +33,8 @@ class Record:
     steps: int = 0
     skipped: int = 0
     """Steps lost to a non-finite loss or a failed solve."""
+    improved: bool = False
+    """False if every phase went back to the weights that it began with."""
     seconds: float = 0.0
     history: list[dict[str, float]] = field(default_factory=list)
     """Each entry has `step`, and the scalars that were logged there."""
@@ -54,6 +56,7 @@ class Position:
 
     step: int = 0
     best: float | None = None
+    best_step: int = 0
     selects: bool = False
     """Whether `best` is a validation loss. If not, it is a training loss, used only after a failure."""
     stale: int = 0

@@ -1,0 +1,163 @@
+"""`export`: a run's model, scalers included, as a file that runs without nnode."""
+
+import copy
+import io
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nnode.errors import RunError
+from nnode.runs import storage
+from nnode.runs.run import Run, load
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+    from torch.export import ExportedProgram
+
+FIXED_STEPS = (2, 4, 8, 16, 32)
+DEVIATION = 1e-4
+"""An adaptive solve becomes the fewest RK4 steps that stay this close, relative to each output's size."""
+PARITY = 1e-3
+
+
+@dataclass(frozen=True)
+class Exported:
+    """What `nnode.export` returns. Differences are the largest on the example rows, in the outputs' units."""
+
+    path: Path
+    inputs: list[str]
+    outputs: list[str]
+    parity: float
+    """Between the file, read back and run, and the module that was written."""
+    deviation: float | None
+    """Between the file and the run's own adaptive model. None if that model takes fixed steps."""
+    steps: int | None
+    """The RK4 steps in place of an adaptive layer."""
+
+    def __str__(self) -> str:
+        lines = [
+            f"Wrote {self.path}",
+            f"Inputs: {', '.join(self.inputs)}",
+            f"Outputs: {', '.join(self.outputs)}",
+            f"Parity: the file differs from the model by at most {self.parity:.2g}.",
+        ]
+        if self.deviation is not None:
+            steps = f"{self.steps} fixed RK4 steps" if self.steps else "fixed steps"
+            lines.append(
+                f"The adaptive solve became {steps}, with a measured deviation of {self.deviation:.2g}."
+            )
+        return "\n".join(lines)
+
+
+def export(run: str | Path | Run, out: str | Path, *, allow_code: bool = False) -> Exported:
+    """Write a run's model to a `.onnx` or `.pt2` file, after checking that the file gives its results."""
+    out = Path(out)
+    if out.suffix not in (".onnx", ".pt2"):
+        raise RunError(f"{out} must end in .onnx or .pt2.")
+    if out.suffix == ".onnx" and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        raise RunError('ONNX export needs more packages: pip install "nnode[onnx]". A .pt2 file needs none.')
+    run = load(run, allow_code=allow_code)
+    import torch
+
+    with torch.no_grad():
+        portable = run.model.eval().portable()
+        original, example = copy.deepcopy(portable.module).cpu().eval(), portable.example.cpu()
+        truth = (original(example) if portable.exact is None else portable.exact(portable.example)).cpu()
+        module, steps = _in_fixed_steps(original, example, truth)
+        names = {"inputs": json.dumps(portable.inputs), "outputs": json.dumps(portable.outputs)}
+        with _quietly():
+            program = _trace(module, example)
+            content, call = (_as_onnx if out.suffix == ".onnx" else _as_pt2)(program, names)
+        expected, found = module(example), call(example)
+        # A second batch size shows that none was traced into the file.
+        if max(_relative(found, expected), _relative(call(example[:1]), expected[:1], expected)) > PARITY:
+            raise RunError(f"The exported model does not give the run's results, so {out} was not written.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    storage.write(out, content)
+    deviation = _largest(found - truth) if steps or portable.exact else None
+    return Exported(out, portable.inputs, portable.outputs, _largest(found - expected), deviation, steps)
+
+
+def _largest(difference: "Tensor") -> float:
+    return difference.abs().max().item()
+
+
+def _relative(found: "Tensor", expected: "Tensor", sample: "Tensor | None" = None) -> float:
+    """The largest difference, against each output's spread plus what rounding does to its size."""
+    sample = expected if sample is None else sample
+    size = sample.std(0) + 0.01 * sample.abs().amax(0) + 1e-4 * sample.abs().max() + 1e-30
+    return _largest(((found - expected) / size).nan_to_num(float("inf")))
+
+
+def _in_fixed_steps(
+    module: "nn.Module", example: "Tensor", truth: "Tensor"
+) -> "tuple[nn.Module, int | None]":
+    from torch import nn
+
+    from nnode.methods import METHODS
+    from nnode.nn import ODEBlock
+
+    holder = nn.Sequential(module)
+    blocks = {name: block for name, block in holder.named_modules() if isinstance(block, ODEBlock)}
+    adaptive = {name for name, block in blocks.items() if METHODS[block.method].adaptive}
+    for steps in FIXED_STEPS:
+        for name, block in blocks.items():
+            fixed = (
+                block.to_resnet(steps * len(block.fields), "rk4") if name in adaptive else block.to_resnet()
+            )
+            holder.set_submodule(name, fixed)
+        if not adaptive or _relative(holder(example), truth) <= DEVIATION:
+            break
+    return holder[0], steps if adaptive else None
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporters warn about torch's own internals, and fail with pages of them."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    except Exception as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0][:200]
+        raise RunError(f"This model cannot be exported: {cause} Use nnode.load to run it.") from error
+    finally:
+        logging.disable(disabled)
+
+
+def _trace(module: "nn.Module", example: "Tensor") -> "ExportedProgram":
+    import torch
+
+    return torch.export.export(module, (example,), dynamic_shapes=({0: torch.export.Dim("batch")},))
+
+
+def _as_pt2(program: "ExportedProgram", names: dict[str, str]) -> "tuple[bytes, Callable]":
+    import torch
+
+    # They would be stored as a pickle.
+    program.example_inputs = None
+    torch.export.save(program, file := io.BytesIO(), extra_files=names)
+    return file.getvalue(), torch.export.load(io.BytesIO(file.getvalue())).module()
+
+
+def _as_onnx(program: "ExportedProgram", names: dict[str, str]) -> "tuple[bytes, Callable]":
+    import onnxruntime
+    import torch
+
+    converted: Any = torch.onnx.export(program, input_names=["input"], output_names=["output"], verbose=False)
+    converted.model.metadata_props.update(names)
+    for node in converted.model.graph.all_nodes():
+        # Stack traces, with the paths of this machine.
+        node.metadata_props.clear()
+    content = converted.model_proto.SerializeToString()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+    return content, lambda x: torch.from_numpy(session.run(None, {"input": x.numpy()})[0])

@@ -1,0 +1,97 @@
+"""`resume`: go on from a run's checkpoint, or refuse and change nothing."""
+
+import logging
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nnode.config.loading import Draft, leaves
+from nnode.config.run import RunConfig
+from nnode.errors import ConfigError, DataError, NnodeError, RunError
+from nnode.runs import configs, storage
+from nnode.runs.folder import RunFolder, leads
+from nnode.runs.run import Run
+from nnode.runs.training import Overrides, prepared
+
+if TYPE_CHECKING:
+    from nnode.runs.job import Job
+
+log = logging.getLogger(__name__)
+
+
+def _changes(before: RunConfig, after: RunConfig) -> dict[str, Any]:
+    """The overrides that change something. Those that a run in progress cannot honour are refused."""
+    old, new = (dict(leaves(configs.as_data(config))) for config in (before, after))
+    changes = {key: new.get(key) for key in old | new if old.get(key) != new.get(key)}
+    fixed = [key for key in changes if not configs.may_change(key, after)] + ["sweep"] * bool(after.sweep)
+    if fixed:
+        allowed = ", ".join(configs.RESUMABLE)
+        raise ConfigError(
+            f"{fixed[0]} cannot change on resume; only {allowed} and the data's path can. Train anew."
+        )
+    return changes
+
+
+def resume(run: str | Path | Run, overrides: Overrides = None, *, allow_code: bool = False) -> Run:
+    """Finish an interrupted run, or with a larger `train.steps` train a finished one for longer."""
+    folder = RunFolder(run.path if isinstance(run, Run) else run)
+    folder.read_about()
+    with folder.held() if leads() else nullcontext():
+        about, stored = folder.read_about(), Draft(folder.config)
+        draft = stored.with_overrides(overrides)
+        config = configs.validate(draft, allow_code, trains=False)
+        before = stored.validate(type(config))
+        changes = _changes(before, config)
+        if about["status"] == "finished" and not changes:
+            log.info(f"{folder.path} is already finished.")
+            return Run(folder.path, config)
+        if configs.settings_hash(stored.data, before) != about.get("settings_hash"):
+            raise RunError(f"{folder.config} was edited since the run began. Restore it, or train it anew.")
+        with prepared(draft, configs.validate(draft, allow_code)) as (job, noted):
+            from nnode.runs import session
+
+            if about["status"] == "finished" and job.config.train.steps == before.train.steps:
+                raise ConfigError(
+                    f"{folder.path} is finished, so {next(iter(changes))} would change nothing. Raise train.steps."
+                )
+            _restore(job, folder, about)
+            _check_effect(job, list(changes))
+            if not job.loop.processes.leads:
+                job.loop.run()
+                return Run(folder.path, job.config, job.task)
+            step = job.loop.record.steps
+            log.info(f"Resuming {folder.path} at step {step}")
+            about["resumes"] = [*about.get("resumes", []), {"step": step, "overrides": changes}]
+            session.write_start(job, folder, about)
+            session.conduct(job, folder, noted)
+    return Run(folder.path, job.config, job.task)
+
+
+def _check_effect(job: "Job", changed: list[str]) -> None:
+    links = [phase.link for phase in job.loop.phases[job.loop.record.phase :]]
+    if "train.lr" in changed and all(link.second_order or link.lr for link in links):
+        raise ConfigError("train.lr would change nothing, as no optimiser that is still to run reads it.")
+
+
+def _restore(job: "Job", folder: RunFolder, about: dict[str, Any]) -> None:
+    from nnode.training.loop import Snapshot
+
+    if job.data_hash != about["data_hash"]:
+        raise DataError(f"The data has changed since {folder.path} began. Restore it, or train a new run.")
+    if folder.checkpoint.exists() or about["status"] == "finished":
+        again = f"To start again, use nnode train {folder.config}."
+        try:
+            tensors, state = storage.read_tensors(folder.checkpoint)
+        except RunError as error:
+            raise RunError(f"{error} {again}") from error
+        try:
+            job.loop.restore(Snapshot(state, tensors))
+        except NnodeError:
+            raise
+        except (RuntimeError, ValueError, LookupError, TypeError) as error:
+            raise RunError(f"{folder.checkpoint} does not fit this run's model or stages. {again}") from error
+    steps_taken = float(job.loop.record.steps)
+    if job.loop.processes.leaders([steps_taken]) != [steps_taken]:
+        raise RunError(
+            f"The processes see different checkpoints in {folder.path}. Share that folder between them."
+        )

@@ -1,0 +1,33 @@
+"""The JSON Schema of configs, for completion in editors and for the config reference."""
+
+from typing import Any
+
+from pydantic.json_schema import models_json_schema
+
+from nnode import tasks
+from nnode.config.code import IMPORT_PATH
+
+
+def schema() -> dict[str, Any]:
+    """One schema for all tasks, in which `task` selects the settings."""
+    classes = {name: tasks.config_class(name) for name in tasks.names()}
+    references, definitions = models_json_schema([(config, "validation") for config in classes.values()])
+    task = {
+        "description": "What is learned.",
+        "anyOf": [{"enum": list(classes)}, {"type": "string", "pattern": f"^{IMPORT_PATH.pattern}$"}],
+    }
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "nnode config",
+        "type": "object",
+        "required": ["task"],
+        "properties": {"task": task},
+        "allOf": [
+            {
+                "if": {"required": ["task"], "properties": {"task": {"const": name}}},
+                "then": references[config, "validation"],
+            }
+            for name, config in classes.items()
+        ],
+        **definitions,
+    }

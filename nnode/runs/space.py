@@ -1,0 +1,156 @@
+"""A sweep's search space: which settings are valid, and which one to try next."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import FrozenTrial
+
+from nnode.config.loading import Draft, leaves, validated, within
+from nnode.config.messages import UnknownSetting
+from nnode.config.run import RunConfig
+from nnode.config.sweep import Range
+from nnode.errors import ConfigError
+from nnode.runs import configs
+
+DEFAULT_TRIALS = 20
+MAX_GRID = 2000
+MAX_ATTEMPTS = 100
+
+Point = dict[str, Any]
+"""A number for each interval, and the place of the choice for each list, since Optuna stores only scalars."""
+
+
+def _ends(axis: list[Any] | Range) -> Sequence[float]:
+    return range(len(axis)) if isinstance(axis, list) else axis.bounds
+
+
+class Space:
+    """Making one refuses a key or a value that no trial could use."""
+
+    def __init__(self, draft: Draft, allow_code: bool) -> None:
+        self.draft, self.allow_code = draft, allow_code
+        with draft.locating():
+            top = validated(
+                RunConfig, {"task": ""} | {k: draft.data[k] for k in {"sweep", "seed"} & {*draft.data}}
+            )
+            if top.sweep is None or not (top.sweep.space or top.sweep.seeds > 1):
+                example = "sweep: {space: {model.width: [16, 64], train.lr: {log: [1e-4, 1e-2]}}}"
+                raise ConfigError(f"There is nothing to search. Add a line such as {example}", "sweep")
+            self.settings, self.seed = top.sweep, top.seed
+            # An override of a searched key fixes it.
+            self.axes = {key: axis for key, axis in top.sweep.space.items() if key not in draft.overridden}
+            self._check()
+            self.distributions = {key: self._distribution(key) for key in self.axes}
+            self.grid = self._grid()
+        self.trials = self.settings.trials or (DEFAULT_TRIALS if self.grid is None else len(self.grid))
+        self.trials = min(self.trials, len(self.grid or ()) or self.trials)
+
+    def values(self, point: Point) -> dict[str, Any]:
+        return {
+            key: axis[point[key]] if isinstance(axis, list) else point[key] for key, axis in self.axes.items()
+        }
+
+    def at(self, point: Point) -> tuple[Draft, RunConfig, dict[str, ConfigError]]:
+        """The config at a point. Where kinds are compared, each leaves out the keys that only others have."""
+        draft = self.draft.with_searched(self.values(point))
+        left_out: dict[str, ConfigError] = {}
+        while True:
+            try:
+                return draft, configs.validate(draft, self.allow_code), left_out
+            except ConfigError as error:
+                model, key = draft.data.get("model"), error.key or ""
+                if "model.kind" not in self.axes or not within(key, "model") or not isinstance(model, dict):
+                    raise
+                if not isinstance(error, UnknownSetting):
+                    if model["kind"] != "resnet" or "solver" not in model:
+                        raise
+                    key = "model.solver"
+                parent, name = draft.place(key)
+                del parent[name]
+                left_out[key] = error
+
+    def _corners(self, **fixed: Any) -> Iterator[Point]:
+        """Every combination of choices and of the ends of intervals. The kind varies fastest."""
+        ends = {
+            key: _ends(axis)
+            for key, axis in sorted(self.axes.items(), key=lambda item: item[0] == "model.kind")
+        } | {key: [value] for key, value in fixed.items()}
+        return (dict(zip(ends, values, strict=True)) for values in itertools.product(*ends.values()))
+
+    def _check(self) -> None:
+        for key, axis in self.axes.items():
+            if within(key, "sweep") or key == "task":
+                raise ConfigError(f"{key} cannot be searched.", f"sweep.space.{key}")
+            for value in _ends(axis):
+                self._use(key, self._corners(**{key: value}))
+        point = self._use("", self._corners())
+        _, self.example, left_out = self.at(point)
+        for key in left_out:
+            self._use(key, self._corners())
+
+    def _use(self, key: str, points: Iterator[Point]) -> Point:
+        """The first of `points` that is valid and keeps `key`."""
+        errors: list[ConfigError] = []
+        for point in itertools.islice(points, MAX_ATTEMPTS):
+            try:
+                left_out = [error for other, error in self.at(point)[2].items() if within(key, other)]
+            except ConfigError as error:
+                errors.insert(0, error)
+                continue
+            if not left_out:
+                return point
+            errors += left_out
+        raise errors[0]
+
+    def _distribution(self, key: str) -> BaseDistribution:
+        axis = self.axes[key]
+        if isinstance(axis, list):
+            return CategoricalDistribution(range(len(axis)))
+        low, high = axis.bounds
+        _, config, _ = self.at(self._use(key, self._corners(**{key: low})))
+        if axis.integers or isinstance(dict(leaves(config)).get(key), int):
+            return IntDistribution(int(low), int(high), log=bool(axis.log))
+        return FloatDistribution(low, high, log=bool(axis.log))
+
+    def _identity(self, point: Point) -> str | None:
+        try:
+            return repr(configs.as_data(self.at(point)[1]))
+        except ConfigError:
+            return None
+
+    def _grid(self) -> list[Point] | None:
+        """Every distinct valid setting, where there are few enough to list."""
+        lists = [axis for axis in self.axes.values() if isinstance(axis, list)]
+        if len(lists) < len(self.axes):
+            return None
+        if (size := math.prod(map(len, lists))) > MAX_GRID:
+            if self.settings.trials:
+                return None
+            raise ConfigError(f"sweep.space has {size:,} combinations. Set sweep.trials.", "sweep.space")
+        distinct: dict[str | None, Point] = {}
+        for point in self._corners():
+            distinct.setdefault(self._identity(point), point)
+        return [point for identity, point in distinct.items() if identity]
+
+    def propose(self, earlier: list[FrozenTrial]) -> Point | None:
+        """A setting that is valid and new, as a function of the seed and the earlier trials alone."""
+        seen = {None, *(self._identity(trial.params) for trial in earlier)}
+        suggestions = () if self.grid and self.trials == len(self.grid) else self._suggestions(earlier)
+        points = itertools.chain(suggestions, self.grid or ())
+        point = next((point for point in points if self._identity(point) not in seen), None)
+        return point if point is not None or earlier else self._use("", self._corners())
+
+    def _suggestions(self, earlier: list[FrozenTrial]) -> Iterator[Point]:
+        seed = (self.seed * 1_000_003 + len(earlier)) % 2**32
+        study = optuna.create_study(
+            sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=min(max(self.trials // 3, 3), 10))
+        )
+        study.add_trials(earlier)
+        yield study.ask(self.distributions).params
+        study.sampler = optuna.samplers.RandomSampler(seed)
+        for _ in range(MAX_ATTEMPTS):
+            yield study.ask(self.distributions).params

@@ -1,0 +1,83 @@
+"""The result of a sweep: its table, its winner and its columns in TensorBoard."""
+
+import io
+import json
+import math
+import shutil
+from contextlib import closing
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import TYPE_CHECKING, Any
+
+from nnode.config.loading import Draft
+from nnode.runs import storage
+from nnode.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def shown(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(_cell(value))
+
+
+def _cell(value: Any) -> Any:
+    return json.dumps(value, default=str) if isinstance(value, list | dict) else value
+
+
+def write(
+    path: Path, score: str, values: list[dict[str, Any]], outcomes: list[dict[str, Any]]
+) -> "tuple[pd.DataFrame, str | None]":
+    """Write trials.csv and best/. Returns the table and the name of the winning run."""
+    import pandas as pd
+
+    from nnode.data import write_csv
+
+    column, rows = f"validation_{score}", []
+    for number, (setting, outcome) in enumerate(zip(values, outcomes, strict=True), 1):
+        row = {"trial": number, **{key: _cell(value) for key, value in setting.items()}, column: math.nan}
+        scores = outcome.get("scores", {})
+        if scores and math.isfinite(mean := fmean(scores.values())):
+            spread = {"std_over_seeds": stdev(scores.values())} if len(scores) > 1 else {}
+            row |= {column: mean, **spread, "run": min(scores, key=scores.__getitem__)}
+        else:
+            row["note"] = outcome.get("error", "Its score is not finite." if scores else "In progress.")
+        rows.append(row)
+    table = pd.DataFrame(rows).sort_values(column, kind="stable", ignore_index=True)
+    write_csv(table, text := io.StringIO())
+    storage.write(path / "trials.csv", text.getvalue())
+    if "run" not in table:
+        return table, None
+    _crown(path, table["run"][0])
+    _choose_columns(path, [name for outcome in outcomes for name in outcome.get("scores", {})], column)
+    return table, table["run"][0]
+
+
+def _crown(path: Path, winner: str) -> None:
+    """Copy the winner to best/. An earlier copy that has been trained further is moved aside, not lost."""
+    best, partial, about = path / "best", path / ".best.partial", storage.read_json(path / "sweep.json")
+    if best.exists() and about.get("best") == winner:
+        return
+    shutil.rmtree(partial, ignore_errors=True)
+    shutil.copytree(path / winner, partial)
+    if best.exists():
+        earlier = about.get("best", winner)
+        if RunFolder(best).read_about() == RunFolder(path / earlier).read_about():
+            shutil.rmtree(best)
+        else:
+            best.rename(path / f"{earlier}-resumed")
+    partial.rename(best)
+    storage.write(path / "sweep.json", storage.as_json(about | {"best": winner}))
+
+
+def _choose_columns(path: Path, runs: list[str], column: str) -> None:
+    """Left to itself, TensorBoard's table lists every setting and scalar, most of them the same in all."""
+    from nnode.runs.outputs import hparams
+    from nnode.training.board import Board
+
+    settings = [hparams(Draft(RunFolder(path / run).config).data) for run in runs]
+    columns = {key: [own.get(key) for own in settings] for each in settings for key in each}
+    varying = {key: values for key, values in columns.items() if len(set(values)) > 1}
+    shutil.rmtree(path / "tensorboard", ignore_errors=True)
+    with closing(Board(path / "tensorboard")) as board:
+        board.experiment(varying, [f"final/{column}", f"final/{column.replace('validation', 'train', 1)}"])

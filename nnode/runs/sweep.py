@@ -1,0 +1,201 @@
+"""`sweep`: one ordinary run for each setting and seed, and the choice among them on validation data.
+
+Workers share the folder. Optuna's journal lists the trials, and a worker holds a lock on the one it trains,
+so a trial that is unfinished and unlocked belongs to whoever comes next.
+"""
+
+import json
+import logging
+import math
+import os
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+import optuna
+from filelock import FileLock, Timeout
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.trial import FrozenTrial, TrialState
+
+from nnode.config.code import Code
+from nnode.config.loading import ConfigSource, Draft, leaves
+from nnode.errors import ConfigError, NnodeError, RunError
+from nnode.runs import configs, standings, storage
+from nnode.runs.folder import FORMAT, RunFolder, check_free, discard, new_folder
+from nnode.runs.resuming import resume
+from nnode.runs.run import Run, load
+from nnode.runs.space import Space
+from nnode.runs.training import Overrides, train_draft
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+log = logging.getLogger(__name__)
+
+NO_VALIDATION = "A sweep chooses on validation data, and this config has none. Set data.validation."
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """What `nnode.sweep` returns."""
+
+    path: Path
+    table: "pd.DataFrame"
+    """A row for each trial, the best first. It is trials.csv."""
+    best: Run | None
+    """The winner, in `path / "best"`. None only while other workers have yet to finish a trial."""
+
+
+def sweep(
+    config: ConfigSource,
+    overrides: Overrides = None,
+    *,
+    out: str | Path | None = None,
+    allow_code: bool = False,
+) -> Sweep:
+    """Search the config's `sweep.space`. If `out` holds the same sweep already, go on with it."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise ConfigError("A sweep does not use torchrun. Start nnode sweep several times with one --out.")
+    draft = Draft(config).with_overrides(overrides)
+    space = Space(draft, allow_code)
+    if dict(leaves(space.example)).get("data.validation") == 0:
+        raise ConfigError(f"{draft.where('data.validation')}{NO_VALIDATION}")
+    made = out is None or not Path(out).exists()
+    path = Path(out) if out else new_folder(f"{draft.name}-sweep")
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    try:
+        worker = _Worker(space, path)
+        while claim := worker.claim():
+            worker.run(*claim)
+        return worker.finish(made)
+    finally:
+        optuna.logging.set_verbosity(verbosity)
+
+
+class _Worker:
+    def __init__(self, space: Space, path: Path) -> None:
+        self.space, self.path = space, path
+        self.first_error: NnodeError | None = None
+        self.score = configs.task_class(space.example.task).score
+        if not (path / "optuna").is_dir():
+            check_free(path)
+        (path / "optuna").mkdir(parents=True, exist_ok=True)
+        self.lock = FileLock(path / "optuna" / "lock")
+        with self.lock:
+            self._check_same()
+            # Optuna's own lock would outlive a killed worker.
+            journal = JournalFileBackend(str(path / "optuna" / "journal.log"), self.lock)  # type: ignore[arg-type]
+            self.study = optuna.create_study(
+                study_name="sweep", storage=JournalStorage(journal), load_if_exists=True
+            )
+
+    def _check_same(self) -> None:
+        from nnode.runs.job import data_hash
+
+        example, file = self.space.example, self.path / "sweep.json"
+        tables = configs.tables(example)
+        about = {
+            "format": FORMAT,
+            "settings": {key: value for key, value in leaves(configs.as_data(example)) if key not in tables},
+            "space": dict(leaves(self.space.axes)),
+            "seeds": self.space.settings.seeds,
+            "data": data_hash(example),
+        }
+        about = json.loads(
+            json.dumps(about, default=lambda value: str(getattr(value, "__qualname__", value)))
+        )
+        if not file.exists():
+            storage.write(file, storage.as_json(about))
+        stored = storage.read_json(file)
+        if changed := [key for key in about if stored.get(key) != about[key]]:
+            raise RunError(
+                f"{self.path} holds a sweep with other {changed[0]}, and only sweep.trials may change. "
+                "Choose another --out."
+            )
+
+    def claim(self) -> tuple[FrozenTrial, FileLock] | None:
+        """A trial that its worker has left, or else a new one."""
+        with self.lock:
+            trials = self.study.get_trials()
+            for trial in trials:
+                if trial.state == TrialState.RUNNING:
+                    with suppress(Timeout):
+                        return trial, self._hold(trial.number)
+            if len(trials) >= self.space.trials or (point := self.space.propose(trials)) is None:
+                return None
+            self.study.add_trial(
+                optuna.create_trial(
+                    state=TrialState.RUNNING, params=point, distributions=self.space.distributions
+                )
+            )
+            return self.study.get_trials()[-1], self._hold(len(trials))
+
+    def _hold(self, number: int) -> FileLock:
+        lock = FileLock(self.path / "optuna" / f"{number}.lock")
+        lock.acquire(blocking=False)
+        return lock
+
+    def run(self, trial: FrozenTrial, lock: FileLock) -> None:
+        values = ", ".join(
+            f"{key}={standings.shown(v)}" for key, v in self.space.values(trial.params).items()
+        )
+        log.info(f"Trial {trial.number + 1} of {self.space.trials}: {values}")
+        outcome: dict[str, Any]
+        try:
+            try:
+                scores = dict(self._train(trial, offset) for offset in range(self.space.settings.seeds))
+                outcome, value = {"scores": scores}, fmean(scores.values())
+                log.info(f"Validation {self.score}: {value:.4g}")
+            except RunError:
+                raise
+            except NnodeError as error:
+                self.first_error = self.first_error or error
+                outcome, value = {"error": str(error)}, math.inf
+                log.info(f"The trial failed: {error}")
+            with self.lock:
+                self.study.set_user_attr(str(trial.number), outcome)
+                # As the worst of scores, a failure steers the search away from its region.
+                self.study.tell(trial.number, value)
+        except (KeyboardInterrupt, SystemExit):
+            log.info(f"To go on with the sweep, run the same command with --out {self.path}")
+            raise
+        finally:
+            lock.release()
+
+    def _train(self, trial: FrozenTrial, offset: int) -> tuple[str, float]:
+        draft, config, _ = self.space.at(trial.params)
+        seed = config.seed + offset
+        name = f"trial-{trial.number + 1:03}" + (f"-seed-{seed}" if self.space.settings.seeds > 1 else "")
+        folder = RunFolder(self.path / name)
+        if folder.about.exists():
+            code = {key: value for key, value in leaves(config) if isinstance(value, Code)}
+            run = resume(folder.path, configs.tables(config) | code)
+        else:
+            shutil.rmtree(folder.path, ignore_errors=True)
+            run = train_draft(draft.with_overrides({"seed": seed}), folder.path, self.space.allow_code)
+        if self.score not in (run.metrics.get("validation") or {}):
+            raise RunError(NO_VALIDATION)
+        score = run.metrics["validation"][self.score]
+        return name, math.inf if score is None else score
+
+    def finish(self, made: bool) -> Sweep:
+        with self.lock:
+            trials = self.study.get_trials()
+            outcomes = [self.study.user_attrs.get(str(trial.number), {}) for trial in trials]
+            values = [self.space.values(trial.params) for trial in trials]
+            table, winner = standings.write(self.path, self.score, values, outcomes)
+        if winner:
+            # Code in the config has been consented to, or was passed as an object.
+            given = [value for _, value in leaves([self.space.example, self.space.axes])]
+            trusted = self.space.allow_code or any(map(callable, given))
+            return Sweep(self.path.absolute(), table, load(self.path / "best", allow_code=trusted))
+        if not all(outcomes):
+            return Sweep(self.path.absolute(), table, None)
+        if self.first_error and not any(self.path.glob("trial-*")):
+            discard(self.path, made)
+            raise self.first_error
+        raise RunError(f"No trial of {self.path} gave a score. The first: {outcomes[0].get('error', 'NaN')}")
