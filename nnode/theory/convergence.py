@@ -1,6 +1,8 @@
 """The convergence rates of gradient descent and of one-sample SGD, measured on least squares."""
 
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -8,6 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nnode.errors import ModelError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 MAX_STEPS = 1_000_000
 
@@ -28,6 +33,21 @@ class Convergence:
     """The level at which SGD stalls, over that with half the step. It tends to 2 as the step shrinks."""
     decay_exponent: float
     """The slope of ln(gap) against ln(k) under the falling step. It tends to −1."""
+
+    def plot(self, path: str | Path | None = None) -> "Figure":
+        """The gaps against the step, saved to `path` if one is given."""
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(5.5, 3.5), layout="constrained")
+        axes = figure.subplots()
+        for label, gaps in self.gaps.items():
+            axes.loglog(np.arange(1, len(gaps) + 1), gaps, label=label)
+        falling = self.gaps["falling step"]
+        axes.set(xlabel="step", ylabel="cost above its minimum", ylim=(falling.min() / 30, falling.max() * 3))
+        axes.legend()
+        if path is not None:
+            figure.savefig(path)
+        return figure
 
 
 def _sgd(

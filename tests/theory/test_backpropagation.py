@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from nnode import Trainer
 from nnode.config.model import ACTIVATIONS
 from nnode.errors import ModelError
 from nnode.nn import MLP
@@ -31,7 +32,27 @@ def test_the_recursion_equals_autograd(name, batch):
 
 def test_mismatched_data_is_refused():
     with pytest.raises(ModelError, match=r"y of shape \[samples, 1\]"):
-        backpropagate(MLP([3, 1]), torch.zeros(5, 3), torch.zeros(5))
+        backpropagate(MLP([3, 1]), torch.zeros(5, 3), torch.zeros(4))
+
+
+def test_the_trainers_textbook_sgd_follows_the_recursion():
+    torch.manual_seed(0)
+    network, x, y = MLP([3, 4, 2], "sigmoid").double(), torch.randn(5, 3).double(), torch.randn(5, 2).double()
+    by_hand, seen = MLP.from_weights(network.weights, network.biases, "sigmoid"), []
+    network.register_forward_pre_hook(
+        lambda _, inputs: seen.append(int((x == inputs[0]).all(1).int().argmax()))
+    )
+    textbook = {"optimizer": "sgd", "batch_size": 1, "sampling": "replacement", "schedule": "constant"}
+    Trainer(steps=20, lr=0.3, progress=False, **textbook).fit(network, (x, y), loss="quadratic")
+    seen = seen[:20]  # The trainer then checks the last weights once more.
+    assert len({seen.count(row) for row in range(5)}) > 1
+    for row in seen:
+        step = backpropagate(by_hand, x[row], y[row])
+        for weight, gradient in zip(
+            by_hand.weights + by_hand.biases, step.weight_gradients + step.bias_gradients, strict=True
+        ):
+            weight.data -= 0.3 * gradient
+    assert_close(list(network.parameters()), list(by_hand.parameters()))
 
 
 def noisy_plane(seed=0):
@@ -46,6 +67,7 @@ def test_the_three_rates(seed):
     assert found.linear_rate == pytest.approx(found.predicted_linear_rate, abs=1e-6)
     assert found.plateau_ratio == pytest.approx(2, abs=0.2)
     assert found.decay_exponent == pytest.approx(-1, abs=0.2)
+    assert [line.get_label() for line in found.plot().axes[0].lines] == list(found.gaps)
 
 
 def test_the_measured_descent_is_that_of_backpropagation():
@@ -53,7 +75,7 @@ def test_the_measured_descent_is_that_of_backpropagation():
     found = measure_convergence(x, y, steps=20, runs=1)
     weight, bias, losses = torch.zeros(1, 3).double(), torch.zeros(1).double(), []
     for _ in range(20):
-        step = backpropagate(MLP.from_weights([weight], [bias]), x, y[:, None])
+        step = backpropagate(MLP.from_weights([weight], [bias]), x, y)
         weight, bias = weight - found.lr * step.weight_gradients[0], bias - found.lr * step.bias_gradients[0]
         losses.append(step.loss)
     assert_close(torch.stack(losses).diff(), torch.from_numpy(found.gaps["gradient descent"]).diff())
