@@ -39,6 +39,7 @@ Variant = Literal["plain", "momentum", "reversible", "hamiltonian", "antisymmetr
 
 MAX_WIDTH = 65_536
 MAX_DEPTH = 10_000
+MAX_WEIGHTS = 10**9
 
 
 def not_one_of(name: object, what: str, known: Iterable[str]) -> str:

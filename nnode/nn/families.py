@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from nnode.config.model import (
+    MAX_WEIGHTS,
     CustomSettings,
     Family,
     FlowSettings,
@@ -22,8 +23,6 @@ from nnode.nn.flows import ODEBlock, ResNet
 from nnode.nn.mlp import MLP
 from nnode.nn.reversible import HamiltonianResNet, ReversibleResNet
 from nnode.nn.variants import AntisymmetricField, Highway, MomentumResNet
-
-MAX_WEIGHTS = 10**9
 
 MakeField = Callable[[int, int], nn.Module]
 AnySettings = TypeVar("AnySettings", bound=NetworkSettings)

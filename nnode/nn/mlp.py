@@ -33,7 +33,6 @@ class MLP(nn.Module):
             activation = [Activation(activation)] * hidden
         if len(activation) != hidden:
             raise ModelError(f"{len(activation)} activations were given for {hidden} hidden layers.")
-        self.inputs = sizes[0]
         self.layers = nn.ModuleList(nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes))
         self.activations = nn.ModuleList(map(Activation, [*activation, output_activation or "identity"]))
 
@@ -68,9 +67,16 @@ class MLP(nn.Module):
         return cast(Iterator[tuple[nn.Linear, Activation]], zip(self.layers, self.activations, strict=True))
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.shape[-1:] != (self.inputs,):
-            raise ModelError(f"An MLP of sizes {self.sizes} takes [..., {self.inputs}], not {list(x.shape)}.")
-        for layer, activation in self.pairs():
+        pairs = list(self.pairs())
+        first = pairs[0][0]
+        if x.shape[-1:] != (first.in_features,):
+            raise ModelError(
+                f"An MLP of sizes {self.sizes} takes [..., {first.in_features}], not {list(x.shape)}."
+            )
+        # The constructions of the theory are in float64, and torch makes float32 points by default.
+        if x.dtype == torch.float32 and first.weight.dtype == torch.float64:
+            x = x.double()
+        for layer, activation in pairs:
             x = activation(layer(x))
         return x
 

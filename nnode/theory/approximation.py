@@ -1,19 +1,20 @@
 """What every construction returns, and the checks that they share."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import isfinite
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nnode.errors import ModelError
 from nnode.nn import MLP
 
 EPSILON = torch.finfo(torch.float64).eps
 
-Function = Callable[[Any], Any]
+Function = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -58,17 +59,35 @@ def grid(low: float, high: float, points: int) -> Tensor:
     return torch.linspace(low, high, points, dtype=torch.float64)
 
 
+def _evaluated(function: Function, x: Tensor) -> Any:
+    if isinstance(function, nn.Module):
+        with torch.no_grad():
+            return function(x.reshape(len(x), -1).to(next(function.parameters(), x), copy=True))
+    columns = x.reshape(len(x), -1).T
+    forms = [
+        lambda: function(x.clone()),
+        lambda: function(*columns.clone()),
+        lambda: [function(*point) for point in columns.T.tolist()],
+    ]
+    causes = []
+    for form in forms:
+        try:
+            # NumPy warns when its functions are given tensors, and then answers rightly.
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                return form()
+        except (TypeError, ValueError, RuntimeError, ArithmeticError) as error:
+            causes.append(error)
+    # A TypeError mostly says only that the function has another form.
+    cause = next((error for error in reversed(causes) if not isinstance(error, TypeError)), causes[0])
+    raise ModelError(f"The function cannot be evaluated on its domain: {cause}.") from cause
+
+
 def values_of(function: Function, x: Tensor) -> Tensor:
     """The function at each point of x, which is [points] or [points, inputs].
 
-    A function written for one number at a time, such as `math.sin`, is called so.
+    It may take all of x, an argument for each input, or one point at a time, as `math.sin` does.
     """
-    try:
-        values = function(x.clone())
-    except (TypeError, ValueError, RuntimeError):
-        if x.ndim > 1:
-            raise
-        values = [function(point) for point in x.tolist()]
+    values = _evaluated(function, x)
     y = torch.as_tensor(values, dtype=torch.float64).detach()
     if y.ndim and y.numel() != len(x):
         raise ModelError(

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from functools import reduce
+from numbers import Integral
 
 import torch
 
+from nnode.config.model import MAX_DEPTH, MAX_WEIGHTS
 from nnode.errors import ModelError
 from nnode.nn import MLP, Activation
 from nnode.nn.activations import ActivationLike
@@ -12,8 +14,8 @@ from nnode.theory.layers import LINEAR, Layer, assemble, layers_of
 
 
 def _operands(networks: Sequence[MLP]) -> list[list[Layer]]:
-    if not networks:
-        raise ModelError("This operation needs at least one network.")
+    if isinstance(networks, MLP) or not networks:
+        raise ModelError("This operation needs a list of at least one network.")
     listed = [layers_of(network) for network in networks]
     if any(layers[-1].activation.name != "identity" for layers in listed):
         raise ModelError("The calculus takes networks that end on an affine map, with no output activation.")
@@ -48,6 +50,13 @@ def _odd_slope(activation: Activation) -> float:
 def _carrier(size: int, depth: int, activation: Activation, like: torch.Tensor) -> list[Layer]:
     """Layers that hand on x as φ(x) and φ(−x)."""
     slope = _odd_slope(activation)
+    if not (isinstance(size, Integral) and isinstance(depth, Integral)):
+        raise ModelError(f"A size and a depth are whole numbers, not {size} and {depth}.")
+    if depth > MAX_DEPTH or 4 * size**2 * depth > MAX_WEIGHTS:
+        raise ModelError(
+            f"An identity of size {size:,} and depth {depth:,} is too large. "
+            f"The limits are {MAX_DEPTH:,} layers and {MAX_WEIGHTS:,} stored weights."
+        )
     eye = torch.eye(size).to(like)
     if depth == 1:
         return [Layer(eye, eye.new_zeros(size), LINEAR)]

@@ -58,8 +58,10 @@ def square(error: float | None = None, *, levels: int | None = None) -> Approxim
         levels = _levels_for(error)
     elif levels is None or error is not None:
         raise ModelError("Give either an error or a number of levels.")
-    if not 0 <= levels <= MAX_LEVELS:
-        raise ModelError(f"levels must be 0 to {MAX_LEVELS}, past which the error is too small for float64.")
+    if not isinstance(levels, int | np.integer) or not 0 <= levels <= MAX_LEVELS:
+        raise ModelError(
+            f"levels must be a whole number, 0 to {MAX_LEVELS}. Past that the error is too small for float64."
+        )
     # The error peaks in the middle of every piece.
     x = torch.cat([grid(0, 1, 4097), grid(0, 2.0**-levels, 3)])
     return measured(_square(levels), x[:, None], x**2, _gap(levels))

@@ -125,9 +125,9 @@ def sample_features(
 ) -> Approximation:
     """A shallow network for a function of several variables, on a box with one interval for each.
 
-    The function takes points as rows, [points, inputs]. Each hidden unit is a ridge of random direction
-    through a random point, and least squares gives the outer weights. The error is measured on 10,000 fresh
-    points.
+    The function takes [points, inputs], or an argument for each input. Each hidden unit is a ridge of random
+    direction through a random point, and least squares gives the outer weights. The error is measured on
+    10,000 fresh points.
     """
     if not len(domain) or not 1 <= units <= MAX_SAMPLED_UNITS:
         raise ModelError(f"This takes one interval or more and 1 to {MAX_SAMPLED_UNITS} units, not {units}.")

@@ -50,7 +50,7 @@ def permute(network: MLP, layer: int, order: Sequence[int] | Tensor) -> MLP:
     size = len(layers[layer].bias)
     if sorted(units.tolist()) != list(range(size)):
         raise ModelError(f"The order must hold each number from 0 to {size - 1} once.")
-    select_units(layers, layer, units)
+    select_units(layers, layer, units.long())
     return assemble(layers)
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from nnode.errors import ModelError
+from nnode.nn import MLP
 from nnode.theory import approximate, error_against_size, polynomial, product, sample_features, square
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
@@ -125,3 +126,20 @@ def test_depth_wins_at_small_errors(tmp_path):
 def test_refusals(build, message):
     with pytest.raises(ModelError, match=message):
         build()
+
+
+def test_a_function_of_several_variables_may_take_each_or_all():
+    forms = (lambda x: x[:, 0] * x[:, 1].sin(), lambda x, y: x * np.sin(y), lambda x, y: x * math.sin(y))
+    first, *others = (sample_features(form, [(0, 1), (0, 2)], 10).rmse for form in forms)
+    assert others == pytest.approx([first] * 2)
+
+
+def test_a_network_may_be_the_function_and_the_result_takes_float32():
+    torch.manual_seed(0)
+    network, x = MLP([1, 4, 1]), torch.rand(50, 1)
+    assert (approximate(network, 1e-2).network(x) - network(x)).abs().max() <= 1e-2
+
+
+def test_a_function_that_fails_is_reported_with_its_cause():
+    with pytest.raises(ModelError, match=r"math domain error|positive input"):
+        approximate(math.log, 1e-3)
