@@ -1,0 +1,31 @@
+"""A named number of a formula that is fitted to data."""
+
+from typing import Any, Self
+
+from pydantic import model_validator
+
+from nnode.config.base import Settings
+
+
+class Unknown(Settings):
+    """A number to fit. A bare number is its `init`."""
+
+    init: float
+    """The first guess."""
+    min: float | None = None
+    """A lower bound."""
+    max: float | None = None
+    """An upper bound."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_number(cls, value: Any) -> Any:
+        return {"init": value} if type(value) in (int, float) else value
+
+    @model_validator(mode="after")
+    def _within_bounds(self) -> Self:
+        if self.min is not None and self.max is not None and self.min >= self.max:
+            raise ValueError("needs min below max. A fixed number belongs under constants")
+        if (self.min is not None and self.init < self.min) or (self.max is not None and self.init > self.max):
+            raise ValueError(f"has init {self.init:g} outside its bounds")
+        return self
