@@ -34,6 +34,11 @@ def hint(word: object, known: Iterable[str]) -> str:
     return f"Did you mean {near[0]}?" if near else f"Choose from {', '.join(names)}."
 
 
+def not_one_of(name: object, what: str, known: Iterable[str]) -> str:
+    """The message for an unknown name, with the nearest known one."""
+    return f"{name!r} is not {what}. {hint(name, known)}"
+
+
 def sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
     """The settings classes that a field's type mentions."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):

@@ -1,72 +1,23 @@
-"""Settings of the three model families, and the names of activations.
+"""Settings of the three model families.
 
 A setting left at None is the task's to choose, through `with_defaults`.
 """
 
-from collections.abc import Iterable, Mapping
-from difflib import get_close_matches
-from math import isfinite
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from nnode.config.activations import parse_activation
 from nnode.config.base import Count, NonNegative, Positive, Settings, Whole
 from nnode.config.code import Code
-from nnode.errors import ModelError
+from nnode.config.messages import not_one_of
 from nnode.methods import METHODS
-
-ACTIVATIONS: dict[str, dict[str, float]] = {
-    "identity": {},
-    "relu": {},
-    "leaky_relu": {"slope": 0.01},
-    "tanh": {},
-    "sigmoid": {"slope": 1.0},
-    "heaviside": {"surrogate_slope": 4.0},
-    "piecewise_linear": {"alpha": 1.0},
-    "softplus": {},
-    "gaussian": {"a": 1.0, "b": 1.0, "c": 0.0},
-    "silu": {},
-    "gelu": {},
-    "elu": {"alpha": 1.0},
-    "sine": {"frequency": 1.0},
-    "relu3": {},
-}
-"""Each activation's parameters, with their defaults."""
-
-_ANY_SIGN = {("leaky_relu", "slope"), ("gaussian", "a"), ("gaussian", "c")}
 
 Variant = Literal["plain", "momentum", "reversible", "hamiltonian", "antisymmetric", "highway", "equilibrium"]
 
 MAX_WIDTH = 65_536
 MAX_DEPTH = 10_000
 MAX_WEIGHTS = 10**9
-
-
-def not_one_of(name: object, what: str, known: Iterable[str]) -> str:
-    """The message for an unknown name, with the nearest known one."""
-    names = list(known)
-    near = get_close_matches(str(name).lower(), names, n=1)
-    hint = f"Did you mean {near[0]}?" if near else f"Choose from {', '.join(names)}."
-    return f"{name!r} is not {what}. {hint}"
-
-
-def parse_activation(spec: object) -> tuple[str, dict[str, float]]:
-    """The name and all parameters of an activation given as `tanh` or `{name: sigmoid, slope: 2}`."""
-    given = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
-    if "name" not in given:
-        raise ModelError("An activation with parameters needs a name, as in {name: sigmoid, slope: 2}.")
-    name = given.pop("name")
-    if not isinstance(name, str) or name not in ACTIVATIONS:
-        raise ModelError(not_one_of(name, "an activation", ACTIVATIONS))
-    for key, value in given.items():
-        if key not in ACTIVATIONS[name]:
-            known = ", ".join(ACTIVATIONS[name]) or "none"
-            raise ModelError(f"{name} has no parameter {key!r}. It has {known}.")
-        if isinstance(value, bool) or not isinstance(value, int | float) or not isfinite(value):
-            raise ModelError(f"The {key} of {name} must be a finite number, not {value!r}.")
-        if value <= 0 and (name, key) not in _ANY_SIGN:
-            raise ModelError(f"The {key} of {name} must be positive, not {value}.")
-    return name, ACTIVATIONS[name] | {key: float(value) for key, value in given.items()}
 
 
 def _checked_activation(spec: object) -> object:

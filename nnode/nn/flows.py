@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from nnode import ode
-from nnode.config.model import not_one_of
+from nnode.config.messages import not_one_of
 from nnode.errors import ModelError
 from nnode.methods import METHODS
 from nnode.nn.fields import (

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nnode.config.model import not_one_of
+from nnode.config.messages import not_one_of
 from nnode.errors import ModelError
 
 Loss = Callable[[Tensor, Tensor], Tensor]

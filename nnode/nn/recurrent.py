@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from nnode.config.model import not_one_of
+from nnode.config.messages import not_one_of
 from nnode.errors import ModelError
 
 _CELLS = {"rnn": nn.RNN, "gru": nn.GRU}

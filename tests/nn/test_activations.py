@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy import special
 
-from nnode.config.model import ACTIVATIONS
+from nnode.config.activations import ACTIVATIONS
 from nnode.errors import ModelError
 from nnode.nn import Activation, inverse_softplus
 

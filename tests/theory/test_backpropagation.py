@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from nnode import Trainer
-from nnode.config.model import ACTIVATIONS
+from nnode.config.activations import ACTIVATIONS
 from nnode.errors import ModelError
 from nnode.nn import MLP
 from nnode.theory import backpropagate, measure_convergence

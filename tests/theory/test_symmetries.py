@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from nnode.config.model import ACTIVATIONS
+from nnode.config.activations import ACTIVATIONS
 from nnode.errors import ModelError
 from nnode.nn import MLP
 from nnode.theory import add_dead_unit, canonical_form, duplicate_unit, equivalent, negate, permute, rescale

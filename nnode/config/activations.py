@@ -1,0 +1,118 @@
+"""Every activation, with its parameters and its derivative. A new one is one entry of `ACTIVATIONS`.
+
+The rules are written with tensor methods, so that a config is checked without importing torch.
+"""
+
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from math import isfinite, pi, sqrt
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from nnode.config.messages import not_one_of
+from nnode.errors import ModelError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Rule(NamedTuple):
+    value: "Callable[..., Tensor]"
+    """Takes z and the parameters."""
+    derivative: "Callable[..., Tensor]"
+    """Takes z, the value there and the parameters."""
+    defaults: Mapping[str, float] = {}
+    """The parameters."""
+    signed: tuple[str, ...] = ()
+    """Those that may be zero or negative."""
+
+
+def _functional() -> Any:
+    return import_module("torch.nn.functional")
+
+
+def _times(factor: float, z: "Tensor") -> "Tensor":
+    return z if factor == 1 else factor * z
+
+
+def _positive(z: "Tensor") -> "Tensor":
+    return (z > 0).to(z.dtype)
+
+
+def _heaviside(z: "Tensor", surrogate_slope: float) -> "Tensor":
+    """Exactly 0 or 1, with the gradient of a sigmoid of slope `surrogate_slope`."""
+    smooth = (surrogate_slope * z).sigmoid()
+    zero = smooth - smooth.detach()
+    return zero.where(z < 0, zero + 1)
+
+
+def _heaviside_surrogate(z: "Tensor", _: "Tensor", surrogate_slope: float) -> "Tensor":
+    smooth = (surrogate_slope * z).sigmoid()
+    return surrogate_slope * smooth * (1 - smooth)
+
+
+ACTIVATIONS = {
+    "identity": Rule(lambda z: z, lambda z, _: 0 * z + 1),
+    "relu": Rule(lambda z: z.relu(), lambda z, _: _positive(z)),
+    "leaky_relu": Rule(
+        lambda z, slope: _functional().leaky_relu(z, slope),
+        lambda z, _, slope: slope + (1 - slope) * _positive(z),
+        {"slope": 0.01},
+        signed=("slope",),
+    ),
+    "tanh": Rule(lambda z: z.tanh(), lambda _, value: 1 - value * value),
+    "sigmoid": Rule(
+        lambda z, slope: _times(slope, z).sigmoid(),
+        lambda _, value, slope: _times(slope, value * (1 - value)),
+        {"slope": 1.0},
+    ),
+    "heaviside": Rule(_heaviside, _heaviside_surrogate, {"surrogate_slope": 4.0}),
+    "piecewise_linear": Rule(
+        lambda z, alpha: (z / alpha).clamp(-1.0, 1.0),
+        lambda z, _, alpha: (z.abs() <= alpha).to(z.dtype) / alpha,
+        {"alpha": 1.0},
+    ),
+    # At torch's own threshold of 20, sp(z) − sp(−z) = z would hold to only 2e-9.
+    "softplus": Rule(lambda z: _functional().softplus(z, threshold=40), lambda z, _: z.sigmoid()),
+    "gaussian": Rule(
+        lambda z, a, b, c: _times(a, (-b * (z - c) ** 2).exp()),
+        lambda z, value, a, b, c: -2 * b * (z - c) * value,
+        {"a": 1.0, "b": 1.0, "c": 0.0},
+        signed=("a", "c"),
+    ),
+    "silu": Rule(lambda z: _functional().silu(z), lambda z, value: value + z.sigmoid() * (1 - value)),
+    "gelu": Rule(
+        lambda z: _functional().gelu(z),
+        lambda z, _: (1 + (z / sqrt(2)).erf()) / 2 + z * (z * z / -2).exp() / sqrt(2 * pi),
+    ),
+    "elu": Rule(
+        lambda z, alpha: _functional().elu(z, alpha),
+        lambda z, value, alpha: (value + alpha).where(z <= 0, 1.0),
+        {"alpha": 1.0},
+    ),
+    "sine": Rule(
+        lambda z, frequency: _times(frequency, z).sin(),
+        lambda z, _, frequency: _times(frequency, _times(frequency, z).cos()),
+        {"frequency": 1.0},
+    ),
+    "relu3": Rule(lambda z: z.relu() ** 3, lambda z, _: 3 * z.relu() ** 2),
+}
+
+
+def parse_activation(spec: object) -> tuple[str, dict[str, float]]:
+    """The name and all parameters of an activation given as `tanh` or `{name: sigmoid, slope: 2}`."""
+    given = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
+    if "name" not in given:
+        raise ModelError("An activation with parameters needs a name, as in {name: sigmoid, slope: 2}.")
+    name = given.pop("name")
+    if not isinstance(name, str) or name not in ACTIVATIONS:
+        raise ModelError(not_one_of(name, "an activation", ACTIVATIONS))
+    rule = ACTIVATIONS[name]
+    for key, value in given.items():
+        if key not in rule.defaults:
+            known = ", ".join(rule.defaults) or "none"
+            raise ModelError(f"{name} has no parameter {key!r}. It has {known}.")
+        if isinstance(value, bool) or not isinstance(value, int | float) or not isfinite(value):
+            raise ModelError(f"The {key} of {name} must be a finite number, not {value!r}.")
+        if value <= 0 and key not in rule.signed:
+            raise ModelError(f"The {key} of {name} must be positive, not {value}.")
+    return name, {**rule.defaults} | {key: float(value) for key, value in given.items()}
