@@ -1,5 +1,6 @@
 """The base of every settings class, and the field types that they share."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -40,6 +41,11 @@ def is_frame(value: object) -> bool:
     return pandas is not None and isinstance(value, pandas.DataFrame)
 
 
+def at_home(path: str | Path) -> Path:
+    """`path` with ~ expanded. `Path.expanduser` would raise on a name such as ~old.csv."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def _whole(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
@@ -54,7 +60,7 @@ def _source(value: object, info: ValidationInfo) -> object:
     if not isinstance(value, str | Path) or not str(value) or "\0" in str(value):
         raise ValueError("must be the path of a file")
     folder = (info.context or {}).get("folder", Path())
-    return (folder / Path(value).expanduser()).absolute()
+    return (folder / at_home(value)).absolute()
 
 
 Whole = Annotated[int, Field(ge=0, le=10**12), BeforeValidator(_whole)]

@@ -26,6 +26,7 @@ _SCALARS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "int": (f"(?=.{{1,100}}$)[-+]?{_DIGITS}", int),
     "float": (rf"[-+]?({_DIGITS}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?", float),
 }
+_NO_BREAK = "This line holds a no-break space, as text from a web page does. Type a plain space."
 _QUOTE = "If it is a formula or holds one of : , [ ] { } ` * # %, quote it."
 
 
@@ -108,6 +109,8 @@ class _Builder:
         for name, value in node.value:
             if not isinstance(name, yaml.ScalarNode):
                 raise self.refusal(name, f"A key must be a name. {_QUOTE}")
+            if name.value.startswith("\xa0"):
+                raise self.refusal(name, _NO_BREAK)
             if name.value == "<<":
                 for base in reversed(value.value) if isinstance(value, yaml.SequenceNode) else [value]:
                     if not isinstance(base, yaml.MappingNode):
@@ -161,6 +164,8 @@ def parse(text: str | bytes, name: str) -> Document:
 
 def _syntax_message(error: yaml.MarkedYAMLError, name: str) -> str:
     mark, problem = error.problem_mark or error.context_mark, error.problem or ""
+    if mark and (space := re.search("^[^#\n]*\xa0", (mark.buffer or "")[: mark.pointer], re.MULTILINE)):
+        return f"{name}, line {len(space.string[: space.end()].splitlines())}: {_NO_BREAK}"
     where = f"{name}, line {mark.line + 1}" if mark else name
     if "'\\t'" in problem:
         return f"{where}: YAML does not allow a tab here. Use spaces."

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from nnode.config import document
+from nnode.config.base import at_home
 from nnode.config.document import MAX_DEPTH, Key, dotted
 from nnode.config.messages import explain
 from nnode.errors import ConfigError
@@ -155,7 +156,7 @@ class Draft:
         moved = [key for key, value in leaves(config) if isinstance(value, Path) and not self.from_file(key)]
         for key in moved:
             parent, name = self.place(key)
-            parent[name] = Path(parent[name]).expanduser().absolute()
+            parent[name] = at_home(parent[name]).absolute()
         return validated(section, self.data, self.folder) if moved else config
 
     def where(self, key: str) -> str:

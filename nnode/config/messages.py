@@ -138,6 +138,8 @@ def explain(failure: ValidationError, root: type[BaseModel], data: Any) -> Confi
     value = error["input"]
     shown = "empty" if value is None else reprlib.repr(value)
     message = f"{key} must be {' or '.join(dict.fromkeys(map(_expectation, errors)))}, not {shown}."
+    if isinstance(value, str) and re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?|true|false", value):
+        message += " Remove the quotes."
     choices = [
         name for error in errors for name in re.findall(r"'(\w+)'", error.get("ctx", {}).get("expected", ""))
     ]

@@ -51,9 +51,8 @@ def resume(run: str | Path | Run, overrides: Overrides = None, *, allow_code: bo
             from nnode.runs import session
 
             if about["status"] == "finished" and job.config.train.steps == before.train.steps:
-                raise ConfigError(
-                    f"{folder.path} is finished, so {next(iter(changes))} would change nothing. Raise train.steps."
-                )
+                idle = f"{folder.path} is finished, so {next(iter(changes))} would change nothing."
+                raise ConfigError(f"{idle} Raise train.steps.")
             _restore(job, folder, about)
             _check_effect(job, list(changes))
             if not job.loop.processes.leads:

@@ -4,7 +4,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nnode.config.base import is_frame
+from nnode.config.base import at_home, is_frame
 from nnode.config.loading import Draft
 from nnode.config.run import RunConfig
 from nnode.errors import DataError, NnodeError, RunError
@@ -102,7 +102,7 @@ def _source(data: Any) -> Any:
         return data
     if not isinstance(data, str | Path):
         raise DataError(f"The data must be a path or a DataFrame, not a {type(data).__name__}.")
-    return Path(data).expanduser()
+    return at_home(data)
 
 
 def load(run: "str | Path | Run", *, allow_code: bool = False) -> Run:

@@ -2,16 +2,27 @@
 
 from typing import Any
 
-from pydantic.json_schema import models_json_schema
+from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from nnode import tasks
 from nnode.config.code import IMPORT_PATH
 
 
+class _ForEditors(GenerateJsonSchema):
+    def tagged_union_schema(self, schema: Any) -> dict[str, Any]:
+        """`anyOf`, since a model without its `kind` matches several."""
+        return {"anyOf": super().tagged_union_schema(schema)["oneOf"]}
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
 def schema() -> dict[str, Any]:
     """One schema for all tasks, in which `task` selects the settings."""
     classes = {name: tasks.config_class(name) for name in tasks.names()}
-    references, definitions = models_json_schema([(config, "validation") for config in classes.values()])
+    references, definitions = models_json_schema(
+        [(config, "validation") for config in classes.values()], schema_generator=_ForEditors
+    )
     task = {
         "description": "What is learned.",
         "anyOf": [{"enum": list(classes)}, {"type": "string", "pattern": f"^{IMPORT_PATH.pattern}$"}],

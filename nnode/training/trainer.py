@@ -6,9 +6,10 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from nnode.config.loading import plain, validated
 from nnode.config.run import RunConfig
@@ -23,7 +24,7 @@ from nnode.training.processes import joined
 from nnode.training.record import Record
 
 Batch = tuple[Tensor, ...]
-Data = tuple[Any, ...] | list[Any] | DataLoader
+Data = tuple[Any, ...] | list[Any] | TensorDataset | DataLoader
 VALIDATION_ROWS = 4096
 
 RESIDUAL_SCALES: dict[str, Callable[[Tensor], float]] = {
@@ -42,19 +43,30 @@ class Supervised(Stage):
         self.scale = RESIDUAL_SCALES.get(loss) if isinstance(loss, str) else None
         self.least_squares = self.scale is not None
         self.like = next(model.parameters())
-        self.data = data if isinstance(data, DataLoader) else self._tensors(data)
-        self.held = (
-            validation
-            if validation is None or isinstance(validation, DataLoader)
-            else self._tensors(validation)
-        )
+        # The user's own loss may give a gap a meaning.
+        self.refuses_gaps = isinstance(loss, str)
+        self.data = self._source(data)
+        self.held = None if validation is None else self._source(validation)
         self.stream: Iterator[Batch] = self._endless()
         self.squares = False
+
+    def _source(self, data: Data) -> Batch | DataLoader:
+        if isinstance(data, DataLoader):
+            return data
+        tensors = self._tensors(data.tensors if isinstance(data, TensorDataset) else data)
+        for tensor in tensors if self.refuses_gaps else ():
+            # The sum finds a gap without a copy of the data.
+            if not tensor.sum().isfinite() and len(places := (~tensor.isfinite()).nonzero()):
+                part = "targets" if tensor is tensors[-1] else "inputs"
+                raise DataError(f"Row {places[0, 0]} of the {part} holds NaN or infinity. Fill or drop it.")
+        return tensors
 
     def _tensors(self, parts: Any) -> Batch:
         if not isinstance(parts, tuple | list) or len(parts) < 2:
             raise DataError("The data must be a pair (inputs, targets), or a DataLoader of such pairs.")
-        tensors = [torch.as_tensor(part).detach() for part in parts]
+        tensors = [
+            part.detach() if isinstance(part, Tensor) else torch.tensor(np.asarray(part)) for part in parts
+        ]
         lengths = [len(tensor) if tensor.ndim else 0 for tensor in tensors]
         if len(set(lengths)) > 1 or not lengths[0]:
             raise DataError(
@@ -140,16 +152,20 @@ class Trainer:
         if given.given("device"):
             model.to(device_named(given.device))
         stage = Supervised(model, data, validation, loss or given.loss or "mse")
-        if not isinstance(data, DataLoader):
-            train = resolve(given, {}, len(data[0]))
+        if not isinstance(stage.data, DataLoader):
+            train = resolve(given, {}, len(stage.data[0]))
         elif given.given("batch_size") or given.given("sampling"):
             raise ConfigError("A DataLoader makes its own batches. Leave out batch_size and sampling.")
         else:
-            train = resolve(given, {"batch_size": 1}, len(data) if given.epochs else None)
+            train = resolve(given, {"batch_size": 1}, len(stage.data) if given.epochs else None)
         with ExitStack() as stack:
             loop = Loop(model, plan([stage], train), train, self.seed, stack.enter_context(joined()))
             stack.enter_context(torch.random.fork_rng(devices=[]))
             torch.manual_seed(self.seed)
+            # A model in training mode may hold parts that were put in eval mode on purpose.
+            if not model.training:
+                stack.callback(model.eval)
+                model.train()
             if loop.processes.leads:
                 loop.observers = [*self._observers(stack, sum(loop.record.lengths)), *train.callbacks]
             for tensor in model.state_dict().values() if loop.processes.count > 1 else ():

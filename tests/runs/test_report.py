@@ -1,0 +1,47 @@
+import re
+import shutil
+import subprocess
+
+import pandas as pd
+import pytest
+
+import nnode
+
+BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+NAME = "=1+1</pre><script>document.title='taken'</script>$x^$"
+
+
+@pytest.fixture
+def run(toy):
+    frame = pd.read_csv("curve.csv").rename(columns={"y": NAME})
+    return nnode.train(toy, {"data.file": frame, "data.target": NAME}, allow_code=True)
+
+
+def test_the_page_is_offline_and_names_stay_text(run):
+    page = (run.path / "report.html").read_text()
+    assert (
+        page.index('id="verdict"') < page.index("baseline: mean") < page.index("<img") < page.index("<pre>")
+    )
+    assert "<script" not in page
+    assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="([^"]*)', page))
+    assert (run.path / "predictions.csv").read_text().startswith("'=1+1")
+
+
+@pytest.mark.skipif(BROWSER is None, reason="needs Chromium or Chrome")
+def test_a_browser_shows_the_verdict_and_every_figure(run, tmp_path):
+    probe = tmp_path / "probe.html"
+    probe.write_text(f"""<iframe src="{(run.path / "report.html").as_uri()}" onload="
+        const page = this.contentDocument;
+        const verdict = page.querySelector('#verdict').innerText;
+        const widths = [...page.images].map(image => image.naturalWidth);
+        document.body.textContent = [page.title, page.scripts.length, verdict.length, ...widths].join('|');
+    "></iframe>""")
+    flags = [
+        "--headless",
+        "--no-sandbox",
+        "--allow-file-access-from-files",
+        "--disable-background-networking",
+    ]
+    line = [BROWSER, *flags, f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom", probe.as_uri()]
+    shown = subprocess.run(line, capture_output=True, text=True, timeout=120).stdout
+    assert f"nnode: tests.toy:Curve|0|{len(run.about['verdict'])}|640|640<" in shown

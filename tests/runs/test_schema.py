@@ -1,0 +1,44 @@
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+from jsonschema import Draft202012Validator
+
+import nnode
+from nnode.config.loading import Draft
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def validator():
+    schema = json.loads(json.dumps(nnode.schema()))
+    Draft202012Validator.check_schema(schema)
+    return Draft202012Validator(schema)
+
+
+def test_the_schema_takes_every_example(validator):
+    for path in (ROOT / "configs").rglob("*.yaml"):
+        validator.validate(Draft(path).data)
+
+
+@pytest.mark.parametrize(
+    ("override", "valid"),
+    [
+        ({"train.steps": 1e4, "data.target": ["a", "b"], "data.test": {"from": "2015-01-01"}}, True),
+        ({"model": {"width": 8}, "train.loss": "mine:loss"}, True),
+        ({"model.widht": 8}, False),
+        ({"train.optimizer": "adan"}, False),
+        ({"train.steps": 0}, False),
+        ({"task": "regresion"}, False),
+    ],
+)
+def test_the_schema_agrees_with_the_loader(validator, override, valid):
+    draft = Draft(ROOT / "configs/regression_mlp.yaml").with_overrides(override)
+    assert validator.is_valid(draft.data) == valid
+
+
+def test_the_reference_is_current():
+    page = runpy.run_path(ROOT / "scripts/write_reference.py")["page"]()
+    assert (ROOT / "docs/reference.md").read_text("utf-8") == page, "Run scripts/write_reference.py"
