@@ -7,6 +7,7 @@ from nnode.nn.fields import TimeInput
 from nnode.nn.flows import ODEBlock, ResNet
 from nnode.nn.losses import LOSSES, get_loss
 from nnode.nn.mlp import MLP
+from nnode.nn.normalizing import NormalizingFlow
 from nnode.nn.recurrent import Recurrent
 from nnode.nn.reversible import HamiltonianResNet, ReversibleResNet
 from nnode.nn.variants import AntisymmetricField, Highway, MomentumResNet
@@ -21,6 +22,7 @@ __all__ = [
     "HamiltonianResNet",
     "Highway",
     "MomentumResNet",
+    "NormalizingFlow",
     "ODEBlock",
     "Recurrent",
     "ResNet",

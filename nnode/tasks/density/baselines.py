@@ -1,0 +1,55 @@
+"""Simple densities of whitened points, and the model's standing against them."""
+
+from math import log
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nnode.nn.normalizing import log_normal
+
+MOST_CENTRES = 4096
+BLOCK_ROWS = 512
+
+
+def _kernel(centres: Tensor, x: Tensor, bandwidths: Tensor) -> Tensor:
+    """Log-densities [bandwidths, rows] of the mean of Gaussians around the centres."""
+    sums = x.new_empty(len(bandwidths), len(x))
+    for start in range(0, len(x), BLOCK_ROWS):
+        squares = torch.cdist(x[start : start + BLOCK_ROWS], centres).square()
+        for index, bandwidth in enumerate(bandwidths):
+            sums[index, start : start + BLOCK_ROWS] = (squares / (-2 * bandwidth**2)).logsumexp(1)
+    return (
+        sums
+        + log_normal(x.new_zeros(1, x.shape[1]))
+        - log(len(centres))
+        - x.shape[1] * bandwidths.log()[:, None]
+    )
+
+
+def baselines(train: Tensor, x: Tensor) -> dict[str, np.ndarray]:
+    """The log-density at x of the Gaussian, and of a kernel estimate, both fitted to `train` alone."""
+    train, x = train.cpu().double(), x.cpu().double()
+    centres = train[torch.randperm(len(train), generator=torch.Generator().manual_seed(0))[:MOST_CENTRES]]
+    held = min(max(len(centres) // 5, 1), BLOCK_ROWS)
+    bandwidths = torch.logspace(-2, 0.3, 16, dtype=torch.float64)
+    best = bandwidths[_kernel(centres[held:], centres[:held], bandwidths).mean(1).argmax()]
+    return {"gaussian": log_normal(x).numpy(), "kernel": _kernel(centres, x, best[None])[0].numpy()}
+
+
+def verdict(ours: np.ndarray, rivals: dict[str, np.ndarray], part: str) -> str:
+    """Compare log-densities row by row. An NLL shifts with the units, so only differences mean anything."""
+    best = max(rivals, key=lambda name: rivals[name].mean())
+    gains = ours - rivals[best]
+    noise = max(2 * gains.std() / len(gains) ** 0.5, 0.005)
+    if gains.mean() > noise:
+        standing = "better than every baseline; the closest is"
+    elif gains.mean() >= -noise:
+        standing = "no better than"
+    else:
+        standing = "no better than a simple rule: it is worse than"
+    caution = " These rows trained the model, so new data may score worse." if part == "train" else ""
+    return (
+        f"The {part} NLL is {-ours.mean():.4g} nats. "
+        f"The model is {standing} the {best} baseline ({-rivals[best].mean():.4g}).{caution}"
+    )

@@ -1,0 +1,64 @@
+"""The config of `task: density`."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from nnode.config.activations import parse_activation
+from nnode.config.base import Count
+from nnode.config.data import DataSettings, Name, Names
+from nnode.config.model import NeuralODESettings
+from nnode.config.run import RunConfig
+from nnode.errors import ConfigError
+
+
+class DensityData(DataSettings):
+    """A table with a row for each point."""
+
+    features: Annotated[Names, Field(min_length=1)] | None = None
+    """The columns whose joint density is learned. The default is every column of numbers that is no ID."""
+    group: Name | None = None
+    """A column such as patient or site. Each of its groups lies wholly in one part of the split."""
+    time: Name | None = None
+    """A column of dates or times. The latest rows are then held out, in place of random ones."""
+
+    @model_validator(mode="after")
+    def _each_column_once(self) -> Self:
+        if self.features and len(set(self.features)) < len(self.features):
+            raise ConfigError("data.features names a column twice. Keep one.", "data.features")
+        return self
+
+
+class DensityModel(NeuralODESettings):
+    """A continuous normalising flow, each of whose fields has `depth` affine maps."""
+
+    flows: Annotated[Count, Field(le=100)] = 1
+    """How many flows follow one another, each with its own field."""
+    trace: Literal["exact", "hutchinson"] | None = None
+    """The divergence in training. By default it is estimated only past depth 3 and 4 columns."""
+
+    @model_validator(mode="after")
+    def _keeps_probability(self) -> Self:
+        activations = self.activation if isinstance(self.activation, list) else [self.activation or "tanh"]
+        faults = {
+            "augment": (self.augment, "A density's flow keeps the dimension"),
+            "output_activation": (self.output_activation, "A density's field ends on an affine map"),
+            "depth": (self.affine_maps < 2, "A field without a hidden layer gives only a Gaussian"),
+            "activation": (
+                any(parse_activation(one)[0] == "heaviside" for one in activations),
+                "A field that jumps has no divergence",
+            ),
+        }
+        for key, (wrong, reason) in faults.items():
+            if wrong:
+                raise ConfigError(f"{reason}, so model.{key} cannot be {getattr(self, key)}.", f"model.{key}")
+        return self
+
+
+class Config(RunConfig):
+    task: Literal["density"]
+    """What is learned."""
+    data: DensityData
+    """The table, its columns and its split."""
+    model: Annotated[DensityModel, Field(discriminator="kind")] = Field(default_factory=DensityModel)
+    """The flow."""

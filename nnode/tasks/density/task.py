@@ -1,0 +1,198 @@
+"""`task: density`: maximum likelihood for a continuous normalising flow."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from nnode.config.train import Train
+from nnode.contract import Draw, Loss, Portable, Results, Stage, Task
+from nnode.data import Table, read_table, split
+from nnode.errors import ConfigError, DataError
+from nnode.methods import METHODS
+from nnode.tasks.density.baselines import baselines, verdict
+from nnode.tasks.density.model import LogDensity, Model
+from nnode.tasks.density.plots import plots
+from nnode.tasks.density.points import Whitening, chosen_columns, complete_rows, telling_columns
+from nnode.tasks.density.settings import Config, DensityModel
+
+OUTPUT = "log_density"
+BLOCK_ROWS = 4096
+MOST_VALIDATION_ROWS = 8192
+MOST_SAMPLES = 10**8
+"""In numbers: rows times columns."""
+FARTHEST = 1e6
+"""Deviations from the mean, past which a point's density is taken as zero."""
+SCORING_TOLERANCE = 1e-5
+
+
+def _sized(model: DensityModel, columns: int) -> DensityModel:
+    model = model.with_defaults(
+        width=max(64, min(4 * columns, 256)),
+        depth=3,
+        activation="tanh",
+        time_dependent=True,
+        solver={"method": "tsit5", "rtol": 1e-3, "atol": 1e-3, "steps": 8},
+    )
+    return model.with_defaults(trace="exact" if model.affine_maps <= 3 or columns <= 4 else "hutchinson")
+
+
+class Density(Task):
+    score = "nll"
+
+    def __init__(self, config: Config, fitted: dict[str, Any]) -> None:
+        super().__init__(config, fitted)
+        self.whitening = Whitening.model_validate(fitted["whitening"])
+        self.names = self.whitening.names
+        self.model = Model(config.model, len(self.names)).to(self.dtype)
+        self.tables: dict[str, Table] = {}
+        self.solver = config.model.solve_options()
+        # Coarse steps do not keep the total probability at 1, and training would learn to gain from that.
+        self.accurate = {
+            "method": self.solver["method"] if METHODS[self.solver["method"]].order == 5 else "tsit5",
+            "backend": self.solver.get("backend", "nnode"),
+            **{key: min(self.solver.get(key, 1), SCORING_TOLERANCE) for key in ("rtol", "atol")},
+        }
+
+    @classmethod
+    def from_data(cls, config: Config) -> Self:
+        data = config.data
+        table = read_table(data.file, data)
+        compared = telling_columns(table, data.features or table.names)
+        parts = split(table, data, time=data.time, group=data.group, features=compared)
+        names = data.features or chosen_columns(parts.train, [data.group, data.time])
+        tables = {part: complete_rows(rows, names, part) for part, rows in vars(parts).items() if len(rows)}
+        whitening = Whitening.fit(tables["train"], names)
+        resolved = {"data": data.model_copy(update=table.reading), "model": _sized(config.model, len(names))}
+        task = cls(config.model_copy(update=resolved), {"whitening": whitening.model_dump()})
+        task.tables, task.rows = tables, len(tables["train"])
+        return task
+
+    def defaults(self) -> dict[str, Any]:
+        rows, model = len(self.tables["train"]), self.config.model
+        if all(link.second_order for link in self.config.train.chain):
+            return {"steps": 200}
+        return {
+            "steps": int(np.clip(round(1500 * (rows / 5000) ** 0.35, -2), 600, 6000)),
+            "batch_size": 256,
+            "lr": round(0.015 * min(1, 64 / model.width) / model.flows**0.5, 5),
+            "warmup": 0.03,
+            "clip": 2.0,
+            "average": 0.98,
+            "validate_every": 25,
+            "patience": 20 if "validation" in self.tables else 0,
+        }
+
+    def stages(self, train: Train) -> list[Stage]:
+        if train.loss not in (None, "nll"):
+            raise ConfigError(
+                "A density is fitted by its likelihood, nll. Leave out train.loss.", "train.loss"
+            )
+        return [Likelihood(self)]
+
+    def whitened(self, points: np.ndarray) -> Tensor:
+        return torch.from_numpy(self.whitening.transform(points)).to(self.device, self.dtype)
+
+    def log_density(self, points: np.ndarray) -> np.ndarray:
+        """ln p in the user's units at each row of [rows, columns], and NaN at a row that holds NaN."""
+        result = np.where(np.isnan(points).any(1), np.nan, -np.inf)
+        with np.errstate(over="ignore", invalid="ignore"), torch.no_grad():
+            x = self.whitened(points)
+            for rows in (x.abs().amax(1) < FARTHEST).nonzero()[:, 0].split(BLOCK_ROWS):
+                if len(rows):
+                    result[rows.cpu().numpy()] = self.model(x[rows], **self.accurate).cpu().numpy()
+        return result + self.whitening.log_determinant
+
+    def sample(self, count: int, seed: int = 0) -> pd.DataFrame:
+        """`count` new rows drawn from the density."""
+        most = MOST_SAMPLES // len(self.names)
+        if not (isinstance(count, Integral) and 1 <= count <= most):
+            raise DataError(f"The number of samples must be a whole number from 1 to {most:,}, not {count}.")
+        if not (isinstance(seed, Integral) and seed >= 0):
+            raise DataError(f"The seed must be a whole number from 0, not {seed}.")
+        points = np.random.default_rng(seed).standard_normal((count, len(self.names)))
+        with torch.no_grad():
+            for block in torch.from_numpy(points).split(BLOCK_ROWS):
+                block.copy_(self.model.inverse(block.to(self.device, self.dtype), **self.accurate))
+        return pd.DataFrame(self.whitening.inverse(points), columns=self.names)
+
+    def results(self) -> Results:
+        points = {part: table.numbers(self.names) for part, table in self.tables.items()}
+        logs = {part: self.log_density(rows) for part, rows in points.items()}
+        part = next(part for part in ("test", "validation", "train") if part in logs)
+        rivals = baselines(self.whitened(points["train"]), self.whitened(points[part]))
+        rivals = {name: values + self.whitening.log_determinant for name, values in rivals.items()}
+        metrics = {name: _scores(values) for name, values in logs.items()}
+        metrics["baselines"] = {name: _scores(values) for name, values in rivals.items()}
+        given = pd.DataFrame(points[part], columns=self.names).rename(columns={OUTPUT: f"{OUTPUT}_given"})
+        return Results(
+            metrics,
+            verdict(logs[part], rivals, part),
+            given.assign(**{OUTPUT: logs[part]}) if part == "test" else None,
+            plots(self.names, points[part], self.sample(4000).to_numpy(), self.log_density),
+        )
+
+    def _read(self, source: Any) -> Table:
+        return read_table(source, self.config.data, original=False).matching(self.names)
+
+    def predict(self, source: Any) -> pd.DataFrame:
+        frame = pd.DataFrame({OUTPUT: self.log_density(self._read(source).numbers(self.names, missing=True))})
+        if isinstance(source, pd.DataFrame) and len(source) == len(frame):
+            frame.index = source.index
+        return frame
+
+    def evaluate(self, source: Any) -> dict[str, Any]:
+        table = complete_rows(self._read(source), self.names, "given")
+        return _scores(self.log_density(table.numbers(self.names)))
+
+    def portable(self) -> Portable:
+        example = torch.tensor(self.sample(64).to_numpy(), dtype=self.dtype)
+        return Portable(LogDensity(self.model, self.whitening, self.accurate), example, self.names, [OUTPUT])
+
+
+def _scores(logs: np.ndarray) -> dict[str, Any]:
+    with np.errstate(invalid="ignore"):
+        return {"nll": -float(logs.mean()), "nll_std_error": float(logs.std() / len(logs) ** 0.5)}
+
+
+class Likelihood(Stage):
+    def __init__(self, task: Density) -> None:
+        self.task, whitening = task, task.whitening
+        self.points = task.whitened(task.tables["train"].numbers(task.names))
+        self.cell = self.points.new_tensor(np.array(whitening.spacing)[:, None] * whitening.matrix)
+        self.held = None
+        if (table := task.tables.get("validation")) is not None:
+            points = table.numbers(task.names)[:: -(-len(table) // MOST_VALIDATION_ROWS)]
+            # Spread like the training points, so that spikes on the rounded values gain nothing here either.
+            self.held = points + np.random.default_rng(0).uniform(-0.5, 0.5, points.shape) * whitening.spacing
+
+    def parameters(self) -> Iterable[Tensor]:
+        return self.task.parameters()
+
+    def batch(self, draw: Draw) -> tuple[Tensor, Tensor | None]:
+        # The whole batch is drawn before it is shared out, so any number of processes sees the same noise.
+        rows = replace(draw, rank=0, processes=1).rows(len(self.points))
+        generator = draw.generator(0 if draw.second_order else None)
+        noise = torch.rand(len(rows), 2, self.points.shape[1], generator=generator) - 0.5
+        offsets, signs = draw.shard(noise).to(self.points).unbind(1)
+        x = self.points[draw.shard(rows).to(self.points.device)] + offsets @ self.cell
+        estimated = self.task.config.model.trace == "hutchinson"
+        return x, torch.ones_like(x).copysign(signs) if estimated else None
+
+    def loss(self, batch: tuple[Tensor, Tensor | None]) -> Loss:
+        return Loss(-self.task.model(*batch, **self.task.solver).mean() - self.task.whitening.log_determinant)
+
+    def validate(self) -> dict[str, float]:
+        if self.held is None:
+            return {}
+        logs = self.task.log_density(self.held)
+        # One wild row must not make all weights look equally bad.
+        return {"loss": -float(logs[np.isfinite(logs)].sum()) / len(logs)}
+
+
+TASK = Density
