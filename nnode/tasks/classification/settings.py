@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from nnode.config.base import Count, Positive
+from nnode.config.base import Count, Positive, Source
 from nnode.config.model import MapSettings, MLPSettings, NetworkSettings, parse_activation
 from nnode.config.run import RunConfig
 from nnode.errors import ConfigError
@@ -27,8 +27,11 @@ class ClassificationData(SupervisedData):
         dict[str, Positive] | Literal["balanced"] | None, BeforeValidator(_class_weights)
     ] = None
     """`balanced` makes every class count equally in the loss; `{fraud: 20}` weighs labels one by one."""
-    image: Annotated[list[Count], Field(min_length=2, max_length=3)] | None = None
-    """The shape of the image in each row of a flat file: [28, 28], [32, 32, 3] or [3, 32, 32]."""
+    image: Annotated[list[Count], Field(min_length=2, max_length=3)] | Literal[False] | None = None
+    """The shape of the image in each row of a flat file: [28, 28], [32, 32, 3] or [3, 32, 32].
+    Square pictures are recognised without it, and `false` prevents that."""
+    labels: Source | None = None
+    """The IDX or NumPy file with the labels of `file`'s images. By default it is found by its name."""
     jitter: Annotated[float, Field(ge=0, le=0.5)] | None = None
     """How much training images are shifted, turned and stretched at random. The default is 0.15; 0 is off."""
 

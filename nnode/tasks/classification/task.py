@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from nnode.contract import Loss, Plot
@@ -15,16 +15,34 @@ from nnode.data import Table
 from nnode.errors import ConfigError
 from nnode.nn import losses
 from nnode.tasks.classification.classes import EMPTY, Classes, class_weights, original_labels
+from nnode.tasks.classification.images import arrays, sources
+from nnode.tasks.classification.images.pixels import Pixels
 from nnode.tasks.classification.logistic import logistic_probabilities
 from nnode.tasks.classification.plots import calibration, confusion
 from nnode.tasks.metrics import classification_metrics
 from nnode.tasks.supervised.columns import Columns
-from nnode.tasks.supervised.inputs import Inputs
+from nnode.tasks.supervised.inputs import Prepared, read_training_table
 from nnode.tasks.supervised.task import MOST_PLOTTED_TARGETS, Objective, Part, Supervised
 
 log = logging.getLogger(__name__)
 
 ON_PROBABILITIES = (losses.mse, losses.sse, losses.quadratic, losses.mae, losses.huber, losses.sup)
+
+
+def _logits(outputs: Tensor, ends_on_sigmoid: bool) -> Tensor:
+    return outputs.clamp(min=1e-30).log() if ends_on_sigmoid else outputs
+
+
+class Probabilities(nn.Module):
+    """A softmax over the classes of each target."""
+
+    def __init__(self, sizes: list[int], ends_on_sigmoid: bool) -> None:
+        super().__init__()
+        self.sizes, self.ends_on_sigmoid = sizes, ends_on_sigmoid
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        heads = _logits(outputs, self.ends_on_sigmoid).split(self.sizes, 1)
+        return torch.cat([head.softmax(1) for head in heads], 1)
 
 
 class Mistakes(Objective):
@@ -50,7 +68,11 @@ class Mistakes(Objective):
         # From a one-hot row, the Kullback-Leibler divergence is the cross-entropy.
         if self.loss in (losses.cross_entropy, losses.kl):
             total = F.cross_entropy(
-                self.task.logits(outputs), classes, weights, ignore_index=EMPTY, reduction="sum"
+                _logits(outputs, self.task.ends_on_sigmoid),
+                classes,
+                weights,
+                ignore_index=EMPTY,
+                reduction="sum",
             )
             return total / len(classes)
         known = classes != EMPTY
@@ -58,20 +80,21 @@ class Mistakes(Objective):
         if not len(classes):
             return outputs.sum()
         if self.loss not in ON_PROBABILITIES:
-            return self.loss(self.task.logits(outputs), classes)
+            return self.loss(_logits(outputs, self.task.ends_on_sigmoid), classes)
         scores = outputs if self.task.ends_on_sigmoid else outputs.softmax(1)
         return self.loss(scores, F.one_hot(classes, len(weights)))
 
 
 class Classification(Supervised):
     score = "log_loss"
-    stratified = True
     default_loss = "cross_entropy"
 
     def __init__(self, config: Any, fitted: dict[str, Any]) -> None:
         classes = [Classes.model_validate(one) for one in fitted["classes"]]
         sizes = [len(one.labels) for one in classes]
-        super().__init__(config, fitted, Columns(config, fitted), sum(sizes))
+        super().__init__(
+            config, fitted, (Pixels if "pixels" in fitted else Columns)(config, fitted), sum(sizes)
+        )
         self.classes, self.sizes = classes, sizes
         self.weights = class_weights(config.data.class_weights, classes)
         self.ends_on_sigmoid: bool = config.ends_on_sigmoid
@@ -79,12 +102,21 @@ class Classification(Supervised):
         """Each target's classes, and after them the labels that only held-out rows have."""
 
     @classmethod
-    def input_class(cls, config: Any) -> type[Inputs]:
+    def prepare(cls, config: Any) -> Prepared:
+        if arrays.image_arrays(config.data.file):
+            return Pixels.prepare(config.model_copy(update={"data": sources.for_arrays(config.data)}), None)
+        if config.data.labels is not None:
+            raise ConfigError(
+                "data.labels is for arrays of images. In a table, set data.target.", "data.labels"
+            )
+        config, table = read_training_table(config)
+        if data := sources.for_table(table, config.data):
+            return Pixels.prepare(config.model_copy(update={"data": data}), table)
         if config.data.jitter:
             raise ConfigError(
                 "data.jitter moves images. For images in a table, set data.image.", "data.jitter"
             )
-        return Columns
+        return Columns.prepare(config, table, stratified=True)
 
     @classmethod
     def fit_targets(cls, train: Table, config: Any) -> dict[str, Any]:
@@ -115,12 +147,8 @@ class Classification(Supervised):
             raise ConfigError("data.class_weights needs train.loss: cross_entropy.", "data.class_weights")
         return Mistakes(loss, self)
 
-    def logits(self, outputs: Tensor) -> Tensor:
-        return outputs.clamp(min=1e-30).log() if self.ends_on_sigmoid else outputs
-
-    def decode(self, outputs: Tensor) -> np.ndarray:
-        heads = self.logits(outputs).cpu().double().split(self.sizes, 1)
-        return torch.cat([head.softmax(1) for head in heads], 1).numpy()
+    def decoder(self) -> tuple[nn.Module, list[str]]:
+        return Probabilities(self.sizes, self.ends_on_sigmoid), self.probability_names
 
     def _heads(self, probabilities: np.ndarray) -> list[np.ndarray]:
         return np.split(probabilities, np.cumsum(self.sizes)[:-1], axis=1)

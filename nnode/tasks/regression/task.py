@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nnode.config.model import NetworkSettings, parse_activation
 from nnode.contract import Loss, Plot
@@ -17,7 +17,7 @@ from nnode.tasks.linear import fit_linear
 from nnode.tasks.metrics import regression_metrics
 from nnode.tasks.regression.plots import fit_plots
 from nnode.tasks.supervised.columns import Columns
-from nnode.tasks.supervised.inputs import Inputs
+from nnode.tasks.supervised.inputs import Prepared, read_training_table
 from nnode.tasks.supervised.task import MOST_PLOTTED_TARGETS, Objective, Part, Supervised
 
 MOST_LINEAR_INPUTS = 4000
@@ -62,8 +62,20 @@ class Errors(Objective):
         return Loss(total, residuals=(outputs - targets) / math.sqrt(divisor))
 
 
+class Unscale(nn.Module):
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, scaler: Scaler) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(scaler.mean, dtype=torch.float64))
+        self.register_buffer("scale", torch.tensor(scaler.scale, dtype=torch.float64))
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        return outputs * self.scale + self.mean
+
+
 class Regression(Supervised):
-    stratified = False
     default_loss = "mse"
 
     def __init__(self, config: Any, fitted: dict[str, Any]) -> None:
@@ -71,8 +83,8 @@ class Regression(Supervised):
         self.scaler = Scaler.model_validate(fitted["scaler"])
 
     @classmethod
-    def input_class(cls, config: Any) -> type[Inputs]:
-        return Columns
+    def prepare(cls, config: Any) -> Prepared:
+        return Columns.prepare(*read_training_table(config), stratified=False)
 
     @classmethod
     def fit_targets(cls, train: Table, config: Any) -> dict[str, Any]:
@@ -96,8 +108,8 @@ class Regression(Supervised):
             raise ConfigError(message, "train.loss")
         return Errors(loss, self)
 
-    def decode(self, outputs: Tensor) -> np.ndarray:
-        return self.scaler.inverse(outputs.cpu().double().numpy())
+    def decoder(self) -> tuple[nn.Module, list[str]]:
+        return Unscale(self.scaler), self.targets
 
     def scores(self, truth: np.ndarray, predictions: np.ndarray) -> dict[str, Any]:
         return regression_metrics(truth, predictions, self.targets)

@@ -6,7 +6,8 @@ from collections import OrderedDict
 from typing import Any
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from nnode.config.model import CustomSettings, FlowSettings
 from nnode.data import Encoder, Table, read_table, split
@@ -15,6 +16,7 @@ from nnode.data.table import folded
 from nnode.errors import ConfigError, DataError
 from nnode.nn.families import build_map
 from nnode.tasks.supervised.inputs import Budget, Examples, Inputs, Prepared, labelled_rows
+from nnode.tasks.supervised.portable import Encoding, described, example_rows
 from nnode.tasks.supervised.ranks import Ranks, fit_knots
 
 log = logging.getLogger(__name__)
@@ -28,6 +30,8 @@ LM_WIDTH = 16
 """Levenberg-Marquardt solves a linear system with a row for each weight."""
 SOLVER = {"method": "rk4", "steps": 2, "rtol": 1e-3, "atol": 1e-4}
 MOST_RANKED_INPUTS = 200
+SELECTION = 0.2
+"""Under weight decay an input's weights also shrink as a group, as fast as a weight of this size does."""
 ID_NAME = re.compile(
     r"(.*\W)?(id|index|idx|rownames?|rowid)|(row|sample|record|case|serial) ?(number|no\.?)|row|unnamed.*"
 )
@@ -40,22 +44,23 @@ class Columns(Inputs):
         self.block_rows = int(np.clip(2**16 // self.encoder.width, 64, 2048))
 
     @classmethod
-    def prepare(cls, config: Any, *, stratified: bool) -> Prepared:
-        table = read_table(config.data.file, config.data)
-        data = config.data.model_copy(update=table.reading)
-        candidates = _candidates(table, data)
+    def prepare(cls, config: Any, table: Table, *, stratified: bool) -> Prepared:
+        """Split the table, and learn its encoding from the training rows."""
+        data = config.data
+        names = candidates(table, data)
         # An ID would tell apart rows that are otherwise the same, and so let them fall on both sides.
-        compared = data.features or [name for name in candidates if not _named_as_id(name)]
+        compared = data.features or [name for name in names if not _named_as_id(name)]
         stratify = data.target[0] if stratified else None
         parts = split(table, data, time=data.time, group=data.group, stratify=stratify, features=compared)
         tables = {
             name: labelled_rows(part, data.target, name) for name, part in vars(parts).items() if len(part)
         }
-        encoder = _fit_encoder(tables["train"], candidates, chosen=data.features is not None)
+        encoder = _fit_encoder(tables["train"], names, chosen=data.features is not None)
         dtype = config.train.dtype
         examples = {name: Examples(part, encoder.transform(part, dtype)) for name, part in tables.items()}
         if data.ranks is None:
-            data = data.model_copy(update={"ranks": _wants_ranks(config.model, encoder.width)})
+            ranks = not _has_own_inputs(config.model) and encoder.width <= MOST_RANKED_INPUTS
+            data = data.model_copy(update={"ranks": ranks})
         fitted = {
             "encoder": encoder.model_dump(),
             "knots": fit_knots(examples["train"].x) if data.ranks else {},
@@ -83,13 +88,24 @@ class Columns(Inputs):
         batch_size = 128 if rows <= 10_000 else 256 if rows <= 100_000 else 512
         steps = np.clip(3000 * (rows / 2000) ** 0.35, 3000, 20_000)
         # The more batches an epoch has, the less the weights need holding back.
-        weight_decay = float(np.clip(0.8 * batch_size / rows, 0.01, 0.1))
+        weight_decay = min(1.2 * (batch_size / rows) ** 0.5, 0.3)
         model = self.config.model
         lr = 3e-3 if isinstance(model, CustomSettings) else 1e-2 * min(1, 128 / model.width)
         return Budget(int(round(steps, -2)), batch_size, lr, round(weight_decay, 3))
 
+    def decay(self, network: nn.Module, rate: float) -> None:
+        """The proximal step of a group lasso, which silences columns that do not help."""
+        if not _has_own_inputs(self.config.model):
+            weight = next(layer.weight for layer in network.modules() if isinstance(layer, nn.Linear))
+            sizes = weight.square().mean(0).sqrt().clamp(min=1e-30)
+            weight *= (1 - rate * SELECTION / sizes).clamp(min=0)
 
-def _candidates(table: Table, data: Any) -> list[str]:
+    def portable(self, dtype: torch.dtype) -> tuple[nn.Module, Tensor, list[str]]:
+        names = [described(feature) for feature in self.encoder.features]
+        return Encoding(self.encoder, dtype), example_rows(self.encoder, dtype), names
+
+
+def candidates(table: Table, data: Any) -> list[str]:
     """The columns that may be features, once every column that the settings name is known to exist."""
     if data.target is None:
         names = ", ".join(table.names[:30]) + (", ..." if len(table.names) > 30 else "")
@@ -130,12 +146,11 @@ def _fit_encoder(train: Table, names: list[str], *, chosen: bool) -> Encoder:
     return encoder
 
 
-def _wants_ranks(model: Any, inputs: int) -> bool:
-    # With a module of their own or a padded state, users have said what the network's input is.
-    explicit = isinstance(model, CustomSettings) or (
+def _has_own_inputs(model: Any) -> bool:
+    """With a module of their own or a padded state, users have said what becomes of the inputs."""
+    return isinstance(model, CustomSettings) or (
         isinstance(model, FlowSettings) and model.augment is not None
     )
-    return not explicit and inputs <= MOST_RANKED_INPUTS
 
 
 def _sized(config: Any) -> Any:

@@ -6,14 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from nnode.config.train import Train
 from nnode.contract import Draw
-from nnode.data import Table
+from nnode.data import Table, read_table
 from nnode.errors import DataError
 
 log = logging.getLogger(__name__)
+
+EXAMPLE_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -50,11 +53,6 @@ class Inputs(ABC):
     def __init__(self, config: Any, fitted: dict[str, Any]) -> None:
         self.config, self.fitted = config, fitted
 
-    @classmethod
-    @abstractmethod
-    def prepare(cls, config: Any, *, stratified: bool) -> Prepared:
-        """Read and split the data, and learn its encoding from the training rows."""
-
     @abstractmethod
     def read(self, source: Any, *, labelled: bool) -> Examples:
         """Encode new data. `labelled` asks for its targets too."""
@@ -65,9 +63,22 @@ class Inputs(ABC):
     @abstractmethod
     def budget(self, rows: int) -> Budget: ...
 
+    @abstractmethod
+    def portable(self, dtype: torch.dtype) -> tuple[nn.Module, Tensor, list[str]]:
+        """The map from the user's values to the network's inputs, example rows, and what they hold."""
+
+    def decay(self, network: nn.Module, rate: float) -> None:  # noqa: B027
+        """Shrink the network's weights beyond what AdamW's decay, of `rate` a step, does."""
+
     def augment(self, x: Tensor, rows: Tensor, draw: Draw) -> Tensor:
         """The training inputs `x[rows]` as a step sees them."""
         return x[rows]
+
+
+def read_training_table(config: Any) -> tuple[Any, Table]:
+    """The config with the reading that was chosen, and the table."""
+    table = read_table(config.data.file, config.data)
+    return config.model_copy(update={"data": config.data.model_copy(update=table.reading)}), table
 
 
 def is_second_order(train: Train) -> bool:

@@ -8,15 +8,15 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nnode.config.train import Train
-from nnode.contract import Draw, Loss, Plot, Results, Stage, Task
+from nnode.contract import Draw, Loss, Plot, Portable, Results, Stage, Task
 from nnode.data import Table
 from nnode.errors import ConfigError, DataError, ModelError
 from nnode.nn.losses import Loss as LossFunction
 from nnode.nn.losses import get_loss
-from nnode.tasks.supervised.inputs import Examples, Inputs, is_second_order
+from nnode.tasks.supervised.inputs import Examples, Inputs, Prepared, is_second_order
 from nnode.tasks.verdict import verdict
 
 SECOND_ORDER_STEPS = 300
@@ -34,7 +34,6 @@ class Part:
 
 
 class Supervised(Task):
-    stratified: ClassVar[bool]
     default_loss: ClassVar[str]
 
     def __init__(self, config: Any, fitted: dict[str, Any], inputs: Inputs, outputs: int) -> None:
@@ -47,7 +46,8 @@ class Supervised(Task):
 
     @classmethod
     @abstractmethod
-    def input_class(cls, config: Any) -> type[Inputs]: ...
+    def prepare(cls, config: Any) -> Prepared:
+        """Read and split the data, and learn the encoding of its inputs."""
 
     @classmethod
     @abstractmethod
@@ -62,8 +62,8 @@ class Supervised(Task):
     def objective(self, loss: LossFunction) -> "Objective": ...
 
     @abstractmethod
-    def decode(self, outputs: Tensor) -> np.ndarray:
-        """The network's outputs as predictions: numbers in the user's units, or probabilities."""
+    def decoder(self) -> tuple[nn.Module, list[str]]:
+        """The map from the network's outputs to the user's units or to probabilities, and their names."""
 
     @abstractmethod
     def scores(self, truth: np.ndarray, predictions: np.ndarray) -> dict[str, Any]: ...
@@ -89,7 +89,7 @@ class Supervised(Task):
 
     @classmethod
     def from_data(cls, config: Any) -> Self:
-        prepared = cls.input_class(config).prepare(config, stratified=cls.stratified)
+        prepared = cls.prepare(config)
         fitted = prepared.fitted | cls.fit_targets(prepared.parts["train"].table, prepared.config)
         task = cls(prepared.config, fitted)  # type: ignore[call-arg]
         for name, examples in prepared.parts.items():
@@ -141,6 +141,15 @@ class Supervised(Task):
                 f"The model must return shape {[len(x), self.outputs]}, not {list(outputs.shape)}."
             )
         return outputs
+
+    def decode(self, outputs: Tensor) -> np.ndarray:
+        return self.decoder()[0](outputs.cpu().double()).numpy()
+
+    def portable(self) -> Portable:
+        encoding, example, inputs = self.inputs.portable(self.dtype)
+        decoder, outputs = self.decoder()
+        module = nn.Sequential(encoding, self.network, decoder.to(self.dtype)).to(self.device)
+        return Portable(module, example.to(self.device), inputs, outputs)
 
     def outputs_for(self, x: Tensor) -> Tensor:
         """The outputs of any number of rows, in bounded memory."""
@@ -225,6 +234,10 @@ class Fit(Stage):
     def loss(self, batch: tuple[Tensor, Tensor]) -> Loss:
         x, targets = batch
         return self.objective(self.task(x), targets)
+
+    @torch.no_grad()
+    def decay(self, rate: float) -> None:
+        self.task.inputs.decay(self.task.network, rate)
 
     def validate(self) -> dict[str, float]:
         if "validation" not in self.targets:

@@ -1,0 +1,85 @@
+"""Convolutional ResNets and ODE-Nets, and the random movements that they are trained under."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from nnode.nn.activations import Activation
+from nnode.nn.families import build_block
+
+LARGEST_STATE_SIDE = 8
+GROUPS = 8
+WINDOW = (3, 3)
+
+
+class Standardise(nn.Module):
+    """Brings each channel of the training images to mean 0 and standard deviation 1."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, mean: Sequence[float], scale: Sequence[float]) -> None:
+        super().__init__()
+        for name, values in (("mean", mean), ("scale", scale)):
+            self.register_buffer(name, torch.tensor(values, dtype=torch.float64)[:, None, None], False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return (images - self.mean) / self.scale
+
+
+def _normalised(channels: int, activation: Any) -> list[nn.Module]:
+    # BatchNorm would make an image's flow depend on the others in its batch.
+    return [nn.GroupNorm(math.gcd(channels, GROUPS), channels), Activation(activation)]
+
+
+def _field(model: Any, activations: list[Any], inputs: int, outputs: int) -> nn.Module:
+    sizes = [*[model.width] * len(activations), outputs]
+    layers: list[nn.Module] = [nn.Conv2d(inputs, sizes[0], WINDOW, padding=1)]
+    for activation, size in zip(activations, sizes[1:], strict=True):
+        layers += [*_normalised(model.width, activation), nn.Conv2d(model.width, size, WINDOW, padding=1)]
+    return nn.Sequential(*layers)
+
+
+def convolutional(model: Any, shape: Sequence[int], outputs: int) -> nn.Sequential:
+    """Strided convolutions shrink an image to a small state, the family's block moves it, and a map reads it.
+
+    `shape` is [channels, height, width]; `model.width` is the state's number of channels.
+    """
+    channels, *sides = shape
+    listed = isinstance(model.activation, list)
+    activations = model.activation if listed else [model.activation] * (model.affine_maps - 1)
+    activation = (model.activation or ["identity"])[0] if listed else model.activation
+    lift: list[nn.Module] = []
+    while not lift or max(sides) > LARGEST_STATE_SIDE:
+        stride = 2 if max(sides) > LARGEST_STATE_SIDE else 1
+        size = 5 if stride == 2 and not lift else 3
+        lift += [nn.Conv2d(channels, model.width, size, stride, size // 2)]
+        lift += _normalised(model.width, activation)
+        channels, sides = model.width, [-(-side // stride) for side in sides]
+    pool = [min(side, 2) for side in sides]
+    cells = math.prod(-(-side // 2) for side in sides)
+    readout = [
+        *_normalised(channels, activation),
+        nn.AvgPool2d((pool[0], pool[1]), ceil_mode=True),
+        nn.Flatten(),
+        nn.Linear(channels * cells, outputs),
+    ]
+    network = nn.Sequential()
+    network.add_module("lift", nn.Sequential(*lift))
+    network.add_module("flow", build_block(model, channels, partial(_field, model, activations), WINDOW))
+    network.add_module("readout", nn.Sequential(*readout))
+    if model.output_activation:
+        network.add_module("activation", Activation(model.output_activation))
+    return network
+
+
+def moved(images: Tensor, offsets: Tensor) -> Tensor:
+    """Each image under the affine map that differs from the identity by its [2, 3] `offsets`."""
+    maps = torch.eye(2, 3, dtype=images.dtype, device=images.device) + offsets.to(images)
+    grid = F.affine_grid(maps, list(images.shape), align_corners=False)
+    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)

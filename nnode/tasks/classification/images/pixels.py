@@ -1,0 +1,117 @@
+"""Inputs that are images, and the default network and training for them."""
+
+import math
+from collections import OrderedDict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nnode.config.model import FlowSettings
+from nnode.contract import Draw
+from nnode.data import Table
+from nnode.errors import ConfigError, DataError
+from nnode.nn.families import build_map
+from nnode.tasks.classification.images import sources
+from nnode.tasks.classification.images.network import Standardise, convolutional, moved
+from nnode.tasks.supervised.columns import candidates
+from nnode.tasks.supervised.inputs import EXAMPLE_ROWS, Budget, Examples, Inputs, Prepared
+
+SIZES: dict[str, dict[str, int]] = {
+    "mlp": {"width": 256, "depth": 3},
+    "resnet": {"width": 32, "depth": 3},
+    "neural_ode": {"width": 32, "depth": 2},
+}
+SOLVER = {"method": "rk4", "steps": 1, "rtol": 1e-3, "atol": 1e-3}
+JITTER = 0.15
+MOVEMENTS = 1021
+SAMPLE_CELLS = 5_000_000
+RANGE_MISMATCH = 50
+
+
+class Pixels(Inputs):
+    def __init__(self, config: Any, fitted: dict[str, Any]) -> None:
+        super().__init__(config, fitted)
+        self.about = fitted["pixels"]
+        self.shape: list[int] = self.about["shape"]
+        self.block_rows = int(np.clip(2**16 // math.prod(self.shape[1:]), 8, 512))
+
+    @classmethod
+    def prepare(cls, config: Any, table: Table | None) -> Prepared:
+        """Split the images of `table`, or of a file of arrays, and learn the training part's scale."""
+        data, model = config.data, config.model
+        if data.ranks:
+            raise ConfigError("data.ranks is for the columns of a table, not for pixels.", "data.ranks")
+        if isinstance(model, FlowSettings) and model.augment is not None:
+            raise ConfigError("An image's state has model.width channels, and no augment.", "model.augment")
+        if table is None:
+            columns, whole = [], sources.from_arrays(data.file, data, "train")
+            data = data.model_copy(update={"image": data.image or list(whole.x.shape[1:])})
+        else:
+            columns = candidates(table, data)
+            whole = sources.from_table(table, data, columns)
+        parts = sources.split_images(whole, data, columns)
+        train = parts["train"].x
+        sample = train[:: -(-train.size // SAMPLE_CELLS)].astype(np.float64)
+        about = {
+            "shape": list(train.shape[1:]),
+            "columns": columns,
+            "mean": sample.mean(axis=(0, 2, 3)).tolist(),
+            "scale": [scale or 1.0 for scale in sample.std(axis=(0, 2, 3)).tolist()],
+            "largest": float(np.abs(sample).max()),
+        }
+        for examples in parts.values():
+            _check(examples, about)
+        data = data.model_copy(update={"jitter": JITTER if data.jitter is None else data.jitter})
+        model = model.with_defaults(**SIZES.get(model.kind, {}), activation="relu", solver=SOLVER)
+        return Prepared(config.model_copy(update={"data": data, "model": model}), {"pixels": about}, parts)
+
+    def read(self, source: Any, *, labelled: bool) -> Examples:
+        data = self.config.data
+        examples = sources.read(source, data, self.about["columns"], "test")
+        _check(examples, self.about)
+        return sources.labelled(examples, data.target, "given") if labelled else examples
+
+    def network(self, outputs: int) -> nn.Module:
+        model = self.config.model
+        layers: dict[str, nn.Module] = {"standardise": Standardise(self.about["mean"], self.about["scale"])}
+        if isinstance(model, FlowSettings):
+            layers["model"] = convolutional(model, self.shape, outputs)
+        else:
+            layers |= {"flatten": nn.Flatten(), "model": build_map(model, math.prod(self.shape), outputs)}
+        return nn.Sequential(OrderedDict(layers))
+
+    def budget(self, rows: int) -> Budget:
+        steps = np.clip(2000 * (rows / 4000) ** 0.5, 600, 10_000)
+        return Budget(
+            int(round(steps, -2)), 64, 5e-3 if isinstance(self.config.model, FlowSettings) else 2e-3, 0.1
+        )
+
+    def augment(self, x: Tensor, rows: Tensor, draw: Draw) -> Tensor:
+        if not self.config.data.jitter or draw.second_order:
+            return x[rows]
+        # A movement belongs to its row and step, so it is the same however the batch is shared out.
+        movements = torch.rand(MOVEMENTS, 2, 3, generator=draw.generator()) * 2 - 1
+        images = x[rows].to(getattr(torch, self.config.train.dtype))
+        return moved(images, self.config.data.jitter * movements[rows.cpu() % MOVEMENTS])
+
+    def portable(self, dtype: torch.dtype) -> tuple[nn.Module, Tensor, list[str]]:
+        noise = torch.rand(EXAMPLE_ROWS, *self.shape, dtype=dtype, generator=torch.Generator().manual_seed(0))
+        name = f"images of shape {self.shape} (channels, height, width), with pixels as in training"
+        return nn.Identity(), noise * self.about["largest"], [name]
+
+
+def _check(examples: Examples, about: dict[str, Any]) -> None:
+    images, source = examples.x, examples.table.source
+    if list(images.shape[1:]) != about["shape"]:
+        raise DataError(
+            f"{source} has images of shape {list(images.shape[1:])} (channels, height, width), "
+            f"and the training images have {about['shape']}."
+        )
+    largest = max(float(images.max()), -float(images.min()))
+    if largest and max(largest, about["largest"]) > RANGE_MISMATCH * min(largest, about["largest"]):
+        raise DataError(
+            f"{source} has pixels up to {largest:.3g}, and the training images up to {about['largest']:.3g}. "
+            "Bring them to the same scale."
+        )

@@ -1,0 +1,63 @@
+"""The encoding of a table's columns as a module, so that an exported model takes the user's units."""
+
+import torch
+from torch import Tensor, nn
+
+from nnode.data import Encoder
+from nnode.data.encoding import CategoryFeature, NumberFeature
+from nnode.tasks.supervised.inputs import EXAMPLE_ROWS
+
+
+class Encoding(nn.Module):
+    """`Encoder.transform` on a tensor with a column for each feature.
+
+    A category is its position in the feature's list, a date is seconds since 1970, and NaN is an empty cell.
+    """
+
+    source: Tensor
+    is_category: Tensor
+    is_flag: Tensor
+    centre: Tensor
+    scale: Tensor
+    median: Tensor
+
+    def __init__(self, encoder: Encoder, dtype: torch.dtype) -> None:
+        super().__init__()
+        outputs: list[tuple[int, bool, bool, float, float, float]] = []
+        for source, feature in enumerate(encoder.features):
+            if isinstance(feature, CategoryFeature):
+                outputs += [(source, True, False, k, 1, -1) for k in range(len(feature.categories))]
+                continue
+            if feature.scale > 0:
+                outputs.append((source, False, False, feature.mean, feature.scale, feature.median))
+            if feature.flagged:
+                outputs.append((source, False, True, 0, 1, 0))
+        names = ("source", "is_category", "is_flag", "centre", "scale", "median")
+        kinds = (torch.long, torch.bool, torch.bool, dtype, dtype, dtype)
+        for name, kind, values in zip(names, kinds, zip(*outputs, strict=True), strict=True):
+            self.register_buffer(name, torch.tensor(values, dtype=kind))
+
+    def forward(self, x: Tensor) -> Tensor:
+        cells = x.index_select(1, self.source)
+        empty = cells.isnan()
+        numbers = (torch.where(empty, self.median, cells) - self.centre) / self.scale
+        encoded = torch.where(self.is_category, (numbers == 0).to(x.dtype), numbers)
+        return torch.where(self.is_flag, empty.to(x.dtype), encoded)
+
+
+def described(feature: NumberFeature | CategoryFeature) -> str:
+    """What to put into a feature's column."""
+    if isinstance(feature, CategoryFeature):
+        return f"{feature.name} ({', '.join(f'{k} = {label}' for k, label in enumerate(feature.categories))})"
+    return f"{feature.name} (seconds since 1970)" if feature.kind == "date" else feature.name
+
+
+def example_rows(encoder: Encoder, dtype: torch.dtype) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    columns = [
+        torch.arange(EXAMPLE_ROWS, dtype=dtype) % len(feature.categories)
+        if isinstance(feature, CategoryFeature)
+        else feature.mean + feature.scale * torch.randn(EXAMPLE_ROWS, dtype=dtype, generator=generator)
+        for feature in encoder.features
+    ]
+    return torch.stack(columns, dim=1)
