@@ -37,14 +37,20 @@ class Measured:
     """The whole process."""
 
 
+def start(*arguments: object, **options: Any) -> subprocess.Popen:
+    """Start `nnode ARGUMENTS` from this checkout."""
+    line = [sys.executable, "-m", "nnode", *map(str, arguments)]
+    return subprocess.Popen(line, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)}, **options)
+
+
 def command(*arguments: object) -> tuple[str, float]:
     """The standard output and the seconds of `nnode ARGUMENTS`."""
-    start = time.perf_counter()
-    line = [sys.executable, "-m", "nnode", *map(str, arguments)]
-    done = subprocess.run(line, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
-    if done.returncode:
-        raise RuntimeError(f"nnode {arguments[0]} failed:\n{done.stderr}")
-    return done.stdout, time.perf_counter() - start
+    began = time.perf_counter()
+    process = start(*arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    output, messages = process.communicate()
+    if process.returncode:
+        raise RuntimeError(f"nnode {arguments[0]} failed:\n{messages}")
+    return output, time.perf_counter() - began
 
 
 def train(config: dict[str, Any], *overrides: str) -> Measured:

@@ -8,10 +8,10 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 INTRODUCTION = """# Config reference
 
-Every key of every task. `scripts/write_reference.py` writes this page from the schema that `nnode schema` prints.
+Every key of every task. `scripts/write_reference.py` writes this page from the output of `nnode schema`.
 
-An empty default means that the task chooses from the data. Tasks also replace the defaults of `train`; a run's
-`config.yaml` shows what was chosen. [Training](training.md) explains the file's form and overrides.
+An empty default means that the task chooses from the data. Tasks also replace the defaults of `train`.
+A run's `config.yaml` shows what was chosen. [Training](training.md) explains the file's form and overrides.
 """
 TYPES = {"integer": "whole number", "string": "text", "boolean": "true or false", "object": "mapping"}
 FORMATS = {"path": "path", "module:name": "import path"}
@@ -46,10 +46,10 @@ class Reference:
             if name not in self.linked:
                 self.linked.append(name)
             return self.link(name)
-        if members := schema.get("anyOf"):
+        if members := [member for member in schema.get("anyOf", ()) if member.get("type") != "null"]:
             if len(members) == 2 and members[1].get("items") == members[0]:
                 return f"{self.kind(members[0])}, or a list of them"
-            return " or ".join(dict.fromkeys(self.kind(m) for m in members if m.get("type") != "null"))
+            return " or ".join(dict.fromkeys(map(self.kind, members)))
         if "enum" in schema or "const" in schema:
             return ", ".join(f"`{value}`" for value in schema.get("enum") or [schema["const"]])
         for key, container in (("items", "list"), ("additionalProperties", "mapping")):
