@@ -62,6 +62,9 @@ class Stage(ABC):
         """
         return None
 
+    def decay(self, rate: float) -> None:  # noqa: B027
+        """Shrink weights in place, beyond what `adamw` does before each update, at lr × weight_decay."""
+
     def validate(self) -> dict[str, float]:
         """Scores on validation data, under `no_grad` and in eval mode; empty where there is none.
 

@@ -46,6 +46,7 @@ class FirstOrder(Optimizer):
             self.gradient.mul_(self.train.clip / self.objective.gradient_norm)
         if self.decayed is not None and self.decoupled_decay:
             self.values.addcmul_(self.values, self.decayed, value=-lr * self.train.weight_decay)
+            self.objective.stage.decay(lr * self.train.weight_decay)
         elif self.decayed is not None:
             self.gradient.addcmul_(self.values, self.decayed, value=self.train.weight_decay)
         self.update(lr)
