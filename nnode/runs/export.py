@@ -135,7 +135,11 @@ def _quietly() -> Iterator[None]:
 def _trace(module: "nn.Module", example: "Tensor") -> "ExportedProgram":
     import torch
 
-    return torch.export.export(module, (example,), dynamic_shapes=({0: torch.export.Dim("batch")},))
+    program = torch.export.export(module, (example,), dynamic_shapes=({0: torch.export.Dim("batch")},))
+    for node in program.graph.nodes:
+        # It would carry this machine's paths into the file.
+        node.meta.pop("stack_trace", None)
+    return program
 
 
 def _as_pt2(program: "ExportedProgram", names: dict[str, str]) -> "tuple[bytes, Callable]":
@@ -153,9 +157,6 @@ def _as_onnx(program: "ExportedProgram", names: dict[str, str]) -> "tuple[bytes,
 
     converted: Any = torch.onnx.export(program, input_names=["input"], output_names=["output"], verbose=False)
     converted.model.metadata_props.update(names)
-    for node in converted.model.graph.all_nodes():
-        # Stack traces, with the paths of this machine.
-        node.metadata_props.clear()
     content = converted.model_proto.SerializeToString()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3

@@ -34,6 +34,15 @@ def hparams(config: dict[str, Any]) -> dict[str, bool | float | str]:
     }
 
 
+def _set(config: dict[str, Any]) -> dict[str, Any]:
+    """The config without its empty keys."""
+    return {
+        key: _set(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if value not in (None, [], {})
+    }
+
+
 def write_results(
     job: Job, folder: RunFolder, board: Board, about: dict[str, Any], notes: list[str]
 ) -> dict[str, Any]:
@@ -64,5 +73,7 @@ def write_results(
     board.text("verdict", "\n".join([results.verdict, *notes]), record.steps)
 
     gained = {"verdict": results.verdict, "notes": notes}
-    storage.write(folder.report, report.render(about | gained, metrics, pictures, document.dump(config)))
+    storage.write(
+        folder.report, report.render(about | gained, metrics, pictures, document.dump(_set(config)))
+    )
     return gained

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import TYPE_CHECKING, Any
 
-from nnode.config.loading import Draft
+from nnode.config.loading import Draft, within
 from nnode.runs import storage
 from nnode.runs.folder import RunFolder
 
@@ -49,7 +49,8 @@ def write(
     if "run" not in table:
         return table, None
     _crown(path, table["run"][0])
-    _choose_columns(path, [name for outcome in outcomes for name in outcome.get("scores", {})], column)
+    runs = [name for outcome in outcomes for name in outcome.get("scores", {})]
+    _choose_columns(path, runs, ["seed", *values[0]], column)
     return table, table["run"][0]
 
 
@@ -70,14 +71,18 @@ def _crown(path: Path, winner: str) -> None:
     storage.write(path / "sweep.json", storage.as_json(about | {"best": winner}))
 
 
-def _choose_columns(path: Path, runs: list[str], column: str) -> None:
+def _choose_columns(path: Path, runs: list[str], searched: list[str], column: str) -> None:
     """Left to itself, TensorBoard's table lists every setting and scalar, most of them the same in all."""
     from nnode.runs.outputs import hparams
     from nnode.training.board import Board
 
     settings = [hparams(Draft(RunFolder(path / run).config).data) for run in runs]
     columns = {key: [own.get(key) for own in settings] for each in settings for key in each}
-    varying = {key: values for key, values in columns.items() if len(set(values)) > 1}
+    varying = {
+        key: values
+        for key, values in columns.items()
+        if len(set(values)) > 1 and any(within(key, other) for other in searched)
+    }
     shutil.rmtree(path / "tensorboard", ignore_errors=True)
     with closing(Board(path / "tensorboard")) as board:
         board.experiment(varying, [f"final/{column}", f"final/{column.replace('validation', 'train', 1)}"])
