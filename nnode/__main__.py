@@ -1,5 +1,3 @@
-import sys
+from nnode.cli import console
 
-from nnode.cli import main
-
-sys.exit(main())
+console()

@@ -1,13 +1,14 @@
 """The command line: arguments in, exit code out. Each verb calls the Python function of its name."""
 
 import argparse
+import gc
 import json
 import logging
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import nnode
 from nnode.errors import NnodeError, RunError
@@ -146,6 +147,15 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--out", metavar="FILE", type=Path, required=True, help="a .onnx or .pt2 file")
     verb(_schema, "print the JSON Schema of configs, for editors")
     return parser
+
+
+def console() -> NoReturn:
+    """The process's entry. Collecting garbage among torch's many objects is a third of a short command."""
+    if not {"train", "resume", "sweep"} & set(sys.argv[1:2]):
+        gc.disable()
+    code = main()
+    gc.freeze()
+    sys.exit(code)
 
 
 def main(argv: list[str] | None = None) -> int:

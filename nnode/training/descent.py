@@ -30,6 +30,8 @@ OPTIMIZERS: dict[str, type[Optimizer]] = {
 MAX_TROUBLE = 10
 RECOVERY = 0.05
 BLOW_UP = 1e4
+LARGE, LARGE_KEEP_EVERY = 250_000, 10
+"""With more weights than this, a copy to fall back on is a real part of a step, so it is made less often."""
 
 
 @contextmanager
@@ -60,6 +62,7 @@ class Descent:
         normalisers = [module for module in model.modules() if getattr(module, "track_running_stats", False)]
         self.live = [self.weights.values, *(buffer for module in normalisers for buffer in module.buffers())]
         self.safe, self.before, self.best = ([tensor.clone() for tensor in self.live] for _ in range(3))
+        self.keep_every = LARGE_KEEP_EVERY if first_order and len(self.weights.values) > LARGE else 1
         self.average = self.weights.values.clone() if train.average and first_order else None
 
     def tensors(self) -> dict[str, Tensor]:
@@ -80,14 +83,16 @@ class Descent:
         self.objective.draw(draw)
         rate = (link.lr or train.lr) * self.phase.stage.lr_scale * 0.5**position.trouble
         self.lr = rate * schedule.factor(train.schedule, train.warmup, position.step, self.phase.steps)
-        _copy(self.live, self.before)
+        if keeps := position.step % self.keep_every == 0 or position.trouble > 0:
+            _copy(self.live, self.before)
         value = self.optimizer.step(self.lr)
         position.step += 1
         if value == math.inf:
             _copy(self.safe, self.live)
             position.trouble += 1
             return False
-        self.safe, self.before = self.before, self.safe
+        if keeps:
+            self.safe, self.before = self.before, self.safe
         position.trouble = max(position.trouble - RECOVERY, 0.0)
         if self.average is not None:
             # The average starts short, so that it forgets the initial weights.

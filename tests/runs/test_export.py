@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("no_figures")
 
 ROOT = Path(__file__).parents[2]
 FRAME = pd.DataFrame(np.random.default_rng(0).normal([500, 0], [40, 0.01], (60, 2)), columns=["a", "b"])
-ROWS = FRAME.to_numpy(np.float32)[:7]
+ROWS = np.array(FRAME[:7], np.float32)
 
 
 def trained(tmp_path, **model):
