@@ -8,6 +8,7 @@ from functools import partial
 from itertools import pairwise
 
 import numpy as np
+import pandas as pd
 
 from nnode.data.cells import NO_NUMBER, NO_VALUE, Cells, is_code, is_date
 from nnode.data.dates import DAY, FIRST_SHORT_YEAR, has_short_year, parse_dates, parse_time, to_utc
@@ -18,6 +19,7 @@ from nnode.data.numerals import decimal_marks, parse_number, shown_decimal
 from nnode.data.table import Column, Kind, folded, number_label
 
 _CLOCK_NAMES = {"time", "hour", "clock", "zeit", "uhrzeit", "heure", "hora", "ora", "tijd", "tid", "column"}
+_DATE_NAME = re.compile(r"date|datum|fecha|\b(day|month|period|time|yyyymm(dd)?)\b")
 _WITH_UNIT = re.compile(r"(.{0,40}[\d.,])\s?([^\d\s.,]\S{0,12})")
 _OTHER = {".": ",", ",": "."}
 
@@ -46,12 +48,14 @@ def typed_columns(raws: dict[str, Raw], decimal: str | None, findings: Findings)
     for name, cells in pending["clock"].items():
         columns[name] = _column("number", cells, _each(parse_time, cells))
     columns |= _numbers(pending["number"], decimal, findings) | _dates(pending["date"], findings)
+    for name, column in columns.items():
+        columns[name] = _as_dates(_unmarked(column, findings.settings.marks(name)), name, findings)
     names = list(raws)
     for before, name in pairwise(names):
         if name in pending["clock"] and _is_time_of(columns[before], name, columns[name]):
             columns[before] = _joined(columns[before], columns[name], name)
             findings.note(f"The time of day in column {name} was added to the dates in column {before}.")
-    return {name: _unmarked(columns[name], findings.settings.marks(name)) for name in names}
+    return {name: columns[name] for name in names}
 
 
 def _as_cells(numbers: np.ndarray) -> Cells:
@@ -183,6 +187,24 @@ def _joined(days: Column, clock: Column, name: str) -> Column:
     texts = np.datetime_as_string(days.values.astype("datetime64[s]"), "D")
     cells = Cells.of(np.arange(len(texts)), texts.tolist()).without(["NaT"])
     return Column("date", values, cells.categorical(), f"Correct its time of day, in column {name}.")
+
+
+def _as_dates(column: Column, name: str, findings: Findings) -> Column:
+    """Numbers such as 20240131 as dates, where the column's name says so and every one is a date."""
+    if column.kind != "number" or column.cells is not None or not _DATE_NAME.search(folded(name)):
+        return column
+    known = ~np.isnan(column.values)
+    numbers = column.values[known]
+    for form, scale in (("%Y%m%d", 1e4), ("%Y%m", 1e2)):
+        if len(numbers) and ((numbers > 1700 * scale) & (numbers < 2200 * scale) & (numbers % 1 == 0)).all():
+            codes, found = pd.factorize(numbers.astype(np.int64))
+            dates = pd.to_datetime(found.astype(str), format=form, errors="coerce")
+            if not dates.hasnans:
+                findings.note(f"Column {name} was read as dates, such as {dates[0]:%Y-%m-%d}.")
+                values = column.values.copy()
+                values[known] = dates.as_unit("s").asi8[codes]
+                return Column("date", values)
+    return column
 
 
 def _unmarked(column: Column, marks: list[str]) -> Column:

@@ -16,6 +16,8 @@ from nnode.errors import DataError
 
 Kind = Literal["number", "date", "text"]
 
+_PLAIN = str.maketrans("_‘’“”–—", " ''\"\"--")
+
 
 @dataclass(frozen=True)
 class Column:
@@ -33,8 +35,8 @@ class Column:
 
 
 def folded(name: str) -> str:
-    """`name` without what people type differently: case, width, spaces and underscores."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+    """`name` without what people type differently: case, width, spaces, underscores and typography."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().translate(_PLAIN).split())
 
 
 def number_label(value: float) -> str:
@@ -100,6 +102,25 @@ class Table:
     def whole(self) -> "Table":
         """All rows of the file that these rows are from."""
         return replace(self, rows=np.arange(len(self.lines)))
+
+    def only(self, names: Iterable[str]) -> "Table":
+        """These columns alone, which lets go of the memory of the others."""
+        return replace(self, columns={name: self.column(name) for name in names})
+
+    def followed_by(self, other: "Table") -> "Table":
+        """This table's rows and then those of another with the same columns, as one file."""
+        columns, parts = {}, (self, other)
+        for name, column in self.columns.items():
+            if column.kind == "text":
+                labels = pd.Categorical(np.concatenate([part.labels(name, missing=True) for part in parts]))
+                columns[name] = Column("text", np.broadcast_to(np.nan, len(labels)), labels)
+            else:
+                columns[name] = Column(
+                    column.kind, np.concatenate([part.values(name, missing=True) for part in parts])
+                )
+        lines = np.concatenate([part.lines[part.rows] for part in parts])
+        source = f"{self.source} or {other.source}"
+        return replace(self, source=source, columns=columns, lines=lines, rows=np.arange(len(lines)))
 
     def matching(self, names: Iterable[str]) -> "Table":
         """This table, with columns renamed to those `names` that differ from them only as `folded` allows."""

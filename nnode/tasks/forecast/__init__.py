@@ -1,0 +1,1 @@
+"""`task: forecast`: the next rows of a series, from its past."""

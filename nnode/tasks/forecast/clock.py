@@ -1,0 +1,118 @@
+"""The rhythm of a series: its step, the times after its end, its calendar and its seasons."""
+
+from typing import Literal, Self
+
+import numpy as np
+import pandas as pd
+from pydantic import BaseModel
+
+from nnode.data.dates import DAY
+from nnode.data.table import to_dates
+from nnode.tasks.forecast.settings import Cycle
+
+YEAR = 365.25 * DAY
+MONTH = YEAR / 12
+CYCLE_INPUTS: dict[Cycle, int] = {"hour": 24, "weekday": 7, "day": 4, "month": 12, "year": 4}
+
+
+class Clock(BaseModel, frozen=True):
+    unit: Literal["number", "second", "workday", "month", "month_end"]
+    step: float
+    """The usual distance between two rows, in that unit."""
+
+    @classmethod
+    def fit(cls, times: np.ndarray, gaps: np.ndarray, dated: bool) -> Self:
+        """From the times of the rows and the distances between neighbours."""
+        step = float(np.quantile(gaps, 0.5, method="lower")) if len(gaps) else 1.0
+        if not dated:
+            return cls(unit="number", step=step)
+        dates, months = to_dates(times[-2000:]), round(step / MONTH)
+        if months and abs(step - months * MONTH) < 3.5 * DAY and (step != 28 * DAY or (gaps != step).any()):
+            return cls(unit="month_end" if (dates.day >= 26).all() else "month", step=months)
+        if round(step / DAY, 1) == 1 and len(dates) > 7 and (dates.weekday < 5).all():
+            return cls(unit="workday", step=1)
+        return cls(unit="second", step=round(step, 6))
+
+    @property
+    def dated(self) -> bool:
+        return self.unit != "number"
+
+    @property
+    def length(self) -> float:
+        """The mean length of a step, in seconds if there are dates."""
+        return self.step * {"workday": 1.4 * DAY, "month": MONTH, "month_end": MONTH}.get(self.unit, 1)
+
+    def gaps(self, distances: np.ndarray) -> np.ndarray:
+        """Which distances skip a step. A weekend with a holiday on either side skips none."""
+        return distances > (5.5 * DAY if self.unit == "workday" else 1.5 * self.length)
+
+    def after(self, time: float, count: int) -> np.ndarray:
+        """The next `count` times."""
+        ahead = np.arange(1, count + 1) * self.step
+        if self.unit in ("number", "second"):
+            return time + ahead
+        day = np.datetime64(int(time // DAY), "D")
+        if self.unit == "workday":
+            days = np.busday_offset(day, ahead.astype(int), roll="backward")
+        else:
+            month = day.astype("datetime64[M]")
+            months = month + ahead.astype(int)
+            days = (months + 1).astype("datetime64[D]") - 1
+            if self.unit == "month":
+                days = np.minimum(days, months + (day - month))
+        return days.astype(np.int64) * DAY + time % DAY
+
+    def shown(self, times: np.ndarray) -> pd.DatetimeIndex | np.ndarray:
+        """Times as the file had them."""
+        if self.dated:
+            return to_dates(times)
+        # Sums of a step such as 0.1 leave the decimals of the file.
+        times = times.round(max(9 - int(np.log10(self.step)), 0))
+        return times.astype(np.int64) if (times % 1 == 0).all() and np.abs(times).max() < 2**53 else times
+
+    def cycles(self, span: float) -> list[Cycle]:
+        """The calendar cycles that the steps resolve, and that `span` seconds hold three times."""
+        yearly: Cycle = "month" if self.unit.startswith("month") else "year"
+        lengths: dict[Cycle, float] = {"hour": DAY, "weekday": 7 * DAY, yearly: YEAR}
+        return [
+            name for name, length in lengths.items() if self.dated and 2 * self.length <= length <= span / 3
+        ]
+
+    def seasons(self) -> list[int]:
+        """The rows in a day, a week and a year, where those are several."""
+        rows = [round(length / self.length) for length in (DAY, 7 * DAY, YEAR)]
+        return [count for count in rows if self.dated and count > 1]
+
+
+def calendar(times: np.ndarray, cycles: list[Cycle]) -> np.ndarray:
+    """Each time's place in the cycles, as `[times, inputs]`: a flag for each place, or two waves."""
+    inputs = [np.zeros((len(times), 0))]
+    for cycle in cycles:
+        days = (times // DAY).astype("datetime64[D]")
+        months = days.astype("datetime64[M]")
+        if cycle in ("day", "year"):
+            turns = (days - months).astype(int) * DAY / MONTH if cycle == "day" else times / YEAR
+            inputs += [wave(2 * np.pi * turns[:, None] * [1, 2]) for wave in (np.sin, np.cos)]
+        else:
+            # 1970 began on a Thursday.
+            count = {"hour": times // 3600, "weekday": days.astype(int) + 3, "month": months.astype(int)}[
+                cycle
+            ]
+            inputs.append((count % CYCLE_INPUTS[cycle])[:, None] == np.arange(CYCLE_INPUTS[cycle]))
+    return np.hstack(inputs, dtype=np.float64)
+
+
+def find_season(values: np.ndarray, clock: Clock) -> int:
+    """The calendar season after which `[rows, targets]` repeats best; without dates, any that stands out."""
+    candidates = [rows for rows in clock.seasons() if 2 * rows <= len(values)]
+    if candidates:
+        return min(candidates, key=lambda rows: np.square(values[rows:] - values[:-rows]).mean())
+    changes = np.diff(values, axis=0)
+    if len(changes) < 12 or clock.unit.startswith("month"):
+        return 0
+    power = np.abs(np.fft.rfft(changes - changes.mean(0), 2 * len(changes), axis=0)) ** 2
+    covariance = np.fft.irfft(power.sum(1))[: len(changes) // 3]
+    # The peak at zero is passed by waiting for the covariance to turn negative.
+    covariance[1:] *= np.logical_or.accumulate(covariance[1:] < 0)
+    rows = int(covariance[1:].argmax()) + 1
+    return rows if covariance[rows] > max(0.25, 4 / len(changes) ** 0.5) * covariance[0] else 0

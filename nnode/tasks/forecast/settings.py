@@ -1,0 +1,110 @@
+"""The config of `task: forecast`."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from nnode.config.base import Count, Settings, Whole
+from nnode.config.data import DataSettings, Name, Names
+from nnode.config.model import MAX_WIDTH, CustomSettings, MLPSettings, NeuralODESettings, ResNetSettings
+from nnode.config.run import RunConfig
+from nnode.formula import parse
+
+Cycle = Literal["hour", "weekday", "day", "month", "year"]
+Span = Annotated[Count, Field(le=10_000)]
+
+
+def _parsed(formula: str) -> str:
+    parse(formula)
+    return formula
+
+
+def _none_or_all(value: object) -> object:
+    return [] if value is False else None if value is True else [value] if isinstance(value, str) else value
+
+
+class ForecastData(DataSettings):
+    """A table with a row for each step in time."""
+
+    target: Annotated[Names, Field(min_length=1)]
+    """The column to forecast, or a list of them. A derived column will do."""
+    time: Name | None = None
+    """The column of dates or times. By default the only column of dates, or else the order of the rows."""
+    group: Name | None = None
+    """The column that tells several series apart. One model learns from all of them."""
+    derive: dict[Name, Annotated[str, AfterValidator(_parsed)]] = Field(default_factory=dict)
+    """New columns, each a formula of the file's columns and of those above it. It can only look back."""
+    features: Names | None = None
+    """The columns whose past the model sees. By default the targets and all other columns of numbers."""
+    lags: Span | None = None
+    """How many past rows the model sees. By default two seasons or three horizons, if the data allows."""
+    horizon: Span = 1
+    """How many rows ahead to forecast."""
+    calendar: Annotated[list[Cycle] | None, BeforeValidator(_none_or_all)] = None
+    """The cycles that the model is told its place in, or false. By default those that the dates repeat."""
+    season: Whole | None = None
+    """The rows in a season, for the seasonal baseline, or 0 for none. By default it is found."""
+    refits: Annotated[Whole, Field(le=100)] = 0
+    """Walk forward: train again this many times during the test, each time on all rows before."""
+
+    @model_validator(mode="after")
+    def _distinct_roles(self) -> Self:
+        for key, names in (("target", self.target), ("features", self.features or [])):
+            if len(set(names)) < len(names):
+                raise ValueError(f"{key} names a column twice")
+        if {self.time, self.group} & {*self.target, *self.derive} or (self.time and self.time == self.group):
+            raise ValueError("time and group must be columns of their own, neither targets nor derived")
+        return self
+
+
+class Wiring(Settings):
+    """How a network is joined to the series."""
+
+    linear: bool = True
+    """Whether the network corrects a linear forecast. If not, it forecasts alone."""
+    channels: Literal["joint", "separate"] | None = None
+    """With several targets: one forecast of all from all, or the same model on each target's own past."""
+
+
+class ForecastMLP(Wiring, MLPSettings):
+    """A feedforward network."""
+
+
+class ForecastResNet(Wiring, ResNetSettings):
+    """A residual network."""
+
+
+class ForecastNeuralODE(Wiring, NeuralODESettings):
+    """A Neural ODE."""
+
+
+class ForecastCustom(Wiring, CustomSettings):
+    """The user's own module, as a map from a flattened window to the forecasts."""
+
+
+class ForecastRNN(Wiring):
+    """A recurrent network that reads the window from its oldest row to its newest."""
+
+    kind: Literal["rnn"] = "rnn"
+    cell: Literal["gru", "rnn"] = "gru"
+    """A gated recurrent unit, or the plain h ← tanh(Ah + Bu + b)."""
+    width: Annotated[Count, Field(le=MAX_WIDTH)] = 32
+    """The size of the hidden state."""
+    depth: Annotated[Count, Field(le=100)] = 1
+    """Stacked cells."""
+
+    def with_defaults(self, **_: Any) -> Self:
+        """The sizes of the other families do not suit it."""
+        return self
+
+
+Model = ForecastMLP | ForecastResNet | ForecastNeuralODE | ForecastRNN | ForecastCustom
+
+
+class Config(RunConfig):
+    task: Literal["forecast"]
+    """What is learned."""
+    data: ForecastData
+    """The series, its columns and its split."""
+    model: Annotated[Model, Field(discriminator="kind")] = Field(default_factory=ForecastMLP)
+    """The network."""
