@@ -102,12 +102,15 @@ class Forecaster(nn.Module):
     """The linear forecast, with its constant in the last row."""
     spread: Tensor
     """The size of what is left for the network, at each step and target."""
+    trust: Tensor
+    """The weight of the network's correction, from 0 to 1."""
 
     def __init__(self, shape: Shape, settings: Model) -> None:
         super().__init__()
         self.shape, self.corrects = shape, settings.linear
         self.register_buffer("weights", torch.zeros(shape.linear_inputs + 1, shape.outputs))
         self.register_buffer("spread", torch.ones(shape.horizon, shape.targets))
+        self.register_buffer("trust", torch.ones(()))
         channels, context = shape.own + shape.others, shape.own + shape.calendar
         self.changes, self.levels = Bounded(channels), Bounded(shape.own)
         self.patch = 0
@@ -152,7 +155,7 @@ class Forecaster(nn.Module):
             raise ModelError(
                 f"The model must return {self.shape.outputs} outputs, not {list(outputs.shape[1:])}."
             )
-        correction = self.shape.join(outputs) * self.spread
+        correction = self.shape.join(outputs) * (self.trust * self.spread)
         return self._linear(own, calendar, others) + correction if self.corrects else correction
 
     def _linear(self, own: Tensor, calendar: Tensor, others: Tensor) -> Tensor:

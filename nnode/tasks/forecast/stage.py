@@ -1,7 +1,7 @@
 """Training one forecaster on one round's windows."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 import torch
@@ -21,6 +21,7 @@ Batch = tuple[Tensor, Tensor, Tensor, Tensor]
 MOST_CELLS = 4_000_000
 """In the windows that are gathered at once: for validation, for scaling, or for a second-order step."""
 REFIT_SHARE = 0.3
+STRETCHES = 10
 OF_DIFFERENCES = (losses.mse, losses.sse, losses.quadratic, losses.mae, losses.huber, losses.sup)
 
 
@@ -35,6 +36,10 @@ def chosen_loss(task: "Forecast") -> losses.Loss:
     if loss is losses.log_mse and any((part.truth() <= 0).any() for part in task.rounds[-1].train.blocks()):
         raise ConfigError("train.loss: log_mse needs targets above zero. Use mse.", "train.loss")
     return loss
+
+
+def _stretches(tensors: list[Tensor]) -> Iterable[tuple[Tensor, ...]]:
+    return zip(*(tensor.tensor_split(STRETCHES) for tensor in tensors), strict=True)
 
 
 class Fit(Stage):
@@ -52,6 +57,7 @@ class Fit(Stage):
     def begin(self) -> None:
         if self.number:
             self.model.load_state_dict(self.task.forecaster(self.number - 1).state_dict())
+            self.model.trust.fill_(1)
             self.model.weights.copy_(
                 fit_autoregression(self.model.shape, self.round.train, self.round.validation)[0]
             )
@@ -69,12 +75,33 @@ class Fit(Stage):
     def validate(self) -> dict[str, float]:
         if not len(self.validation):
             return {}
-        blocks = map(self._gathered, self.validation.blocks())
-        rows = [(self.model(past, calendar), *rest) for past, calendar, *rest in blocks]
-        forecasts, answers, counted = map(torch.cat, zip(*rows, strict=True))
+        forecasts, answers, counted = self._on_validation(self.model)
         errors = ((forecasts - answers).double() * self.task.scale)[counted]
         loss = self._loss(forecasts, answers, counted).total
         return {"loss": loss.item(), "rmse": errors.square().mean().sqrt().item()}
+
+    def end(self) -> None:
+        """Weigh the correction by the evidence for it: a small gain of two standard errors earns half.
+
+        The best of many validations always looks a little better than the linear forecast, and a series
+        that drifts makes such luck last for months. The stretches of the validation rows tell it from skill.
+        """
+        if not self.model.corrects or len(self.validation) < STRETCHES:
+            return
+        linear, corrected = (
+            torch.stack([self._loss(*stretch).total for stretch in _stretches(self._on_validation(model))])
+            for model in (self.model.linear, self.model)
+        )
+        gains = linear - corrected
+        evidence = STRETCHES * gains.mean().clamp(min=0).square()
+        doubt = 4 * gains.var() * (corrected.mean() / linear.mean()).abs()
+        self.model.trust.copy_((evidence / (evidence + doubt)).nan_to_num(1.0))
+
+    def _on_validation(self, model: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
+        """The forecasts, the answers, and which of them count."""
+        blocks = map(self._gathered, self.validation.blocks())
+        rows = [(model(past, calendar), *rest) for past, calendar, *rest in blocks]
+        return [torch.cat(part) for part in zip(*rows, strict=True)]
 
     def _loss(self, forecasts: Tensor, answers: Tensor, counted: Tensor) -> Loss:
         """A loss of differences sees them in units of the linear forecast's; any other, in the user's."""
