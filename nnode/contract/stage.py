@@ -37,6 +37,8 @@ class Stage(ABC):
     """Multiplies the learning rate."""
     least_squares: bool = False
     """Whether `loss` gives residuals. Without them `lm` is refused before training."""
+    starts_fitted: bool = False
+    """Whether the initial weights are a model already, so that keeping them is no cause for a warning."""
     may_fail: bool = False
     """Whether training goes on to `end` and the next stage if this one diverges, as a restart may."""
 

@@ -41,4 +41,4 @@ class Findings:
 
 
 def counted(count: int, thing: str) -> str:
-    return f"{count:,} {thing}" + "s" * (count != 1)
+    return f"{count:,} {thing}{'' if count == 1 else 's'}"

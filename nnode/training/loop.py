@@ -141,6 +141,7 @@ class Loop:
                 descent.validate()
             self._descend(descent, draw, sum(other.steps for other in earlier))
             self.record.improved |= descent.position.best_step > 0 or not descent.position.selects
+            self.record.improved |= phase.stage.starts_fitted
             descent.finish()
         except TrainingError as error:
             if not phase.stage.may_fail:

@@ -221,7 +221,7 @@ def _check_sizes(first: Round, data: ForecastData, reach: int, rows: int) -> Non
         )
     if (first.train.room == data.horizon).sum() < LEAST_WINDOWS:
         raise DataError(
-            f"{source} has {counted(rows, 'training row')}. {counted(history, 'row')} of history and a horizon "
+            f"{source} has {counted(rows, 'training row')}. A history of {history:,} and a horizon "
             f"of {data.horizon:,} take {history + data.horizon + LEAST_WINDOWS - 1:,} in one series. "
             "Lower data.lags or data.horizon, or hold fewer rows out."
         )
@@ -246,7 +246,7 @@ def _walk(first: Round, data: ForecastData, reach: int) -> list[Round]:
     moments = np.unique(begins)
     if test.series is not series or len(moments) <= data.refits or moments[0] <= np.concatenate(fitted).max():
         raise ConfigError(
-            "data.refits needs a test that follows the training rows in time, with a forecast for each refit.",
+            "data.refits needs a test that follows the training rows, with a forecast for each refit.",
             "data.refits",
         )
     cuts = [stretch[0] for stretch in np.array_split(moments, data.refits + 1)]

@@ -30,9 +30,10 @@ def in_order(table: Table, data: ForecastData) -> tuple[Table, np.ndarray]:
         repeated = (np.diff(table.values(data.time), prepend=np.nan) == 0) & ~starts
         if repeated.any():
             row = int(repeated.argmax())
+            twin = table.lines[table.rows[row - 1]]
             raise DataError(
-                f"{table.where(row, data.time)}: {table.line_word} {table.lines[table.rows[row - 1]]} has the "
-                "same time. Remove one or, if the file holds several series, name their column in data.group."
+                f"{table.where(row, data.time)}: {table.line_word} {twin} has the same time. "
+                "Remove one or, if the file holds several series, name their column in data.group."
             )
     return table, starts
 

@@ -47,6 +47,7 @@ class Fit(Stage):
         self.task, self.number, self.function = task, number, loss
         self.model, self.round = task.forecaster(number), task.rounds[number]
         self.least_squares = loss is losses.mse
+        self.starts_fitted = self.model.corrects
         if number:
             self.name, self.share = f"refit {number}", REFIT_SHARE
         self.validation = self._bounded(self.round.validation, 20_000)

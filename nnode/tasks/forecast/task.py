@@ -170,7 +170,7 @@ class Forecast(Task):
         if series.ages[shortest] + 1 < history:
             raise DataError(
                 f"{series.table.where(int(shortest))}: the series ends after "
-                f"{counted(int(series.ages[shortest]) + 1, 'row')}, and a forecast reads the last {history:,}."
+                f"{counted(series.ages[shortest] + 1, 'row')}, and a forecast reads the last {history:,}."
             )
         forecasts = self._forecasts(windows, self.forecaster(-1))
         times = np.stack([layout.clock.after(time, data.horizon) for time in series.times[ends]])

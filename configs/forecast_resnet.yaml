@@ -1,0 +1,14 @@
+# The coming week, from derived columns. A formula can only look back in time.
+task: forecast
+data:
+  file: builtin:demand
+  time: date
+  derive:
+    growth: diff(log(demand), 7)
+    warmth: rolling_mean(temperature, 14)
+  target: demand
+  features: [demand, temperature, growth, warmth]
+  lags: 14
+  horizon: 7
+  test: {from: 2021-01-01}
+model: {kind: resnet}

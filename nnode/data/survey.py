@@ -1,0 +1,150 @@
+"""What a person should know about a table before training on it."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from nnode.data.findings import counted
+from nnode.data.splits import duplicate_codes
+from nnode.data.table import Table, folded, number_label, to_dates
+from nnode.errors import DataError
+
+MOST_DAMAGED_TEXTS = 10
+_ID = re.compile(r"\b(id|uuid|rownames|index)$|^id\b|^(sample|row|serial|record|case) (number|no\.?)$")
+_TIME = re.compile(r"(t|time|times|year|day|days|seconds|minutes|hours)( ?[(\[].*| (s|ms|sec|min|h))?")
+_MARK = re.compile(r"-?9{2,}(\.9+)?|-9|-[1-9]0{2,}|-?1e\+\d\d|-32768|32767|65535")
+
+
+@dataclass(frozen=True)
+class Remark:
+    sentence: str
+    column: str | None = None
+    remedy: Literal["drop", "missing"] | None = None
+    """The setting that deals with it."""
+    marks: tuple[str | float, ...] = ()
+
+
+def describe(table: Table, name: str) -> str:
+    """A column's kind and range."""
+    column, empty = table.column(name), int((~table.present(name)).sum())
+    values = column.values[np.isfinite(column.values)]
+    if column.kind == "text":
+        labels = table.codes(name, missing=True)[1]
+        shown = ", ".join(label[:24] for label in labels[:3]) + ", ..." * (len(labels) > 3)
+        about = f"{counted(len(labels), 'label')}: {shown}"
+    elif not len(values):
+        about = "no values"
+    elif column.kind == "date":
+        ends = (
+            str(date).removesuffix(" 00:00:00") for date in to_dates(np.array([values.min(), values.max()]))
+        )
+        about = "dates, {} to {}".format(*ends)
+    else:
+        about = f"numbers, {values.min():.6g} to {values.max():.6g}"
+    return about + f"; {empty:,} empty" * (empty > 0)
+
+
+def find_timeline(table: Table) -> tuple[str | None, str | None]:
+    """The column that the rows follow in time, and that of the groups within which they do."""
+    dates = [name for name in table.names if table.kind(name) == "date"]
+    times = [name for name in table.names if table.kind(name) == "number" and _TIME.fullmatch(folded(name))]
+    for time in (dates + times)[:5]:
+        values = table.column(time).values
+        if not np.isfinite(values).all():
+            continue
+        for group in [
+            None,
+            *(name for name in table.names[:20] if name != time and table.present(name).all()),
+        ]:
+            codes = table.codes(group)[0] if group else np.zeros(len(table), int)
+            if len(table) < 8 * (codes.max() + 1):
+                continue
+            order = np.argsort(codes, kind="stable")
+            steps = np.diff(values[order])[np.diff(codes[order]) == 0]
+            if (steps > 0).all() or (time in dates and (steps < 0).all()):
+                return time, group
+    return None, None
+
+
+def remarks(table: Table, keep: list[str]) -> Iterator[Remark]:
+    """IDs, constants, marks, damaged cells and duplicates. The columns in `keep` are never to be dropped.
+
+    A cell that could be read in two ways raises its error, since only the user can settle it.
+    """
+    useful = []
+    for name in table.names:
+        reason = None if name in keep else _useless(table, name)
+        found = (
+            [Remark(f"{name} {reason}.", name, "drop")] if reason else list(_flaws(table, name, name in keep))
+        )
+        useful += [name] * all(remark.remedy != "drop" for remark in found)
+        yield from found
+    repeats = len(table) - 1 - int(duplicate_codes(table, useful).max())
+    if repeats:
+        yield Remark(f"{counted(repeats, 'duplicate row')}: a random split keeps copies on the same side.")
+
+
+def _useless(table: Table, name: str) -> str | None:
+    codes, labels = table.codes(name, missing=True) if table.kind(name) == "text" else (None, None)
+    values = table.column(name).values if codes is None else np.where(codes < 0, np.nan, codes)
+    values = values[~np.isnan(values)]
+    if not table.present(name).any():
+        return "is empty"
+    if len(table) > 1 and len(values) and values.min() == values.max() and len(values) in (1, len(table)):
+        return "is constant"
+    if table.kind(name) == "date" or len(values) < 10 or (values % 1 != 0).any():
+        return None
+    if labels is None and len(values) == len(table) and values[0] in (0, 1) and (np.diff(values) == 1).all():
+        return "counts the rows, like an ID"
+    if _ID.search(folded(re.sub(r"(?<=[a-z])(?=I[dD]$)", " ", name))):
+        return "is named like an ID"
+    if labels is not None and len(labels) > max(20, 0.7 * len(values)):
+        return "is different in most rows, like an ID or free text"
+    return None
+
+
+def _flaws(table: Table, name: str, is_kept: bool) -> Iterator[Remark]:
+    column = table.column(name)
+    if column.kind == "text":
+        return
+    try:
+        table.values(name, missing=True)
+    except DataError:
+        rows = np.flatnonzero(~np.isfinite(column.values) & table.present(name))
+        texts = table.take(rows).codes(name)[1]
+        if column.advice or (is_kept and len(texts) > MOST_DAMAGED_TEXTS):
+            raise
+        cells = [f"{table.where(row, name)}: {table.take([row]).labels(name)[0][:40]!r}" for row in rows[:3]]
+        for cell in cells:
+            yield Remark(f"{cell} is not a {column.kind}.")
+        damaged = f"{name} has {counted(len(rows), 'damaged cell')}"
+        if len(texts) > MOST_DAMAGED_TEXTS:
+            yield Remark(f"{damaged}. Correct them, or list it under categories.", name, "drop")
+            return
+        yield Remark(
+            f"{damaged}. Correct the file, or leave them out as below.", name, "missing", tuple(texts)
+        )
+    if column.kind == "number":
+        yield from _marks(column.values[np.isfinite(column.values)], name)
+
+
+def _marks(values: np.ndarray, name: str) -> Iterator[Remark]:
+    distinct, counts = np.unique(values, return_counts=True)
+    if len(distinct) < 8:
+        return
+    for end, rest in ((0, distinct[1:]), (-1, distinct[:-1])):
+        value, label = float(distinct[end]), number_label(distinct[end])
+        is_apart = abs(rest[end] - value) > np.ptp(rest) or value < 0 <= rest[0]
+        if is_apart and _MARK.fullmatch(label):
+            rows = counted(counts[end], "row")
+            sentence = f"{name} holds {label} in {rows}, which looks like a mark for no value."
+            yield Remark(sentence, name, "missing", (int(value) if label.lstrip("-").isdigit() else value,))
+    zeros = np.flatnonzero(values == 0)
+    at_ends = (
+        np.isin(zeros, np.flatnonzero(values)[[0, -1]] + [-1, 1]).any() and (np.diff(zeros) > 1).sum() < 2
+    )
+    if distinct[0] == 0 and len(zeros) > 2 and at_ends:
+        yield Remark(f"{name} starts or ends with a run of 0. If that means no value, add it to missing.")

@@ -1,0 +1,121 @@
+"""`nnode init`: what a table holds, and a first config for it."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nnode.config import document
+from nnode.config.base import IN_MEMORY, is_frame
+from nnode.config.data import BUILTIN
+from nnode.data import Table, read_table
+from nnode.data.delimited import SEPARATORS
+from nnode.data.findings import counted
+from nnode.data.survey import Remark, describe, find_timeline, remarks
+from nnode.errors import DataError
+
+MOST_LISTED = 40
+MOST_NUMBERED_CLASSES = 12
+
+
+def init(data: Any, target: str | None = None) -> str:
+    """A config for a path or DataFrame, below comments on how it was read and what to look out for."""
+    table = read_table(data, quiet=True).matching([target] if target else [])
+    if target is not None:
+        table.column(target)
+    time, group = find_timeline(table)
+    if target is not None and (target in (time, group) or table.kind(target) == "text"):
+        time, group = None, None
+    found = list(remarks(table, [name for name in (target, time, group) if name]))
+    dropped = [remark.column for remark in found if remark.remedy == "drop"]
+    usable = [name for name in table.names if name not in (time, group, *dropped)]
+    task, roles = _roles(table, usable, target, time, group)
+
+    source = (
+        IN_MEMORY if is_frame(data) else str(data if str(data).startswith(BUILTIN) else Path(data).absolute())
+    )
+    settings = {"file": source, **roles, "missing": _missing(table, found), "drop": dropped}
+    config = {
+        "task": task,
+        "data": {key: value for key, value in settings.items() if value},
+        "model": {"kind": "neural_ode" if task == "dynamics" else "mlp"},
+    }
+    comments = [*_reading(table), "", *_listed([f"{name}: {describe(table, name)}" for name in table.names])]
+    if found:
+        comments += ["", "Look out for:", *_listed([remark.sentence for remark in found])]
+    if target is None and "target" in roles:
+        comments += ["", f"The target is a guess: {roles['target']}. Choose another with --target."]
+    # A name from the file must not end its comment, or move a terminal's cursor.
+    lines = ("".join(letter if letter.isprintable() else " " for letter in line) for line in comments)
+    return "".join(f"# {line}".rstrip() + "\n" for line in lines) + document.dump(config)
+
+
+def _listed(lines: list[str]) -> list[str]:
+    more = [f"and {len(lines) - MOST_LISTED:,} more"] * (len(lines) > MOST_LISTED)
+    return [f"  {line}" for line in lines[:MOST_LISTED] + more]
+
+
+def _reading(table: Table) -> list[str]:
+    reading = table.reading
+    ways = [
+        f"sheet {reading['sheet']}" if "sheet" in reading else "",
+        f"{reading['encoding']} text" if "encoding" in reading else "",
+        f"separated by {SEPARATORS.get(mark, mark)}" if (mark := reading.get("separator")) else "",
+        "decimal commas" if reading.get("decimal") == "," else "",
+        f"dates {reading['dates'].replace('_', ' ')}" if "dates" in reading else "",
+        f"names on {table.line_word} {reading['header']}" if reading.get("header") else "",
+        "no header (data.names can give one)" if reading.get("header") == 0 else "",
+    ]
+    how = [f"Read as: {', '.join(filter(None, ways))}."] * any(ways)
+    rows = f"{len(table)} row" + "s" * (len(table) > 1)
+    return [f"{table.source}: {rows}, {counted(len(table.names), 'column')}.", *how, *table.notes]
+
+
+def _roles(
+    table: Table, usable: list[str], target: str | None, time: str | None, group: str | None
+) -> tuple[str, dict[str, Any]]:
+    """The task, and the columns' parts in it."""
+    numbers = [name for name in usable if table.kind(name) == "number"]
+    if time and numbers and (target is None or target in numbers):
+        timeline = {"time": time, "group": group}
+        if table.kind(time) == "date":
+            return "forecast", timeline | {"target": target or numbers[-1]}
+        outputs = [target] if target else numbers[-1:] if group else numbers
+        inputs = [name for name in numbers if name not in outputs and table.present(name).all()]
+        return "dynamics", timeline | {"inputs": inputs, "outputs": outputs}
+    choices = [name for name in usable if table.kind(name) != "date"]
+    filled = [name for name in choices if table.present(name).mean() > 0.5]
+    target = target or next(reversed(filled or choices), None)
+    if target is None or table.kind(target) == "date":
+        raise DataError(f"{table.source} needs a target that holds numbers or labels, and that varies.")
+    if usable == [target] and not time:
+        if table.kind(target) == "text":
+            raise DataError(f"{table.source} has no column to predict {target} from.")
+        return "forecast", {"target": target}
+    return "classification" if _holds_classes(table, target) else "regression", {"target": target}
+
+
+def _holds_classes(table: Table, name: str) -> bool:
+    """Labels, two values, or a few whole numbers that count from 0 or 1."""
+    if table.kind(name) == "text":
+        return True
+    values = table.column(name).values
+    distinct = np.unique(values[np.isfinite(values)])
+    is_few = 1 < len(distinct) <= min(MOST_NUMBERED_CLASSES, len(table) / 5)
+    return is_few and (len(distinct) == 2 or (distinct[0] in (0, 1) and bool((np.diff(distinct) == 1).all())))
+
+
+def _missing(table: Table, found: list[Remark]) -> list | dict:
+    """One list for the whole table, unless a mark of one column is a real value in another."""
+    marks: dict[str, list] = {}
+    for remark in found:
+        if remark.column and remark.marks:
+            marks.setdefault(remark.column, []).extend(remark.marks)
+    every = list(dict.fromkeys(mark for listed in marks.values() for mark in listed))
+    numbers = [mark for mark in every if not isinstance(mark, str)]
+    for name in table.names if numbers else []:
+        if np.isin(
+            table.column(name).values, [mark for mark in numbers if mark not in marks.get(name, [])]
+        ).any():
+            return marks
+    return every
