@@ -1,7 +1,8 @@
 """Integration methods as tables of numbers. A new explicit method is one entry of `METHODS`."""
 
 from dataclasses import dataclass
-from math import isclose, sqrt
+from functools import cached_property
+from math import fsum, isclose
 
 Row = tuple[float, ...]
 
@@ -32,10 +33,16 @@ class Tableau:
         if not all(isclose(total, 0, abs_tol=1e-11) for total in sums):
             raise ValueError("The tableau's weights are inconsistent.")
 
-    @property
+    @cached_property
     def c(self) -> Row:
         """The fraction of the step at which each stage is taken."""
-        return (0.0, *(round(sum(row) + self.diagonal, 14) for row in self.a))
+        sums = (fsum(row) + self.diagonal for row in self.a)
+        return (0.0, *(1.0 if isclose(total, 1, abs_tol=1e-13) else total for total in sums))
+
+    @cached_property
+    def reuses_last_stage(self) -> bool:
+        """Whether the last stage is the slope at the step's end, and so the next step's first."""
+        return bool(self.a) and (*self.a[-1], self.diagonal) == self.b
 
     @property
     def adaptive(self) -> bool:
@@ -57,36 +64,27 @@ def hermite(b: Row, bulge: Row | None = None) -> tuple[Row, ...]:
 
 
 def _pair(order: int, a: tuple[Row, ...], embedded: Row, bulge: Row | None = None) -> Tableau:
-    """An embedded pair whose last stage is the slope at the step's end, and so the next step's first."""
+    """An embedded pair that reuses its last stage."""
     b = (*a[-1], 0.0)
     return Tableau(order, a, b, _minus(b, embedded), hermite(b, bulge))
 
 
 def _esdirk4() -> Tableau:
-    """ESDIRK4(3)6L[2]SA of Kennedy and Carpenter (2016): L-stable, stiffly accurate, stage order two."""
-    r = sqrt(2)
+    """The implicit half of ARK4(3)6L[2]SA, by Kennedy and Carpenter (2003): L-stable, stiffly accurate."""
     rows = (
         (1 / 4,),
-        ((1 - r) / 8,) * 2,
-        (*((5 - 7 * r) / 64,) * 2, 7 * (1 + r) / 32),
-        (
-            *((-13796 - 54539 * r) / 125000,) * 2,
-            (506605 + 132109 * r) / 437500,
-            166 * (376 * r - 97) / 109375,
-        ),
-        (
-            *((1181 - 987 * r) / 13782,) * 2,
-            47 * (1783 * r - 267) / 273343,
-            -16 * (3525 * r - 22922) / 571953,
-            -15625 * (97 + 376 * r) / 90749876,
-        ),
+        (8611 / 62500, -1743 / 31250),
+        (5012029 / 34652500, -654441 / 2922500, 174375 / 388108),
+        (15267082809 / 155376265600, -71443401 / 120774400, 730878875 / 902184768, 2285395 / 8070912),
+        (82889 / 524892, 0.0, 15625 / 83664, 69875 / 102672, -2260 / 8211),
     )
     embedded = (
-        *(-480923228411 / 4982971448372,) * 2,
-        6709447293961 / 12833189095359,
-        3513175791894 / 6748737351361,
-        -498863281070 / 6042575550617,
-        2077005547802 / 8945017530137,
+        4586570599 / 29645900160,
+        0.0,
+        178811875 / 945068544,
+        814220225 / 1159782912,
+        -3700637 / 11593932,
+        61727 / 225920,
     )
     b = (*rows[-1], 1 / 4)
     return Tableau(4, rows, b, _minus(b, embedded), diagonal=1 / 4)

@@ -1,0 +1,86 @@
+"""The outputs that each step covers, from its dense polynomial."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nnode.ode.problem import Problem
+from nnode.ode.scheme import DEGREE, Scheme
+
+
+def dense_weights(scheme: Scheme, x: Any, h: Any) -> Any:
+    """[outputs, stages]: each stage's weight at the fractions x of steps of size h. Tensors or arrays."""
+    dense = x.new_tensor(scheme.dense) if isinstance(x, Tensor) else scheme.dense
+    return sum((h * x ** (power + 1))[:, None] * dense[power] for power in range(DEGREE))
+
+
+class Outputs:
+    """Collects pieces, and assembles them once: writing into one tensor would copy it in every backward."""
+
+    def __init__(self, problem: Problem, count: int) -> None:
+        self.problem, self.count = problem, count
+        self.pieces: list[Tensor] = []
+        self.places: list[np.ndarray] = []
+
+    def _copies(self, y: Tensor, rows: np.ndarray, outputs: np.ndarray) -> None:
+        if len(rows):
+            self._add(y.expand(len(rows), *y.shape) if self.count == 1 else y[rows], rows, outputs)
+
+    def _add(self, piece: Tensor, rows: np.ndarray, outputs: np.ndarray) -> None:
+        self.pieces.append(piece)
+        self.places.append(outputs * self.count + rows)
+
+    @staticmethod
+    def _covered(first: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The row and the index of each output."""
+        if len(first) == 1:
+            return np.zeros(last[0] - first[0], int), np.arange(first[0], last[0])
+        rows = np.repeat(np.arange(len(first)), last - first)
+        return rows, np.arange(len(rows)) - (np.cumsum(last - first) - last)[rows]
+
+    def open(self, clocks: np.ndarray) -> None:
+        self._copies(self.problem.y0, *self._covered(np.zeros_like(clocks["last"]), clocks["last"]))
+
+    def write(self, executor: Any, after: Tensor) -> None:
+        """`after` is the state at the end of the step, any impulse included."""
+        if self.count == 1 and executor.clock.first == executor.clock.last:
+            return
+        clocks, schedule = executor.clocks, self.problem.schedule
+        rows, outputs = self._covered(clocks["first"], clocks["last"])
+        times = schedule.outputs[rows % len(schedule.outputs), outputs]
+        inside = times < clocks["end"][rows]
+        if schedule.output_shifts is not None:
+            # An output that merely coincides with the step's end still moves with its own time.
+            inside |= clocks["landed"][rows] == 0
+        if inside.any():
+            self._interpolate(executor, rows[inside], outputs[inside], times[inside])
+        self._copies(after, rows[~inside], outputs[~inside])
+
+    def _interpolate(self, executor: Any, rows: np.ndarray, outputs: np.ndarray, times: np.ndarray) -> None:
+        schedule, y = self.problem.schedule, executor.y
+        elapsed, h = times - executor.clocks["t"][rows], executor.clocks["h"][rows]
+        if schedule.output_shifts is not None:
+            (early, stretch), moved = executor.stretch, schedule.output_shifts
+            elapsed = moved.new_tensor(elapsed) + moved[rows % len(moved), outputs] - early[rows]
+            h = moved.new_tensor(h) + stretch[rows]
+        weights = torch.as_tensor(dense_weights(self.problem.scheme, elapsed / h, schedule.sign * h)).to(y)
+        # Autocast would round a matrix product to half precision.
+        with torch.autocast(y.device.type, enabled=False):
+            if self.count == 1:
+                slopes = torch.stack(executor.k).reshape(len(executor.k), -1)
+                piece = torch.addmm(y.reshape(-1), weights, slopes).view(-1, *y.shape)
+            else:
+                slopes = torch.stack(executor.k, 1).reshape(self.count, len(executor.k), -1)[rows]
+                piece = y[rows] + torch.bmm(weights[:, None], slopes).view(-1, *y.shape[1:])
+        self._add(piece, rows, outputs)
+
+    def assembled(self) -> Tensor:
+        y0, length = self.problem.y0, self.problem.schedule.outputs.shape[1]
+        values = torch.cat(self.pieces)
+        if self.count == 1 and len(values) == length:
+            return values
+        places = torch.from_numpy(np.concatenate(self.places)).to(y0.device)
+        empty = values.new_full((length * self.count, *values.shape[1:]), torch.nan)
+        return empty.index_copy(0, places, values).view(length, *y0.shape)

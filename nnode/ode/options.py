@@ -1,0 +1,137 @@
+"""Reads torchdiffeq's `method`, `options` and callbacks into a problem."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nnode.errors import UsageError
+from nnode.methods import METHODS
+from nnode.ode.packing import Packing
+from nnode.ode.problem import Problem, Settings, choice
+from nnode.ode.schedule import as_times, by_row, make_schedule
+from nnode.ode.scheme import scheme_named, tableau_named
+from nnode.ode.signals import Forcing
+
+DELEGATED = ("explicit_adams", "implicit_adams", "fixed_adams", "scipy_solver")
+NAMES = (*METHODS, "dopri8", *DELEGATED)
+CALLBACKS = ("step", "accept_step", "reject_step")
+MAX_GRID = 10**8
+_NUMBERS = {
+    "first_step": "first_step",
+    "min_step": "min_step",
+    "max_step": "max_step",
+    "safety": "safety",
+    "ifactor": "growth",
+    "dfactor": "shrinkage",
+}
+_ADAPTIVE = {*_NUMBERS, "step_t", "jump_t", "max_num_steps", "dtype", "norm"}
+_FIXED = {"step_size", "grid_constructor", "interp", "perturb", "norm"}
+
+
+def checked_t(t: Any) -> Tensor:
+    t = as_times("t", t)
+    if t.ndim != 1:
+        raise UsageError("t must have one axis. nnode.solve takes separate times for each sample.")
+    return t
+
+
+def callbacks_of(func: Any, suffix: str = "") -> dict[str, Callable[..., Any]]:
+    # A module's failed attribute lookups are slow, so look where a callback could be.
+    names = getattr(func, "__dict__", {})
+    return {
+        name: getattr(func, attribute)
+        for name in CALLBACKS
+        if (attribute := f"callback_{name}{suffix}") in names or hasattr(type(func), attribute)
+    }
+
+
+def _observer(callbacks: dict[str, Any], packing: Packing) -> Callable[[str, Any], None]:
+    def observe(name: str, executor: Any) -> None:
+        if name in callbacks:
+            t, h = executor.problem.schedule.sign * executor.clock.t, executor.clock.h
+            t0, dt = torch.tensor([t, h], dtype=executor.problem.schedule.dtype, device=executor.y.device)
+            callbacks[name](t0, packing.unpack(executor.y), dt)
+
+    return observe
+
+
+def _step_size(options: dict[str, Any]) -> float:
+    size = float(options["step_size"])
+    if not size > 0:
+        raise UsageError(f"step_size must be positive, not {size}.")
+    return size
+
+
+def _grid(func: Any, y0: Any, t: Tensor, options: dict[str, Any]) -> Tensor | None:
+    if options.get("grid_constructor") is not None:
+        if options.get("step_size") is not None:
+            raise UsageError("step_size and grid_constructor are mutually exclusive. Give one of them.")
+        grid = options["grid_constructor"](func, y0, t)
+        if grid[0] != t[0] or grid[-1] != t[-1]:
+            raise UsageError("The grid from grid_constructor must start and end where t does.")
+        return grid
+    if options.get("step_size") is None:
+        return None
+    size, span = _step_size(options), float(t.detach()[-1] - t.detach()[0])
+    if not abs(span) / size <= MAX_GRID:
+        raise UsageError(f"step_size={size:g} would take more than {MAX_GRID:,} steps.")
+    # A last step that only rounding leaves over is not taken.
+    count = max(math.ceil(abs(span) / size * (1 - 2 * torch.finfo(t.dtype).eps * (t.dtype.itemsize > 2))), 1)
+    inner = torch.arange(count, dtype=torch.float64, device=t.device) * math.copysign(size, span)
+    return torch.cat([t[0] + inner, t[-1:]])
+
+
+def problem_from(
+    func: Any, y0: Any, t: Tensor, method: str, rtol: Any, atol: Any, options: Any, callbacks: dict[str, Any]
+) -> Problem:
+    """A last time that is infinite asks for a solve that only an event ends."""
+    choice("solver method", method, NAMES)
+    packing, adaptive = Packing(y0), tableau_named(method).adaptive
+    y = packing.pack(y0)
+    settings = Settings(packing.tolerance("rtol", rtol, y), packing.tolerance("atol", atol, y))
+    options = {key: value for key, value in (options or {}).items() if value is not None}
+    if unknown := options.keys() - (_ADAPTIVE if adaptive else _FIXED):
+        warnings.warn(f"{method}: Unexpected arguments {sorted(unknown)}, which are ignored.", stacklevel=4)
+    if not adaptive and (unused := callbacks.keys() - {"step"}):
+        warnings.warn(f"Solver {method} does not support the callbacks {sorted(unused)}.", stacklevel=4)
+        callbacks = {name: call for name, call in callbacks.items() if name == "step"}
+    settings.observer = _observer(callbacks, packing) if callbacks else None
+    if adaptive:
+        scheme = scheme_named(method)
+        extra = _read_adaptive(options, settings, packing)
+        schedule = make_schedule(t, at_outputs=scheme.tableau.dense is None, extra=extra)
+        schedule.jumps = "jump_t" in options
+    else:
+        choice("kind of interpolation", options.get("interp", "linear"), ("linear", "cubic"))
+        endless = len(t) > 0 and math.isinf(t[-1].item())
+        if endless and "step_size" not in options:
+            raise UsageError("Events with a fixed-step method need a step_size in options.")
+        settings.first_step = _step_size(options) if endless else 0.0
+        settings.perturbed = bool(options.get("perturb"))
+        grid = None if endless else _grid(func, y0, t, options)
+        scheme = scheme_named(method, endless or (grid is not None and options.get("interp") == "cubic"))
+        schedule = make_schedule(t, at_outputs=True, grid=grid)
+        schedule.jumps = settings.perturbed
+    time_dtype = schedule.field_dtype(packing.given_dtype)
+    return Problem(func, packing.field(func), y, packing, schedule, scheme, settings, Forcing(), time_dtype)
+
+
+def _read_adaptive(options: dict[str, Any], settings: Settings, packing: Packing) -> list[np.ndarray]:
+    """Returns the times at which steps must stop."""
+    if not options:
+        return []
+    for key in options.keys() & _NUMBERS.keys():
+        if not float(options[key]) >= 0 or (key == "max_step" and not options[key]):
+            raise UsageError(f"{key} must be positive, not {options[key]}.")
+        setattr(settings, _NUMBERS[key], float(options[key]))
+    settings.max_steps = int(min(options.get("max_num_steps", settings.max_steps), 2**62))
+    if norm := options.get("norm"):
+        if not callable(norm):
+            raise UsageError(f"The norm must be a function of the state, not {norm!r}.")
+        settings.norm = lambda ratio: norm(packing.unpack(ratio))
+    return [by_row(as_times(key, options[key]).flatten()) for key in ("step_t", "jump_t") if key in options]

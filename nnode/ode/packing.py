@@ -1,0 +1,124 @@
+"""The user's state, which may be a tuple, complex or in half precision, as one real tensor."""
+
+from collections.abc import Callable
+from functools import reduce
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nnode.errors import UsageError
+
+State = Tensor | tuple[Tensor, ...]
+_NATIVE = (torch.float32, torch.float64)
+
+
+def members(state: Any) -> tuple[Tensor, ...]:
+    return tuple(state) if isinstance(state, tuple | list) else (state,)
+
+
+def _fitted(slope: Any, like: Tensor) -> Tensor:
+    """What the field returned, in the shape of its state."""
+    if not isinstance(slope, Tensor):
+        if not isinstance(slope, int | float | complex):
+            raise UsageError(f"The field must return a tensor like its state, not {type(slope).__name__}.")
+        slope = torch.full_like(like, slope)
+    if slope.is_complex() and not like.is_complex():
+        raise UsageError("The field returns complex numbers, so y0 must be complex too.")
+    try:
+        return slope.expand(like.shape) if slope.ndim <= like.ndim else slope.view(like.shape)
+    except RuntimeError:
+        shapes = f"{list(like.shape)}, not {list(slope.shape)}"
+        raise UsageError(f"The field must return the shape of its state, {shapes}.") from None
+
+
+class Packing:
+    """A float32 or float64 tensor stays as it is. Any other state becomes a matrix [rows, features].
+
+    The rows are the first axis. Members whose first axes differ share one row.
+    """
+
+    def __init__(self, y0: Any) -> None:
+        parts = members(y0)
+        if not parts or not all(isinstance(part, Tensor) for part in parts):
+            raise UsageError(f"y0 must be a tensor or a tuple of tensors, not {type(y0).__name__}.")
+        self.is_tuple = not isinstance(y0, Tensor)
+        self.plain = not self.is_tuple and y0.dtype in _NATIVE
+        self.shapes = [part.shape for part in parts]
+        self.dtypes = [
+            part.dtype if part.is_floating_point() or part.is_complex() else torch.get_default_dtype()
+            for part in parts
+        ]
+        self.given_dtype = reduce(torch.promote_types, self.dtypes).to_real()
+        self.dtype = self.given_dtype if self.given_dtype in _NATIVE else torch.float32
+        lengths = [shape[0] if shape else 1 for shape in self.shapes]
+        self.aligned = len(set(lengths)) == 1
+        self.rows = lengths[0] if self.aligned else 1
+        sizes = [part.numel() * (1 + part.is_complex()) for part in parts]
+        self.widths = [size // max(self.rows, 1) for size in sizes]
+        self.groups = [(n // self.rows, size // n) for n, size in zip(lengths, sizes, strict=True) if size]
+        """(count, width) of the runs in a row. The error is that of the worst run."""
+
+    def pack(self, state: Any) -> Tensor:
+        if self.plain:
+            return state
+        flat = []
+        for part, dtype, width in zip(members(state), self.dtypes, self.widths, strict=True):
+            real = torch.view_as_real(part.to(dtype).resolve_conj()) if dtype.is_complex else part
+            flat.append(real.to(self.dtype).reshape(self.rows, width))
+        return torch.cat(flat, 1)
+
+    def unpack(self, packed: Tensor) -> Any:
+        """Leading axes, such as time, are kept."""
+        if self.plain:
+            return packed
+        parts, edges = [], pairwise(accumulate(self.widths, initial=0))
+        for (low, high), shape, dtype in zip(edges, self.shapes, self.dtypes, strict=True):
+            part = packed[..., low:high]
+            part = torch.complex(part[..., ::2], part[..., 1::2]) if dtype.is_complex else part
+            parts.append(part.reshape(packed.shape[:-2] + shape).to(dtype))
+        return tuple(parts) if self.is_tuple else parts[0]
+
+    def field(self, f: Callable[..., Any]) -> Callable[..., Tensor]:
+        """f on packed states."""
+
+        def plain(t: Tensor, y: Tensor, *inputs: Tensor) -> Tensor:
+            slope = f(t, y, *inputs)
+            if type(slope) is Tensor and slope.shape == shape and slope.dtype == dtype:
+                return slope
+            return _fitted(slope, y).to(dtype)
+
+        def packed(t: Tensor, y: Tensor, *inputs: Tensor) -> Tensor:
+            state = self.unpack(y)
+            slopes = members(f(t, state, *inputs))
+            if len(slopes) != len(self.shapes):
+                raise UsageError(
+                    f"The field returned {len(slopes)} tensors for a state of {len(self.shapes)}."
+                )
+            return self.pack(tuple(map(_fitted, slopes, members(state))))
+
+        shape, dtype = self.shapes[0], self.dtype
+        return plain if self.plain else packed
+
+    def tolerance(self, name: str, value: Any, y: Tensor) -> float | Tensor:
+        """A number, or a tensor like the packed state y."""
+        if isinstance(value, float | int):
+            if not value >= 0:
+                raise UsageError(f"{name} must not be negative, but is {value}.")
+            return float(value)
+        each = isinstance(value, tuple | list) or (isinstance(value, Tensor) and value.ndim == 1)
+        values = list(value) if self.is_tuple and each else [value] * len(self.shapes)
+        if len(values) != len(self.shapes):
+            raise UsageError(f"{name} must be one number, or one for each of the {len(self.shapes)} states.")
+        parts = []
+        for part, shape, dtype in zip(values, self.shapes, self.dtypes, strict=True):
+            part = torch.as_tensor(part, dtype=y.dtype, device=y.device).detach()
+            if not (part >= 0).all():
+                raise UsageError(f"{name} must not be negative.")
+            try:
+                part = part.expand(shape)
+            except RuntimeError:
+                raise UsageError(f"{name} of shape {list(part.shape)} does not fit the state.") from None
+            parts.append(part.reshape(self.rows, -1).repeat_interleave(1 + dtype.is_complex, 1))
+        return torch.cat(parts, 1).view(y.shape)
