@@ -1,0 +1,50 @@
+"""Each config in configs/, cut down to a moment's work."""
+
+from pathlib import Path
+
+from nnode.config.loading import Draft
+from nnode.data.builtin import simulate
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+EXAMPLES = {str(path.relative_to(CONFIGS).with_suffix("")): path for path in sorted(CONFIGS.rglob("*.yaml"))}
+MOST_ROWS = 400
+SMALLER = {}
+
+
+class Example:
+    def __init__(self, name):
+        self.path = EXAMPLES[name]
+        config = Draft(self.path).data
+        self.task, self.data, self.problem = config["task"], config.get("data"), config.get("problem")
+        self.overrides = {"train.steps": 40} | SMALLER.get(self.task, {})
+        if config.get("model", {}).get("kind") in ("mlp", "resnet", "neural_ode"):
+            self.overrides["model.width"] = 8
+        self.frame = self.altered = None
+        if self.data:
+            self._split(simulate(self.data["file"].removeprefix("builtin:"))[:MOST_ROWS])
+
+    def _split(self, frame):
+        """Hold out known cells, and make a second table that differs in just those."""
+        test, group = self.data.get("test"), self.data.get("group")
+        rows, columns = (
+            slice(None),
+            frame.select_dtypes("float").columns.drop(self.data.get("time"), "ignore"),
+        )
+        if isinstance(test, dict) and "columns" in test:
+            columns = list(test["columns"].values())
+        else:
+            start = len(frame) * 3 // 4
+            start = int((frame[group] == frame[group][start]).argmax()) if group else start
+            rows, self.overrides["data.test"] = slice(start, None), {"rows": f"{start}:"}
+        self.frame, self.altered = frame, frame.copy()
+        self.altered.loc[rows, columns] *= 1.25
+
+    def settings(self, frame):
+        return self.overrides | ({} if frame is None else {"data.file": frame})
+
+    @property
+    def inputs(self):
+        """A table to predict from."""
+        if self.data:
+            return self.frame
+        raise NotImplementedError
