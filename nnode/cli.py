@@ -5,6 +5,7 @@ import gc
 import json
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -177,6 +178,12 @@ def main(argv: list[str] | None = None) -> int:
         return 141
     except (NnodeError, OSError) as error:
         print(error, file=sys.stderr)
+        return 2
+    except (MemoryError, RuntimeError) as error:
+        # torch has no class of its own for a failed allocation on the CPU.
+        if isinstance(error, RuntimeError) and not re.search("allocate memory|out of memory", str(error)):
+            raise
+        print("There is not enough memory. Use a smaller model, batch or table.", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

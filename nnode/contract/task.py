@@ -21,11 +21,13 @@ def device_named(name: str) -> torch.device:
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        return torch.empty(0, device=name).device
+        probe = torch.zeros(1, device=name)
+        probe.cpu()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ConfigError(
             f"train.device {name!r} is not available here. Use cpu or auto.", "train.device"
         ) from error
+    return probe.device
 
 
 class Task(nn.Module, ABC):

@@ -61,7 +61,7 @@ def _outcome(loop: Loop) -> dict[str, Any]:
     record = loop.record
     return {
         "executor": "fused" if record.solver.get("executors") == ["fused"] else "torch",
-        "device": str(next(loop.model.parameters()).device),
+        "device": str(loop.model.device),
         "processes": loop.processes.count,
         "steps": record.steps,
         "skipped_steps": record.skipped,

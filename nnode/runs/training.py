@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from nnode.config.loading import ConfigSource, Draft
 from nnode.config.run import RunConfig
-from nnode.errors import NnodeError, TrainingError
+from nnode.errors import TrainingError
 from nnode.runs import configs, notes
 from nnode.runs.folder import RunFolder, check_free, discard, leads, new_folder
 from nnode.runs.run import Run
@@ -79,7 +79,7 @@ def train_draft(draft: Draft, out: str | Path | None, allow_code: bool) -> Run:
                 session.write_start(job, folder, about)
                 log.info(f"Training {job.summary()['weights']:,} weights into {folder.path}")
                 session.conduct(job, folder, noted)
-            except NnodeError as error:
+            except Exception as error:
                 if not job.loop.record.steps and not isinstance(error, TrainingError):
                     discard(folder.path, made)
                 raise
