@@ -14,7 +14,6 @@ from nnode.errors import ModelError
 from nnode.methods import METHODS
 from nnode.nn.fields import (
     Fields,
-    TimeInput,
     as_list,
     checked_depth,
     column_shape,
@@ -24,7 +23,7 @@ from nnode.nn.fields import (
     takes_time,
     timed,
 )
-from nnode.nn.probing import Needs, needs_of
+from nnode.nn.probing import needs_scalar_time
 
 Field = Callable[[Tensor, Tensor], Tensor]
 
@@ -40,16 +39,6 @@ _OPTIONS = (
     "max_steps",
     "on_failure",
 )
-
-
-def _step(f: Callable[[Tensor, Tensor], Tensor], t: Tensor, y: Tensor, h: float, method: str) -> Tensor:
-    tableau = METHODS[method]
-    slopes = [f(t, y)]
-    for c, row in zip(tableau.c[1:], tableau.a, strict=True):
-        slopes.append(f(t + c * h, y + h * sum(a * k for a, k in zip(row, slopes, strict=True))))
-    for b, slope in zip(tableau.b, slopes, strict=True):
-        y = y.add(slope, alpha=h * b)
-    return y
 
 
 def checked_options(solver: dict[str, Any]) -> dict[str, Any]:
@@ -78,24 +67,17 @@ class Flow(nn.Module):
         count = len(self.fields)
         # The slack keeps a layer's own starting time from rounding down into the layer before.
         index = min(max(floor(t / self.duration * count + 1e-9), 0), count - 1)
-        return self._stepped(index, x)(self._column(t, x), x)
+        field, _ = self._piece(index, x)
+        return field(self._column(t, x), x)
 
-    def _bound(self, index: int, scalar_time: bool) -> Field:
-        """One field as f(t, x). It gets the time in the form that it needs, whichever form it is given."""
+    def _piece(self, index: int, x: Tensor) -> tuple[Field, bool]:
+        """One field as f(t, x) with a column of times, and whether those may differ from row to row."""
         field = self.fields[index]
         if not self.time_dependent:
-            return lambda _, x: same_shape(field(x), x)
-        if scalar_time:
-            return lambda t, x: same_shape(field(t.reshape(-1)[0], x), x)
-        return lambda t, x: same_shape(field(t if t.ndim else t.expand(column_shape(x)), x), x)
-
-    def _needs(self, index: int, x: Tensor) -> Needs:
-        return needs_of(self.fields[index], self.time_dependent, x, self._edge(index))
-
-    def _stepped(self, index: int, x: Tensor) -> Field:
-        """The field for steps that all rows share, where mixing them is harmless and need not be probed."""
-        own_time = self.time_dependent and not isinstance(self.fields[index], TimeInput)
-        return self._bound(index, own_time and self._needs(index, x).scalar_time)
+            return lambda _, y: same_shape(field(y), y), True
+        if needs_scalar_time(field, x, (self._edge(index), self._edge(index + 1))):
+            return lambda t, y: same_shape(field(t.flatten()[0], y), y), False
+        return lambda t, y: same_shape(field(t, y), y), True
 
     def _edge(self, index: int) -> float:
         return self.duration * (index / len(self.fields))
@@ -139,8 +121,8 @@ class ResNet(Flow):
 
     def _block(self, index: int, x: Tensor) -> Tensor:
         h = self.duration / self.depth
-        field = self._stepped(index * len(self.fields) // self.depth, x)
-        return _step(field, self._column(index * h, x), x, h, self.method)
+        field, _ = self._piece(index * len(self.fields) // self.depth, x)
+        return ode.step(field, self._column(index * h, x), x, h, self.method)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim == 1:
@@ -238,9 +220,9 @@ class ODEBlock(Flow):
         times, places = torch.tensor(wanted, dtype=torch.float64, device=x.device), slice(None)
         if inside:
             times, places = times.unique(return_inverse=True)
-        needs = self._needs(index, x)
-        options = {"method": self.method, "independent": not needs.shared_step} | self.solver
-        return ode.solve(self._bound(index, needs.scalar_time), x, times, **options).ys[places]
+        field, independent = self._piece(index, x)
+        options = {"method": self.method, "independent": independent} | self.solver
+        return ode.solve(field, x, times, **options).ys[places]
 
     def to_resnet(self, depth: int | None = None, method: str | None = None) -> ResNet:
         """`depth` steps of `method` on the same fields, sharing their weights.
