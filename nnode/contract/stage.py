@@ -39,6 +39,9 @@ class Stage(ABC):
     """Whether `loss` gives residuals. Without them `lm` is refused before training."""
     starts_fitted: bool = False
     """Whether the initial weights are a model already, so that keeping them is no cause for a warning."""
+    rowwise: bool = False
+    """Whether a batch is a tuple of tensors with a row for each example, which `loss` treats one by one and
+    whose residuals come in that order. The trainer then splits it for `lm`, and tries to fuse its step."""
     may_fail: bool = False
     """Whether training goes on to `end` and the next stage if this one diverges, as a restart may."""
 

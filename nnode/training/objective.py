@@ -1,7 +1,7 @@
 """A stage's loss on one batch, as a function of the flat weights, averaged over the processes."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from nnode.contract import Draw, Loss, Stage
-from nnode.errors import ModelError, SolverError
+from nnode.errors import SolverError
+from nnode.training import jacobian
 from nnode.training.processes import Processes
 from nnode.training.weights import FlatWeights
-
-JACOBIAN_CHUNK_CELLS = 2**16
 
 
 class Objective:
@@ -87,43 +86,14 @@ class Objective:
     def jacobian(self) -> Iterable[tuple[Tensor, Tensor]]:
         """This process's blocks of residuals and their Jacobian."""
         blocks = self.stage.jacobian(self.batch)
-        return self._autograd_jacobian() if blocks is None else blocks
+        return jacobian.blocks(self.stage, self.batch, self.weights.parameters) if blocks is None else blocks
 
     def transposed(self, cotangent: Tensor) -> Tensor:
         """Jᵀ times a vector in the shape of the residuals, summed over the processes. NaN after a failure."""
         product = torch.full_like(self.weights.values, math.nan, dtype=torch.float64)
         with suppress(SolverError):
-            if (residuals := self._residuals()).requires_grad:
-                product = self._pull_back(residuals.dot(cotangent.reshape(-1)), None)[0].double()
+            if (residuals := jacobian.residuals_of(self.stage, self.batch)).requires_grad:
+                product = jacobian.pull_back(residuals.dot(cotangent.reshape(-1)), self.weights.parameters)[
+                    0
+                ].double()
         return self.processes.sum(product.mul_(self.share))
-
-    def _residuals(self) -> Tensor:
-        residuals = self.stage.loss(self.batch).residuals
-        if residuals is None:
-            raise ModelError(f"The stage {self.stage.name} is least squares, but its loss has no residuals.")
-        return residuals.reshape(-1)
-
-    def _autograd_jacobian(self) -> Iterator[tuple[Tensor, Tensor]]:
-        residuals = self._residuals()
-        places = torch.arange(len(residuals), device=residuals.device)
-        for chunk in places.split(max(1, JACOBIAN_CHUNK_CELLS // len(residuals))):
-            try:
-                rows = self._pull_back(residuals, (chunk[:, None] == places).to(residuals.dtype))
-            except SolverError:
-                raise
-            except RuntimeError:
-                # A custom autograd function, such as a solve, takes one cotangent at a time.
-                rows = torch.cat([self._pull_back(residuals[place], None) for place in chunk])
-            yield residuals.detach()[chunk], rows
-
-    def _pull_back(self, output: Tensor, cotangents: Tensor | None) -> Tensor:
-        parameters, batched = self.weights.parameters, cotangents is not None
-        parts = torch.autograd.grad(
-            output, parameters, cotangents, retain_graph=True, allow_unused=True, is_grads_batched=batched
-        )
-        rows = 1 if cotangents is None else len(cotangents)
-        columns = [
-            parameter.new_zeros(rows, parameter.numel()) if part is None else part.reshape(rows, -1)
-            for parameter, part in zip(parameters, parts, strict=True)
-        ]
-        return torch.cat(columns, dim=1)

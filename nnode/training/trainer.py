@@ -38,6 +38,8 @@ RESIDUAL_SCALES: dict[str, Callable[[Tensor], float]] = {
 class Supervised(Stage):
     """`loss(model(*inputs), target)` on tensors or on a DataLoader's batches."""
 
+    rowwise = True
+
     def __init__(self, model: nn.Module, data: Data, validation: Data | None, loss: Any) -> None:
         self.model, self.function = model, get_loss(loss)
         self.scale = RESIDUAL_SCALES.get(loss) if isinstance(loss, str) else None

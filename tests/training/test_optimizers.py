@@ -134,6 +134,18 @@ def test_an_lm_step_solves_the_damped_normal_equations(rows, monkeypatch):
     torch.testing.assert_close(flat(model), start - torch.linalg.solve(damped, x.T @ (x @ start - y[:, 0])))
 
 
+@pytest.mark.parametrize("loss", ["mse", "sse"])
+@pytest.mark.parametrize("layer", [nn.Tanh(), nn.BatchNorm1d(5)])
+def test_splitting_the_rows_leaves_an_lm_step_as_it_is(monkeypatch, loss, layer):
+    model, x, y = problem(150)
+    model[1] = layer.double()
+    twin, trainer = copy.deepcopy(model), Trainer(progress=False, optimizer="lm", steps=2)
+    trainer.fit(model, (x, y), loss)
+    monkeypatch.setattr("nnode.training.trainer.Supervised.rowwise", False)
+    trainer.fit(twin, (x, y), loss)
+    torch.testing.assert_close(flat(model), flat(twin))
+
+
 def test_lm_bends_its_steps_along_a_narrow_valley(monkeypatch):
     class Valley(nn.Module):
         def __init__(self):

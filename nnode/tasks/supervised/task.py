@@ -214,6 +214,8 @@ class Objective(ABC):
 
 
 class Fit(Stage):
+    rowwise = True
+
     def __init__(self, task: Supervised, objective: Objective) -> None:
         self.task, self.objective = task, objective
         self.least_squares = objective.least_squares
