@@ -1,0 +1,1 @@
+"""Models of a system that moves in time, fitted to records of it and scored by simulation."""

@@ -1,0 +1,89 @@
+"""Fitting the linear state-space model: a regression on slopes, refined on the error of simulation."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+
+from nnode.tasks.dynamics.misfit import Misfit
+from nnode.tasks.dynamics.records import Records
+from nnode.tasks.dynamics.scales import filled, means
+from nnode.tasks.dynamics.shooting import Shooting
+from nnode.tasks.dynamics.systems.statespace import Linear
+from nnode.tasks.dynamics.windows import Windows, tile
+from nnode.tasks.linear import fit_linear
+
+MOST_POINTS = 4096
+ROUNDS, TRIALS = 12, 8
+PROGRESS = 5e-3
+
+
+def fit_baseline(linear: Linear, records: Records, horizons: list[int]) -> None:
+    """The same for every seed and optimiser, so it does not go through the trainer."""
+    _regress(linear, records)
+    misfit = Misfit(tuple(linear.scales.outputs.scale))
+    for horizon in horizons:
+        windows = Windows.cut(records, *tile(records, horizon, MOST_POINTS), linear.centre)
+        nodes = _refine(Shooting(linear, windows, misfit, pull=0.1 * float(linear.noise)))
+    linear.centre.copy_(nodes[windows.fresh[0, :, 0]].mean(0).nan_to_num(0.0))
+
+
+def _regress(linear: Linear, records: Records) -> None:
+    """The first hidden states stand for the outputs' slopes, and any others for lags of the first states."""
+    scales, size = linear.scales, linear.size
+    point, reach = np.arange(len(records.time)), max(scales.rows // 4, 1)
+    before = np.maximum(point - reach, records.edges[:-1][records.record])
+    after = np.minimum(point + reach, records.edges[1:][records.record] - 1)
+    elapsed = np.where(after > before, records.time[after] - records.time[before], np.inf) / scales.time
+
+    def slope(values: np.ndarray) -> np.ndarray:
+        return (values[after] - values[before]) / elapsed[:, None]
+
+    outputs = filled(records, scales.outputs.transform(means(records)))
+    states = np.hstack([outputs, slope(outputs)])[:, :size]
+    known = states.shape[1]
+    given = scales.given.transform(np.hstack([records.inputs, records.covariates[records.record]]))
+    fit = fit_linear(np.hstack([states, given]), slope(states), ridge=1e-3)
+    weight = np.zeros(linear.linear.weight.shape)
+    weight[:known, :known], weight[:known, size:] = fit.weights.T[:, :known], fit.weights.T[:, known:]
+    growth = np.linalg.eigvals(weight[:known, :known]).real.max()
+    weight[:known, :known] -= max(growth, 0) * np.eye(known)
+    for state in range(known, size):
+        rate = 2.0 ** (known - state)
+        weight[state, state], weight[state, state - known] = -rate, rate
+        weight[state, size:], weight[state % known, state] = 0.3 * rate, 0.01
+    linear.linear.weight.copy_(linear.constant(weight))
+    linear.linear.bias.zero_()[:known] = linear.constant(fit.intercept)
+
+
+def _refine(shooting: Shooting) -> Tensor:
+    """Damped Gauss-Newton steps on the weights and the nodes together. Returns the nodes."""
+    system = shooting.system
+    parameters: list[Tensor] = list(system.parameters())
+    nodes = shooting.settle(system.guess(shooting.windows.outputs[0].nanmean(1)), 1)
+    error, damping = shooting.residuals(nodes).square().sum(), 1e-4
+    for _ in range(ROUNDS):
+        parts = [part.projected() for part in shooting.linearise(nodes, parameters)]
+        residuals, jacobian, move, follow = map(torch.cat, zip(*parts, strict=True))
+        start, curvature = parameters_to_vector(parameters), jacobian.T @ jacobian
+        ridge = curvature.diagonal().max() * torch.eye(len(start)).to(start)
+        for _ in range(TRIALS):
+            change = torch.linalg.solve_ex(curvature + damping * ridge, -jacobian.T @ residuals)[0]
+            change = change.nan_to_num(0.0, 0.0, 0.0)
+            vector_to_parameters(start + change, parameters)
+            trial = shooting.residuals(nodes + move + follow @ change).square().sum()
+            if trial < error:
+                break
+            damping *= 10
+        else:
+            vector_to_parameters(start, parameters)
+            break
+        nodes, damping = nodes + move + follow @ change, damping / 10
+        error, fall = trial, 1 - trial / error
+        if fall < PROGRESS:
+            break
+    # Parameters that are views of one vector could not be stored.
+    for parameter in parameters:
+        parameter.data = parameter.data.clone()
+    system.noise.fill_(min(shooting.variance(nodes), 1.0) ** 0.5)
+    return nodes

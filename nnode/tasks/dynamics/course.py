@@ -1,0 +1,267 @@
+"""The course of a fit by multiple shooting: attempts, their growing horizons, and the choice among them."""
+
+import logging
+import math
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils import parameters_to_vector
+
+from nnode.config.train import Train
+from nnode.contract import Stage
+from nnode.errors import ConfigError, TrainingError
+from nnode.tasks.dynamics.lesson import Lesson, Plan
+from nnode.tasks.dynamics.misfit import FAILED, Misfit
+from nnode.tasks.dynamics.records import Records
+from nnode.tasks.dynamics.running import FreeRun, free_error, free_run
+from nnode.tasks.dynamics.scales import filled, means
+from nnode.tasks.dynamics.shooting import Shooting
+from nnode.tasks.dynamics.study import Study, ladder
+from nnode.tasks.dynamics.systems.equations import EquationSystem
+from nnode.tasks.dynamics.systems.statespace import Refinement
+from nnode.tasks.dynamics.track import Track
+from nnode.tasks.dynamics.uncertainty import describe
+from nnode.tasks.dynamics.windows import Windows, tile
+
+log = logging.getLogger(__name__)
+
+EQUATION_HORIZON, NETWORK_HORIZON = 2048, 256
+PENALTIES = (10.0, 1.0, 0.1)
+MOST_LM_WEIGHTS = 1000
+LM_STEPS, ADAM_STEPS = 15, 150
+"""For each unit of a stage's share."""
+FEW_POINTS, MANY_POINTS = 4096, 65_536
+"""The most points in a stage of an attempt, and in the last stage."""
+CANDIDATES = 16
+CLEARLY_BETTER = 0.999
+"""Equally good fits, such as mirror images, leave the one from the user's own guess in place."""
+
+
+class Course(Study):
+    @cached_property
+    def weights(self) -> list[Tensor]:
+        return [parameter for parameter in self.system.parameters() if parameter.numel()]
+
+    @cached_property
+    def track(self) -> Track:
+        return Track(self.system, self.train.table, self.scratch)
+
+    @cached_property
+    def everything(self) -> Records:
+        """The records of the last stage."""
+        joined = self.cutter.joined(self.parts.train, self.parts.validation)
+        refits = self.config.data.refit and len(joined) > len(self.parts.train)
+        return self.cutter.records(joined) if refits else self.train
+
+    @property
+    def physical(self) -> bool:
+        return isinstance(self.system, EquationSystem)
+
+    @property
+    def flexible(self) -> bool:
+        """Whether the model can overfit, so that validation must choose."""
+        return bool(self.system.penalised()) or not self.physical
+
+    @property
+    def validates(self) -> bool:
+        return len(self.parts.validation) > 0
+
+    def plans(self) -> list[Plan]:
+        model = self.config.model
+        usual = EQUATION_HORIZON if self.physical else max(NETWORK_HORIZON, 4 * self.shortest)
+        limit = model.horizon or usual
+        *rungs, top = ladder(self.shortest, min(limit, self.longest))
+        penalties = list(PENALTIES) if model.penalty is None else [model.penalty]
+        if not self.system.penalised():
+            penalties = [0.0]
+        elif not self.validates:
+            penalties = penalties[:2]
+        plans = [] if self.flexible or not rungs else [Plan(0, top, 0.0, opens=True, competes=True, share=2)]
+        for attempt in range(model.restarts + 1):
+            steps = [Plan(attempt, horizon, penalties[0]) for horizon in rungs]
+            steps += [Plan(attempt, top, penalty, competes=True, share=2) for penalty in penalties]
+            plans += [replace(steps[0], opens=True), *steps[1:]]
+        plans[0] = replace(plans[0], first=True)
+        return [*plans, Plan(0, limit, 0.0, last=True, share=3)]
+
+    def defaults(self) -> dict[str, Any]:
+        given, shares = self.config.train, sum(plan.share for plan in self.plans())
+        small = sum(map(torch.numel, self.weights)) <= MOST_LM_WEIGHTS
+        squares = given.loss in (None, "nmse", "mse", "log_mse")
+        second_order = all(link.second_order for link in given.chain)
+        if not given.given("optimizer"):
+            second_order = small and squares
+        defaults = {"loss": "nmse", "clip": 1.0, "lr": 5e-3 if self.flexible else 5e-2, "batch_size": 128}
+        if second_order:
+            return defaults | {"optimizer": "lm", "steps": round(LM_STEPS * shares)}
+        return defaults | {"optimizer": "adam", "steps": round(ADAM_STEPS * shares)}
+
+    def stages(self, train: Train) -> list[Stage]:
+        if not self.weights:
+            message = "The equations have nothing to fit. Add model.parameters or model.networks."
+            raise ConfigError(message, "model.equations")
+        self.choose_loss(train)
+        return [Lesson(self, plan) for plan in self.plans()]
+
+    def shooting(self, horizon: int, last: bool = False) -> tuple[Records, Shooting]:
+        records = self.everything if last else self.train
+        starts, stops = tile(records, horizon, MANY_POINTS if last else FEW_POINTS)
+        windows = Windows.cut(records, starts, stops, self.system.centre)
+        return records, Shooting(self.system, windows, self.misfit)
+
+    @property
+    def pull(self) -> float:
+        """In training, a physical state is left to the observations. A black box's needs a size."""
+        return 0.0 if self.physical else float(self.system.noise)
+
+    def prepare(self) -> None:
+        """What comes before the first attempt."""
+        self.fit_baseline()
+        if isinstance(self.system, EquationSystem):
+            self.system.calibrate(self.train)
+
+    def open(self, plan: Plan) -> None:
+        """Set the weights and the track from which an attempt starts."""
+        system, records, scaler = self.system, self.everything, self.system.scales.outputs
+        outputs = scaler.inverse(filled(records, scaler.transform(means(records))))
+        self.track.reset(records, system.guess(system.constant(outputs)))
+        self.scratch.pop("reached", None)
+        _, shooting = self.shooting(plan.horizon)
+        if isinstance(system, Refinement):
+            system.adopt(self.linear)
+            system.noise.copy_(self.linear.noise)
+            windows = Windows.cut(
+                self.train, *tile(self.train, plan.horizon, MANY_POINTS), self.linear.centre
+            )
+            linear = Shooting(self.linear, windows, Misfit(tuple(scaler.scale)), self.pull)
+            nodes = linear.settle(self.linear.guess(windows.outputs[0].nanmean(1)), 1)
+            self.track.follow(self.train, linear, nodes)
+        elif isinstance(system, EquationSystem):
+            system.redraw_networks()
+            raw, nodes = system.unknowns.raw.zero_(), self.track.nodes(self.train, shooting.windows)
+            if plan.attempt and raw.numel():
+                candidates = torch.randn(CANDIDATES, len(raw)).to(raw) * min(plan.attempt, 3)
+                errors = []
+                for candidate in candidates:
+                    raw.copy_(candidate)
+                    errors.append(shooting.variance(nodes))
+                raw.copy_(candidates[int(np.argmin(errors))])
+
+    @property
+    def horizon(self) -> int:
+        """The horizon of the latest stage."""
+        return int(self.scratch["horizon"])
+
+    def validation(self) -> Records:
+        lead = max(self.config.data.warmup, 2 * self.shortest)
+        if self.physical:
+            lead = self.horizon if "chaotic" in self.scratch else EQUATION_HORIZON
+        if lead not in self._validations:
+            records = self.cutter.records(self.parts.validation, self.parts.train, lead, replaces=True)
+            self._validations[lead] = records
+        return self._validations[lead]
+
+    @cached_property
+    def _validations(self) -> dict[int, Records]:
+        return {}
+
+    def test(self) -> Records:
+        """Hidden states that the warm-up cannot settle carry on from the rows before the test."""
+        system, data = self.system, self.config.data
+        given = isinstance(system, EquationSystem) and system.formulas.given
+        unsettled = given or data.warmup * len(data.outputs) < 2 * system.size
+        if len(system.measured) == system.size or not unsettled or "horizon" not in self.scratch:
+            return super().test()
+        lead = self.horizon if self.physical else 2 * self.shortest
+        if given and "chaotic" not in self.scratch:
+            lead = len(self.train.table.lines)
+        before = self.cutter.joined(self.parts.train, self.parts.validation)
+        return self.cutter.records(self.parts.test, before, lead)
+
+    def _run(self, records: Records) -> FreeRun:
+        led = records.warmup > self.config.data.warmup
+        return free_run(self.system, self.misfit, records, self.track.starts(records, led))
+
+    def validation_error(self) -> float:
+        """The error of the free run or, for a chaotic system, of runs one horizon long."""
+        records = self.validation()
+        if "chaotic" not in self.scratch:
+            return free_error(self.misfit, records, self._run(records))
+        windows = Windows.cut(records, *tile(records, self.horizon, FEW_POINTS), self.system.centre)
+        shooting = Shooting(self.system, windows, self.misfit, self.pull)
+        return shooting.variance(shooting.settle(self.system.guess(windows.outputs[0].nanmean(1)), 10))
+
+    def compete(self, penalty: float, training_error: float) -> None:
+        error = self.validation_error() if self.flexible and self.validates else training_error
+        if error < CLEARLY_BETTER * float(self.scratch.get("best/error", math.inf)):
+            for key in [key for key in self.scratch if key.startswith("best/")]:
+                del self.scratch[key]
+            kept = {name: self.scratch.get(name) for name in ("track", "horizon", "chaotic")}
+            kept |= {"weights": parameters_to_vector(self.weights), "noise": self.system.noise}
+            kept |= {"error": self.system.constant(error), "penalty": self.system.constant(penalty)}
+            self.scratch |= {
+                f"best/{name}": value.clone() for name, value in kept.items() if value is not None
+            }
+
+    def crown(self) -> None:
+        """Take up the best attempt, and score it on the validation rows before it may be fitted to them."""
+        scratch = self.scratch
+        if "best/error" not in scratch:
+            raise TrainingError(self._hopeless())
+        for weight, values in zip(
+            self.weights, scratch["best/weights"].split(list(map(torch.numel, self.weights))), strict=True
+        ):
+            weight.copy_(values.view_as(weight))
+        self.system.noise.copy_(scratch["best/noise"])
+        scratch.pop("chaotic", None)
+        scratch.pop("reached", None)
+        for name in ("track", "horizon", "chaotic"):
+            if f"best/{name}" in scratch:
+                scratch[name] = scratch[f"best/{name}"].clone()
+        if self.everything is not self.train:
+            run = self._run(self.validation())
+            scratch["held/outputs"], scratch["held/states"] = map(torch.from_numpy, (run.outputs, run.states))
+
+    def conclude(self, shooting: Shooting, nodes: Tensor) -> None:
+        if (shooting.residuals(nodes) >= FAILED).sum() * 2 > shooting.count:
+            raise TrainingError(self._hopeless())
+        if "chaotic" in self.scratch:
+            log.warning(
+                f"The fitted system magnifies small differences, as a chaotic one does, so training "
+                f"stopped at windows of {self.horizon} rows. No model follows such a record much longer."
+            )
+
+    def _hopeless(self) -> str:
+        return (
+            "No attempt could simulate the training records: the solution blows up, is not a number, or "
+            "needs too many steps. Check the formulas and first guesses, or try model.solver.method: stiff."
+        )
+
+    def starting(self, train: Records) -> Records:
+        if isinstance(self.system, EquationSystem) and len(self.system.formulas.given) == self.system.size:
+            return super().starting(train)
+        return replace(train, warmup=np.minimum(self.horizon, np.diff(train.edges)))
+
+    def scored(self, part: str) -> tuple[Records, FreeRun]:
+        if part == "train":
+            starts = self.track.starts(self.train, np.ones(len(self.train), bool))
+            run = free_run(self.system, self.misfit, self.starting(self.train), starts, self.pull)
+            return replace(self.train, warmup=0 * self.train.warmup), run
+        records = self.test() if part == "test" else self.validation()
+        if part == "validation" and "held/outputs" in self.scratch:
+            return records, FreeRun(
+                *(self.scratch[f"held/{name}"].cpu().numpy() for name in ("outputs", "states"))
+            )
+        return records, self._run(records)
+
+    def parameters(self) -> dict[str, Any]:
+        system = self.system
+        if not isinstance(system, EquationSystem):
+            return {}
+        records, shooting = self.shooting(self.horizon, last=True)
+        nodes = shooting.settle(self.track.nodes(records, shooting.windows), 3)
+        return describe(system, shooting, nodes, float(self.scratch["best/penalty"]))

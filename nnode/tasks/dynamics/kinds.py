@@ -1,0 +1,84 @@
+"""Each kind of model: the settings that the user left open, and the system that they describe."""
+
+from typing import Any
+
+from nnode.errors import ConfigError
+from nnode.tasks.dynamics import settings
+from nnode.tasks.dynamics.records import Layout
+from nnode.tasks.dynamics.scales import Scales
+from nnode.tasks.dynamics.settings import Data, Model
+from nnode.tasks.dynamics.systems.base import System
+from nnode.tasks.dynamics.systems.encoded import LatentSystem, RecurrentSystem
+from nnode.tasks.dynamics.systems.equations import EquationSystem
+from nnode.tasks.dynamics.systems.statespace import Linear, Neural
+from nnode.tasks.dynamics.systems.universal import UNIVERSAL
+
+TIGHT = {"method": "tsit5", "rtol": 1e-8, "atol": 1e-9}
+USUAL = {"method": "tsit5", "rtol": 1e-5, "atol": 1e-5}
+ROUGH = {"method": "tsit5", "rtol": 1e-3, "atol": 1e-4}
+MOST_HIDDEN_LINEAR = 4
+
+
+def natural_states(data: Data) -> int:
+    """The outputs. A lone output gets a hidden partner if an input or the warm-up can set it."""
+    return max(len(data.outputs), 2 if data.inputs or data.impulses or data.warmup > 1 else 1)
+
+
+def _filled(model: Any, solver: dict[str, Any] | None, **defaults: Any) -> Any:
+    update = {key: value for key, value in defaults.items() if getattr(model, key) is None}
+    if solver:
+        update["solver"] = model.solver.with_defaults(**solver)
+    return model.model_copy(update=update)
+
+
+def resolved(model: Model, data: Data) -> Model:
+    outputs = len(data.outputs)
+    match model:
+        case settings.Equations():
+            networks = {
+                name: network.with_defaults(width=16, depth=2, activation="tanh")
+                for name, network in model.networks.items()
+            }
+            model = model.model_copy(update={"networks": networks})
+            return _filled(model, USUAL if networks else TIGHT, restarts=1 if networks else 3)
+        case settings.Recurrent():
+            width = model.width or 32
+            return _filled(model, ROUGH if model.cell == "continuous" else None, width=width, states=width)
+        case settings.LatentODE():
+            model = model.with_defaults(width=32, depth=3, activation="silu", solver=ROUGH)
+            return _filled(model, None, states=min(2 * outputs + 2, settings.MAX_STATES))
+        case settings.Universal():
+            model = _filled(model, USUAL, states=max(5, outputs), restarts=2)
+        case _:
+            augment = getattr(model, "augment", None)
+            if augment is not None and model.states not in (None, outputs + augment):
+                raise ConfigError("model.states and model.augment disagree. Keep one.", "model.augment")
+            states = natural_states(data) if augment is None else outputs + augment
+            depth = 4 if isinstance(model, settings.ResNet) else 2
+            model = model.with_defaults(
+                width=16, depth=depth, activation="tanh", solver=USUAL, states=states, restarts=2
+            )
+    if (model.states or 0) < outputs:
+        message = f"model.states is {model.states}, and must be at least the number of outputs, {outputs}."
+        raise ConfigError(message, "model.states")
+    return model
+
+
+def build(model: Model, data: Data, scales: Scales, layout: Layout) -> System:
+    match model:
+        case settings.Equations():
+            return EquationSystem(data, scales, layout, model)
+        case settings.Recurrent():
+            return RecurrentSystem(data, scales, model)
+        case settings.LatentODE():
+            return LatentSystem(data, scales, model)
+        case settings.Universal():
+            return UNIVERSAL[model.kind](data, scales, model)
+    return Neural(data, scales, model)
+
+
+def build_baseline(system: System) -> Linear:
+    """A linear model with as many states as the system, where that number says something of the physics."""
+    data, outputs = system.data, len(system.data.outputs)
+    order = system.size if isinstance(system, Neural | EquationSystem) else min(system.size, 2 * outputs)
+    return Linear(data, system.scales, min(max(order, outputs), outputs + MOST_HIDDEN_LINEAR), USUAL)

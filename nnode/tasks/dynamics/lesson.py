@@ -1,0 +1,170 @@
+"""One stage of multiple shooting: one attempt, at one horizon, under one penalty."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from nnode.contract import Draw, Loss, Stage
+from nnode.tasks.dynamics.records import Records
+from nnode.tasks.dynamics.shooting import Shooting
+from nnode.tasks.dynamics.simulation import simulate
+
+if TYPE_CHECKING:
+    from nnode.tasks.dynamics.course import Course
+
+SETTLE_EVERY, NOISE_EVERY = 20, 5
+CHAOTIC_GROWTH, LOST_ERROR = 100.0, 0.05
+LEAST_NOISE = 1e-5
+
+
+@dataclass(frozen=True)
+class Plan:
+    attempt: int
+    horizon: int
+    penalty: float
+    share: float = 1
+    first: bool = False
+    opens: bool = False
+    """Whether it starts its attempt."""
+    competes: bool = False
+    """Whether its result may be the one that is kept."""
+    last: bool = False
+    """The stage that takes up the best result and fits it to every row."""
+
+
+class Lesson(Stage):
+    """Under Levenberg-Marquardt the nodes follow the weights. Otherwise they are settled now and then."""
+
+    def __init__(self, course: "Course", plan: Plan) -> None:
+        self.course, self.plan, self.system, self.scratch = course, plan, course.system, course.scratch
+        self.name = "final fit" if plan.last else f"attempt {plan.attempt + 1}, horizon {plan.horizon}"
+        self.share, self.may_fail, self.least_squares = plan.share, not plan.last, course.loss is None
+        self.optimizers = "all" if plan.competes or plan.last else "first"
+        self.lr_scale = 0.3 if plan.last else 1.0
+        self._cut: tuple[int, Records, Shooting] | None = None
+
+    @property
+    def shooting(self) -> Shooting:
+        horizon = self.course.horizon
+        if self._cut is None or self._cut[0] != horizon:
+            self._cut = horizon, *self.course.shooting(horizon, self.plan.last)
+        return replace(self._cut[2], pull=self.course.pull)
+
+    @property
+    def records(self) -> Records:
+        return self.course.everything if self.plan.last else self.course.train
+
+    def parameters(self) -> list[Tensor]:
+        return self.course.weights
+
+    def begin(self) -> None:
+        course, plan, scratch = self.course, self.plan, self.scratch
+        if plan.first:
+            course.prepare()
+        if plan.opens:
+            course.open(plan)
+        if plan.last:
+            course.crown()
+            self._place(course.horizon if "chaotic" in scratch else plan.horizon)
+        else:
+            scratch.pop("chaotic", None)
+            nodes = self._place(plan.horizon)
+            lost = "reached" in scratch and self.shooting.variance(nodes) > LOST_ERROR
+            if lost and self.shooting.growth(nodes) > CHAOTIC_GROWTH:
+                scratch["chaotic"] = torch.tensor(True)
+                self._place(int(scratch["reached"]))
+        self._measure_noise()
+
+    def _place(self, horizon: int) -> Tensor:
+        self.scratch["horizon"] = torch.tensor(horizon)
+        shooting = self.shooting
+        self.scratch["nodes"] = shooting.settle(self.course.track.nodes(self.records, shooting.windows), 5)
+        return self.scratch["nodes"]
+
+    def _measure_noise(self) -> None:
+        """A small change is passed over, so that the objective comes to rest."""
+        noise = min(max(self.shooting.variance(self.scratch["nodes"], failures=False) ** 0.5, LEAST_NOISE), 1)
+        if abs(noise / float(self.system.noise) - 1) > 0.05:
+            self.system.noise.fill_(noise)
+
+    def _flat(self) -> Tensor:
+        return torch.cat([weight.flatten() for weight in self.course.weights])
+
+    def _nodes(self) -> Tensor:
+        scratch = self.scratch
+        if "follow" not in scratch:
+            return scratch["nodes"]
+        return scratch["nodes"] + scratch["follow"] @ (self._flat() - scratch["anchor"])
+
+    def _forget(self) -> None:
+        for name in ("follow", "move", "anchor"):
+            self.scratch.pop(name, None)
+
+    @torch.no_grad()
+    def batch(self, draw: Draw) -> Tensor | None:
+        """The windows of the step, or None for all."""
+        scratch = self.scratch
+        if "follow" in scratch:
+            scratch["nodes"] = self.shooting.improved(self._nodes(), scratch["move"])[0]
+            self._forget()
+            if draw.step % NOISE_EVERY == 0 and self.course.flexible:
+                self._measure_noise()
+        elif draw.step and draw.step % SETTLE_EVERY == 0:
+            scratch["nodes"] = self.shooting.settle(scratch["nodes"], 1)
+            self._measure_noise()
+        return None if draw.second_order else draw.rows(len(scratch["nodes"])).to(scratch["nodes"].device)
+
+    def _holds(self) -> Tensor:
+        """For each weight, the factor that makes it a residual."""
+        penalty = float(self.scratch["best/penalty"]) if self.plan.last else self.plan.penalty
+        held, firmness = set(map(id, self.system.penalised())), penalty**0.5 * float(self.system.noise)
+        return torch.cat([w.new_full((w.numel(),), firmness * (id(w) in held)) for w in self.course.weights])
+
+    def loss(self, batch: Tensor | None) -> Loss:
+        whole, nodes = self.shooting, self._nodes()
+        shooting, nodes = (whole, nodes) if batch is None else (whole.take(batch), nodes[batch])
+        held = self._holds() * self._flat() / whole.count**0.5
+        if self.course.loss:
+            outputs = simulate(self.system, shooting.windows, nodes).outputs
+            total = self.course.other_loss(outputs, shooting.windows.outputs) + held.square().sum()
+            return Loss(total, count=shooting.count)
+        residuals = torch.cat([shooting.residuals(nodes).flatten() / shooting.count**0.5, held])
+        return Loss(residuals.square().sum(), residuals=residuals, count=shooting.count)
+
+    @torch.no_grad()
+    def jacobian(self, batch: Tensor | None) -> Iterator[tuple[Tensor, Tensor]]:
+        shooting, scratch, moves, follows = self.shooting, self.scratch, [], []
+        scale, holds, flat = shooting.count**-0.5, self._holds(), self._flat()
+        for part in shooting.linearise(scratch["nodes"], self.course.weights):
+            residuals, jacobian, move, follow = part.projected()
+            moves.append(move)
+            follows.append(follow)
+            yield residuals * scale, jacobian.mul_(scale)
+        scratch.update(move=torch.cat(moves), follow=torch.cat(follows), anchor=flat)
+        yield holds * flat * scale, holds.diag() * scale
+
+    def validate(self) -> dict[str, float]:
+        course = self.course
+        refits = self.plan.last and course.everything is not course.train
+        if refits or not (course.validates and course.flexible and (self.plan.competes or self.plan.last)):
+            return {}
+        return {"loss": course.validation_error()}
+
+    def end(self) -> None:
+        course, scratch, shooting = self.course, self.scratch, self.shooting
+        nodes = self._nodes()
+        self._forget()
+        nodes = scratch["nodes"] = shooting.settle(
+            shooting.improved(scratch["nodes"], nodes - scratch["nodes"])[0], 5
+        )
+        self._measure_noise()
+        course.track.follow(self.records, shooting, nodes)
+        scratch["reached"] = scratch["horizon"].clone()
+        if self.plan.competes:
+            course.compete(self.plan.penalty, shooting.variance(nodes))
+        if self.plan.last:
+            course.conclude(shooting, nodes)
+        self._cut = None

@@ -1,0 +1,62 @@
+"""Warnings about a simulation that should not be taken at face value."""
+
+import logging
+
+import numpy as np
+
+from nnode.methods import METHODS
+from nnode.tasks.dynamics.records import Layout, Records
+from nnode.tasks.dynamics.running import FreeRun
+from nnode.tasks.dynamics.systems.base import System
+from nnode.tasks.dynamics.systems.equations import EquationSystem
+
+log = logging.getLogger(__name__)
+
+MARGIN = 0.01
+"""The part of a range by which a value may pass it unremarked."""
+GAP_MARGIN = 1.2
+
+
+def note_ranges(system: System, layout: Layout, records: Records) -> None:
+    scales, data, source = system.scales, system.data, records.table.source
+    columns = [*records.inputs.T, *records.covariates.T, *records.doses.T]
+    names = [*data.inputs, *layout.covariates, *data.impulses.values()]
+    for name, values, (low, high) in zip(names, columns, scales.ranges + scales.dose_ranges, strict=True):
+        slack = MARGIN * (high - low)
+        if values.min() < low - slack or values.max() > high + slack:
+            log.warning(
+                f"{source}: {name} runs from {values.min():.4g} to {values.max():.4g}, outside the training "
+                f"range of {low:.4g} to {high:.4g}. The model extrapolates there."
+            )
+    gaps = np.diff(records.time)[np.diff(records.record) == 0]
+    stepped = system.discrete or not METHODS[system.options["method"]].adaptive
+    low, high = scales.gaps
+    if stepped and len(gaps) and (gaps.max() > GAP_MARGIN * high or GAP_MARGIN * gaps.min() < low):
+        log.warning(
+            f"{source}: the time between rows runs from {gaps.min():.4g} to {gaps.max():.4g}, and this model "
+            f"takes fixed steps that were trained on {low:.4g} to {high:.4g}. Expect errors."
+        )
+
+
+def note_warmup(system: System, records: Records) -> None:
+    if isinstance(system, EquationSystem) and len(system.formulas.given) == system.size:
+        return
+    source, warmup = records.table.source, system.data.warmup
+    seen = np.bincount(records.record, records.observed & ~records.scored, len(records))
+    if warmup and not seen.all():
+        log.warning(
+            f"{source}: {int((seen == 0).sum())} of {len(records)} records have no output in their first "
+            f"{warmup} rows, so they start as the training records typically did."
+        )
+    if short := int((records.warmup < warmup).sum()):
+        log.warning(
+            f"{source}: {short} of {len(records)} records are shorter than the warm-up of {warmup} rows."
+        )
+
+
+def note_failures(records: Records, run: FreeRun) -> None:
+    for point in np.flatnonzero(~np.isfinite(run.outputs).all(1))[:1]:
+        log.warning(
+            f"{records.table.where(int(np.argmax(records.point == point)))}: the simulation blows up or is "
+            "not a number from here on, so the rest of this record has no values and no score."
+        )

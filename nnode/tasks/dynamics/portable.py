@@ -1,0 +1,64 @@
+"""A system as one step from row to row, in the user's units, for export."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from nnode import ode
+from nnode.contract import Portable
+from nnode.errors import RunError
+from nnode.methods import METHODS
+from nnode.tasks.dynamics.records import Layout
+from nnode.tasks.dynamics.systems.base import System, shared
+
+STEPS_PER_TIME_SCALE, MOST_STEPS = 8, 32
+
+
+class Step(nn.Module):
+    """A row holds the state, the inputs and covariates, those of the next row, its doses, the time and dt."""
+
+    def __init__(self, system: System) -> None:
+        super().__init__()
+        self.system, scales = system, system.scales
+        self.method, self.steps = system.options["method"], system.options.get("steps", 1)
+        if METHODS[self.method].adaptive:
+            needed = math.ceil(STEPS_PER_TIME_SCALE * scales.gaps[1] / scales.time)
+            self.method, self.steps = "rk4", min(needed, MOST_STEPS)
+        self.blends = not system.discrete and system.data.interpolation == "linear"
+
+    def forward(self, rows: Tensor) -> Tensor:
+        system, data = self.system, self.system.data
+        sizes = [system.size, len(system.scales.ranges), len(data.inputs), len(data.impulses), 1, 1]
+        state, given, coming, doses, time, gap = rows.split(sizes, 1)
+        later = torch.cat([coming, given[:, len(data.inputs) :]], 1)
+        offset, factor = system.units()
+        field, span = system.field(shared), 1.0 if system.discrete else gap / system.scales.time
+
+        def rate(part: Tensor, x: Tensor) -> Tensor:
+            now = given + part * (later - given) if self.blends else given
+            return span * field(torch.cat([x, system.features(now, (time + part * gap)[:, 0], gap[:, 0])], 1))
+
+        x = (state - offset) / factor
+        for index in range(self.steps):
+            x = ode.step(rate, torch.full_like(gap, index / self.steps), x, 1 / self.steps, self.method)
+        if data.impulses:
+            x = x + system.jump(shared, doses)
+        outputs = system.observe(shared, x, system.features(later, (time + gap)[:, 0], gap[:, 0]))
+        return torch.cat([x * factor + offset, outputs], 1)
+
+
+def as_step(system: System, layout: Layout) -> Portable:
+    data, scales = system.data, system.scales
+    if METHODS[system.options["method"]].diagonal:
+        raise RunError("A model on an implicit solver has no fixed-step form to export. Use nnode.load.")
+    offset, factor = system.units()
+    row = (
+        (system.centre * factor + offset).tolist() + scales.given.mean + scales.given.mean[: len(data.inputs)]
+    )
+    row += [*scales.doses, scales.span[0], scales.gap]
+    inputs = [*system.names, *data.inputs, *layout.covariates]
+    inputs += [f"next {name}" for name in (*data.inputs, *data.impulses.values())]
+    outputs = [*(f"next {name}" for name in system.names), *(f"output {name}" for name in data.outputs)]
+    example = system.constant([row]) * system.constant([[0.99], [1.0], [1.01], [1.02]])
+    return Portable(Step(system), example, [*inputs, "time", "dt"], outputs)

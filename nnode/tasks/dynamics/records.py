@@ -1,0 +1,224 @@
+"""From a table to records: for each, its distinct times in order, with inputs, doses and observations."""
+
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from pydantic import BaseModel
+
+from nnode.data import Table
+from nnode.errors import DataError
+from nnode.tasks.dynamics.settings import SECONDS, Data
+
+log = logging.getLogger(__name__)
+
+MOST_CATEGORIES = 100
+MOST_EMPTY_REPLICATES = 10**7
+
+
+class Layout(BaseModel, frozen=True):
+    """How the columns of the training table became numbers."""
+
+    epoch: float | None
+    """The first date, in seconds, if the times are dates."""
+    categories: dict[str, list[str]]
+    covariates: list[str]
+    """The numeric covariates, and `column=label` for each label of the others."""
+
+    @classmethod
+    def fit(cls, table: Table, data: Data) -> Self:
+        dated = data.time is not None and table.kind(data.time) == "date"
+        categories = {
+            name: sorted(table.codes(name, missing=True)[1])
+            for name in data.covariates
+            if table.kind(name) == "text"
+        }
+        names = []
+        for name in data.covariates:
+            if len(categories.get(name, ())) > MOST_CATEGORIES:
+                raise DataError(f"{table.source}, column {name} has over {MOST_CATEGORIES} labels.")
+            names += [f"{name}={label}" for label in categories[name]] if name in categories else [name]
+        epoch = float(table.values(str(data.time)).min()) if dated else None
+        return cls(epoch=epoch, categories=categories, covariates=names)
+
+
+@dataclass(frozen=True)
+class Records:
+    """Records end to end. A point is one time of one record; several rows may share it."""
+
+    table: Table
+    point: np.ndarray
+    """The point of each row of the table."""
+    edges: np.ndarray
+    """Record r has the points from `edges[r]` up to `edges[r + 1]`."""
+    time: np.ndarray
+    inputs: np.ndarray
+    doses: np.ndarray
+    outputs: np.ndarray
+    """[points, replicates, outputs], NaN where nothing was observed."""
+    covariates: np.ndarray
+    """[records, covariates]"""
+    fresh: np.ndarray
+    """Whether each record is the start of its experiment, where `initial` formulas hold."""
+    warmup: np.ndarray
+    """How many points of each record the model may see."""
+
+    def __len__(self) -> int:
+        return len(self.edges) - 1
+
+    @cached_property
+    def record(self) -> np.ndarray:
+        """The record of each point."""
+        return np.repeat(np.arange(len(self)), np.diff(self.edges))
+
+    @property
+    def scored(self) -> np.ndarray:
+        """Whether each point lies after its record's warm-up."""
+        return np.arange(len(self.time)) >= (self.edges[:-1] + self.warmup)[self.record]
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        """For each point, the position of its first row among those of the file."""
+        rows = np.full(len(self.time), len(self.table.lines))
+        np.minimum.at(rows, self.point, self.table.rows)
+        return rows
+
+    @cached_property
+    def observed(self) -> np.ndarray:
+        return ~np.isnan(self.outputs).all((1, 2))
+
+
+def group_codes(table: Table, data: Data) -> np.ndarray:
+    """A number for each row's group that does not depend on the order of the rows."""
+    if data.group is None:
+        return np.zeros(len(table), int)
+    codes, labels = table.codes(data.group)
+    return np.argsort(sorted(range(len(labels)), key=lambda code: (len(labels[code]), labels[code])))[codes]
+
+
+def times(table: Table, data: Data, layout: Layout) -> np.ndarray:
+    """Each row's time. Without a time column, each group counts from its first row in the file."""
+    if data.time is None:
+        whole = table.whole()
+        groups = group_codes(whole, data)
+        order = np.argsort(groups, kind="stable")
+        place = np.argsort(order) - np.searchsorted(groups[order], groups)
+        return place[table.rows] * (data.dt or 1.0)
+    values = table.values(data.time)
+    if (table.kind(data.time) == "date") != (layout.epoch is not None):
+        kind = "numbers" if layout.epoch is None else "dates"
+        raise DataError(f"{table.source}, column {data.time} must hold {kind}, as in training.")
+    return values if layout.epoch is None else (values - layout.epoch) / SECONDS[data.time_unit]
+
+
+def read_records(
+    table: Table,
+    data: Data,
+    layout: Layout,
+    record: np.ndarray | None = None,
+    *,
+    only_warmup: bool = False,
+) -> Records:
+    """The records of a table: one for each group, or for each value of `record`.
+
+    With `only_warmup`, outputs after the warm-up are not read, and their columns may be absent.
+    """
+    if not len(table):
+        raise DataError(f"{table.source} has no rows.")
+    record = np.unique(group_codes(table, data) if record is None else record, return_inverse=True)[1]
+    clock = times(table, data, layout)
+    order = np.lexsort((clock, record))
+    first = np.append(True, (np.diff(clock[order]) != 0) | (np.diff(record[order]) != 0))
+    point = np.empty(len(table), int)
+    point[order] = np.cumsum(first) - 1
+    time, owner = clock[order][first], record[order][first]
+    edges = np.searchsorted(owner, np.arange(owner[-1] + 2))
+
+    doses = np.zeros((len(time), len(data.impulses)))
+    np.add.at(doses, point, np.nan_to_num(table.numbers(list(data.impulses.values()), missing=True)))
+
+    readable = point - edges[record] < data.warmup if only_warmup else np.ones(len(table), bool)
+    values = np.full((len(table), len(data.outputs)), np.nan)
+    for column, name in enumerate(data.outputs):
+        if name in table or not only_warmup:
+            values[readable, column] = table.take(readable).numbers([name], missing=True)[:, 0]
+
+    return Records(
+        table,
+        point,
+        edges,
+        time,
+        _inputs(table, data, point, edges, time),
+        doses,
+        _replicates(table, values, point, len(time)),
+        _covariates(table, data, layout, record),
+        fresh=np.ones(len(edges) - 1, bool),
+        warmup=np.minimum(data.warmup, np.diff(edges)),
+    )
+
+
+def _single(table: Table, name: str, values: np.ndarray, unit: np.ndarray, clash: str) -> np.ndarray:
+    """The one value that the rows of each unit hold, or NaN where they hold none."""
+    single = np.full(unit.max() + 1, np.nan)
+    present = np.flatnonzero(~np.isnan(values))
+    single[unit[present[::-1]]] = values[present[::-1]]
+    differs = present[single[unit[present]] != values[present]]
+    if len(differs):
+        raise DataError(f"{table.where(differs[0], name)}: {clash}")
+    return single
+
+
+def _inputs(table: Table, data: Data, point: np.ndarray, edges: np.ndarray, time: np.ndarray) -> np.ndarray:
+    """An empty cell is filled as the input runs between rows: held, or on a line."""
+    inputs = np.empty((len(time), len(data.inputs)))
+    clash = "an earlier row has the same time and another value. If they are two records, set data.group."
+    for column, name in enumerate(data.inputs):
+        values = _single(table, name, table.numbers([name], missing=True)[:, 0], point, clash)
+        for record in np.unique(np.searchsorted(edges, np.flatnonzero(np.isnan(values)), "right") - 1):
+            span = slice(edges[record], edges[record + 1])
+            known = ~np.isnan(values[span])
+            if not known.any():
+                row = int(np.argmax(point == span.start))
+                raise DataError(f"{table.where(row, name)}: this input has no value in the whole record.")
+            if data.interpolation == "linear":
+                values[span] = np.interp(time[span], time[span][known], values[span][known])
+            else:
+                values[span] = values[span][known][np.maximum(np.cumsum(known) - 1, 0)]
+        inputs[:, column] = values
+    return inputs
+
+
+def _replicates(table: Table, values: np.ndarray, point: np.ndarray, points: int) -> np.ndarray:
+    rows = np.flatnonzero(~np.isnan(values).all(1))
+    rows = rows[np.argsort(point[rows], kind="stable")]
+    turn = np.arange(len(rows)) - np.searchsorted(point[rows], point[rows])
+    replicates = turn.max(initial=0) + 1
+    if points * (replicates - 1) > len(rows) + MOST_EMPTY_REPLICATES:
+        raise DataError(
+            f"{table.where(rows[turn.argmax()])}: {replicates:,} rows share this time. Check the time column."
+        )
+    outputs = np.full((points, replicates, values.shape[1]), np.nan)
+    outputs[point[rows], turn] = values[rows]
+    return outputs
+
+
+def _covariates(table: Table, data: Data, layout: Layout, record: np.ndarray) -> np.ndarray:
+    columns = [np.empty((record.max() + 1, 0))]
+    for name in data.covariates:
+        labels = layout.categories.get(name)
+        if labels is None:
+            values = table.numbers([name], missing=True)[:, 0]
+        else:
+            codes, found = table.codes(name, missing=True)
+            for label in sorted(set(found) - set(labels)):
+                log.warning(f"{table.source}, column {name}: no training record has the label {label}.")
+            values = np.array([labels.index(one) if one in labels else -1 for one in found] + [np.nan])[codes]
+        clash = "a covariate has one value in each record. List a column that changes under data.inputs."
+        single = _single(table, name, values, record, clash)
+        if np.isnan(single).any():
+            row = int(np.argmax(np.isnan(single)[record]))
+            raise DataError(f"{table.where(row, name)}: this covariate has no value in the whole record.")
+        columns.append(single[:, None] if labels is None else single[:, None] == np.arange(len(labels)))
+    return np.hstack(columns)

@@ -1,0 +1,187 @@
+"""The settings of `task: dynamics`."""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
+
+from nnode.config.base import Count, NonNegative, Positive, Settings, Whole
+from nnode.config.data import DataSettings, Name, Names
+from nnode.config.model import MLPSettings, NetworkSettings, NeuralODESettings, ResNetSettings, SolverSettings
+from nnode.config.parameters import Unknown
+from nnode.config.run import RunConfig
+from nnode.formula import parse
+
+MAX_STATES = 256
+SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86_400, "year": 365.25 * 86_400}
+
+
+def _text(value: object) -> object:
+    return str(value) if type(value) in (int, float) else value
+
+
+def _parsed(text: str) -> str:
+    parse(text)
+    return text
+
+
+FormulaText = Annotated[str, BeforeValidator(_text), AfterValidator(_parsed)]
+States = Annotated[Count, Field(le=MAX_STATES)]
+
+
+class Data(DataSettings):
+    """Records of a system in time."""
+
+    outputs: Annotated[Names, Field(min_length=1)]
+    """The measured columns that the model simulates. An empty cell is a missing observation."""
+    time: Name | None = None
+    """The column of times or dates. They may be irregular, unsorted or repeated."""
+    dt: Positive | None = None
+    """The time between rows, for a file with no time column."""
+    time_unit: Literal["second", "minute", "hour", "day", "year"] = "day"
+    """The unit in which dates are counted, and so the unit of the rates in equations."""
+    inputs: Names = Field(default_factory=list)
+    """Columns that drive the system and are known at all times."""
+    interpolation: Literal["hold", "linear"] | None = None
+    """The inputs between rows. By default they are held if they mostly stay level, and else linear."""
+    group: Name | None = None
+    """The column that tells one record from another."""
+    covariates: Names = Field(default_factory=list)
+    """Columns with one value for each record, such as a weight."""
+    impulses: dict[Name, Name] = Field(default_factory=dict)
+    """For a state, the column whose value is added to it at that row's time."""
+    warmup: Whole = 1
+    """The first rows of a new record whose outputs the model may see. They are not scored."""
+    refit: bool = True
+    """Whether to end by fitting the validation rows too, once they have been scored."""
+
+    @model_validator(mode="after")
+    def _one_role_each(self) -> Self:
+        if self.time is not None and self.dt is not None:
+            raise ValueError("takes time or dt, not both")
+        if self.time is None and self.dt is None:
+            raise ValueError("needs time, the column of times, or dt, the time between rows")
+        columns = [self.time, self.group, *self.outputs, *self.inputs, *self.covariates]
+        columns += set(self.impulses.values())
+        for name in columns:
+            if name is not None and columns.count(name) > 1:
+                raise ValueError(f"names the column {name} twice. Give each column one role")
+        if len(self.outputs) > MAX_STATES:
+            raise ValueError(f"takes at most {MAX_STATES} outputs")
+        return self
+
+
+class Fitting(Settings):
+    """How a system is fitted to windows of its records."""
+
+    horizon: Annotated[Count, Field(ge=2)] | None = None
+    """The observed rows in the longest training window. Windows start short and grow to this."""
+    restarts: Annotated[Whole, Field(le=100)] | None = None
+    """Further fits from other first guesses. The best one is kept."""
+    penalty: NonNegative | None = None
+    """How firmly network weights are held near zero, relative to the remaining error. 0 turns it off."""
+
+
+class StateSpace(Fitting):
+    states: States | None = None
+    """The size of the state. Those beyond the outputs are hidden."""
+
+
+class NeuralODE(NeuralODESettings, StateSpace):
+    """x' = Ax + Bu + c + network(x, u)."""
+
+
+class ResNet(ResNetSettings, StateSpace):
+    """The same field, crossed from row to row in `depth` blocks that share their weights."""
+
+
+class Stepper(MLPSettings, StateSpace):
+    """A network from the state at one row to the state at the next."""
+
+
+class Universal(StateSpace):
+    """An algebraic field with no network, read out by an affine map. More states fit more."""
+
+    kind: Literal["lotka_volterra", "riccati", "s_system"]
+    solver: SolverSettings = Field(default_factory=SolverSettings)
+
+
+class Encoded(Settings):
+    """A model whose initial state comes from a network that reads the warm-up."""
+
+    states: States | None = None
+    """The size of the state."""
+    horizon: Annotated[Count, Field(ge=2)] | None = None
+    """The rows after the warm-up in the longest training window."""
+    solver: SolverSettings = Field(default_factory=SolverSettings)
+
+
+class Recurrent(Encoded):
+    """A recurrent network."""
+
+    kind: Literal["rnn"]
+    cell: Literal["gru", "rnn", "continuous"] = "gru"
+    """The gated cell, h ← tanh(Ah + Bu + b), or the flow x' = −x/τ + W tanh(x) + Bu + b."""
+    width: States | None = None
+    """Units in the encoder, and in the state unless `states` is given."""
+
+    @model_validator(mode="after")
+    def _solver_needs_a_flow(self) -> Self:
+        if self.cell != "continuous" and self.solver.model_dump(exclude_none=True):
+            raise ValueError(f"The {self.cell} cell steps from row to row. A solver needs cell: continuous.")
+        return self
+
+
+class LatentODE(NetworkSettings, Encoded):
+    """A Neural ODE on a latent state with a distribution, trained on the evidence lower bound."""
+
+    kind: Literal["latent_ode"]
+
+
+class Guess(Settings):
+    init: float
+    """The first guess of a state that is fitted for each record."""
+
+
+Initial = Annotated[
+    Annotated[FormulaText, Tag("formula")] | Annotated[Guess, Tag("guess")],
+    Discriminator(lambda value: "guess" if isinstance(value, dict | Guess) else "formula"),
+]
+
+
+class Equations(Fitting):
+    """Differential equations in the user's units, with numbers and networks to fit."""
+
+    kind: Literal["equations"]
+    equations: Annotated[dict[Name, FormulaText], Field(min_length=1, max_length=MAX_STATES)]
+    """For each state, its rate of change."""
+    parameters: dict[Name, Unknown] = Field(default_factory=dict)
+    """The numbers to fit."""
+    constants: dict[Name, float] = Field(default_factory=dict)
+    """Named numbers that stay as they are."""
+    define: dict[Name, FormulaText] = Field(default_factory=dict)
+    """Named formulas for use in the others. Each may use those above it."""
+    networks: dict[Name, NetworkSettings] = Field(default_factory=dict)
+    """Unknown functions. Each is a network with one output, called in a formula as `net(x, y)`."""
+    initial: dict[Name, Initial] = Field(default_factory=dict)
+    """A state at each record's first row: a formula, or `{init: 5}` to fit it. The rest are fitted."""
+    observe: dict[Name, FormulaText] = Field(default_factory=dict)
+    """For each output that is not itself a state, its formula."""
+    solver: SolverSettings = Field(default_factory=SolverSettings)
+
+    def formulas(self) -> Iterator[tuple[str, str, str]]:
+        """The section, name and text of each formula."""
+        for section in ("define", "equations", "initial", "observe"):
+            for name, text in getattr(self, section).items():
+                if isinstance(text, str):
+                    yield section, name, text
+
+
+Model = NeuralODE | ResNet | Stepper | Universal | Recurrent | LatentODE | Equations
+
+
+class Config(RunConfig):
+    data: Data
+    """The records."""
+    model: Annotated[Model, Field(discriminator="kind")] = Field(default_factory=NeuralODE)
+    """The system to fit."""

@@ -1,0 +1,148 @@
+"""Multiple shooting: least squares over windows that each start from a fitted state, their node.
+
+A node affects its own window alone, so the nodes are eliminated window by window (variable projection,
+Golub and Pereyra 1973). The optimiser then sees only the model's parameters, however many windows there are.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nnode.tasks.dynamics.misfit import FAILED, Misfit
+from nnode.tasks.dynamics.simulation import sensitivities, simulate
+from nnode.tasks.dynamics.systems.base import System
+from nnode.tasks.dynamics.windows import Windows
+
+CHUNK_CELLS = 2**20
+RIDGE = 1e-11
+"""Keeps a node where it is in the directions of which the observations say nothing."""
+PROGRESS = 1e-8
+
+
+@dataclass(frozen=True)
+class Linearised:
+    """Some windows near their nodes. The first axis is the window."""
+
+    windows: slice
+    residuals: Tensor
+    by_node: Tensor
+    by_weight: Tensor
+
+    def regress(self, targets: Tensor, damping: Tensor | float = 0.0) -> Tensor:
+        """The change of each node that best cancels each column of `targets`."""
+        slopes = self.by_node.double()
+        curvature = slopes.mT @ slopes
+        diagonal = curvature.diagonal(dim1=1, dim2=2)
+        diagonal += (damping + RIDGE) * diagonal.amax(1, keepdim=True) + RIDGE**2
+        change = torch.linalg.solve_ex(curvature, -slopes.mT @ targets.double())[0]
+        return change.to(targets).nan_to_num(0.0, 0.0, 0.0)
+
+    def projected(self) -> "Projected":
+        change = self.regress(torch.cat([self.residuals[..., None], self.by_weight], 2))
+        move, follow = change[..., 0], change[..., 1:]
+        jacobian = torch.baddbmm(self.by_weight, self.by_node, follow)
+        return Projected(self.residuals.flatten(), jacobian.flatten(0, 1), move, follow)
+
+
+class Projected(NamedTuple):
+    """The residuals, and their Jacobian by the weights when the nodes follow the weights."""
+
+    residuals: Tensor
+    jacobian: Tensor
+    move: Tensor
+    """[windows, states]: the Gauss-Newton step of the nodes alone."""
+    follow: Tensor
+    """[windows, states, weights]"""
+
+
+@dataclass(frozen=True)
+class Shooting:
+    system: System
+    windows: Windows
+    misfit: Misfit
+    pull: float = 0.0
+    """How firmly hidden states are drawn to the system's centre, against residuals of size 1."""
+
+    @property
+    def count(self) -> int:
+        """The number of observations."""
+        return max(int((~self.windows.outputs.isnan()).sum()), 1)
+
+    def take(self, windows: Tensor | slice) -> "Shooting":
+        return replace(self, windows=self.windows.take(windows))
+
+    def _pulls(self) -> Tensor:
+        system = self.system
+        return system.constant([self.pull * (k not in system.measured) for k in range(system.size)])
+
+    def _rows(self, errors: Tensor, nodes: Tensor) -> Tensor:
+        return torch.cat([errors.transpose(0, 1).flatten(1), (nodes - self.system.centre) * self._pulls()], 1)
+
+    def residuals(self, nodes: Tensor) -> Tensor:
+        """[windows, ·]: the errors of each window, then the pull on its node."""
+        outputs = simulate(self.system, self.windows, nodes).outputs
+        return self._rows(self.misfit(outputs, self.windows.outputs)[0], nodes)
+
+    def linearise(self, nodes: Tensor, parameters: list[Tensor]) -> Iterator[Linearised]:
+        system, size = self.system, self.system.size
+        columns = size + sum(parameter.numel() for parameter in parameters)
+        whole = simulate(system, self.windows, nodes)
+        height = max(size, self.windows.outputs[0, 0].numel())
+        for part in self.windows.chunks(CHUNK_CELLS // (columns * height)):
+            windows, run = self.windows.take(part), whole.take(part)
+            errors, slopes = self.misfit(run.outputs, windows.outputs)
+            jacobian = sensitivities(system, windows, nodes[part], run, parameters)
+            rows = jacobian.new_zeros(len(windows), errors[:, 0].numel() + size, columns)
+            place = rows[:, :-size].unflatten(1, errors[:, 0].shape).transpose(0, 1)
+            torch.mul(slopes[..., None], jacobian[:, :, None], out=place).nan_to_num_(0.0, 0.0, 0.0)
+            rows[:, -size:, :size] = self._pulls().diag()
+            yield Linearised(part, self._rows(errors, nodes[part]), rows[..., :size], rows[..., size:])
+
+    def variance(self, nodes: Tensor, failures: bool = True) -> float:
+        """The squared error for each observation that the nodes leave over, with or without failed ones."""
+        errors = self.misfit(simulate(self.system, self.windows, nodes).outputs, self.windows.outputs)[0]
+        errors = errors if failures else errors[errors < FAILED]
+        return float(errors.square().sum()) / max(self.count - self.fitted_states, self.count / 10)
+
+    @property
+    def fitted_states(self) -> int:
+        seen = (~self.windows.outputs.isnan()).sum((0, 2, 3))
+        return int(self.system.free(self.windows).sum(1).minimum(seen).sum())
+
+    def growth(self, nodes: Tensor) -> float:
+        """By how much a typical window magnifies a small change of its start."""
+        nudge = torch.finfo(nodes.dtype).eps ** 0.25
+        first = simulate(self.system, self.windows, nodes).states[0]
+        doses = torch.cat([0 * self.windows.doses[:1], self.windows.doses[1:]])
+        loose = replace(self.windows, fresh=torch.zeros_like(self.windows.fresh), doses=doses)
+        one, other = (simulate(self.system, loose, start).states for start in (first, first + nudge))
+        ends = (one - other)[loose.inside.sum(0) - 1, torch.arange(len(nodes))]
+        return float(ends.norm(dim=1).nan_to_num(0.0).median()) / nudge
+
+    def improved(self, nodes: Tensor, move: Tensor) -> tuple[Tensor, Tensor]:
+        """The nodes, moved in each window where that lowers its error, and which those were."""
+        both = self.take(torch.arange(len(nodes), device=nodes.device).repeat(2))
+        before, after = both.residuals(torch.cat([nodes, nodes + move])).square().sum(1).chunk(2)
+        better = after < before * (1 - PROGRESS)
+        return torch.where(better[:, None], nodes + move, nodes), better
+
+    @torch.no_grad()
+    def settle(self, nodes: Tensor, rounds: int) -> Tensor:
+        """The nodes that fit their windows best, by damped Gauss-Newton steps from these."""
+        free = self.system.free(self.windows)
+        damping = nodes.new_full((len(nodes), 1), 1e-8)
+        for _ in range(rounds if free.any() else 0):
+            moves, promising = [], False
+            for part in self.linearise(nodes, []):
+                move = part.regress(part.residuals[..., None], damping[part.windows])
+                gain = (part.by_node @ move).square().sum((1, 2))
+                promising |= bool((gain > 1e-5 * part.residuals.square().sum(1) + RIDGE**2).any())
+                moves.append(move[..., 0])
+            if not promising:
+                break
+            nodes, better = self.improved(nodes, torch.cat(moves) * free)
+            damping = torch.where(better[:, None], damping / 10, (damping * 30).clamp(min=1e-3))
+        return nodes

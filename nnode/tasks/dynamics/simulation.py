@@ -1,0 +1,148 @@
+"""Running a system over windows, and the exact derivatives of such a run."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nnode import ode
+from nnode.tasks.dynamics.systems.base import Field, System, Weights, shared
+from nnode.tasks.dynamics.windows import Windows
+
+PATIENT = 100
+"""How many times more solver steps a prediction may take than a trial in training."""
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """Each tensor is [points, windows, ...]. States and outputs are NaN past the end or a failure."""
+
+    states: Tensor
+    outputs: Tensor
+    features: Tensor
+
+    def take(self, windows: slice) -> "Trajectory":
+        return Trajectory(self.states[:, windows], self.outputs[:, windows], self.features[:, windows])
+
+
+def features(system: System, windows: Windows) -> Tensor:
+    time = windows.time
+    gap = torch.diff(time, dim=0, append=time[-1:] * torch.nan).nan_to_num(system.scales.gap)
+    return system.features(windows.given, torch.where(time.isnan(), time[:1], time), gap)
+
+
+def integrate(
+    system: System, field: Field, x: Tensor, time: Tensor, signal: Tensor, jumps: Tensor | None = None
+) -> Tensor:
+    """The states at `time`, which is [points, rows] in the user's units, from the state `x` at the first."""
+    if len(time) == 1:
+        return x[None]
+    if system.discrete:
+        clock = torch.arange(len(time), device=time.device)[:, None] + 0 * time
+    else:
+        clock = (time - time[:1]) / system.scales.time
+    extras: dict[str, Any] = {}
+    if system.timed:
+        signal = torch.cat([signal[..., :-1], signal[:1, :, -1:].expand(len(signal), -1, -1)], 2)
+    if signal.shape[2]:
+        held = system.discrete or system.data.interpolation == "hold"
+        extras["inputs"] = ode.Signal(clock, signal, "hold" if held else "linear")
+    if jumps is not None:
+        extras["impulses"] = ode.Impulses(clock[1:], jumps[1:])
+
+    def f(t: Tensor, x: Tensor, u: Tensor | None = None) -> Tensor:
+        if u is None:
+            return field(x)
+        if not system.timed:
+            return field(torch.cat([x, u], 1))
+        now = u[:, -1:] + system.clock_rate * t.to(u.dtype)
+        return field(torch.cat([x, u[:, :-1], now] if u.shape[1] > 1 else [x, now], 1))
+
+    longest = 1 + int(system.scales.gaps[1] / system.scales.time)
+    limit = system.effort * longest * (1 if system.training else PATIENT)
+    return ode.solve(f, x, clock, on_failure="flag", max_steps=limit, **extras, **system.options).ys
+
+
+def _first_state(system: System, w: Weights, windows: Windows, nodes: Tensor, signal: Tensor) -> Tensor:
+    x = system.start(w, nodes, signal[0], windows.fresh[0])
+    return x + system.jump(w, windows.doses[0]) if system.data.impulses else x
+
+
+def simulate(system: System, windows: Windows, nodes: Tensor) -> Trajectory:
+    """Run freely from `nodes`, the states before any dose at each window's first row."""
+    signal = features(system, windows)
+    jumps = system.jump(shared, windows.doses) if system.data.impulses else None
+    x = _first_state(system, shared, windows, nodes, signal)
+    # A start that is not finite fails alone, like any other row.
+    sound = x.isfinite().all(1, keepdim=True)
+    states = integrate(system, system.field(shared), x.where(sound, 0.0), windows.time, signal, jumps)
+    alive = states.isfinite().all(2, keepdim=True) & sound & windows.inside[..., None]
+    rows = states.where(alive, system.centre).flatten(0, 1)
+    outputs = system.observe(shared, rows, signal.flatten(0, 1)).unflatten(0, states.shape[:2])
+    return Trajectory(states.where(alive, torch.nan), outputs.where(alive, torch.nan), signal)
+
+
+class _PerRow:
+    """A copy of the parameters for each row, so that one backward pass gives every row's own gradient."""
+
+    def __init__(self, parameters: list[Tensor], x: Tensor) -> None:
+        self.x = x.detach().requires_grad_()
+        self.copies = {
+            id(parameter): parameter.detach().expand(len(x), *parameter.shape).requires_grad_()
+            for parameter in parameters
+        }
+
+    def __call__(self, parameter: Tensor) -> Tensor:
+        return self.copies.get(id(parameter), parameter.detach())
+
+    def jacobian(self, result: Tensor) -> Tensor:
+        """[rows, results, states + weights]. A slope that is not finite, as at √0, counts as zero."""
+        leaves = [self.x, *self.copies.values()]
+        sizes = [leaf.shape[1:].numel() for leaf in leaves]
+        jacobian = result.new_zeros(*result.shape, sum(sizes))
+        for column in range(result.shape[1] if result.requires_grad else 0):
+            cotangent = torch.zeros_like(result)
+            cotangent[:, column] = 1
+            slopes = torch.autograd.grad(result, leaves, cotangent, retain_graph=True, allow_unused=True)
+            for place, slope in zip(jacobian[:, column].split(sizes, 1), slopes, strict=True):
+                if slope is not None:
+                    place.copy_(slope.flatten(1))
+        return jacobian.nan_to_num_(0.0, 0.0, 0.0)
+
+
+@torch.enable_grad()
+def sensitivities(
+    system: System, windows: Windows, nodes: Tensor, run: Trajectory, parameters: list[Tensor]
+) -> Tensor:
+    """The slopes of the run's outputs by the nodes, then by the parameters: [points, windows, outputs, ·].
+
+    Every interval between two points is one row of a single short solve, which gives its slopes A and B by
+    its own start and by the parameters. The chain rule S ← AS + B then runs along each window.
+    """
+    size, shape = system.size, run.states.shape[:2]
+    alive = ~run.states[..., 0].isnan()
+    states, signal = run.states.where(alive[..., None], system.centre), run.features
+
+    w = _PerRow(parameters, nodes)
+    first = w.jacobian(_first_state(system, w, windows, w.x, signal))
+    total = first.new_zeros(*shape, *first.shape[1:])
+    total[0] = first
+    if (ends := alive[1:]).any():
+        w = _PerRow(parameters, states[:-1][ends])
+        time, inputs = (torch.stack([part[:-1][ends], part[1:][ends]]) for part in (windows.time, signal))
+        after = integrate(system, system.field(w), w.x, time, inputs)[1]
+        if system.data.impulses:
+            after = after + system.jump(w, windows.doses[1:][ends])
+        total[1:][ends] = w.jacobian(after)
+        by_state = total[..., :size].clone()
+        total[1:, ..., :size] = 0
+        steps = total.unbind()
+        for earlier, later, matrix in zip(steps, steps[1:], by_state[1:].unbind(), strict=False):
+            later.baddbmm_(matrix, earlier)
+
+    w = _PerRow(parameters, states.flatten(0, 1))
+    slopes = w.jacobian(system.observe(w, w.x, signal.flatten(0, 1)))
+    by_state = slopes[..., :size].clone()
+    slopes[..., :size] = 0
+    return slopes.baddbmm_(by_state, total.flatten(0, 1)).unflatten(0, shape)

@@ -1,0 +1,1 @@
+"""The kinds of model. Each is a `System`: a field, a start, jumps and a read-out."""

@@ -1,0 +1,188 @@
+"""The user's own equations, with bounded parameters and networks in them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nnode.formula import Formula, Function
+from nnode.nn import build_field
+from nnode.tasks.dynamics.records import Layout, Records
+from nnode.tasks.dynamics.scales import Scales, filled, means
+from nnode.tasks.dynamics.settings import Data, Equations, Guess
+from nnode.tasks.dynamics.systems.base import Field, System, Weights, network, shared, silence
+from nnode.tasks.dynamics.systems.formulas import FUNCTIONS, Formulas
+from nnode.tasks.dynamics.windows import Windows
+from nnode.tasks.parameters import Bounded
+
+Scope = dict[str, Any]
+CALIBRATION_ROWS = 2000
+
+
+class Term(nn.Module):
+    """A network in a formula. Its arguments and its value are scaled to suit their place there."""
+
+    mean: Tensor
+    spread: Tensor
+    gain: Tensor
+
+    def __init__(self, mlp: nn.Module, arguments: int) -> None:
+        super().__init__()
+        self.mlp: Any = mlp
+        self.register_buffer("mean", torch.zeros(arguments))
+        self.register_buffer("spread", torch.ones(arguments))
+        self.register_buffer("gain", torch.ones(()))
+
+    def function(self, w: Weights) -> Function:
+        apply, mean, spread, gain = network(self.mlp, w), self.mean, self.spread, self.gain
+        return Function(lambda *values: gain * apply((_columns(values) - mean) / spread), len(mean))
+
+
+def _columns(values: Any, like: Tensor | None = None) -> Tensor:
+    """Numbers, and tensors of one column, side by side."""
+    if like is None:
+        like = next(value for value in values if isinstance(value, Tensor) and value.ndim == 2)
+    whole = [v if isinstance(v, Tensor) and v.shape == like.shape else 0 * like + v for v in values]
+    return torch.cat(whole, 1) if len(whole) > 1 else whole[0]
+
+
+class EquationSystem(System):
+    effort = 500
+    scale: Tensor
+    """Each state's typical size, by which the solver's tolerances are measured."""
+
+    def __init__(self, data: Data, scales: Scales, layout: Layout, model: Equations) -> None:
+        super().__init__(data, scales, list(model.equations), model.solver.options())
+        self.model, self.formulas = model, Formulas(model, data, layout)
+        self.timed = self.formulas.timed
+        self.measured = self.formulas.measured
+        self.unknowns = Bounded(model.parameters)
+        self.terms = nn.ModuleList(
+            Term(build_field(model.networks[name], count, 1), count)
+            for name, count in self.formulas.arities.items()
+        )
+        self.register_buffer("scale", torch.ones(self.size))
+
+    @property
+    def clock_rate(self) -> float:
+        return self.scales.time
+
+    def features(self, given: Tensor, time: Tensor, gap: Tensor) -> Tensor:
+        return torch.cat([given, time.to(given)[..., None]], -1) if self.timed else given
+
+    def units(self) -> tuple[Tensor, Tensor]:
+        return torch.zeros_like(self.scale), self.scale
+
+    def penalised(self) -> list[Tensor]:
+        return list(self.terms.parameters())
+
+    def _evaluator(
+        self, w: Weights, formulas: list[Formula], networks: Mapping[str, Function] | None = None
+    ) -> Callable[[Tensor], Tensor]:
+        """The map from states and features, side by side, to the values of these formulas."""
+        known: Scope = self.model.constants | self.unknowns(w(self.unknowns.raw))
+        terms: Any = self.terms
+        networks = networks or {
+            name: term.function(w) for name, term in zip(self.formulas.arities, terms, strict=True)
+        }
+        functions = FUNCTIONS | dict(networks)
+        steps, read = self.formulas.needed_by(formulas)
+        places = [(name, place) for name, place in self.formulas.places.items() if name in read]
+        scale = self.scale.tolist()
+
+        def evaluate(z: Tensor) -> Tensor:
+            values = dict(known)
+            for name, place in places:
+                column = z[:, place : place + 1]
+                values[name] = column * scale[place] if place < self.size else column
+            for name, formula in steps:
+                values[name] = formula.evaluate(values, functions)
+            return _columns([formula.evaluate(values, functions) for formula in formulas], z[:, :1])
+
+        return evaluate
+
+    def field(self, w: Weights) -> Field:
+        rates, factor = self._evaluator(w, self.formulas.rates), self.scales.time / self.scale
+        return lambda z: rates(z) * factor
+
+    def observe(self, w: Weights, x: Tensor, features: Tensor) -> Tensor:
+        return self._evaluator(w, self.formulas.outputs)(torch.cat([x, features], 1))
+
+    def jump(self, w: Weights, doses: Tensor) -> Tensor:
+        targets = self.constant([[name == state for name in self.names] for state in self.data.impulses])
+        return doses @ targets / self.scale
+
+    def start(self, w: Weights, nodes: Tensor, features: Tensor, fresh: Tensor) -> Tensor:
+        if not self.formulas.given:
+            return nodes
+        values = self._evaluator(w, self.formulas.starts)(torch.cat([nodes, features], 1))
+        return torch.where(fresh & self._given, values / self.scale, nodes)
+
+    @property
+    def _given(self) -> Tensor:
+        return self.constant([name in self.formulas.given for name in self.names]) > 0
+
+    def free(self, windows: Windows) -> Tensor:
+        return ~(windows.fresh[0] & self._given)
+
+    def calibrate(self, records: Records) -> None:
+        """Find the size of each state, and of what goes into and out of each network."""
+        spread = np.unique(np.linspace(0, len(records.time) - 1, CALIBRATION_ROWS).astype(int))
+        scaler = self.scales.outputs
+        outputs = scaler.inverse(filled(records, scaler.transform(means(records))))[spread]
+        given = self.constant(np.hstack([records.inputs, records.covariates[records.record]])[spread])
+        time = torch.from_numpy(records.time[spread]).to(given.device)
+        features = self.features(given, time, time)
+        self.redraw_networks()
+
+        sizes = [size or 1.0 for size in np.hypot(scaler.mean, scaler.scale).tolist()]
+        doses = dict(zip(self.data.impulses, self.scales.doses, strict=True))
+        zeros = given.new_zeros(len(given), self.size)
+        starts = self.start(shared, zeros, features, torch.tensor(True)).nan_to_num(0.0, 0.0, 0.0).mean(0)
+        for state, name in enumerate(self.names):
+            initial = self.model.initial.get(name)
+            guess = initial.init if isinstance(initial, Guess) else float(starts[state])
+            if state in self.measured:
+                size, guess = sizes[self.measured[state]], scaler.mean[self.measured[state]]
+            else:
+                size = abs(guess) or doses.get(name) or float(np.exp(np.log(sizes).mean()))
+                guess = guess if initial is not None else float(np.mean(scaler.mean))
+            self.scale[state], self.centre[state] = size, guess / size
+        if len(self.terms):
+            self._calibrate_terms(torch.cat([self.guess(self.constant(outputs)), features], 1))
+
+    def _calibrate_terms(self, z: Tensor) -> None:
+        """A network's gain makes an output of 1 change the scaled rates or outputs by about 1."""
+        names, terms = list(self.formulas.arities), list[Any](self.terms)
+        probes = [z.new_zeros(len(z), 1).requires_grad_() for _ in names]
+
+        def probe(term: Term, value: Tensor) -> Function:
+            def apply(*arguments: Any) -> Tensor:
+                seen = _columns(arguments, value.detach()).detach().nan_to_num(0.0, 0.0, 0.0)
+                mean, spread = seen.mean(0), seen.std(0)
+                term.mean.copy_(mean)
+                term.spread.copy_(spread.where(spread > 1e-9 * mean.abs(), mean.abs().where(mean != 0, 1.0)))
+                return value
+
+            return Function(apply, len(term.mean))
+
+        networks = {name: probe(term, value) for name, term, value in zip(names, terms, probes, strict=True)}
+        formulas = [*self.formulas.rates, *self.formulas.outputs]
+        factor = torch.cat([self.scales.time / self.scale, 1 / self.constant(self.scales.outputs.scale)])
+        with torch.enable_grad():
+            effects = (self._evaluator(shared, formulas, networks)(z) * factor).sum(0)
+            for term, value in zip(terms, probes, strict=True):
+                slopes = [
+                    torch.autograd.grad(effect, value, retain_graph=True, materialize_grads=True)[0]
+                    for effect in (effects if effects.requires_grad else [])
+                ]
+                size = max((float(s.nan_to_num(0.0, 0.0, 0.0).square().mean()) for s in slopes), default=0)
+                term.gain.fill_(size**-0.5 if size else 1.0)
+
+    def redraw_networks(self) -> None:
+        for term in list[Any](self.terms):
+            silence(term.mlp)
+            # Not quite zero, or a network that multiplies another would never get a slope.
+            nn.init.normal_(term.mlp.layers[-1].weight, std=0.01)

@@ -1,0 +1,143 @@
+"""The formulas of an equations model, parsed and checked against the names that they may use."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+
+from nnode.config.model import not_one_of
+from nnode.errors import ConfigError, FormulaError
+from nnode.formula import Formula, Function, elementwise, parse
+from nnode.formula.program import Name
+from nnode.tasks.dynamics.records import Layout
+from nnode.tasks.dynamics.settings import Data, Equations
+
+_STANDARD = elementwise(torch)
+
+
+def _root(x: Any) -> Any:
+    """The square root with slope 0 at 0, where an empty tank would otherwise turn every gradient into NaN."""
+    if isinstance(x, float):
+        return _STANDARD["sqrt"].apply(x)
+    empty = x == 0.0
+    return torch.where(empty, 0.0 * x, torch.where(empty, x + 1.0, x).sqrt())
+
+
+FUNCTIONS = _STANDARD | {"sqrt": Function(_root)}
+
+
+class Formulas:
+    def __init__(self, model: Equations, data: Data, layout: Layout) -> None:
+        states, columns = list(model.equations), [*data.inputs, *layout.covariates]
+        taken = _distinct(model, columns)
+        clocks = [name for name in dict.fromkeys(["t", data.time]) if name and name not in taken]
+        self.places = {name: place for place, name in enumerate([*states, *columns])}
+        """Where each name stands among the states and the features."""
+        self.places |= dict.fromkeys(clocks, len(self.places))
+        _check_keys(model, data)
+
+        parsed = {(section, name): parse(text) for section, name, text in model.formulas()}
+        self.define = {name: parsed["define", name] for name in model.define}
+        self.rates = [parsed["equations", name] for name in states]
+        self.outputs = [parsed.get(("observe", name)) or _named(name) for name in data.outputs]
+        self.starts = [parsed.get(("initial", name)) or parse(0) for name in states]
+        self.given = [name for name in states if ("initial", name) in parsed]
+
+        calls = [call for formula in parsed.values() for call in formula.calls]
+        self.arities = {
+            name: next((max(call.arguments, 1) for call in calls if call.name == name), 0)
+            for name in model.networks
+        }
+        functions = FUNCTIONS | {name: Function(torch.cat, count) for name, count in self.arities.items()}
+        names = [*self.places, *model.parameters, *model.constants]
+        for (section, name), formula in parsed.items():
+            key = f"model.{section}.{name}"
+            try:
+                formula.check(names, functions)
+            except FormulaError as error:
+                raise ConfigError(f"{key}: {error}", key) from None
+            names += [name] if section == "define" else []
+
+        read = self.needed_by([*self.rates, *self.outputs, *self.starts])[1]
+        self.timed = not read.isdisjoint(clocks)
+        for name in model.networks.keys() - read:
+            key = f"model.networks.{name}"
+            raise ConfigError(f"{key} is in no formula. Call it, as in {name}(x), or remove it.", key)
+        self._check_starts(states)
+        self._check_network_arguments(parsed, model)
+        self.measured = {
+            states.index(name): output
+            for output, (formula, column) in enumerate(zip(self.outputs, data.outputs, strict=True))
+            if (name := formula.names[0] if len(formula.program) == 1 and formula.names else column) in states
+        }
+
+    def needed_by(self, formulas: Iterable[Formula]) -> tuple[list[tuple[str, Formula]], set[str]]:
+        """The definitions that these formulas rest on, in order, and every name and function used."""
+        read = {name for formula in formulas for name in _words(formula)}
+        for name, formula in reversed(self.define.items()):
+            if name in read:
+                read.update(_words(formula))
+        return [(name, formula) for name, formula in self.define.items() if name in read], read
+
+    def _check_starts(self, states: list[str]) -> None:
+        for name, formula in zip(states, self.starts, strict=True):
+            for other in self.needed_by([formula])[1].intersection(states):
+                if other in self.given:
+                    key = f"model.initial.{name}"
+                    raise ConfigError(
+                        f"{key} uses the state {other}, which has an initial formula itself. "
+                        "Write that formula in its place.",
+                        key,
+                    )
+
+    def _check_network_arguments(self, parsed: dict[tuple[str, str], Formula], model: Equations) -> None:
+        """Follows, for each value on a formula's stack, whether it differs from row to row."""
+        varying = set(self.places)
+        for (section, name), formula in parsed.items():
+            stack: list[bool] = []
+            for item in list[Any](formula.program):
+                arguments = [stack.pop() for _ in range(getattr(item, "arguments", 0))]
+                if arguments and item.name in model.networks and not any(arguments):
+                    key = f"model.{section}.{name}"
+                    message = f"{key}: {item.name} needs a state, an input or the time among its arguments."
+                    raise ConfigError(message, key)
+                stack.append(any(arguments) or (isinstance(item, Name) and item.name in varying))
+            if section == "define" and stack[0]:
+                varying.add(name)
+
+
+def _named(name: str) -> Formula:
+    return Formula(name, (Name(name, 0),))
+
+
+def _words(formula: Formula) -> list[str]:
+    return [*formula.names, *(call.name for call in formula.calls)]
+
+
+def _distinct(model: Equations, columns: list[str]) -> Collection[str]:
+    owners = dict.fromkeys(columns, "a column of the data")
+    for section in ("equations", "parameters", "constants", "define", "networks"):
+        for name in getattr(model, section):
+            key = f"model.{section}.{name}"
+            if name in owners:
+                raise ConfigError(f"{key}: {name} is already {owners[name]}. Give it another name.", key)
+            owners[name] = "a state" if section == "equations" else f"in model.{section}"
+    return owners
+
+
+def _check_keys(model: Equations, data: Data) -> None:
+    for place, names, known, what in (
+        ("model.initial", model.initial, model.equations, "a state"),
+        ("data.impulses", data.impulses, model.equations, "a state"),
+        ("model.observe", model.observe, data.outputs, "one of data.outputs"),
+    ):
+        for name in names:
+            if name not in known:
+                raise ConfigError(f"{place}: {not_one_of(name, what, known)}", f"{place}.{name}")
+    for name in data.outputs:
+        if name not in model.equations and name not in model.observe:
+            raise ConfigError(
+                f"The output {name} is not a state, so model.observe needs a formula for it. "
+                f"The states are {', '.join(model.equations)}.",
+                "model.equations",
+            )

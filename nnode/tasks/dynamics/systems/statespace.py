@@ -1,0 +1,96 @@
+"""Black boxes that set out from a fitted linear model: x' = Ax + Bu + c, and a network beside it."""
+
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nnode.nn import build_field
+from nnode.tasks.dynamics.scales import Scales
+from nnode.tasks.dynamics.settings import Data, NeuralODE, ResNet, Stepper
+from nnode.tasks.dynamics.systems.base import (
+    BlackBox,
+    Field,
+    Weights,
+    affine,
+    hidden_names,
+    network,
+    silence,
+)
+
+
+class Refinement(BlackBox):
+    """A system that can begin as a copy of a linear one."""
+
+    @abstractmethod
+    def become(self, matrix: Tensor) -> None:
+        """Take on the field `matrix @ (x, features, 1)`, with the first states as the outputs."""
+
+    def adopt(self, linear: "Linear") -> None:
+        """States that the linear model lacks follow the others at random paces, and act on nothing yet."""
+        order, size, given = linear.size, self.size, len(self.scales.ranges)
+        matrix = self.centre.new_zeros(size, size + self.width + 1)
+        rates = torch.empty(size - order).uniform_(-1, 1).exp().to(matrix)
+        mixture = torch.randn(size - order, order).to(matrix) / order**0.5
+        matrix[order:, :order], matrix[order:, order:size] = rates[:, None] * mixture, -rates.diag()
+        matrix[:order, :order] = linear.linear.weight[:, :order]
+        matrix[:order, size : size + given] = linear.linear.weight[:, order:]
+        matrix[:order, -1] = linear.linear.bias
+        self.become(matrix)
+        if self.gains is not None and linear.gains is not None:
+            self.gains.zero_()[:order] = linear.gains
+
+
+def assign(layer: nn.Linear, matrix: Tensor) -> None:
+    layer.weight.copy_(matrix[:, :-1])
+    layer.bias.copy_(matrix[:, -1])
+
+
+class Linear(BlackBox):
+    """The linear state-space model. Its first states are the outputs."""
+
+    def __init__(self, data: Data, scales: Scales, size: int, options: dict[str, Any]) -> None:
+        outputs = len(data.outputs)
+        super().__init__(data, scales, [*data.outputs, *hidden_names(size, outputs)], options)
+        self.measured = {output: output for output in range(outputs)}
+        self.linear = nn.Linear(size + self.width, size)
+
+    def field(self, w: Weights) -> Field:
+        return affine(self.linear, w)
+
+    def observe(self, w: Weights, x: Tensor, features: Tensor) -> Tensor:
+        return self.unscaled(x[:, : len(self.measured)])
+
+
+class Neural(Linear, Refinement):
+    """A Neural ODE, a ResNet or a stepper. They differ only in how the field is crossed."""
+
+    def __init__(self, data: Data, scales: Scales, model: NeuralODE | ResNet | Stepper) -> None:
+        assert model.states
+        self.discrete = isinstance(model, Stepper)
+        self.timed = not isinstance(model, Stepper) and bool(model.time_dependent)
+        options = {"method": "euler"} if isinstance(model, Stepper) else model.solve_options()
+        super().__init__(data, scales, model.states, options)
+        self.network = build_field(model, self.size + self.width, self.size)
+
+    def field(self, w: Weights) -> Field:
+        linear, nonlinear = affine(self.linear, w), network(self.network, w)
+        # A stepper's change is scaled as a rate is, so that one penalty suits every sampling rate.
+        pace = min(self.scales.gap / self.scales.time, 1.0)
+        if self.discrete:
+            return lambda z: pace * (linear(z) + nonlinear(z))
+        return lambda z: linear(z) + nonlinear(z)
+
+    def penalised(self) -> list[Tensor]:
+        return list(self.network.parameters())
+
+    def become(self, matrix: Tensor) -> None:
+        if self.options["method"] == "euler":
+            # The matrix whose Euler step is the linear model's exact step.
+            h = self.scales.gap / self.scales.time / self.options.get("steps", 1)
+            square = torch.cat([matrix, matrix.new_zeros(self.width + 1, matrix.shape[1])])
+            change = torch.linalg.matrix_exp(h * square)[: self.size] - torch.eye(*matrix.shape).to(matrix)
+            matrix = change / (min(h, 1.0) if self.discrete else h)
+        assign(self.linear, matrix)
+        silence(self.network)

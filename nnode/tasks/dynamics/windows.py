@@ -1,0 +1,92 @@
+"""Stretches of records, side by side as padded tensors."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nnode.tasks.dynamics.records import Records
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Each tensor is [points, windows, ...]. Numbers are in the user's units; times are float64."""
+
+    points: Tensor
+    """The place of each in its `Records`."""
+    time: Tensor
+    """NaN past a window's end."""
+    given: Tensor
+    """The inputs, then the covariates."""
+    doses: Tensor
+    outputs: Tensor
+    """[points, windows, replicates, outputs], NaN where nothing was observed."""
+    fresh: Tensor
+    """[1, windows, 1]: whether the window starts where `initial` formulas hold."""
+
+    @classmethod
+    def cut(cls, records: Records, starts: np.ndarray, stops: np.ndarray, like: Tensor) -> Self:
+        """The windows from the points `starts` up to `stops`, in the dtype and on the device of `like`."""
+        points = starts + np.arange(max((stops - starts).max(), 1))[:, None]
+        inside = points < stops
+        points = np.where(inside, points, np.maximum(stops - 1, starts))
+        record = np.searchsorted(records.edges, starts, "right") - 1
+        covariates = np.broadcast_to(records.covariates[record], (*points.shape, records.covariates.shape[1]))
+        fresh = records.fresh[record] & (starts == records.edges[record])
+        time = np.where(inside, records.time[points], np.nan)
+        time[0] = records.time[starts]
+        arrays = (
+            np.concatenate([records.inputs[points], covariates], 2),
+            records.doses[points] * inside[..., None],
+            np.where(inside[..., None, None], records.outputs[points], np.nan),
+        )
+        given, doses, outputs = (torch.from_numpy(array).to(like) for array in arrays)
+        places, clock, flags = (
+            torch.from_numpy(array).to(like.device) for array in (points, time, fresh[None, :, None])
+        )
+        return cls(places, clock, given, doses, outputs, flags)
+
+    def __len__(self) -> int:
+        return self.time.shape[1]
+
+    @property
+    def inside(self) -> Tensor:
+        return ~self.time.isnan()
+
+    def take(self, windows: Tensor | slice) -> Self:
+        return type(self)(*(getattr(self, field.name)[:, windows] for field in fields(self)))
+
+    def chunks(self, points: int) -> Iterator[slice]:
+        """Slices of the windows, each with about that many points."""
+        size = max(points // len(self.time), 1)
+        return (slice(start, start + size) for start in range(0, len(self), size))
+
+
+def tile(records: Records, horizon: int, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """The starts and stops of windows of up to `horizon` observed points that cover the records.
+
+    Beyond `most` points in all, an even selection of the windows stands for them.
+    """
+    seen = np.flatnonzero(records.observed)
+    record = records.record[seen]
+    counts = np.bincount(record, minlength=len(records))
+    turn = np.arange(len(seen)) - (np.cumsum(counts) - counts)[record]
+    piece = turn * -(-counts // horizon)[record] // counts[record]
+    opens = np.flatnonzero((turn == 0) | (piece != np.roll(piece, 1)))
+    starts = np.where(turn[opens] == 0, records.edges[record[opens]], seen[opens])
+    stops = seen[np.append(opens[1:], len(seen)) - 1] + 1
+    count = max(int(len(starts) * min(most / (stops - starts).sum(), 1)), 1)
+    kept = np.linspace(0, len(starts) - 1, count).round().astype(int)
+    return starts[kept], stops[kept]
+
+
+def similar_lengths(lengths: np.ndarray, points: int) -> Iterator[np.ndarray]:
+    """Sets of records that pad to about `points` at most, so that one long record inflates no other."""
+    order = np.argsort(-lengths, kind="stable")
+    while len(order):
+        size = max(points // max(lengths[order[0]], 1), 1)
+        yield order[:size]
+        order = order[size:]
