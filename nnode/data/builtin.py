@@ -118,9 +118,49 @@ def gaussians(rng: Generator) -> dict:
     return {"x": x, "y": y}
 
 
+def shapes(rng: Generator) -> dict:
+    """Noisy 16 × 16 pictures of a ring, a frame or a cross, of any size and place, with a row for each."""
+    shape = rng.integers(0, 3, 600)
+    x, y = np.abs(np.indices((16, 16))[:, None] - rng.uniform(5.5, 9.5, (2, 600, 1, 1)))
+    size = rng.uniform(3, 5.5, (600, 1, 1))
+    outlines = [
+        np.hypot(x, y) - size,
+        np.maximum(x, y) - size,
+        np.maximum(np.minimum(x, y), np.maximum(x, y) - size),
+    ]
+    ink = np.exp(-(np.choose(shape[:, None, None], outlines) ** 2) / 2) + rng.normal(0, 0.05, x.shape)
+    pixels = (255 * ink.clip(0, 1)).astype(int).reshape(600, -1).T
+    return {
+        "label": np.array(["ring", "frame", "cross"])[shape],
+        **{f"pixel{k}": p for k, p in enumerate(pixels)},
+    }
+
+
+def gray_scott(rng: Generator, points: int = 1200) -> dict:
+    """The steady states of u' = -uv² + f(1 - u), v' = uv² - (f + k)v, other than (1, 0): two, or none."""
+    f, k = np.repeat(rng.uniform([0, 0], [0.3, 0.08], (points, 2)), 2, axis=0).T
+    square, sign = f**2 - 4 * f * (f + k) ** 2, np.tile([1, -1], points)
+    root = sign * np.sqrt(np.where(square > 0, square, np.nan))
+    stable = np.where(square > 0, (sign > 0) & (f * root + f**2 > 2 * (f + k) ** 3), np.nan)
+    columns = {"f": f, "k": k, "u": (f - root) / (2 * f), "v": (f + root) / (2 * (f + k)), "stable": stable}
+    return {name: values[(square > 0) | (sign > 0)] for name, values in columns.items()}
+
+
 SIMULATIONS = {
     simulation.__name__: simulation
-    for simulation in (pendulum, tanks, predator_prey, doses, spirals, projectiles, rings, demand, gaussians)
+    for simulation in (
+        pendulum,
+        tanks,
+        predator_prey,
+        doses,
+        spirals,
+        projectiles,
+        rings,
+        demand,
+        gaussians,
+        shapes,
+        gray_scott,
+    )
 }
 
 
