@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.export import ExportedProgram
 
-FIXED_STEPS = (2, 4, 8, 16, 32)
+FIXED_STEPS = (1, 2, 4, 8, 16, 32)
 DEVIATION = 1e-4
 """An adaptive solve becomes the fewest RK4 steps that stay this close, relative to each output's size."""
 PARITY = 1e-3
@@ -106,14 +106,18 @@ def _in_fixed_steps(
     holder = nn.Sequential(module)
     blocks = {name: block for name, block in holder.named_modules() if isinstance(block, ODEBlock)}
     adaptive = {name for name, block in blocks.items() if METHODS[block.method].adaptive}
-    for steps in FIXED_STEPS:
+
+    def deviation(steps: int) -> float:
         for name, block in blocks.items():
-            fixed = (
-                block.to_resnet(steps * len(block.fields), "rk4") if name in adaptive else block.to_resnet()
-            )
-            holder.set_submodule(name, fixed)
-        if not adaptive or _relative(holder(example), truth) <= DEVIATION:
-            break
+            scheme = (steps * len(block.fields), "rk4") if name in adaptive else ()
+            holder.set_submodule(name, block.to_resnet(*scheme))
+        return _relative(holder(example), truth)
+
+    deviations = {steps: deviation(steps) for steps in (FIXED_STEPS if adaptive else [1])}
+    # No number of steps comes closer than the adaptive solve's own error.
+    enough = max(DEVIATION, 2 * min(deviations.values()))
+    steps = min(steps for steps, found in deviations.items() if found <= enough)
+    deviation(steps)
     return holder[0], steps if adaptive else None
 
 

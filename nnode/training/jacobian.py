@@ -29,25 +29,23 @@ def blocks(stage: Stage, batch: Any, parameters: list[Tensor]) -> Iterator[tuple
     if not stage.rowwise:
         yield from _rows(whole, parameters)
         return
-    rows = len(batch[0])
-    count = max(min(len(whole) // BLOCK_RESIDUALS, rows // 2), 1)
-    parts = zip(
-        *(tensor.tensor_split(count) for tensor in (whole.detach().view(rows, -1), *batch)), strict=True
-    )
-    for index, (expected, *part) in enumerate(parts):
-        own = residuals_of(stage, tuple(part))
+    count, done = max(min(len(whole) // BLOCK_RESIDUALS, len(batch[0]) // 2), 1), 0
+    for part in zip(*(tensor.tensor_split(count) for tensor in batch), strict=True):
+        own = residuals_of(stage, part)
+        expected = whole.detach()[done : done + len(own)]
         # A mean scales the residuals by its count, and a sum does not.
         own = own * (expected.norm() / own.detach().norm() if own.any() else (len(own) / len(whole)) ** 0.5)
         # The user's own model may mix rows after all, as batch normalisation does.
-        if index == 0 and (own - expected.flatten()).norm() > 1e-3 * expected.norm():
+        if not done and (own - expected).norm() > 1e-3 * expected.norm():
             yield from _rows(whole, parameters)
             return
         yield from _rows(own, parameters)
+        done += len(own)
 
 
 def _rows(residuals: Tensor, parameters: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
     places = torch.arange(len(residuals), device=residuals.device)
-    for chunk in places.split(max(1, CHUNK_CELLS // len(residuals))):
+    for chunk in places.split(max(1, CHUNK_CELLS // len(residuals))) if len(residuals) else ():
         try:
             rows = pull_back(residuals, parameters, (chunk[:, None] == places).to(residuals.dtype))
         except SolverError:

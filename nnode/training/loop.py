@@ -12,16 +12,11 @@ from torch import Tensor, nn
 from nnode.config.train import Train
 from nnode.contract import Draw
 from nnode.errors import ConfigError, TrainingError
+from nnode.ode import tally
 from nnode.training.descent import Descent, evaluating
 from nnode.training.plan import Phase, apportion
 from nnode.training.processes import Processes
 from nnode.training.record import Position, Progress, Record
-
-from contextlib import nullcontext  # isort: skip
-from types import SimpleNamespace  # isort: skip
-from nnode import ode  # isort: skip
-
-tally: Any = getattr(ode, "tally", lambda: nullcontext(SimpleNamespace(solves=0)))
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ class Example:
         self.path = EXAMPLES[name]
         config = Draft(self.path).data
         self.task, self.data, self.problem = config["task"], config.get("data"), config.get("problem")
-        self.overrides = {"train.steps": 40} | SMALLER.get(self.task, {})
+        self.overrides = {"train.steps": 40, "train.patience": 0} | SMALLER.get(self.task, {})
         if config.get("model", {}).get("kind") in ("mlp", "resnet", "neural_ode"):
             self.overrides["model.width"] = 8
         self.frame = self.altered = None
@@ -37,7 +37,8 @@ class Example:
             start = int((frame[group] == frame[group][start]).argmax()) if group else start
             rows, self.overrides["data.test"] = slice(start, None), {"rows": f"{start}:"}
         self.frame, self.altered = frame, frame.copy()
-        self.altered.loc[rows, columns] *= 1.25
+        # A walk-forward refit trains on the earlier test rows, as it is meant to.
+        self.altered.loc[slice(len(frame) - 1, None) if "refits" in self.data else rows, columns] *= 1.25
 
     def settings(self, frame):
         return self.overrides | ({} if frame is None else {"data.file": frame})

@@ -46,7 +46,7 @@ def test_a_pt2_file_predicts_from_raw_columns(tmp_path, model):
 def test_an_adaptive_model_goes_to_onnx_in_fixed_steps_with_its_deviation(tmp_path, command):
     runtime = pytest.importorskip("onnxruntime")
     run, out = (
-        trained(tmp_path, kind="neural_ode", width=4, solver={"method": "tsit5"}),
+        trained(tmp_path, kind="neural_ode", width=4, solver={"method": "tsit5", "rtol": 1e-2}),
         tmp_path / "model.onnx",
     )
     done = command("export", run.path, "--out", out)

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from nnode import Trainer
 from nnode.errors import ConfigError, DataError, ModelError, SolverError, TrainingError
-from nnode.nn import MLP
+from nnode.nn import MLP, ODEBlock
 
 
 @pytest.fixture
@@ -149,3 +149,20 @@ def test_mistakes_are_named(problem):
         Trainer().fit(nn.Tanh(), (x, y))
     with pytest.raises(DataError, match="Row 7 of the targets"):
         Trainer().fit(model, (x, y.index_fill(0, torch.tensor(7), torch.nan)))
+
+
+def test_a_stiff_field_is_named_with_its_setting_and_solves_are_logged(caplog):
+    field = nn.Linear(2, 2)
+    field.weight.data = torch.diag(torch.tensor([-900.0, -1.0]))
+    x = torch.ones(2, 2)
+    record = Trainer(steps=2, progress=False).fit(ODEBlock(field, method="dopri5"), (x, x))
+    assert caplog.text.count("model.solver.method: stiff") == 1
+    assert min(record.history[0][f"solver/{name}"] for name in ("evaluations", "backward_evaluations")) > 1000
+
+
+def test_a_neural_ode_trains_under_mixed_precision(problem):
+    _, x, y = problem
+    model = nn.Sequential(MLP([2, 8]), ODEBlock(MLP([8, 8, 8])), MLP([8, 1]))
+    record = Trainer(steps=30, lr=0.05, mixed_precision=True, progress=False).fit(model, (x, y))
+    assert (record.skipped, record.solver["rejected"] < 30) == (0, True)
+    assert error(model, x, y) < 0.5 * y.var()

@@ -43,6 +43,8 @@ def _stretches(tensors: list[Tensor]) -> Iterable[tuple[Tensor, ...]]:
 
 
 class Fit(Stage):
+    rowwise = True
+
     def __init__(self, task: "Forecast", number: int, loss: losses.Loss) -> None:
         self.task, self.number, self.function = task, number, loss
         self.model, self.round = task.forecaster(number), task.rounds[number]
