@@ -26,10 +26,12 @@ WHITESPACE = "whitespace"
 SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", WHITESPACE: "whitespace"}
 """In order of preference where two fit equally well."""
 
-ENCODING_BYTES = 1 << 24
+CHUNK_LETTERS = 100_000
+ENCODING_CHUNKS = 1000
 # Short texts cannot tell the single-byte code pages apart, so only the commonest is ever chosen unasked.
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_NUMBER_STARTS = frozenset("0123456789-")
 _WORD = re.compile(r'"((?:[^"]|"")*)"(?!\S)|(\S+)')
 
 
@@ -50,7 +52,9 @@ class _Text:
         self.path, self.findings = path, findings
         self.open = _OPENERS.get(path.suffix.lower(), open)
         with self.open(path, "rb") as file:
-            start = file.read(ENCODING_BYTES)
+            # Plain ASCII says nothing about the encoding, and the first accent may come late.
+            chunks = (file.read(CHUNK_LETTERS) + file.readline(1000) for _ in range(ENCODING_CHUNKS))
+            start = next((chunk for chunk in chunks if not chunk.isascii() or b"\0" in chunk), b"")
         found = chardet.detect(start, max_bytes=len(start) + 1, include_encodings=_ENCODINGS)["encoding"]
         self.encoding = findings.given("encoding") or (found or "ascii").lower().replace("ascii", "utf-8")
         if self.encoding == "windows-1252" and not findings.given("encoding"):
@@ -79,17 +83,24 @@ class _Text:
             self.findings.note(f"Skipped {counted(self.comments, 'comment line')}.")
 
     def _lines(self) -> Iterator[tuple[int, str]]:
-        budget = most_unpacked(self.path)
+        """Each line's number and text, without its end and without NULs."""
+        return enumerate(chain.from_iterable(self._chunks()), 1)
+
+    def _chunks(self) -> Iterator[list[str]]:
+        budget, count = most_unpacked(self.path), 0
         try:
             with io.TextIOWrapper(self.open(self.path, "rb"), self.encoding) as file:
-                for number, line in enumerate(iter(partial(file.readline, LONGEST_LINE), ""), 1):
+                while start := file.read(CHUNK_LETTERS):
+                    rest = file.readline(LONGEST_LINE)
+                    lines = (start + rest).removesuffix("\n").replace("\0", "").split("\n")
+                    count += len(lines)
                     # An empty line costs about as much to read as 20 letters do.
-                    budget -= len(line) + 20
-                    if len(line) == LONGEST_LINE:
-                        raise DataError(f"{self.findings.at(number)} has over {LONGEST_LINE:,} characters.")
+                    budget -= len(start) + len(rest) + 20 * len(lines)
+                    if len(rest) == LONGEST_LINE:
+                        raise DataError(f"{self.findings.at(count)} has over {LONGEST_LINE:,} characters.")
                     if budget < 0:
                         raise too_packed(self.path)
-                    yield number, line
+                    yield lines
         except UnicodeError:
             raise DataError(
                 f"{self.findings.source} is not {self.encoding} text. If it is a table, "
@@ -101,18 +112,19 @@ class _Text:
         self.comments = 0
         comment = ("#", "```", "%") if separator == WHITESPACE else ("#", "```")
         indent = " \ufeff" if separator == "\t" else " \t\ufeff"
+        mark, is_spaced = separator or CELL_BREAK, separator == WHITESPACE
         for number, line in lines:
-            if line.lstrip(indent).startswith(comment):
+            # Most lines of a large file start with a number, and so are neither comments nor empty.
+            is_data = line[:1] in _NUMBER_STARTS
+            if not is_data and line.lstrip(indent).startswith(comment):
                 self.comments += 1
                 continue
             if '"' in line:
                 record = CELL_BREAK.join(self._quoted(number, line, lines, separator))
-            elif separator == WHITESPACE:
-                record = CELL_BREAK.join(line.split())
             else:
-                record = line.rstrip("\n").replace(separator or CELL_BREAK, CELL_BREAK)
+                record = CELL_BREAK.join(line.split()) if is_spaced else line.replace(mark, CELL_BREAK)
             # Python counts CELL_BREAK as whitespace. A DOS file may end in Ctrl-Z.
-            yield number, record.replace("\0", "") if record.strip().strip("\0\x1a") else ""
+            yield number, record if is_data or record.strip().strip("\x1a") else ""
 
     def _quoted(
         self, number: int, line: str, lines: Iterator[tuple[int, str]], separator: str | None
@@ -121,11 +133,11 @@ class _Text:
             return [quoted.replace('""', '"') or bare for quoted, bare in _WORD.findall(line)]
         read = partial(csv.reader, delimiter=separator or CELL_BREAK, skipinitialspace=True)
         try:
-            cells = next(read([line.rstrip("\n") + "\n"]))
+            cells = next(read([line + "\n"]))
             if not cells[-1].endswith("\n"):
                 return cells
             # A cell goes on in the next line. Strictness keeps a stray quote from swallowing rows.
-            cells = next(read(chain([line], (text for _, text in lines)), strict=True))
+            cells = next(read((text + "\n" for _, text in chain([(number, line)], lines)), strict=True))
         except csv.Error:
             raise DataError(
                 f"{self.findings.at(number)}: a quotation mark is never closed, "

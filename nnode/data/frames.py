@@ -1,6 +1,7 @@
 """Tables that come with their types: DataFrames, Parquet, NumPy and MATLAB files."""
 
 from collections.abc import Iterator
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -74,9 +75,16 @@ def parquet_grid(path: Path, findings: Findings) -> Grid:
         raise DataError(f"Reading {path.name} needs pyarrow. Run: pip install pyarrow")
     from pyarrow import parquet
 
-    about = parquet.read_metadata(path)
-    check_cells(about.num_rows * about.num_columns, path)
-    return frame_grid(pd.read_parquet(path), findings)
+    with parquet.ParquetFile(path, pre_buffer=False) as file:
+        check_cells(file.metadata.num_rows * file.metadata.num_columns, path)
+        # A column at a time: pandas.read_parquet would hold the whole table three times over.
+        read = partial(file.read, use_threads=False)
+        columns = {name: read([name])[0].to_pandas().copy() for name in file.schema_arrow.names}
+    index = columns.pop("__index_level_0__", None)
+    frame = pd.DataFrame(columns, copy=False)
+    if index is not None:
+        frame.index = pd.Index(index).rename(None)
+    return frame_grid(frame, findings)
 
 
 def numpy_grid(path: Path, findings: Findings) -> Grid:

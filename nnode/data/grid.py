@@ -7,6 +7,7 @@ from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import dropwhile, islice
+from operator import itemgetter
 
 import numpy as np
 import pandas as pd
@@ -18,7 +19,7 @@ from nnode.data.numerals import shown_decimal
 from nnode.data.table import Column, folded
 from nnode.errors import DataError
 
-BLOCK_LETTERS = 2_000_000
+BLOCK_LETTERS = 1_000_000
 FOOTER_LINES = 30
 
 Raw = np.ndarray | Cells | Column
@@ -36,7 +37,7 @@ class Grid:
 
 def read_grid(records: Callable[[], Iterator[Record]], findings: Findings) -> Grid:
     """Read the table among `records`, which are gone through again if late text turns up among numbers."""
-    sample = next(_batches(records(), 200_000, 100), [])
+    sample = next(_batches(records(), 200_000, 100))
     layout = find_layout(sample[:2000], findings)
     rows = [cells_of(record) for line, record in sample[:2000] if record and line >= layout.first_line][:100]
     shown = shown_decimal(cell for cells in rows for cell in cells)
@@ -63,14 +64,15 @@ def read_grid(records: Callable[[], Iterator[Record]], findings: Findings) -> Gr
 def _batches(records: Iterable[Record], letters: int, least: int) -> Iterator[list[Record]]:
     """Batches of about this many letters, and of `least` records or more."""
     records = iter(records)
-    while batch := list(islice(records, least)):
-        size = sum(len(record) + 20 for _, record in batch)
-        for entry in records if size < letters else ():
-            batch.append(entry)
-            size += len(entry[1]) + 20
-            if size >= letters:
-                break
-        yield batch
+    batch: list[Record] = []
+    size = 0
+    while more := list(islice(records, least)):
+        batch += more
+        size += sum(map(len, map(itemgetter(1), more))) + 20 * len(more)
+        if size >= letters:
+            yield batch
+            batch, size = [], 0
+    yield batch
 
 
 def _blocks(

@@ -55,6 +55,8 @@ def prepare(data: ForecastData, dtype: str) -> tuple[ForecastData, Layout, list[
     ages = ages_of((starts | resumes)[rows])
     derived = derivation.apply(table.take(rows), ages)
     layout = _layout(derived, ages, roles[rows] == TRAIN, data, derivation)
+    whole = _series(table, starts, data, layout, dtype) if resumes.any() else None
+    del table
     series = Series.build(derived, ages, data, layout, dtype)
     data = data.model_copy(update=_spans(series, roles[rows] == TRAIN, data, layout))
 
@@ -63,8 +65,8 @@ def prepare(data: ForecastData, dtype: str) -> tuple[ForecastData, Layout, list[
     def windows(role: int) -> Windows:
         if role in apart:
             return windows_of(apart[role], data, layout, dtype)
-        if role == TEST and resumes.any():
-            return Windows.over(_series(table, starts, data, layout, dtype), roles == TEST, data, reach)
+        if role == TEST and whole is not None:
+            return Windows.over(whole, roles == TEST, data, reach)
         return Windows.over(series, roles[rows] == role, data, reach)
 
     first = Round(windows(TRAIN), windows(VALIDATION), windows(TEST))
@@ -105,7 +107,7 @@ def windows_of(table: Table, data: ForecastData, layout: Layout, dtype: str) -> 
 
 def _series(table: Table, starts: np.ndarray, data: ForecastData, layout: Layout, dtype: str) -> Series:
     ages = ages_of(starts)
-    return Series.build(layout.derivation.apply(table, ages), ages, data, layout, dtype)
+    return Series.build(layout.derivation.apply(table.only(table.names), ages), ages, data, layout, dtype)
 
 
 def _columns(table: Table, data: ForecastData) -> dict[str, Any]:

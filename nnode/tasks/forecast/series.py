@@ -1,7 +1,7 @@
 """A table as standardised channels in order of time, held once however many lags read them."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 import torch
@@ -76,7 +76,8 @@ class Series:
 
     @classmethod
     def build(cls, table: Table, ages: np.ndarray, data: ForecastData, layout: Layout, dtype: str) -> Self:
-        """From rows in order that already have their derived columns."""
+        """From rows in order that have their derived columns. It uses up the table, column by column."""
+        kept = table.only([*data.target, *filter(None, [data.time, data.group])])
         count = len(data.target)
         channels = np.zeros((count + layout.others.width, len(table)), dtype)
         observed = np.empty((count, len(table)), bool)
@@ -93,8 +94,8 @@ class Series:
                 if isinstance(feature, NumberFeature) and feature.scale > 0:
                     _finish(channels[count], table, feature.name, ages)
                 count += len(feature.outputs)
-        times = ages.astype(np.float64) if data.time is None else table.values(data.time)
-        kept = table.only([*data.target, *filter(None, [data.time, data.group])])
+                cast(dict, table.columns).pop(feature.name)
+        times = ages.astype(np.float64) if data.time is None else kept.values(data.time)
         return cls(kept, data.target, torch.from_numpy(channels), torch.from_numpy(observed), ages, times)
 
     def __len__(self) -> int:

@@ -202,8 +202,13 @@ class Forecast(Task):
 
     def _forecasts(self, windows: Windows, model: Callable[[Tensor, Tensor], Tensor]) -> np.ndarray:
         """`[windows, horizon, targets]` in the user's units."""
-        blocks = [model(*(x.to(self.device) for x in block.inputs())).cpu() for block in windows.blocks()]
-        return (torch.cat(blocks).double() * self.scale.cpu()).add_(self.mean.cpu()).numpy()
+        # Small results kept between large passing blocks would fragment the heap many times over.
+        forecasts, start = np.empty((len(windows), windows.horizon, len(self.data.target))), 0
+        for block in windows.blocks():
+            standardised = model(*(x.to(self.device) for x in block.inputs())).cpu().numpy()
+            forecasts[start : start + len(block)] = self.layout.scaler.inverse(standardised)
+            start += len(block)
+        return forecasts
 
     def _baselines(self, windows: Windows, stretches: list[Windows]) -> Iterator[tuple[str, np.ndarray]]:
         """Each rule's forecasts. Those that are fitted walk forward with the model."""
