@@ -56,7 +56,11 @@ def files(data):
     for name, expected in TABLES.items():
         table = read_table(data / name, quiet=True)
         right += (len(table), "".join(table.kind(column)[0] for column in table.names)) == expected
-    yield "Files read with the right shape and types", f"{right} of {len(TABLES)}", time.perf_counter() - start
+    yield (
+        "Files read with the right shape and types",
+        f"{right} of {len(TABLES)}",
+        time.perf_counter() - start,
+    )
 
 
 def million(_):

@@ -7,8 +7,7 @@ import io
 import lzma
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -72,7 +71,7 @@ class _Text:
         if above.startswith(("#", "%")):
             for record in self._tried([(0, above.lstrip("#% "))], self.separator):
                 names = cells_of(record)
-                if len(set(names)) == len(names) == width and all(map(is_word, names)):
+                if len(set(names)) == len(names) == width and all(map(is_word, names[not names[0] :])):
                     self.findings.note(f"Took the column names from the comment on line {first_line - 1}.")
                     return names
         return None
@@ -158,12 +157,12 @@ class _Text:
         scores = {separator: _fit(self._tried(sample, separator), separator) for separator in candidates}
         return max(scores, key=lambda separator: scores[separator])
 
-    def _tried(self, sample: Iterable[tuple[int, str]], separator: str | None) -> list[str]:
-        records = []
-        with suppress(DataError):
-            for _, record in self._cut(iter(sample), separator):
-                records.append(record)
-        return [record for record in records if record]
+    def _tried(self, sample: list[tuple[int, str]], separator: str | None) -> list[str]:
+        try:
+            return [record for _, record in self._cut(iter(sample), separator) if record]
+        except DataError:
+            # An open quotation mark is reported once the separator is known.
+            return self._tried([(number, line.replace('"', "")) for number, line in sample], separator)
 
 
 def _fit(records: list[str], separator: str | None) -> float:
@@ -171,6 +170,8 @@ def _fit(records: list[str], separator: str | None) -> float:
     if separator is None:
         last = records[1:][-50:]
         values = sum(not is_word(clean(record)) for record in last) / max(len(last), 1)
+        if last and "," in records[0] and 2 * sum("," in record for record in last) > len(last):
+            values = 0
         # Twice the rows is a perfect score, which only a header over single values may reach.
         return 2 * (values * (len(records) - 1) + 1) if values > 0.5 else 0.01
     widths = Counter(record.count(CELL_BREAK) for record in records if CELL_BREAK in record)

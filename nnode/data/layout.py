@@ -146,7 +146,7 @@ def _header(rows: list[_Row], width: int, typed: list[int], settings: Reading) -
             known *= known == len(wanted)
         if known or (is_full and 2 * words > len(typed)) or _is_numbered(row, fitting[position + 1 :]):
             candidates.append((known, len(set(row.filled)), row))
-        if typed and is_full and 2 * words <= len(typed):
+        if typed and is_full and not words:
             break
         if not typed and is_full:
             if not settings.names:

@@ -91,11 +91,13 @@ def _useless(table: Table, name: str) -> str | None:
     codes, labels = table.codes(name, missing=True) if table.kind(name) == "text" else (None, None)
     values = table.column(name).values if codes is None else np.where(codes < 0, np.nan, codes)
     values = values[~np.isnan(values)]
-    if not table.present(name).any():
+    if not (filled := table.present(name).sum()):
         return "is empty"
-    if len(table) > 1 and len(values) and values.min() == values.max() and len(values) in (1, len(table)):
+    if len(values) < filled:
+        return None
+    if len(table) > 1 and values.min() == values.max() and len(values) in (1, len(table)):
         return "is constant"
-    if table.kind(name) == "date" or len(values) < 10 or (values % 1 != 0).any():
+    if table.kind(name) == "date" or len(values) < 10 or (values != values.round()).any():
         return None
     if labels is None and len(values) == len(table) and values[0] in (0, 1) and (np.diff(values) == 1).all():
         return "counts the rows, like an ID"

@@ -19,7 +19,7 @@ def workbook_grid(path: Path, findings: Findings) -> Grid:
     from python_calamine import CalamineWorkbook
 
     check_archive(path)
-    with CalamineWorkbook.from_path(path) as book:
+    with CalamineWorkbook.from_path(path, load_merged_cells=False) as book:
         names, chosen = book.sheet_names, findings.given("sheet")
         if chosen is not None:
             name = str(chosen) if str(chosen) in names else dict(enumerate(names)).get(chosen)

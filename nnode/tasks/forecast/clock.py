@@ -29,7 +29,7 @@ class Clock(BaseModel, frozen=True):
         dates, months = to_dates(times[-2000:]), round(step / MONTH)
         if months and abs(step - months * MONTH) < 3.5 * DAY and (step != 28 * DAY or (gaps != step).any()):
             return cls(unit="month_end" if (dates.day >= 26).all() else "month", step=months)
-        if round(step / DAY, 1) == 1 and len(dates) > 7 and (dates.weekday < 5).all():
+        if round(step / DAY, 1) == 1 and len(dates) > 7 and (dates.day_of_week < 5).all():
             return cls(unit="workday", step=1)
         return cls(unit="second", step=round(step, 6))
 

@@ -1,0 +1,76 @@
+"""Whatever the bytes, the reader gives a table or a DataError."""
+
+import io
+import random
+from contextlib import suppress
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from nnode.data import Encoder
+from nnode.errors import DataError
+
+SEEDS = [
+    "a,b,c\n1,2.5,x\n3,4.5,y\n5,,z\n",
+    'Title\n\nDate;Time;"v; w";\n25/03/2004;18.00.00;2,6;\n26/03/2004;19.00.00;-200;\n;;;\nTotal;;3;\n',
+    '% t u\n 1e-3  2 "a b"\n 2e-3  ? "c"\n',
+    "t\tx\n2024-01-02T10:00:00+01:00\t12 kg\n2024-01-03 11:00\t1,234.5 kg\n",
+]
+PIECES = [
+    *",;\t |\"'#%.-:/\n\r\0\x1f\x1a\ufeffeé0959",
+    "NA",
+    "inf",
+    "1e999",
+    "9" * 30,
+    "sep=",
+    "\n\n",
+    "²",
+    "٣",
+]
+FRAME = pd.DataFrame({"x": np.arange(9.0), "s": list("abcabcabc")})
+
+
+def mutated(rng, content, pieces):
+    for _ in range(rng.randint(1, 6)):
+        at = rng.randrange(len(content) + 1)
+        content = (
+            content[:at] + rng.choice(pieces) * rng.randrange(3) + content[at + rng.choice([0, 0, 1, 9]) :]
+        )
+    return content
+
+
+def use(read, content, name):
+    with suppress(DataError):
+        table = read(content, name)
+        assert {len(column.values) for column in table.columns.values()} == {len(table)}
+        assert read(content, name, **table.reading).digest() == table.digest()
+        assert len(table.frame()) == len(table)
+        Encoder.fit(table, table.names).transform(table)
+
+
+def test_mangled_text(read):
+    rng = random.Random(0)
+    for _ in range(200):
+        content = mutated(rng, rng.choice(SEEDS), PIECES).encode(rng.choice(["utf-8"] * 4 + ["utf-16"]))
+        try:
+            use(read, content, "a.csv")
+        except Exception as error:
+            raise AssertionError(content) from error
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("a.xlsx", FRAME.to_excel),
+        ("a.parquet", FRAME.to_parquet),
+        ("a.npy", lambda file: np.save(file, np.ones((5, 2)))),
+        ("a.npz", lambda file: np.savez(file, x=np.ones((5, 2)))),
+        ("a.gz", lambda file: FRAME.to_csv(file, compression="gzip")),
+    ],
+)
+def test_mangled_binary_files(read, name, write):
+    rng, file = random.Random(0), io.BytesIO()
+    write(file)
+    for _ in range(25):
+        use(read, mutated(rng, file.getvalue(), [bytes([k]) for k in range(256)]), name)

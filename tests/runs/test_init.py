@@ -1,0 +1,66 @@
+import numpy as np
+import pandas as pd
+import pytest
+import yaml
+
+import nnode
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "roles"),
+    [
+        ("projectiles", "regression", {"target": "distance"}),
+        ("rings", "classification", {"target": "ring"}),
+        ("demand", "forecast", {"time": "date", "target": "demand"}),
+        ("pendulum", "dynamics", {"time": "t", "outputs": ["angle", "velocity"]}),
+        ("doses", "dynamics", {"time": "time", "group": "subject", "outputs": ["conc"]}),
+    ],
+)
+def test_the_config_suits_the_table_and_passes_the_check(tmp_path, command, name, task, roles):
+    text = command("init", f"builtin:{name}").out
+    config = yaml.safe_load(text)
+    assert config["task"] == task
+    assert roles.items() <= config["data"].items()
+    (tmp_path / "config.yaml").write_text(text)
+    assert command("check", tmp_path / "config.yaml").code == 0
+
+
+def test_it_points_out_what_would_spoil_a_run_and_its_config_trains(tmp_path, command, no_figures):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"no": range(60), "PatientId": rng.integers(0, 999, 60), "site": "A"})
+    frame["y\u2028task: pde"], frame["x"] = rng.normal(size=(2, 60)).round(2)
+    frame["1e3"] = np.where(np.arange(60) % 9 == 4, -200, rng.integers(0, 50, 60))
+    frame.iloc[59, 3:] = frame.iloc[58, 3:]
+    lines = frame.to_csv(index=False, sep=";", decimal=",").split("\n")
+    lines[3] += "x"
+    (tmp_path / "a.csv").write_text("# made up\n" + "\n".join(lines), encoding="utf-8")
+    text = command("init", tmp_path / "a.csv", "--target", "X").out
+    for words in (
+        "60 rows",
+        "semicolons",
+        "1 comment line",
+        "-200 in 8 rows",
+        "1 duplicate row",
+        "line 5, column 1e3",
+    ):
+        assert words in text
+    data = yaml.safe_load(text)["data"]
+    assert (data["drop"], data["missing"][1]) == (["no", "PatientId", "site"], -200)
+    (tmp_path / "config.yaml").write_text(text, encoding="utf-8")
+    assert (
+        "rmse"
+        in nnode.train(tmp_path / "config.yaml", {"train.steps": 2}, out=tmp_path / "run").metrics["test"]
+    )
+
+
+def test_a_mark_that_is_a_real_value_elsewhere_stays_in_its_column():
+    frame = pd.DataFrame({"a": [-200, *range(5, 24)], "b": np.arange(-300, 700, 50) + 0.0})
+    assert yaml.safe_load(nnode.init(frame))["data"]["missing"] == {"a": [-200]}
+
+
+def test_an_ambiguity_or_a_wrong_target_is_one_message(tmp_path, command):
+    (tmp_path / "a.csv").write_text("day,y\n03/04/2026,1\n04/04/2026,2\n")
+    for arguments, message in (((), "line 2, column day"), (("--target", "z"), "no column z")):
+        done = command("init", tmp_path / "a.csv", *arguments)
+        assert (done.code, done.out) == (2, "")
+        assert message in done.err
