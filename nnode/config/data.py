@@ -121,7 +121,7 @@ class Reading(Settings):
     A mapping gives each column its own."""
     sheet: str | int | None = None
     """The sheet of a workbook (name, or position from 0), or the variable of a MATLAB or NumPy file."""
-    separator: str | None = Field(None, pattern=r"^([^\w\r\n\"#.]|whitespace)$")
+    separator: str | None = Field(default=None, pattern=r"^([^\w\r\n\"#.]|whitespace)$")
     """The character between cells, or `whitespace`."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark. The other of the two may then group thousands."""

@@ -19,14 +19,18 @@ def workbook_grid(path: Path, findings: Findings) -> Grid:
     from python_calamine import CalamineWorkbook
 
     check_archive(path)
-    with CalamineWorkbook.from_path(path, load_merged_cells=False) as book:
+    with CalamineWorkbook.from_path(path) as book:
         names, chosen = book.sheet_names, findings.given("sheet")
         if chosen is not None:
             name = str(chosen) if str(chosen) in names else dict(enumerate(names)).get(chosen)
             if name is None:
                 raise DataError(f"{path.name} has no sheet {chosen}. Its sheets are: {', '.join(names)}.")
             names = [name]
-        sheets = {name: sheet for name in names if (sheet := book.get_sheet_by_name(name)).height}
+        sheets = {
+            name: sheet
+            for name in names
+            if (sheet := book.get_sheet_by_name(name, load_merged_cells=False)).height
+        }
     if not sheets:
         raise DataError(
             f"{path.name} is empty." if chosen is None else f"{path.name}: sheet {chosen} is empty."

@@ -45,7 +45,7 @@ def test_a_workbook_gives_the_sheet_with_the_wanted_columns_and_its_own_row_numb
     with pytest.raises(DataError, match="row 7, column x: 'oops'"):
         table.values("x")
     assert len(read_table(path, Reading(sheet=1))) == 20
-    with pytest.raises(DataError, match="no sheet date. Its sheets are: Sheet, notes, data"):
+    with pytest.raises(DataError, match=r"no sheet date\. Its sheets are: Sheet, notes, data"):
         read_table(path, Reading(sheet="date"))
 
 

@@ -160,7 +160,7 @@ def test_a_file_without_a_header_keeps_its_first_row(read):
     assert read("x,1\ny,2\n", names=["a", "b"]).labels("a").tolist() == ["x", "y"]
     assert read("old,names\nx,1\ny,2\n", names=["a", "b"]).labels("a").tolist() == ["x", "y"]
     assert len(read("1.5\n2.5\n")) == 2
-    with pytest.raises(DataError, match="3 names, but a.csv has 2 columns"):
+    with pytest.raises(DataError, match=r"3 names, but a\.csv has 2 columns"):
         read("1,2\n", names=["a", "b", "c"])
 
 
