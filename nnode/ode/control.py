@@ -236,7 +236,7 @@ class Control(Struct):
             if clock.status == RUNNING:
                 clock.taken = not self.adaptive or self.is_accurate(index)
                 if clock.taken and self.watching:
-                    self.watch(index)
+                    self.close_in(index)
                 if clock.taken:
                     self.take(index)
                 taken += clock.taken
@@ -256,7 +256,7 @@ class Control(Struct):
             clock.stiff = clock.stiff or clock.votes >= STIFF_VOTES
         return True
 
-    def watch(self, index: int) -> None:
+    def close_in(self, index: int) -> None:
         """Closes in on an event by the Illinois method, so that the last step ends on it."""
         clock = self.clocks[index]
         if not clock.level <= 0:

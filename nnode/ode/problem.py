@@ -70,6 +70,10 @@ class Problem:
     event: Callable[[Tensor, Tensor], Tensor] | None = None
     """Gives one level for each row, or one for all, which is positive before the event."""
 
+    def needs_own_steps(self) -> bool:
+        """Whether the rows could not share one clock."""
+        return self.packing.rows > 1 and (self.schedule.ragged or bool(self.event and self.time_shape))
+
     def time(self, times: np.ndarray) -> Tensor:
         """One time, or one for each row, as the field gets it."""
         if len(times) == 1:
@@ -93,7 +97,7 @@ class Problem:
             implicit=bool(tableau.diagonal),
             reuses=tableau.reuses_last_stage,
             senses_stiffness=bool(self.scheme.terms[SPREAD]),
-            fractions=address(self.scheme.fractions),
+            fractions=self.scheme.addresses[2],
             stops=address(stops),
             stop_count=stops.shape[1],
             stop_stride=stops.shape[1] * (len(stops) > 1),
@@ -135,3 +139,5 @@ class Outcome:
     """The last state of each row."""
     clocks: np.ndarray
     """One for each row, or one for all."""
+    status: int
+    """The worst of the clocks'."""

@@ -14,6 +14,7 @@ from torch.nn.modules import module as torch_module
 _LEAVES = {Tensor, nn.Parameter, int, float, bool, str, type(None), type, ModuleType, BuiltinFunctionType}
 _LEAVES |= {torch.dtype, torch.device, torch.Size, slice}
 _BUILT_IN = frozenset(vars(nn.Module()))
+_SCRIPTED = (torch.jit.ScriptModule, torch.jit.ScriptFunction)
 _MOST_OBJECTS = 2000
 _LONGEST = 64
 """Of a longer container, only the length is watched."""
@@ -30,6 +31,7 @@ class Reach:
             or torch_module._global_backward_hooks
             or torch_module._global_backward_pre_hooks
         )
+        self.scripted = False
         self._dicts: list[dict[Any, Any]] = []
         self._cells: list[CellType] = []
         self._globals: list[tuple[dict[str, Any], str]] = []
@@ -39,6 +41,7 @@ class Reach:
             kind = type(item)
             if kind not in _LEAVES and id(item) not in seen:
                 seen.add(id(item))
+                self.scripted |= issubclass(kind, _SCRIPTED)
                 if isinstance(item, nn.Module):
                     self._module(item, queue)
                 elif len(seen) < _MOST_OBJECTS:
@@ -106,9 +109,16 @@ class Reach:
             values += container if len(container) <= _LONGEST else ()
         return [len(values), *map(len, self._others)], values
 
-    def changed(self) -> bool:
+    def obstacle(self) -> str | None:
+        """Why the call that was just made cannot be left out, or cannot be seen into."""
+        if self.hooked:
+            return "a module has hooks"
+        if self.scripted:
+            return "it runs TorchScript"
         sizes, values = self._contents()
-        return sizes != self._before[0] or not all(map(is_, values, self._before[1]))
+        if sizes != self._before[0] or not all(map(is_, values, self._before[1])):
+            return "it has a side effect, such as counting its calls"
+        return None
 
     def parameters(self) -> list[Tensor]:
         return [parameter for module in self.modules for parameter in module.parameters(recurse=False)]

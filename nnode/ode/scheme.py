@@ -1,7 +1,7 @@
 """A tableau as one matrix. Each row is a weighted sum of the stages that the loop asks an executor for."""
 
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -31,9 +31,9 @@ class Scheme:
     terms: list[list[tuple[int, float]]]
     """Each row's nonzero weights, with their stages."""
 
-    @property
-    def solution(self) -> int:
-        return STAGE + self.stages
+    @cached_property
+    def addresses(self) -> list[int]:
+        return [array.ctypes.data for array in (self.weights, self.counts, self.fractions)]
 
     @property
     def dense(self) -> np.ndarray:

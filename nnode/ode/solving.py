@@ -149,7 +149,9 @@ def _run_flagging(problem: Problem, stats: Stats) -> Outcome:
         return outcome
     mask = torch.from_numpy(hopeless).to(y0.device).view(-1, *[1] * (y0.ndim - 1)).squeeze(0)
     if hopeless.all():
-        return Outcome(outcome.ys.detach() + 0 * y0.nan_to_num(), outcome.final.detach(), clocks)
+        return Outcome(
+            outcome.ys.detach() + 0 * y0.nan_to_num(), outcome.final.detach(), clocks, outcome.status
+        )
     donor = np.where(hopeless, np.argmin(hopeless), np.arange(len(hopeless)))
     sound = Forcing(
         *(None if x is None else x[:, donor] for x in (forcing.levels, forcing.slopes, forcing.kicks))
@@ -157,7 +159,7 @@ def _run_flagging(problem: Problem, stats: Stats) -> Outcome:
     again = run(replace(problem, y0=y0[donor], forcing=sound), stats)
     stats.clocks = clocks
     ys = torch.where(mask, outcome.ys.detach(), again.ys)
-    return Outcome(ys, torch.where(mask, y0.detach(), again.final), clocks)
+    return Outcome(ys, torch.where(mask, y0.detach(), again.final), clocks, outcome.status)
 
 
 def _solution(problem: Problem, outcome: Outcome, signal: SampledInput | None, stats: Stats) -> Solution:

@@ -45,4 +45,4 @@ def run_eagerly(problem: Problem, count: int, stats: Stats, first_slope: Tensor 
     ys, pullbacks = executor.outputs.assembled(), executor.pullbacks
     if ys.requires_grad:
         ys.register_hook(lambda _: stats.count_backward(pullbacks))
-    return Outcome(ys, executor.final, executor.clocks)
+    return Outcome(ys, executor.final, executor.clocks, int(executor.clocks["status"].max()))

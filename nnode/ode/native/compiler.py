@@ -110,6 +110,9 @@ overload(bool)(lambda a: (lambda a: _is_set(a)) if isinstance(a, _POINTERS) else
 
 
 def _teach_method(method: Callable[..., Any], cls: type) -> None:
+    assert method.__name__ not in _taught, "Numba finds a method by its name alone, whatever the struct."
+    _taught.add(method.__name__)
+
     @wraps(method)
     def choose(reference: Reference, *_: Any) -> Any:
         return method if reference.cls is cls else None
