@@ -9,7 +9,7 @@ from nnode.tasks.forecast.series import Layout, last_known
 from nnode.tasks.forecast.settings import ForecastData
 from nnode.tasks.forecast.windows import Windows
 from nnode.tasks.metrics import regression_metrics
-from nnode.tasks.verdict import verdict
+from nnode.tasks.verdict import MARGIN, verdict
 
 NEGLIGIBLE_R2 = 0.02
 
@@ -55,6 +55,13 @@ def scores(truth: np.ndarray, forecasts: np.ndarray, data: ForecastData, layout:
 def forecast_verdict(metrics: dict[str, Any], part: str, targets: list[str]) -> str:
     metric = "rmse" if len(targets) == 1 else "standardized_mse"
     sentences = verdict(metrics[part], metrics["baselines"], metric, part)
+    beaten = [
+        name.replace("_", " ")
+        for name, rival in metrics["baselines"].items()
+        if metrics[part][metric] < (1 - MARGIN) * rival[metric]
+    ]
+    if 0 < len(beaten) < len(metrics["baselines"]):
+        sentences += f" It does beat these baselines: {', '.join(beaten)}."
     r2 = metrics[part].get("r2_vs_mean")
     if r2 is None or not r2 < NEGLIGIBLE_R2:
         return sentences

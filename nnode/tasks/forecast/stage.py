@@ -22,6 +22,8 @@ MOST_CELLS = 4_000_000
 """In the windows that are gathered at once: for validation, for scaling, or for a second-order step."""
 REFIT_SHARE = 0.3
 STRETCHES = 10
+WATCHED = 0.15
+"""Without validation rows, this part of the windows tells the network when to stop."""
 OF_DIFFERENCES = (losses.mse, losses.sse, losses.quadratic, losses.mae, losses.huber, losses.sup)
 
 
@@ -52,7 +54,13 @@ class Fit(Stage):
         self.starts_fitted = self.model.corrects
         if number:
             self.name, self.share = f"refit {number}", REFIT_SHARE
-        self.validation = self._bounded(self.round.validation, 20_000)
+        self.train, validation = self.round.train, self.round.validation
+        if self.model.corrects and not len(validation):
+            # Unwatched, a network learns the linear forecast's errors by heart and spoils it.
+            cut = len(self.train) - max(round(WATCHED * len(self.train)), 1)
+            apart = min(self.train.horizon - 1, cut // 2)
+            self.train, validation = self.train.take(slice(cut - apart)), self.train.take(slice(cut, None))
+        self.validation = self._bounded(validation, 20_000)
 
     def parameters(self) -> Iterable[Tensor]:
         return self.model.parameters()
@@ -68,7 +76,7 @@ class Fit(Stage):
             self.model.calibrate(*self._gathered(self._bounded(self.round.train, 20_000, MOST_CELLS // 4)))
 
     def batch(self, draw: Draw) -> Batch:
-        windows = self._bounded(self.round.train, 20_000) if draw.second_order else self.round.train
+        windows = self._bounded(self.train, 20_000) if draw.second_order else self.train
         return self._gathered(windows.take(draw.rows(len(windows)).numpy()))
 
     def loss(self, batch: Batch) -> Loss:

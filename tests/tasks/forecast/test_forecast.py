@@ -83,6 +83,13 @@ def test_noise_gets_a_verdict_that_says_so(fit):
     assert "next to nothing in the past" in report
 
 
+def test_a_short_series_without_validation_rows_is_not_learned_by_heart(fit):
+    months = np.arange(120)
+    y = months + 10 * np.sin(np.pi * months / 6) + np.random.default_rng(0).normal(size=120)
+    run = fit(pd.DataFrame({"y": y}), 200, {"width": 64}, {"lr": 0.01}, validation=0, horizon=6)
+    assert run.metrics["test"]["rmse"] < 1.1 * run.metrics["baselines"]["linear"]["rmse"]
+
+
 LEAKS = {
     "derive": {"r": "diff(log(y))", "calm": "rolling_std(r, 5)", "drift": "ewm(price, 9)"},
     "horizon": 2,
