@@ -1,5 +1,6 @@
 """One objective, optimised for a number of steps."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -35,6 +36,8 @@ class Stage(ABC):
     """Which links of a chain such as `[adam, lm]` run in this stage. A single optimiser runs in all."""
     lr_scale: float = 1.0
     """Multiplies the learning rate."""
+    goal: float = -math.inf
+    """The stage is over once its validation loss is this low."""
     least_squares: bool = False
     """Whether `loss` gives residuals. Without them `lm` is refused before training."""
     starts_fitted: bool = False

@@ -149,11 +149,17 @@ class Descent:
         return self.position.trouble > MAX_TROUBLE
 
     @property
+    def arrived(self) -> bool:
+        best = self.position.best
+        return self.position.selects and best is not None and best <= self.phase.stage.goal
+
+    @property
     def over(self) -> bool:
         return (
             self.lost
             or self.position.step >= self.phase.steps
             or 0 < self.train.patience <= self.position.stale
+            or self.arrived
         )
 
     def finish(self) -> None:
@@ -175,6 +181,8 @@ class Descent:
     def divergence(self) -> str:
         """Why the phase counts as diverged, or nothing."""
         first, last = self.position.first_loss, self.position.last_loss
+        if self.arrived:
+            return ""
         if self.lost or first is None or last is None:
             return self.objective.cause or "The loss is not finite."
         if last > BLOW_UP * max(abs(first), 1.0):

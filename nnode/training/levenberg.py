@@ -18,6 +18,7 @@ MAX_TRIALS = 10
 FIRST_DAMPING, LEAST_DAMPING = 1e-3, 1e-16
 """Relative to the largest curvature."""
 GOOD_GAIN = 0.9
+MAX_BENDS, WORTHWHILE = 5, 0.03
 MAX_BEND = 0.5
 """The longest correction, as a part of the step. Beyond it the expansion does not hold."""
 BLOCK_ROWS, PANEL_COLUMNS = 2048, 192
@@ -123,20 +124,26 @@ class LevenbergMarquardt(Optimizer):
         return False
 
     def _bend(
-        self, start: Tensor, move: Tensor, straight: float, damping: float, system: NormalEquations
+        self, start: Tensor, move: Tensor, loss: float, damping: float, system: NormalEquations
     ) -> float:
-        """Go to the better of the straight step, which was just tried, and the bent one. Returns its loss."""
-        reached = self.objective.residuals
-        assert reached is not None
+        """Correct the step just tried, for as long as that lowers its `loss`. Returns the new one."""
+        reached, longest = self.objective.residuals, MAX_BEND * move.norm()
         self.values.copy_(start)
-        # Jᵀ(r(x + δ) − r − Jδ), in which Jᵀ(r + Jδ) = −λδ.
-        bend = -system.solve(system.from_weights(self.objective.transposed(reached)) + damping * move)
-        if bend.norm() <= MAX_BEND * move.norm():
-            bent = self._value_at(start + system.to_weights(move + bend))
-            if bent < straight:
-                return bent
+        transposed = self.objective.transposed()
+        for _ in range(MAX_BENDS):
+            assert reached is not None
+            self.values.copy_(start)
+            # Jᵀ(r(x + δ) − r − Jδ), in which Jᵀ(r + Jδ) = −λδ.
+            bend = -system.solve(system.from_weights(transposed(reached)) + damping * move)
+            if not bend.norm() <= longest:
+                break
+            bent, before = self._value_at(start + system.to_weights(move + bend)), loss
+            if bent < loss:
+                move, loss, reached = move + bend, bent, self.objective.residuals
+            if bent > (1 - WORTHWHILE) * before:
+                break
         self.values.copy_(start + system.to_weights(move))
-        return straight
+        return loss
 
     def _value_at(self, values: Tensor) -> float:
         self.values.copy_(values)

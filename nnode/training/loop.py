@@ -135,7 +135,9 @@ class Loop:
             else:
                 descent.validate()
             self._descend(descent, draw, sum(other.steps for other in earlier))
-            self.record.improved |= descent.position.best_step > 0 or not descent.position.selects
+            self.record.improved |= (
+                descent.position.best_step > 0 or descent.arrived or not descent.position.selects
+            )
             self.record.improved |= phase.stage.starts_fitted
             descent.finish()
         except TrainingError as error:
@@ -175,15 +177,17 @@ class Loop:
                         getattr(counts, name)
                     )
             if descent.lost:
-                return
+                break
             validates = position.step % validate_every == 0 or position.step == length
             if validates or position.step % log_every == 0:
                 self._log(descent.scalars() | (descent.validate() if validates else {}), descent.phase)
-            # The last checkpoint precedes the return to the best weights, so training can go on from it.
-            if self._checkpoint_due() or (descent.over and record.phase == len(self.phases) - 1):
+            if self._checkpoint_due():
                 self._checkpoint(descent)
             if self.interruption:
                 raise self.interruption
+        # The last checkpoint precedes the return to the best weights, so training can go on from it.
+        if record.phase == len(self.phases) - 1:
+            self._checkpoint(descent)
 
     def _validation_period(self, phase: Phase) -> int:
         if phase.link.second_order and not all(link.second_order for link in self.train.chain):

@@ -1,7 +1,7 @@
 """A stage's loss on one batch, as a function of the flat weights, averaged over the processes."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -88,12 +88,22 @@ class Objective:
         blocks = self.stage.jacobian(self.batch)
         return jacobian.blocks(self.stage, self.batch, self.weights.parameters) if blocks is None else blocks
 
-    def transposed(self, cotangent: Tensor) -> Tensor:
-        """Jᵀ times a vector in the shape of the residuals, summed over the processes. NaN after a failure."""
-        product = torch.full_like(self.weights.values, math.nan, dtype=torch.float64)
+    def transposed(self) -> Callable[[Tensor], Tensor]:
+        """The product of Jᵀ with a vector like the residuals, summed over the processes; NaN after a failure.
+
+        It may be called only while the weights have the values that they have now.
+        """
+        residuals = torch.empty(0)
         with suppress(SolverError):
-            if (residuals := jacobian.residuals_of(self.stage, self.batch)).requires_grad:
-                product = jacobian.pull_back(residuals.dot(cotangent.reshape(-1)), self.weights.parameters)[
-                    0
-                ].double()
-        return self.processes.sum(product.mul_(self.share))
+            residuals = jacobian.residuals_of(self.stage, self.batch)
+
+        def multiply(vector: Tensor) -> Tensor:
+            product = torch.full_like(self.weights.values, math.nan, dtype=torch.float64)
+            with suppress(SolverError):
+                if residuals.requires_grad and vector.numel() == len(residuals):
+                    product[:] = jacobian.pull_back(residuals.dot(vector.flatten()), self.weights.parameters)[
+                        0
+                    ]
+            return self.processes.sum(product.mul_(self.share))
+
+        return multiply

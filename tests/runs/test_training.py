@@ -112,6 +112,13 @@ def test_a_diverging_run_says_so_and_keeps_usable_weights(toy, command):
     assert run.evaluate("curve.csv")["rmse"] < 2
 
 
+def test_a_stage_ends_at_its_goal(toy, monkeypatch):
+    monkeypatch.setattr("tests.toy.Fit.goal", 0.2)
+    run = nnode.train(toy, {"train.steps": 2000, "train.optimizer": ["adam", "lm"]}, allow_code=True)
+    assert (run.about["steps"] < 500, run.about["notes"]) == (True, [])
+    assert 0.01 < run.metrics["validation"]["rmse"] ** 2 <= 0.2
+
+
 def test_check_reads_the_data_and_writes_nothing(toy, command):
     done = command("check", toy, "--allow-code")
     assert done.out.endswith("19 weights, 40 steps on 45 examples.\n")
