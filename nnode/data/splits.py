@@ -124,7 +124,8 @@ class _Splitter:
         if len(table) < 2:
             raise DataError(f"{table.source} has too few rows to hold some out. Set data.{part}: 0.")
         # A row's lot depends on its place alone, so editing a held-out row moves no other row.
-        generator = np.random.default_rng([self.settings.split_seed, part == "test"])
+        # A last word of 0 would give the stream of default_rng(seed), which may have made the data itself.
+        generator = np.random.default_rng([self.settings.split_seed, 1 if part == "test" else 2])
         lots = generator.random(int(table.rows.max()) + 1)[table.rows]
         groups = table.codes(self.group)[0] if self.group else np.zeros(1)
         if groups.max() > 0:
