@@ -64,7 +64,7 @@ class System(nn.Module, ABC):
     timed = False
     """Whether the last feature is the time."""
     effort = 30
-    """The solver steps between two rows, in each unit of scaled time, beyond which a trial counts as failed."""
+    """The solver steps between two rows, for each unit of scaled time, beyond which a trial fails."""
     centre: Tensor
     """The state from which the estimate of a new record's start sets out."""
     noise: Tensor
