@@ -36,6 +36,7 @@ LM_STEPS, ADAM_STEPS = 15, 150
 """For each unit of a stage's share."""
 FEW_POINTS, MANY_POINTS = 4096, 65_536
 """The most points in a stage of an attempt, and in the last stage."""
+KEPT = ("track", "horizon", "chaotic", "rest")
 CANDIDATES = 16
 CLEARLY_BETTER = 0.999
 """Equally good fits, such as mirror images, leave the one from the user's own guess in place."""
@@ -200,7 +201,7 @@ class Course(Study):
         if error < CLEARLY_BETTER * float(self.scratch.get("best/error", math.inf)):
             for key in [key for key in self.scratch if key.startswith("best/")]:
                 del self.scratch[key]
-            kept = {name: self.scratch.get(name) for name in ("track", "horizon", "chaotic")}
+            kept = {name: self.scratch.get(name) for name in KEPT}
             kept |= {"weights": parameters_to_vector(self.weights), "noise": self.system.noise}
             kept |= {"error": self.system.constant(error), "penalty": self.system.constant(penalty)}
             self.scratch |= {
@@ -219,7 +220,7 @@ class Course(Study):
         self.system.noise.copy_(scratch["best/noise"])
         scratch.pop("chaotic", None)
         scratch.pop("reached", None)
-        for name in ("track", "horizon", "chaotic"):
+        for name in KEPT:
             if f"best/{name}" in scratch:
                 scratch[name] = scratch[f"best/{name}"].clone()
         if self.everything is not self.train:

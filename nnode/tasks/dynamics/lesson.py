@@ -66,6 +66,7 @@ class Lesson(Stage):
             course.prepare()
         if plan.opens:
             course.open(plan)
+            scratch["rest"] = self._flat()
         if plan.last:
             course.crown()
             self._place(course.horizon if "chaotic" in scratch else plan.horizon)
@@ -126,7 +127,7 @@ class Lesson(Stage):
     def loss(self, batch: Tensor | None) -> Loss:
         whole, nodes = self.shooting, self._nodes()
         shooting, nodes = (whole, nodes) if batch is None else (whole.take(batch), nodes[batch])
-        held = self._holds() * self._flat() / whole.count**0.5
+        held = self._holds() * (self._flat() - self.scratch["rest"]) / whole.count**0.5
         if self.course.loss:
             outputs = simulate(self.system, shooting.windows, nodes).outputs
             total = self.course.other_loss(outputs, shooting.windows.outputs) + held.square().sum()
@@ -144,7 +145,7 @@ class Lesson(Stage):
             follows.append(follow)
             yield residuals * scale, jacobian.mul_(scale)
         scratch.update(move=torch.cat(moves), follow=torch.cat(follows), anchor=flat)
-        yield holds * flat * scale, holds.diag() * scale
+        yield holds * (flat - scratch["rest"]) * scale, holds.diag() * scale
 
     def validate(self) -> dict[str, float]:
         course = self.course
