@@ -67,11 +67,15 @@ def tanks(data):
 def tanks_equations(data):
     model = {
         "kind": "equations",
-        "parameters": positive(k1=0.05, k2=0.05, k3=0.05, k4=0.05, spill=0.5) | {"offset": 0},
-        "define": {"overflow": "max(upper - 10, 0)"},
+        "parameters": positive(k1=0.05, k2=0.05, k3=0.05, k4=0.05, spill=0.5) | {"a": 0, "b": 0, "offset": 0},
+        "define": {
+            "overflow": "max(upper - 10, 0)",
+            "drain": "sqrt(max(upper, 0)) + a*upper",
+            "outlet": "sqrt(max(lower, 0)) + b*lower + max(lower + offset - 10, 0)/k3",
+        },
         "equations": {
-            "upper": "k4*uEst - k1*sqrt(max(upper, 0)) - overflow",
-            "lower": "k2*sqrt(max(upper, 0)) - k3*sqrt(max(lower, 0)) + spill*overflow - max(lower - 10, 0)",
+            "upper": "k4*uEst - k1*drain - overflow",
+            "lower": "k2*drain + spill*overflow - k3*outlet",
         },
         "observe": {"yEst": "min(lower + offset, 10)"},
     }

@@ -169,6 +169,8 @@ class Loop:
                     if descent.lost or self.interruption:
                         break
             if counts.solves:
+                # An attempt that is allowed to fail says nothing about the model that is kept.
+                counts.stiff = counts.stiff and not descent.phase.stage.may_fail
                 if counts.stiff and not record.solver.get("stiff"):
                     log.warning(STIFF)
                 record.count_solves(counts)

@@ -29,20 +29,23 @@ from nnode.tasks.dynamics.windows import Windows, tile
 
 log = logging.getLogger(__name__)
 
-EQUATION_HORIZON, NETWORK_HORIZON = 2048, 256
-PENALTIES = (10.0, 1.0, 0.1)
+EQUATION_HORIZON, NETWORK_HORIZON = 2048, 1024
+PENALTIES = (10.0, 1.0)
 MOST_LM_WEIGHTS = 1000
-LM_STEPS, ADAM_STEPS = 15, 150
+LM_STEPS, ADAM_STEPS = 12, 150
 """For each unit of a stage's share."""
 FEW_POINTS, MANY_POINTS = 4096, 65_536
 """The most points in a stage of an attempt, and in the last stage."""
-KEPT = ("track", "horizon", "chaotic", "rest")
+KEPT = ("track", "horizon", "chaotic")
 CANDIDATES = 16
 CLEARLY_BETTER = 0.999
 """Equally good fits, such as mirror images, leave the one from the user's own guess in place."""
 
 
 class Course(Study):
+    stops_early = False
+    """Whether validation also chooses among the steps of a stage, and not only among the stages."""
+
     @cached_property
     def weights(self) -> list[Tensor]:
         return [parameter for parameter in self.system.parameters() if parameter.numel()]
@@ -79,15 +82,14 @@ class Course(Study):
         penalties = list(PENALTIES) if model.penalty is None else [model.penalty]
         if not self.system.penalised():
             penalties = [0.0]
-        elif not self.validates:
-            penalties = penalties[:2]
-        plans = [] if self.flexible or not rungs else [Plan(0, top, 0.0, opens=True, competes=True, share=2)]
+        contender = Plan(0, top, 0.0, share=2, tolerance=1e-3 if self.flexible else 1e-4, competes=True)
+        plans = [] if self.flexible or not rungs else [replace(contender, opens=True)]
         for attempt in range(model.restarts + 1):
             steps = [Plan(attempt, horizon, penalties[0]) for horizon in rungs]
-            steps += [Plan(attempt, top, penalty, competes=True, share=2) for penalty in penalties]
+            steps += [replace(contender, attempt=attempt, penalty=penalty) for penalty in penalties]
             plans += [replace(steps[0], opens=True), *steps[1:]]
         plans[0] = replace(plans[0], first=True)
-        return [*plans, Plan(0, limit, 0.0, last=True, share=3)]
+        return [*plans, Plan(0, limit, 0.0, share=3, tolerance=1e-4 if self.flexible else 1e-9, last=True)]
 
     def defaults(self) -> dict[str, Any]:
         given, shares = self.config.train, sum(plan.share for plan in self.plans())
@@ -98,7 +100,7 @@ class Course(Study):
             second_order = small and squares
         defaults = {"loss": "nmse", "clip": 1.0, "lr": 5e-3 if self.flexible else 5e-2, "batch_size": 128}
         if second_order:
-            return defaults | {"optimizer": "lm", "steps": round(LM_STEPS * shares)}
+            return defaults | {"optimizer": "lm", "validate_every": 10, "steps": round(LM_STEPS * shares)}
         return defaults | {"optimizer": "adam", "steps": round(ADAM_STEPS * shares)}
 
     def stages(self, train: Train) -> list[Stage]:
@@ -106,6 +108,7 @@ class Course(Study):
             message = "The equations have nothing to fit. Add model.parameters or model.networks."
             raise ConfigError(message, "model.equations")
         self.choose_loss(train)
+        self.stops_early = train.patience > 0
         return [Lesson(self, plan) for plan in self.plans()]
 
     def shooting(self, horizon: int, last: bool = False) -> tuple[Records, Shooting]:

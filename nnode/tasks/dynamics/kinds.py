@@ -17,6 +17,7 @@ TIGHT = {"method": "tsit5", "rtol": 1e-8, "atol": 1e-9}
 USUAL = {"method": "tsit5", "rtol": 1e-5, "atol": 1e-5}
 ROUGH = {"method": "tsit5", "rtol": 1e-3, "atol": 1e-4}
 MOST_HIDDEN_LINEAR = 4
+MANY_ROWS = 4000
 
 
 def natural_states(data: Data) -> int:
@@ -31,12 +32,12 @@ def _filled(model: Any, solver: dict[str, Any] | None, **defaults: Any) -> Any:
     return model.model_copy(update=update)
 
 
-def resolved(model: Model, data: Data) -> Model:
+def resolved(model: Model, data: Data, rows: int) -> Model:
     outputs = len(data.outputs)
     match model:
         case settings.Equations():
             networks = {
-                name: network.with_defaults(width=16, depth=2, activation="tanh")
+                name: network.with_defaults(width=8, depth=2, activation="tanh")
                 for name, network in model.networks.items()
             }
             model = model.model_copy(update={"networks": networks})
@@ -54,9 +55,10 @@ def resolved(model: Model, data: Data) -> Model:
             if augment is not None and model.states not in (None, outputs + augment):
                 raise ConfigError("model.states and model.augment disagree. Keep one.", "model.augment")
             states = natural_states(data) if augment is None else outputs + augment
+            width = min(4 * max(model.states or states, 2) * (2 if rows > MANY_ROWS else 1), 64)
             depth = 4 if isinstance(model, settings.ResNet) else 2
             model = model.with_defaults(
-                width=16, depth=depth, activation="tanh", solver=USUAL, states=states, restarts=2
+                width=width, depth=depth, activation="tanh", solver=USUAL, states=states, restarts=2
             )
     if (model.states or 0) < outputs:
         message = f"model.states is {model.states}, and must be at least the number of outputs, {outputs}."

@@ -10,14 +10,14 @@ from torch import Tensor
 from nnode.contract import Draw, Loss, Stage
 from nnode.tasks.dynamics.records import Records
 from nnode.tasks.dynamics.shooting import Shooting
-from nnode.tasks.dynamics.simulation import simulate
 
 if TYPE_CHECKING:
     from nnode.tasks.dynamics.course import Course
 
 SETTLE_EVERY, NOISE_EVERY = 20, 5
 CHAOTIC_GROWTH, LOST_ERROR = 100.0, 0.05
-LEAST_NOISE = 1e-5
+LEAST_NOISE, EXACT = 1e-5, 1e-16
+CALM_STEPS = 2
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Plan:
     horizon: int
     penalty: float
     share: float = 1
+    tolerance: float = 1e-2
+    """The part of the objective by which it must still change, for the stage to go on."""
     first: bool = False
     opens: bool = False
     """Whether it starts its attempt."""
@@ -44,6 +46,7 @@ class Lesson(Stage):
         self.share, self.may_fail, self.least_squares = plan.share, not plan.last, course.loss is None
         self.optimizers = "all" if plan.competes or plan.last else "first"
         self.lr_scale = 0.3 if plan.last else 1.0
+        self._scored: tuple[Tensor, float] | None = None
         self._cut: tuple[int, Records, Shooting] | None = None
 
     @property
@@ -62,11 +65,11 @@ class Lesson(Stage):
 
     def begin(self) -> None:
         course, plan, scratch = self.course, self.plan, self.scratch
+        scratch.pop("recent", None)
         if plan.first:
             course.prepare()
         if plan.opens:
             course.open(plan)
-            scratch["rest"] = self._flat()
         if plan.last:
             course.crown()
             self._place(course.horizon if "chaotic" in scratch else plan.horizon)
@@ -113,10 +116,24 @@ class Lesson(Stage):
             self._forget()
             if draw.step % NOISE_EVERY == 0 and self.course.flexible:
                 self._measure_noise()
-        elif draw.step and draw.step % SETTLE_EVERY == 0:
+            self._watch()
+        elif draw.step and draw.step % SETTLE_EVERY == 0 and not self._resting:
             scratch["nodes"] = self.shooting.settle(scratch["nodes"], 1)
             self._measure_noise()
         return None if draw.second_order else draw.rows(len(scratch["nodes"])).to(scratch["nodes"].device)
+
+    def _watch(self) -> None:
+        """Keep the objective of the latest steps."""
+        value = self.loss(None).total[None]
+        self.scratch["recent"] = torch.cat([self.scratch.get("recent", value[:0])[-CALM_STEPS:], value])
+
+    @property
+    def _resting(self) -> bool:
+        """Whether the objective has stopped falling. The rest of the stage's steps then cost nothing."""
+        recent = self.scratch.get("recent")
+        if recent is None or len(recent) <= CALM_STEPS:
+            return False
+        return bool(recent.max() - recent.min() <= self.plan.tolerance * recent[-1] + EXACT)
 
     def _holds(self) -> Tensor:
         """For each weight, the factor that makes it a residual."""
@@ -127,9 +144,9 @@ class Lesson(Stage):
     def loss(self, batch: Tensor | None) -> Loss:
         whole, nodes = self.shooting, self._nodes()
         shooting, nodes = (whole, nodes) if batch is None else (whole.take(batch), nodes[batch])
-        held = self._holds() * (self._flat() - self.scratch["rest"]) / whole.count**0.5
+        held = self._holds() * self._flat() / whole.count**0.5
         if self.course.loss:
-            outputs = simulate(self.system, shooting.windows, nodes).outputs
+            outputs = shooting.run(nodes).outputs
             total = self.course.other_loss(outputs, shooting.windows.outputs) + held.square().sum()
             return Loss(total, count=shooting.count)
         residuals = torch.cat([shooting.residuals(nodes).flatten() / shooting.count**0.5, held])
@@ -139,20 +156,25 @@ class Lesson(Stage):
     def jacobian(self, batch: Tensor | None) -> Iterator[tuple[Tensor, Tensor]]:
         shooting, scratch, moves, follows = self.shooting, self.scratch, [], []
         scale, holds, flat = shooting.count**-0.5, self._holds(), self._flat()
+        if self._resting:
+            yield 0 * flat, 0 * flat.diag()
+            return
         for part in shooting.linearise(scratch["nodes"], self.course.weights):
             residuals, jacobian, move, follow = part.projected()
             moves.append(move)
             follows.append(follow)
             yield residuals * scale, jacobian.mul_(scale)
         scratch.update(move=torch.cat(moves), follow=torch.cat(follows), anchor=flat)
-        yield holds * (flat - scratch["rest"]) * scale, holds.diag() * scale
+        yield holds * flat * scale, holds.diag() * scale
 
     def validate(self) -> dict[str, float]:
         course = self.course
         refits = self.plan.last and course.everything is not course.train
         if refits or not (course.validates and course.flexible and (self.plan.competes or self.plan.last)):
             return {}
-        return {"loss": course.validation_error()}
+        if self._scored is None or not torch.equal(self._scored[0], self._flat()):
+            self._scored = self._flat(), course.validation_error()
+        return {"loss" if course.stops_early else "free_run": self._scored[1]}
 
     def end(self) -> None:
         course, scratch, shooting = self.course, self.scratch, self.shooting

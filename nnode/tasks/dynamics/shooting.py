@@ -4,22 +4,24 @@ A node affects its own window alone, so the nodes are eliminated window by windo
 Golub and Pereyra 1973). The optimiser then sees only the model's parameters, however many windows there are.
 """
 
+from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from nnode.tasks.dynamics.misfit import FAILED, Misfit
-from nnode.tasks.dynamics.simulation import sensitivities, simulate
+from nnode.tasks.dynamics.simulation import Trajectory, sensitivities, simulate
 from nnode.tasks.dynamics.systems.base import System
 from nnode.tasks.dynamics.windows import Windows
 
 CHUNK_CELLS = 2**20
 RIDGE = 1e-11
 """Keeps a node where it is in the directions of which the observations say nothing."""
-PROGRESS = 1e-8
+PROGRESS, SETTLED = 1e-9, 1e-4
+"""Parts of a window's error: the least fall that counts, and the least that is worth another round."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,8 @@ class Shooting:
     misfit: Misfit
     pull: float = 0.0
     """How firmly hidden states are drawn to the system's centre, against residuals of size 1."""
+    recent: deque[tuple[Tensor, Trajectory]] = field(default_factory=lambda: deque(maxlen=3))
+    """The latest runs by their weights and nodes. A step of the optimiser asks for each several times."""
 
     @property
     def count(self) -> int:
@@ -72,7 +76,20 @@ class Shooting:
         return max(int((~self.windows.outputs.isnan()).sum()), 1)
 
     def take(self, windows: Tensor | slice) -> "Shooting":
-        return replace(self, windows=self.windows.take(windows))
+        return replace(self, windows=self.windows.take(windows), recent=deque(maxlen=3))
+
+    def _key(self, nodes: Tensor) -> Tensor:
+        return torch.cat([part.flatten() for part in (nodes, *self.system.parameters())])
+
+    def run(self, nodes: Tensor) -> Trajectory:
+        if torch.is_grad_enabled():
+            return simulate(self.system, self.windows, nodes)
+        key = self._key(nodes)
+        for known, run in self.recent:
+            if torch.equal(known, key):
+                return run
+        self.recent.append((key, simulate(self.system, self.windows, nodes)))
+        return self.recent[-1][1]
 
     def _pulls(self) -> Tensor:
         system = self.system
@@ -83,13 +100,12 @@ class Shooting:
 
     def residuals(self, nodes: Tensor) -> Tensor:
         """[windows, ·]: the errors of each window, then the pull on its node."""
-        outputs = simulate(self.system, self.windows, nodes).outputs
-        return self._rows(self.misfit(outputs, self.windows.outputs)[0], nodes)
+        return self._rows(self.misfit(self.run(nodes).outputs, self.windows.outputs)[0], nodes)
 
     def linearise(self, nodes: Tensor, parameters: list[Tensor]) -> Iterator[Linearised]:
         system, size = self.system, self.system.size
         columns = size + sum(parameter.numel() for parameter in parameters)
-        whole = simulate(system, self.windows, nodes)
+        whole = self.run(nodes)
         height = max(size, self.windows.outputs[0, 0].numel())
         for part in self.windows.chunks(CHUNK_CELLS // (columns * height)):
             windows, run = self.windows.take(part), whole.take(part)
@@ -103,7 +119,7 @@ class Shooting:
 
     def variance(self, nodes: Tensor, failures: bool = True) -> float:
         """The squared error for each observation that the nodes leave over, with or without failed ones."""
-        errors = self.misfit(simulate(self.system, self.windows, nodes).outputs, self.windows.outputs)[0]
+        errors = self.misfit(self.run(nodes).outputs, self.windows.outputs)[0]
         errors = errors if failures else errors[errors < FAILED]
         return float(errors.square().sum()) / max(self.count - self.fitted_states, self.count / 10)
 
@@ -115,7 +131,7 @@ class Shooting:
     def growth(self, nodes: Tensor) -> float:
         """By how much a typical window magnifies a small change of its start."""
         nudge = torch.finfo(nodes.dtype).eps ** 0.25
-        first = simulate(self.system, self.windows, nodes).states[0]
+        first = self.run(nodes).states[0]
         doses = torch.cat([0 * self.windows.doses[:1], self.windows.doses[1:]])
         loose = replace(self.windows, fresh=torch.zeros_like(self.windows.fresh), doses=doses)
         one, other = (simulate(self.system, loose, start).states for start in (first, first + nudge))
@@ -124,10 +140,13 @@ class Shooting:
 
     def improved(self, nodes: Tensor, move: Tensor) -> tuple[Tensor, Tensor]:
         """The nodes, moved in each window where that lowers its error, and which those were."""
-        both = self.take(torch.arange(len(nodes), device=nodes.device).repeat(2))
-        before, after = both.residuals(torch.cat([nodes, nodes + move])).square().sum(1).chunk(2)
+        old, before = self.run(nodes), self.residuals(nodes).square().sum(1)
+        new, after = self.run(nodes + move), self.residuals(nodes + move).square().sum(1)
         better = after < before * (1 - PROGRESS)
-        return torch.where(better[:, None], nodes + move, nodes), better
+        pairs = (new.states, old.states), (new.outputs, old.outputs), (nodes + move, nodes)
+        states, outputs, nodes = (torch.where(better[:, None], *pair) for pair in pairs)
+        self.recent.append((self._key(nodes), Trajectory(states, outputs, old.features)))
+        return nodes, better
 
     @torch.no_grad()
     def settle(self, nodes: Tensor, rounds: int) -> Tensor:
@@ -139,7 +158,7 @@ class Shooting:
             for part in self.linearise(nodes, []):
                 move = part.regress(part.residuals[..., None], damping[part.windows])
                 gain = (part.by_node @ move).square().sum((1, 2))
-                promising |= bool((gain > 1e-5 * part.residuals.square().sum(1) + RIDGE**2).any())
+                promising |= bool((gain > SETTLED * part.residuals.square().sum(1) + RIDGE**2).any())
                 moves.append(move[..., 0])
             if not promising:
                 break

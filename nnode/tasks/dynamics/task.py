@@ -57,7 +57,9 @@ class Dynamics(Task):
         cutter = Cutter(parts, data, layout)
         train = cutter.records(parts.train)
         check_training(train, data)
-        config = config.model_copy(update={"data": data, "model": kinds.resolved(config.model, data)})
+        config = config.model_copy(
+            update={"data": data, "model": kinds.resolved(config.model, data, len(parts.train))}
+        )
         task = cls(config, {"layout": layout.model_dump(), "scales": Scales.fit(train).model_dump()})
         kind = Amortised if isinstance(config.model, Encoded) else Course
         task.study = kind(config, task.system, task.linear, task.misfit, cutter, train, task.scratch)

@@ -10,7 +10,6 @@ from nnode.data import Table
 from nnode.tasks.dynamics.records import Records
 from nnode.tasks.dynamics.scales import means
 from nnode.tasks.dynamics.shooting import Shooting
-from nnode.tasks.dynamics.simulation import simulate
 from nnode.tasks.dynamics.systems.base import System, shared
 from nnode.tasks.dynamics.windows import Windows
 
@@ -34,7 +33,7 @@ class Track:
     def follow(self, records: Records, shooting: Shooting, nodes: Tensor) -> None:
         """Take the states of a run, which may be that of a system with only the first states."""
         system, windows = shooting.system, shooting.windows
-        states = simulate(system, windows, nodes).states
+        states = shooting.run(nodes).states
         if system.data.impulses:
             states = states - system.jump(shared, windows.doses)
         alive, track = ~states[..., 0].isnan(), self.scratch["track"]

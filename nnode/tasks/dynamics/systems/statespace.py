@@ -73,6 +73,13 @@ class Neural(Linear, Refinement):
         options = {"method": "euler"} if isinstance(model, Stepper) else model.solve_options()
         super().__init__(data, scales, model.states, options)
         self.network = build_field(model, self.size + self.width, self.size)
+        outputs = len(data.outputs)
+        self.sensor = build_field(model, outputs, outputs) if self.size > outputs else None
+        """Where the state is not all measured, the outputs may be a curve of it, such as one that saturates."""
+
+    def observe(self, w: Weights, x: Tensor, features: Tensor) -> Tensor:
+        seen = x[:, : len(self.measured)]
+        return self.unscaled(seen + network(self.sensor, w)(seen) if self.sensor else seen)
 
     def field(self, w: Weights) -> Field:
         linear, nonlinear = affine(self.linear, w), network(self.network, w)
@@ -83,7 +90,7 @@ class Neural(Linear, Refinement):
         return lambda z: linear(z) + nonlinear(z)
 
     def penalised(self) -> list[Tensor]:
-        return list(self.network.parameters())
+        return [*self.network.parameters(), *(self.sensor.parameters() if self.sensor else ())]
 
     def become(self, matrix: Tensor) -> None:
         if self.options["method"] == "euler":
@@ -94,3 +101,5 @@ class Neural(Linear, Refinement):
             matrix = change / (min(h, 1.0) if self.discrete else h)
         assign(self.linear, matrix)
         silence(self.network)
+        if self.sensor:
+            silence(self.sensor)
