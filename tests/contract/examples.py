@@ -2,13 +2,15 @@
 
 from pathlib import Path
 
+import pandas as pd
+
 from nnode.config.loading import Draft
 from nnode.data.builtin import simulate
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 EXAMPLES = {str(path.relative_to(CONFIGS).with_suffix("")): path for path in sorted(CONFIGS.rglob("*.yaml"))}
 MOST_ROWS = 400
-SMALLER = {}
+SMALLER = {"pde": {"problem.points": 64, "problem.tolerance": 0}}
 
 
 class Example:
@@ -48,4 +50,8 @@ class Example:
         """A table to predict from."""
         if self.data:
             return self.frame
+        if self.task == "pde":
+            return pd.DataFrame(
+                {name: [0.7, 0.9] for name in self.problem["domain"] | self.problem.get("family", {})}
+            )
         raise NotImplementedError

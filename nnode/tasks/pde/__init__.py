@@ -1,0 +1,1 @@
+"""Differential equations solved by a network: by their residual (PINN) or their energy (Deep Ritz)."""

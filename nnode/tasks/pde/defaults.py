@@ -1,0 +1,60 @@
+"""The network, the points and the length of training that a problem gets unless its config sets them."""
+
+from typing import Any
+
+from nnode.config.train import Train
+from nnode.tasks.pde.settings import MLP, Model, Problem
+
+MANY_AXES = 5
+PICARD_STEPS = 30
+MOST_WEIGHTS = 5000
+"""Beyond these a step of Levenberg-Marquardt takes many seconds, and Adam then L-BFGS is the default."""
+
+
+def _axes(problem: Problem) -> int:
+    return len(problem.domain) + len(problem.family)
+
+
+def model(settings: Model, problem: Problem) -> Model:
+    """About a thousand weights, since a step's time grows with their square."""
+    axes, larger = _axes(problem), len(problem.unknowns) > 1 or _axes(problem) > 2
+    if not isinstance(settings, MLP):
+        width = (14 if settings.kind == "resnet" else 20) + 4 * larger
+        return settings.with_defaults(
+            width=width, depth=2, activation="tanh", solver={"method": "rk4", "steps": 1}
+        )
+    width, depth = (28, 3) if axes >= MANY_AXES else ((16 if axes == 1 else 20) + 4 * larger, 4)
+    depth = settings.depth or depth
+    # Sines resolve waves, and the tanh layers after them resolve fronts.
+    mixed = ["sine", *["tanh"] * (depth - 2)] if depth > 1 and problem.energy is None else "tanh"
+    return settings.with_defaults(width=width, depth=depth, activation=mixed)
+
+
+def points(problem: Problem) -> int:
+    if (axes := _axes(problem)) == 1:
+        return 512
+    return 2048 if axes == 2 or problem.energy is not None else 4096
+
+
+def training(problem: Problem, train: Train, takes_lm: bool, evolves: bool) -> dict[str, Any]:
+    """`train.*` defaults, for the user's optimiser or else for ours."""
+    first_order = {"steps": 10_000, "batch_size": min(points(problem), 512), "lr": 5e-3}
+    if train.given("optimizer") and any(link.name != "lm" for link in train.chain):
+        only_polishes = [link.name for link in train.chain] == ["lbfgs"]
+        return first_order | {"steps": 3000} if only_polishes else first_order
+    if not takes_lm:
+        chain = [{"name": "adam", "steps": 3000}, {"name": "lbfgs", "steps": 1000}]
+        return (
+            first_order if problem.energy is not None else first_order | {"optimizer": chain, "steps": 4000}
+        )
+    if problem.picard is not None:
+        steps = PICARD_STEPS * problem.picard.iterations
+    elif _axes(problem) == 1:
+        steps = 400
+    elif problem.energy is not None:
+        steps = 300
+    elif len(problem.unknowns) > 1 or _axes(problem) > 2:
+        steps = 100 if _axes(problem) >= MANY_AXES else 160
+    else:
+        steps = 300 if evolves else 120
+    return {"optimizer": "lm", "steps": steps, "validate_every": 4 if problem.energy is None else 20}

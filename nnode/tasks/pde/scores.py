@@ -1,0 +1,101 @@
+"""How well a solution meets its equation, its conditions and the truth, in numbers and in words."""
+
+import math
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from nnode.tasks.metrics import regression_metrics
+from nnode.tasks.pde.fit import Batch
+from nnode.tasks.pde.places import Place
+from nnode.tasks.pde.solution import Solution
+
+UNSOLVED = 0.02
+"""The scaled residual above which the verdict says that the problem is not solved."""
+RESOLVED = 1e-4
+"""Changes between iterates below this part of the largest may be fitting error, and give no ratio."""
+
+
+def errors(truth: np.ndarray, prediction: np.ndarray, names: list[str]) -> dict[str, Any]:
+    """The usual scores, with the relative L² error and the largest error. NaN in `truth` is not scored."""
+
+    def extra(columns: slice) -> dict[str, float]:
+        seen = ~np.isnan(truth[:, columns])
+        true, error = truth[:, columns][seen], (prediction - truth)[:, columns][seen]
+        relative = {"relative_l2": float(np.linalg.norm(error) / np.linalg.norm(true))} if true.any() else {}
+        return relative | ({"max_error": float(np.abs(error).max())} if len(true) else {})
+
+    scores = extra(slice(None)) | regression_metrics(truth, prediction, names)
+    for column, output in enumerate(scores.get("per_output", {}).values()):
+        output |= extra(slice(column, column + 1))
+    return scores
+
+
+def misfits(solution: Solution, batch: Batch) -> dict[str, float]:
+    """`residual` or `energy`, and `conditions`, in the user's units; and the scaled whole as `loss`.
+
+    `scaled_residual` is the root of the part of that which is not energy or measurements.
+    """
+    scores: dict[str, float] = {"loss": 0.0}
+    conditions, scaled = [], 0.0
+    interior = next(iter(batch)).place
+    assert isinstance(interior, Place)
+    for term, sample in batch.items():
+        columns, gains = solution.columns(term, sample), sample.weights.new_tensor(term.gains)
+        loss = (sample.weights @ (columns[:, 0] if term.is_energy else columns.square().sum(1))).item()
+        scores["loss"] += loss
+        if term.is_energy:
+            scores["energy"] = scores.get("energy", 0.0) + loss * term.gains[0] * interior.volume
+        elif term.role != "data":
+            scaled += loss / term.weight
+            square = (sample.weights @ (columns * gains).square().mean(1)).item() / term.weight
+            if term.role == "equation":
+                scores["residual"] = math.sqrt(square)
+            else:
+                conditions.append(square)
+    if conditions:
+        scores["conditions"] = math.sqrt(sum(conditions) / len(conditions))
+    return scores | {"scaled_residual": math.sqrt(scaled)}
+
+
+def contraction(changes: torch.Tensor) -> dict[str, Any]:
+    """Picard's changes, their typical ratio q, and Banach's bound q/(1 − q) times the last change."""
+    sizes = changes.tolist()
+    ratios = [after / before for before, after in pairwise(sizes) if before > RESOLVED * max(sizes)]
+    summary: dict[str, Any] = {"iterations": len(sizes), "changes": sizes}
+    if ratios:
+        # The first change is from an arbitrary start, so later ratios say more.
+        summary["contraction"] = q = float(np.median(ratios[1:] or ratios))
+        if q < 1 and sizes[-1] < sizes[0]:
+            summary["error_bound"] = q / (1 - q) * sizes[-1]
+    return summary
+
+
+def verdict(metrics: dict[str, Any], has_exact: bool) -> str:
+    test, sentences = metrics["test"], []
+    if has_exact:
+        kind, key = ("relative L²", "relative_l2") if "relative_l2" in test else ("largest", "max_error")
+        sentences.append(f"The {kind} error against the exact solution is {test[key]:.2g}.")
+    if "energy" in test:
+        met = f", and the conditions are met to {test['conditions']:.2g}" if "conditions" in test else ""
+        sentences.append(f"The energy is {test['energy']:.6g}{met}.")
+    else:
+        sentences.append(f"On fresh points, the scaled residual is {test['scaled_residual']:.2g}.")
+    if not test["scaled_residual"] < UNSOLVED:
+        sentences.append(
+            "That is too large to trust: check that the conditions agree with each other and with "
+            "the equation, or raise train.steps or model.width."
+        )
+    if "contraction" in (picard := metrics.get("picard", {})):
+        does = "contracts by" if "error_bound" in picard else "does not contract: its changes have a ratio of"
+        ratio, last = picard["contraction"], picard["changes"][-1]
+        sentences.append(f"The iteration {does} {ratio:.2g}, and last moved by {last:.2g}.")
+    if fitted := metrics.get("parameters"):
+        shown = [
+            f"{name} = {one['value']:.5g}" + f" ± {one['std_error']:.2g}" * math.isfinite(one["std_error"])
+            for name, one in fitted.items()
+        ]
+        sentences.append(f"The fit gives {', '.join(shown)}.")
+    return " ".join(sentences)
