@@ -110,4 +110,6 @@ def settings_hash(data: dict[str, Any], config: RunConfig) -> str:
     """A SHA-256 over what must stay the same in a stored config for its checkpoint to fit."""
     free = [*RESUMABLE, *tables(config)]
     fixed = {key: value for key, value in leaves(data) if not any(within(key, other) for other in free)}
+    # A section that is null is written, but not read back.
+    fixed = {key: value for key, value in fixed.items() if value is not None}
     return hashlib.sha256(json.dumps(fixed, sort_keys=True).encode()).hexdigest()
