@@ -68,6 +68,8 @@ class Train(Settings):
     """The precision of the weights."""
     mixed_precision: bool = False
     """Compute the loss of first-order steps under bfloat16 autocast."""
+    executor: Literal["auto", "torch"] = "auto"
+    """`auto` runs the first-order steps of a small network that solves nothing on the fused kernels."""
     callbacks: OneOrMore[Code] = Field(default_factory=list)
     """Import paths of functions that receive each logged `nnode.Progress`."""
 

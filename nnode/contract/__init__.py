@@ -2,7 +2,19 @@
 
 from nnode.contract.draw import Draw
 from nnode.contract.results import Arrows, Heatmap, Plot, Portable, Results, Series
-from nnode.contract.stage import Loss, Stage
+from nnode.contract.stage import Loss, NetworkStage, Stage
 from nnode.contract.task import Task
 
-__all__ = ["Arrows", "Draw", "Heatmap", "Loss", "Plot", "Portable", "Results", "Series", "Stage", "Task"]
+__all__ = [
+    "Arrows",
+    "Draw",
+    "Heatmap",
+    "Loss",
+    "NetworkStage",
+    "Plot",
+    "Portable",
+    "Results",
+    "Series",
+    "Stage",
+    "Task",
+]

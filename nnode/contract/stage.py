@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from nnode.contract.draw import Draw
 
@@ -44,7 +44,7 @@ class Stage(ABC):
     """Whether the initial weights are a model already, so that keeping them is no cause for a warning."""
     rowwise: bool = False
     """Whether a batch is a tuple of tensors with a row for each example, which `loss` treats one by one and
-    whose residuals come in that order. The trainer then splits it for `lm`, and tries to fuse its step."""
+    whose residuals come in that order. The trainer then splits it for `lm`."""
     may_fail: bool = False
     """Whether training goes on to `end` and the next stage if this one diverges, as a restart may."""
 
@@ -86,3 +86,21 @@ class Stage(ABC):
 
     def end(self) -> None:  # noqa: B027
         """Called once, under `no_grad` and in eval mode, after the best weights are restored."""
+
+
+class NetworkStage(Stage):
+    """A loss of one network's outputs, on batches of (inputs, targets). A small one then trains fused."""
+
+    rowwise = True
+    network: nn.Module
+
+    @abstractmethod
+    def compare(self, outputs: Tensor, batch: tuple[Tensor, ...]) -> Loss:
+        """The loss, given the network's outputs."""
+
+    def slope(self, outputs: Tensor, batch: tuple[Tensor, ...]) -> float | None:
+        """To save a call of autograd, return the total, and leave its gradient in `outputs`."""
+        return None
+
+    def loss(self, batch: tuple[Tensor, ...]) -> Loss:
+        return self.compare(self.network(batch[0]), batch)

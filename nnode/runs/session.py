@@ -60,7 +60,7 @@ def _stopping_gently(loop: Loop) -> Iterator[None]:
 def _outcome(loop: Loop) -> dict[str, Any]:
     record = loop.record
     return {
-        "executor": "fused" if record.solver.get("executors") == ["fused"] else "torch",
+        "executor": record.executor,
         "device": str(loop.model.device),
         "processes": loop.processes.count,
         "steps": record.steps,

@@ -53,9 +53,9 @@ class Descent:
         self.position = Position()
         self.weights = FlatWeights(phase.stage.parameters())
         first_order = not phase.link.second_order
-        self.objective = Objective(
-            phase.stage, self.weights, processes, train.mixed_precision and first_order
-        )
+        autocast = train.mixed_precision and first_order
+        fuses = first_order and not autocast and train.executor == "auto"
+        self.objective = Objective(phase.stage, self.weights, processes, autocast, fuses)
         self.optimizer = OPTIMIZERS[phase.link.name](self.objective, train)
         self.lr = 0.0
         # A forward pass changes these too, so a failed one must be undone in them as well.

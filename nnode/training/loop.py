@@ -168,6 +168,7 @@ class Loop:
                     record.steps += 1
                     if descent.lost or self.interruption:
                         break
+            record.fused |= descent.objective.fused
             if counts.solves:
                 # An attempt that is allowed to fail says nothing about the model that is kept.
                 counts.stiff = counts.stiff and not descent.phase.stage.may_fail
@@ -183,6 +184,8 @@ class Loop:
             validates = position.step % validate_every == 0 or position.step == length
             if validates or position.step % log_every == 0:
                 self._log(descent.scalars() | (descent.validate() if validates else {}), descent.phase)
+                if self.train.callbacks and descent.objective.fusing:
+                    descent.objective.fusing.refresh()
             if self._checkpoint_due():
                 self._checkpoint(descent)
             if self.interruption:

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nnode.contract import Draw, Loss, Stage
+from nnode.contract import Draw, Loss, NetworkStage, Stage
 from nnode.errors import SolverError
 from nnode.training import jacobian
+from nnode.training.fusing import Fusing
 from nnode.training.processes import Processes
 from nnode.training.weights import FlatWeights
 
@@ -19,12 +20,15 @@ class Objective:
     """A failed solve is an infinite value here, on every process, and `cause` says why."""
 
     def __init__(
-        self, stage: Stage, weights: FlatWeights, processes: Processes, autocast: bool = False
+        self, stage: Stage, weights: FlatWeights, processes: Processes, autocast: bool, fuses: bool
     ) -> None:
         self.stage = stage
         self.weights = weights
         self.processes = processes
         self.autocast = autocast
+        self.fusing = Fusing(stage, weights) if fuses and isinstance(stage, NetworkStage) else None
+        self.fused = False
+        """Whether any gradient came from the fused kernels."""
         self.batch: Any = None
         self.share = 1.0
         """This process's part in the mean over all."""
@@ -66,11 +70,16 @@ class Objective:
     def _evaluate(self, backward: bool) -> float:
         count, cause = self._rows, "The loss is not finite."
         try:
-            loss = self._loss()
-            value, self.terms, self.residuals = loss.total.item(), loss.terms, loss.residuals
-            count = count if loss.count is None else float(loss.count)
-            if backward and math.isfinite(value) and loss.total.requires_grad:
-                loss.total.backward(inputs=self.weights.parameters)
+            loss = self.fusing.differentiate(self.batch) if backward and self.fusing else None
+            self.fused |= (fused := loss is not None)
+            if isinstance(loss, float):
+                value = loss
+            else:
+                loss = loss or self._loss()
+                value, self.terms, self.residuals = loss.total.item(), loss.terms, loss.residuals
+                count = count if loss.count is None else float(loss.count)
+                if backward and not fused and math.isfinite(value) and loss.total.requires_grad:
+                    loss.total.backward(inputs=self.weights.parameters)
         except SolverError as error:
             value, cause = math.inf, str(error)
         if self.processes.count > 1:

@@ -70,6 +70,7 @@ class SGD(FirstOrder):
 class Adam(FirstOrder):
     def initial_state(self) -> dict[str, Tensor]:
         count = torch.zeros((), dtype=torch.float32, device=self.values.device)
+        self.one = count + 1
         return {
             "mean": torch.zeros_like(self.values),
             "square": torch.zeros_like(self.values),
@@ -84,7 +85,7 @@ class Adam(FirstOrder):
             [state["mean"]],
             [state["square"]],
             [],
-            [state["count"].add_(1)],
+            [state["count"].add_(self.one)],
         )
         torch._fused_adam_(
             *tensors, lr=lr, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-8, amsgrad=False, maximize=False

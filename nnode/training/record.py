@@ -33,6 +33,8 @@ class Record:
     steps: int = 0
     skipped: int = 0
     """Steps lost to a non-finite loss or a failed solve."""
+    fused: bool = False
+    """Whether the network's own steps, apart from any solve, ran on the fused kernels."""
     improved: bool = False
     """False if every phase went back to the weights that it began with."""
     seconds: float = 0.0
@@ -40,6 +42,11 @@ class Record:
     """Each entry has `step`, and the scalars that were logged there."""
     solver: dict[str, Any] = field(default_factory=dict)
     """Totals over the training steps, if they solved anything."""
+
+    @property
+    def executor(self) -> str:
+        fused = self.solver["executors"] == ["fused"] if self.solver else self.fused
+        return "fused" if fused else "torch"
 
     def count_solves(self, counts: "Tally") -> None:
         solver = self.solver

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from nnode.config.loading import plain, validated
 from nnode.config.run import RunConfig
-from nnode.contract import Draw, Loss, Stage
+from nnode.contract import Draw, Loss, NetworkStage
 from nnode.contract.task import device_named
 from nnode.errors import ConfigError, DataError, ModelError
 from nnode.nn.losses import get_loss
@@ -35,13 +35,11 @@ RESIDUAL_SCALES: dict[str, Callable[[Tensor], float]] = {
 """The least-squares losses, each with what it divides the summed squares by."""
 
 
-class Supervised(Stage):
+class Supervised(NetworkStage):
     """`loss(model(*inputs), target)` on tensors or on a DataLoader's batches."""
 
-    rowwise = True
-
     def __init__(self, model: nn.Module, data: Data, validation: Data | None, loss: Any) -> None:
-        self.model, self.function = model, get_loss(loss)
+        self.network, self.function = model, get_loss(loss)
         self.scale = RESIDUAL_SCALES.get(loss) if isinstance(loss, str) else None
         self.least_squares = self.scale is not None
         self.like = next(model.parameters())
@@ -85,7 +83,7 @@ class Supervised(Stage):
                 raise DataError("The DataLoader gives no batches.")
 
     def parameters(self) -> Iterable[Tensor]:
-        return self.model.parameters()
+        return self.network.parameters()
 
     def batch(self, draw: Draw) -> Batch:
         self.squares = draw.second_order and self.least_squares
@@ -95,17 +93,31 @@ class Supervised(Stage):
             self.data = tuple(map(torch.cat, zip(*map(self._tensors, self.data), strict=True)))
         if draw.batch_size is None and draw.processes == 1:
             return self.data
-        rows = draw.rows(len(self.data[0])).to(self.like.device)
-        return tuple(tensor.index_select(0, rows) for tensor in self.data)
+        rows = draw.rows(self.data[0].shape[0])
+        rows = rows if self.like.is_cpu else rows.to(self.like.device)
+        return tuple([tensor.index_select(0, rows) for tensor in self.data])
 
     def loss(self, batch: Batch) -> Loss:
-        *inputs, target = batch
-        prediction = self.model(*inputs)
-        loss = Loss(self.function(prediction, target))
+        return self.compare(self.network(*batch[:-1]), batch)
+
+    def slope(self, outputs: Tensor, batch: Batch) -> float | None:
+        target = batch[-1]
+        if self.scale is None or target.dtype != outputs.dtype or target.shape != outputs.shape:
+            return None
+        # On so few numbers, NumPy's calls cost a third of torch's.
+        factor, error = 1 / self.scale(outputs), outputs.sub_(target).numpy()
+        total = factor * float(np.vdot(error, error))
+        if math.isfinite(total):
+            error *= 2 * factor
+        return total
+
+    def compare(self, outputs: Tensor, batch: Batch) -> Loss:
+        target = batch[-1]
+        loss = Loss(self.function(outputs, target))
         if not isinstance(loss.total, Tensor) or loss.total.numel() != 1:
             raise ModelError("The loss must return one number, as a tensor.")
         if self.squares and self.scale:
-            error = prediction - target.reshape(prediction.shape)
+            error = outputs - target.reshape(outputs.shape)
             loss.residuals = error / math.sqrt(self.scale(error))
         return loss
 

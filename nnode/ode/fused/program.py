@@ -41,7 +41,9 @@ class Program:
 
 
 class _Translation:
-    def __init__(self, recording: Recording, rows: int, claims: bool, inputs: int) -> None:
+    def __init__(
+        self, recording: Recording, rows: int, claims: bool, inputs: int, moving: bool = True
+    ) -> None:
         t, y, *rest = recording.values[:inputs]
         self.recording, self.dtype = recording, y.dtype
         self.sizes = [x.numel() for x in recording.captured]
@@ -50,7 +52,7 @@ class _Translation:
         )
         width = VECTOR_BYTES // y.dtype.itemsize
         self.builder = b = Builder(rows, width if rows > 2 else 1, width, learned.astype(bool), claims)
-        self.state, self.time = b.registers(y.numel() // rows, True), b.registers(1, False)
+        self.state, self.time = b.registers(y.numel() // rows, moving), b.registers(1, False)
         self.input = b.registers(rest[0].numel() // rows if rest else 0, True)
         times = b.codes(self.time, shared=rows > 1 and not t.ndim)
         self.arguments = [torch.from_numpy(times).expand(t.numel(), 1).reshape(t.shape).clone()]
@@ -147,18 +149,24 @@ class _Translation:
 
 
 def translate(
-    recording: Recording, inputs: int, rows: int, groups: Sequence[tuple[int, int]], separable: bool
+    recording: Recording,
+    inputs: int,
+    rows: int,
+    groups: Sequence[tuple[int, int]],
+    separable: bool,
+    moving: bool = True,
 ) -> Program:
     """Each row gets a lane if the field keeps them apart. If not, the whole state may be one row.
 
-    `groups` is a packing's, and `separable` says that the caller needs the rows apart.
+    `groups` is a packing's, and `separable` says that the caller needs the rows apart. Unless it is
+    `moving`, the state gets no gradient.
     """
     if any(x.layout != torch.strided or x.is_complex() for x in recording.captured):
         raise Unfusable("it uses a sparse or complex tensor")
     widths = [width for count, width in groups for _ in range(count)]
     y = recording.values[1]
     try:
-        return _Translation(recording, rows, True, inputs).program(widths)
+        return _Translation(recording, rows, True, inputs, moving).program(widths)
     except MixesRows:
         try:
             return _Translation(recording, rows, False, inputs).program(widths)

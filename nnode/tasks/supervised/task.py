@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from nnode.config.train import Train
-from nnode.contract import Draw, Loss, Plot, Portable, Results, Stage, Task
+from nnode.contract import Draw, Loss, NetworkStage, Plot, Portable, Results, Stage, Task
 from nnode.data import Table
 from nnode.errors import ConfigError, DataError, ModelError
 from nnode.nn.losses import Loss as LossFunction
@@ -213,11 +213,9 @@ class Objective(ABC):
     def __call__(self, outputs: Tensor, targets: Tensor) -> Loss: ...
 
 
-class Fit(Stage):
-    rowwise = True
-
+class Fit(NetworkStage):
     def __init__(self, task: Supervised, objective: Objective) -> None:
-        self.task, self.objective = task, objective
+        self.task, self.network, self.objective = task, task, objective
         self.least_squares = objective.least_squares
         self.targets = {
             name: objective.encode(part.truth).to(task.device)
@@ -233,9 +231,8 @@ class Fit(Stage):
         rows = draw.rows(len(x)).to(x.device)
         return self.task.inputs.augment(x, rows, draw), self.targets["train"][rows]
 
-    def loss(self, batch: tuple[Tensor, Tensor]) -> Loss:
-        x, targets = batch
-        return self.objective(self.task(x), targets)
+    def compare(self, outputs: Tensor, batch: tuple[Tensor, ...]) -> Loss:
+        return self.objective(outputs, batch[1])
 
     @torch.no_grad()
     def decay(self, rate: float) -> None:

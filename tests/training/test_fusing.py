@@ -1,0 +1,101 @@
+import copy
+import random
+
+import pytest
+import torch
+from torch import nn
+
+from nnode import Trainer
+from nnode.nn import MLP, Highway, ODEBlock, ResNet
+
+
+class Scaled(nn.Module):
+    """A linear map with a gain, which each kind keeps in another way."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.linear, self.gain = kind, nn.Linear(3, 2), 1.0
+        self.register_buffer("table", torch.tensor([0.5, 2.0]))
+
+    def forward(self, x):
+        gain = {
+            "attribute": lambda: self.gain,
+            "buffer": lambda: self.table[1],
+            "derived": lambda: self.linear.bias.exp(),
+            "detached": lambda: self.linear.bias.detach() + 1,
+            "random": random.random,
+            "mixing": lambda: x.mean(),
+            "branch": lambda: 2 if x[0, 0] > 0 else 1,
+        }[self.kind]()
+        return self.linear(x) * gain
+
+
+def around(module):
+    return nn.Sequential(nn.Linear(3, 4), module, nn.Linear(4, 2))
+
+
+def both(model, loss="mse", **settings):
+    """The executor that `auto` chose, after checking that it ends on the weights of torch's."""
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(37, 3, generator=generator)
+    y = (x[:, 0] > 0).long() if loss == "cross_entropy" else x[:, :2].sin()
+    ends = []
+    for executor in ("torch", "auto"):
+        random.seed(0)
+        twin = copy.deepcopy(model)
+        options = {"steps": 12, "batch_size": 20, "optimizer": "sgd", "lr": 0.1, "progress": False} | settings
+        record = Trainer(executor=executor, **options).fit(twin, (x, y), loss)
+        ends.append((twin.state_dict(), [entry["train/loss"] for entry in record.history]))
+    torch.testing.assert_close(*ends, rtol=1e-4, atol=1e-5)
+    return record.executor
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: MLP([3, 20, 17, 2], "silu"),
+        lambda: around(ResNet(MLP([5, 8, 4]), 3, method="rk4", time_dependent=True)),
+        lambda: around(Highway([MLP([4, 4])], [MLP([4, 4])], 2)),
+        lambda: around(nn.LayerNorm(4)),
+        lambda: around(nn.Linear(4, 4).requires_grad_(False)),
+        lambda: around(nn.ReLU(inplace=True)),
+        lambda: Scaled("buffer"),
+    ],
+)
+def test_a_fused_network_trains_as_on_torch(make):
+    assert both(make()) == "fused"
+
+
+@pytest.mark.parametrize("loss", ["quadratic", "huber", "cross_entropy", lambda p, t: (p - t).std()])
+def test_any_loss_follows_a_fused_network(loss):
+    assert both(MLP([3, 8, 2]), loss) == "fused"
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 3, "all"])
+def test_any_batch_size_fuses(batch_size):
+    assert both(MLP([3, 8, 2]), batch_size=batch_size) == "fused"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: around(nn.Dropout(0.3)),
+        lambda: around(nn.BatchNorm1d(4)),
+        lambda: around(nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))),
+        *(lambda kind=kind: Scaled(kind) for kind in ("derived", "detached", "random", "mixing", "branch")),
+    ],
+)
+def test_what_cannot_be_recorded_stays_on_torch_with_the_same_result(make):
+    assert both(make()) == "torch"
+
+
+def test_a_model_with_a_solve_leaves_fusing_to_the_solver():
+    both(around(ODEBlock(MLP([4, 4]), method="rk4")))
+
+
+def test_a_callback_may_change_a_fused_network():
+    def anneal(progress):
+        progress.model.gain *= 0.9
+        progress.model.table.mul_(0.9)
+
+    assert both(Scaled("attribute"), callbacks=anneal) == both(Scaled("buffer"), callbacks=anneal) == "fused"
