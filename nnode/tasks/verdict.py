@@ -7,7 +7,14 @@ from typing import Any
 MARGIN = 0.02
 """Errors within this fraction of each other count as the same."""
 
-WORDS = {"rmse": "RMSE", "mse": "MSE", "mae": "MAE", "nrmse": "NRMSE", "nll": "NLL"}
+WORDS = {
+    "rmse": "RMSE",
+    "mse": "MSE",
+    "mae": "MAE",
+    "nrmse": "NRMSE",
+    "nll": "NLL",
+    "standardized_mse": "standardized MSE",
+}
 
 
 def verdict(
