@@ -30,7 +30,9 @@ from nnode.tasks.dynamics.windows import Windows, tile
 log = logging.getLogger(__name__)
 
 EQUATION_HORIZON, NETWORK_HORIZON = 2048, 1024
-PENALTIES = (10.0, 1.0)
+PENALTIES = [1.0, 1.0, 0.3]
+"""For the attempts in turn."""
+OPENING = 0.03
 MOST_LM_WEIGHTS = 1000
 LM_STEPS, ADAM_STEPS = 12, 150
 """For each unit of a stage's share."""
@@ -79,14 +81,16 @@ class Course(Study):
         usual = EQUATION_HORIZON if self.physical else max(NETWORK_HORIZON, 4 * self.shortest)
         limit = model.horizon or usual
         *rungs, top = ladder(self.shortest, min(limit, self.longest))
-        penalties = list(PENALTIES) if model.penalty is None else [model.penalty]
-        if not self.system.penalised():
-            penalties = [0.0]
+        penalties = PENALTIES if model.penalty is None else [model.penalty]
         contender = Plan(0, top, 0.0, share=2, tolerance=1e-3 if self.flexible else 1e-4, competes=True)
         plans = [] if self.flexible or not rungs else [replace(contender, opens=True)]
         for attempt in range(model.restarts + 1):
-            steps = [Plan(attempt, horizon, penalties[0]) for horizon in rungs]
-            steps += [replace(contender, attempt=attempt, penalty=penalty) for penalty in penalties]
+            penalty = penalties[attempt % len(penalties)]
+            steps = [Plan(attempt, horizon, penalty) for horizon in rungs]
+            steps.append(replace(contender, attempt=attempt, penalty=penalty))
+            # A full penalty would flatten a new network before it is of any use, and it would stay flat.
+            if self.system.penalised():
+                steps.insert(0, Plan(attempt, steps[0].horizon, OPENING * penalty, share=0.5))
             plans += [replace(steps[0], opens=True), *steps[1:]]
         plans[0] = replace(plans[0], first=True)
         return [*plans, Plan(0, limit, 0.0, share=3, tolerance=1e-4 if self.flexible else 1e-9, last=True)]
@@ -268,4 +272,4 @@ class Course(Study):
             return {}
         records, shooting = self.shooting(self.horizon, last=True)
         nodes = shooting.settle(self.track.nodes(records, shooting.windows), 3)
-        return describe(system, shooting, nodes, float(self.scratch["best/penalty"]))
+        return describe(system, shooting, nodes, float(self.scratch["best/penalty"] * self.scratch["firmness"] ** 2))

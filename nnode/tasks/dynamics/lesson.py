@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 SETTLE_EVERY, NOISE_EVERY = 20, 5
 CHAOTIC_GROWTH, LOST_ERROR = 100.0, 0.05
 LEAST_NOISE, EXACT = 1e-5, 1e-16
-CALM_STEPS = 2
+CALM_STEPS = 3
+MOST_PERSISTENCE = 30.0
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Lesson(Stage):
     def begin(self) -> None:
         course, plan, scratch = self.course, self.plan, self.scratch
         scratch.pop("recent", None)
+        scratch.pop("firmness", None)
         if plan.first:
             course.prepare()
         if plan.opens:
@@ -89,10 +91,17 @@ class Lesson(Stage):
         return self.scratch["nodes"]
 
     def _measure_noise(self) -> None:
-        """A small change is passed over, so that the objective comes to rest."""
-        noise = min(max(self.shooting.variance(self.scratch["nodes"], failures=False) ** 0.5, LEAST_NOISE), 1)
-        if abs(noise / float(self.system.noise) - 1) > 0.05:
+        """The penalty is a prior of unit variance on the weights, against errors of the present size.
+
+        Errors that persist from row to row are less evidence than independent ones. A small change is passed
+        over, so that the objective comes to rest.
+        """
+        shooting, nodes, scratch = self.shooting, self.scratch["nodes"], self.scratch
+        noise = min(max(shooting.variance(nodes, failures=False) ** 0.5, LEAST_NOISE), 1)
+        firmness = noise * min(shooting.persistence(nodes), MOST_PERSISTENCE) ** 0.5
+        if "firmness" not in scratch or abs(firmness / float(scratch["firmness"]) - 1) > 0.05:
             self.system.noise.fill_(noise)
+            scratch["firmness"] = self.system.constant(firmness)
 
     def _flat(self) -> Tensor:
         return torch.cat([weight.flatten() for weight in self.course.weights])
@@ -133,12 +142,14 @@ class Lesson(Stage):
         recent = self.scratch.get("recent")
         if recent is None or len(recent) <= CALM_STEPS:
             return False
-        return bool(recent.max() - recent.min() <= self.plan.tolerance * recent[-1] + EXACT)
+        # While the damping is being lowered, small steps grow.
+        falls = recent.diff().abs()
+        return bool(falls[-1] <= falls[-2] + EXACT and falls.sum() <= self.plan.tolerance * recent[-1] + EXACT)
 
     def _holds(self) -> Tensor:
         """For each weight, the factor that makes it a residual."""
         penalty = float(self.scratch["best/penalty"]) if self.plan.last else self.plan.penalty
-        held, firmness = set(map(id, self.system.penalised())), penalty**0.5 * float(self.system.noise)
+        held, firmness = set(map(id, self.system.penalised())), penalty**0.5 * float(self.scratch["firmness"])
         return torch.cat([w.new_full((w.numel(),), firmness * (id(w) in held)) for w in self.course.weights])
 
     def loss(self, batch: Tensor | None) -> Loss:

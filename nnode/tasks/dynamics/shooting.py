@@ -123,6 +123,13 @@ class Shooting:
         errors = errors if failures else errors[errors < FAILED]
         return float(errors.square().sum()) / max(self.count - self.fitted_states, self.count / 10)
 
+    def persistence(self, nodes: Tensor) -> float:
+        """How many successive errors are worth one independent error, from their correlation."""
+        errors = self.misfit(self.run(nodes).outputs, self.windows.outputs)[0]
+        errors = errors.where(errors < FAILED, 0.0)
+        correlation = float((errors[1:] * errors[:-1]).sum() / errors.square().sum().clamp(min=RIDGE**2))
+        return max((1 + correlation) / max(1 - correlation, RIDGE), 1.0)
+
     @property
     def fitted_states(self) -> int:
         seen = (~self.windows.outputs.isnan()).sum((0, 2, 3))

@@ -29,7 +29,7 @@ def describe(system: EquationSystem, shooting: Shooting, nodes: Tensor, penalty:
     triangle, norms = raw.new_zeros(size, size).double(), raw.new_zeros(size).double()
     spare = shooting.count - shooting.fitted_states - len(raw)
     variance = float(shooting.residuals(nodes).square().sum()) / spare if spare > 0 else math.inf
-    triangle.diagonal()[len(raw) :] = (penalty * min(variance, 1)) ** 0.5
+    triangle.diagonal()[len(raw) :] = penalty**0.5
     for part in shooting.linearise(nodes, weights):
         norms += part.by_weight.double().square().sum((0, 1))
         triangle = torch.linalg.qr(torch.cat([triangle, part.projected().jacobian.double()]), "r")[1]
