@@ -30,7 +30,7 @@ from nnode.tasks.dynamics.windows import Windows, tile
 log = logging.getLogger(__name__)
 
 EQUATION_HORIZON, NETWORK_HORIZON = 2048, 1024
-PENALTIES = [1.0, 1.0, 0.3]
+PENALTIES = [1.0, 1.0, 0.5]
 """For the attempts in turn."""
 OPENING = 0.03
 MOST_LM_WEIGHTS = 1000
@@ -90,7 +90,7 @@ class Course(Study):
             steps.append(replace(contender, attempt=attempt, penalty=penalty))
             # A full penalty would flatten a new network before it is of any use, and it would stay flat.
             if self.system.penalised():
-                steps.insert(0, Plan(attempt, steps[0].horizon, OPENING * penalty, share=0.5))
+                steps.insert(0, Plan(attempt, steps[0].horizon, OPENING * penalty, share=0.75))
             plans += [replace(steps[0], opens=True), *steps[1:]]
         plans[0] = replace(plans[0], first=True)
         return [*plans, Plan(0, limit, 0.0, share=3, tolerance=1e-4 if self.flexible else 1e-9, last=True)]

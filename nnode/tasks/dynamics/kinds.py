@@ -58,7 +58,7 @@ def resolved(model: Model, data: Data, rows: int) -> Model:
             width = min(4 * max(model.states or states, 2) * (2 if rows > MANY_ROWS else 1), 64)
             depth = 4 if isinstance(model, settings.ResNet) else 2
             model = model.with_defaults(
-                width=width, depth=depth, activation="tanh", solver=USUAL, states=states, restarts=2
+                width=width, depth=depth, activation="silu", solver=USUAL, states=states, restarts=2
             )
     if (model.states or 0) < outputs:
         message = f"model.states is {model.states}, and must be at least the number of outputs, {outputs}."
