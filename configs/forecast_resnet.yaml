@@ -1,4 +1,4 @@
-# The coming week, from derived columns. A formula can only look back in time.
+# The next three days, from derived columns. A formula can only look back in time.
 task: forecast
 data:
   file: builtin:demand
@@ -8,7 +8,7 @@ data:
     warmth: rolling_mean(temperature, 14)
   target: demand
   features: [demand, temperature, growth, warmth]
-  lags: 14
-  horizon: 7
+  lags: 7
+  horizon: 3
   test: {from: 2021-01-01}
 model: {kind: resnet}

@@ -51,10 +51,12 @@ def typed_columns(raws: dict[str, Raw], decimal: str | None, findings: Findings)
     for name, column in columns.items():
         columns[name] = _as_dates(_unmarked(column, findings.settings.marks(name)), name, findings)
     names = list(raws)
-    for before, name in pairwise(names):
-        if name in pending["clock"] and _is_time_of(columns[before], name, columns[name]):
-            columns[before] = _joined(columns[before], columns[name], name)
-            findings.note(f"The time of day in column {name} was added to the dates in column {before}.")
+    clocks = set(pending["clock"])
+    for days, name in [*pairwise(names), *pairwise(reversed(names))]:
+        if name in clocks and _is_time_of(columns[days], name, columns[name]):
+            clocks.remove(name)
+            columns[days] = _joined(columns[days], columns[name], name)
+            findings.note(f"The time of day in column {name} was added to the dates in column {days}.")
     return {name: columns[name] for name in names}
 
 

@@ -182,6 +182,7 @@ def test_another_file_may_be_saved_another_way(read):
 def test_times_of_day_and_zones(read):
     table = read("Date;Time;x\n25/03/2004;18.00.00;1\n26/03/2004;07.30.00;2\n")
     assert table.labels("Date").tolist() == ["2004-03-25 18:00:00", "2004-03-26 07:30:00"]
+    assert read("Time;Date\n18:00;25/03/2004\n").labels("Date") == ["2004-03-25 18:00:00"]
     table = read("t,x\n2024-03-31T01:30:00+01:00,1\n2024-03-31T03:30:00+02:00,2\n")
     assert table.labels("t").tolist() == ["2024-03-31 00:30:00", "2024-03-31 01:30:00"]
     assert read("t,x\n1949-01,1\n2001Q3,2\n").labels("t").tolist() == ["1949-01-01", "2001-07-01"]
