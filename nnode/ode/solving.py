@@ -16,7 +16,7 @@ from nnode.ode.clock import EVENT, NOT_FINITE
 from nnode.ode.dropin import GRADIENTS
 from nnode.ode.engine import run
 from nnode.ode.events import level_function, moving_with_event
-from nnode.ode.packing import Packing
+from nnode.ode.packing import Packing, members
 from nnode.ode.problem import MAX_STEPS, Outcome, Problem, Settings, choice
 from nnode.ode.schedule import as_times, make_schedule
 from nnode.ode.scheme import scheme_named, tableau_named
@@ -70,12 +70,19 @@ def solve(
     `event(t, y)`, of shape [batch] or [batch, conditions], changes sign. `max_steps` bounds the adaptive steps
     between two outputs. `independent=False` makes all rows share one step.
     """
+    given = dict(locals())
     choice("solver method", method, _METHODS)
     choice("gradient method", gradient, GRADIENTS)
     choice("backend", backend, ("nnode", "torchdiffeq"))
     choice("kind of executor", executor, ("auto", "torch"))
     choice("way to treat a failure", on_failure, ("raise", "flag"))
     packing, t, tableau = Packing(y0), as_times("t", t), tableau_named(method)
+    device = members(y0)[0].device.type
+    if tableau.adaptive and torch.is_autocast_enabled(device):
+        # The error estimate would take the rounding of half precision for error, and shrink the steps.
+        wide = [x.to(torch.promote_types(x.dtype, torch.float32)) for x in members(y0)]
+        with torch.autocast(device, enabled=False):
+            return solve(**given | {"y0": tuple(wide) if packing.is_tuple else wide[0]})
     rows, y = packing.rows, packing.pack(y0)
     if not packing.aligned:
         raise UsageError("The members of a tuple state must have the same first axis, which is the batch.")

@@ -1,0 +1,149 @@
+"""The fused executor against the torch one."""
+
+import math
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import grad
+from torch.nn import functional as F
+
+import nnode
+from nnode.ode import Signal
+from nnode.ode.fused import threads
+
+UNARY = [
+    *(getattr(torch, name) for name in "tanh sigmoid sin cos atan asinh erf abs neg relu square sinh cosh".split()),
+    *(getattr(torch, name) for name in "exp expm1 sign floor ceil trunc round exp2 selu".split()),
+    *(getattr(F, name) for name in "silu gelu softplus elu celu mish logsigmoid hardtanh relu6 leaky_relu".split()),
+    *(getattr(F, name) for name in "hardsigmoid hardswish softsign tanhshrink normalize".split()),
+    *(lambda x, f=f: f(x * x + 0.5) for f in (torch.log, torch.log1p, torch.sqrt, torch.rsqrt, torch.log10)),
+    *(lambda x, f=f: f(0.9 * x.tanh()) for f in (torch.asin, torch.acos, torch.atanh, torch.tan)),
+    *(lambda x, p=p: (x.abs() + 0.3) ** p for p in (3, -2, 0.5, 1.5, -0.7, 0, 1)),
+    *(lambda x, f=f: x * f(x, -1, keepdim=True) for f in (torch.sum, torch.mean, torch.amax, torch.amin, torch.prod)),
+    *(lambda x, f=f: x * f(x, dim=-1, keepdim=True) for f in (torch.norm, torch.var, torch.std, torch.logsumexp)),
+    lambda x: F.gelu(x, approximate="tanh"),
+    lambda x: F.softplus(x, 2.0, 1.0),
+    lambda x: F.layer_norm(x, x.shape[-1:]),
+    lambda x: F.rms_norm(x, x.shape[-1:]),
+    lambda x: F.group_norm(x, 1),
+    lambda x: F.threshold(x, 0.1, -1.0),
+    lambda x: F.pad(x[:, 1:], (0, 1), value=0.5),
+    lambda x: F.pad(x.diff(), (1, 0)),
+    lambda x: x.softmax(-1) + x.log_softmax(1),
+    lambda x: x.clamp(-0.5, 0.7),
+    lambda x: x.roll(1, 1).flip(1).cumsum(1),
+    lambda x: torch.stack(x.unbind(1)[::-1]).T,
+    lambda x: x.reshape(-1, 1).tanh().view(x.shape),
+    lambda x: 2**x % 0.7 - 1 / (2 + x.cos()),
+    lambda x: x.masked_fill((x > 0.3) | ~(x >= -0.4), 0.2) * ((x < 1) & (x != 0)).to(x.dtype),
+]
+BINARY = [
+    *(torch.add, torch.sub, torch.mul, torch.maximum, torch.minimum, torch.atan2, torch.hypot),
+    lambda a, b: a / (1 + b * b),
+    lambda a, b: (a * a + 0.2) ** b.tanh(),
+    lambda a, b: torch.where(a > b, a.sin(), b),
+    lambda a, b: a.where(b > 0, -b),
+    lambda a, b: torch.lerp(a, b.expand_as(a), 0.3).addcmul(a, b, value=0.5),
+    lambda a, b: a.clamp(min=b),
+    lambda a, b: torch.einsum("bi,bj->bi", a, b.expand_as(a)),
+    lambda a, b: (a[:, :, None] * b.expand_as(a)[:, None]).bmm(a[..., None])[..., 0],
+]
+
+
+def random_field(seed, rows, dtype):
+    """Composes every op in turn, with random operands and layers around them."""
+    rng, parameters = random.Random(seed), []
+
+    def tensor(*shape):
+        parameters.append((torch.randn(shape, dtype=dtype) / math.sqrt(shape[-1] if shape else 1)).requires_grad_())
+        return parameters[-1]
+
+    size, width = rng.choice([1, 2, 5, 19]), rng.choice([3, 16, 21, 40])
+    first, last = (tensor(width, size + 2), tensor(width)), (tensor(width, size), tensor(size))
+    other = tensor(*rng.choice([(), (width,), (rows, 1), (rows, width)]))
+
+    def field(t, y, u):
+        x = F.linear(torch.cat([y, t, u], 1), *first)
+        for n in range(2):
+            x = UNARY[(2 * seed + n) % len(UNARY)](x).tanh() + 0.5 * x.sin()
+        x = BINARY[seed % len(BINARY)](x, other + (x.flip(1) if seed % 2 else 0))
+        return torch.addmm(last[1], x.tanh(), last[0])
+
+    return field, [tensor(rows, size), tensor(3, rows, 1), *parameters[:5]]
+
+
+def outcome(field, tensors, **settings):
+    signal = Signal([0, 0.4, 1], tensors[1], "linear")
+    solution = nnode.solve(field, tensors[0], [0, 0.3, 1], inputs=signal, **settings)
+    gradients = grad(solution.ys.sin().sum(), tensors, materialize_grads=True)
+    return solution.stats, (solution.ys, *gradients)
+
+
+@pytest.mark.parametrize("seed", range(math.ceil(len(UNARY) / 2)))
+@pytest.mark.parametrize(("rows", "dtype"), [(1, torch.float64), (21, torch.float64), (2, torch.float32), (19, torch.float32)])
+def test_random_fields_agree_on_both_executors(seed, rows, dtype):
+    field, tensors = random_field(seed, rows, dtype)
+    stats, fused = outcome(field, tensors, method="midpoint")
+    assert stats.executor == "fused", stats.reason
+    tolerance = 1e-10 if dtype == torch.float64 else 2e-4
+    _, eager = outcome(field, tensors, method="midpoint", executor="torch")
+    torch.testing.assert_close(fused, eager, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("method", ["tsit5", "bosh3", "stiff"])
+def test_adaptive_steps_agree_on_both_executors(method):
+    field, tensors = random_field(0, 11, torch.float64)
+    (fused, ours), (eager, theirs) = (outcome(field, tensors, method=method, rtol=1e-4, executor=x) for x in ("auto", "torch"))
+    assert torch.equal(fused.accepted, eager.accepted)
+    torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-5 if method == "stiff" else 1e-8)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", "exp expm1 log log1p sin cos tanh sigmoid erf sqrt softplus".split())
+def test_elementary_functions_are_accurate_everywhere(name, dtype):
+    limits, function = torch.finfo(dtype), getattr(torch, name, F.softplus)
+    sizes = torch.cat([torch.logspace(math.log10(limits.tiny) - 3, math.log10(limits.max) - 1, 300), 12 * torch.rand(900)])
+    x = torch.cat([sizes, -sizes, torch.tensor([0, -1, math.inf, -math.inf, math.nan])]).to(dtype)
+    y0, t = torch.stack([x, torch.zeros_like(x)], 1), torch.tensor([0.0, 1], dtype=dtype)
+    with nnode.ode.tally() as counts:
+        found = nnode.odeint(lambda t, y: F.pad(function(y[:, :1]), (1, 0)), y0, t, method="euler")[1, :, 1]
+    assert counts.executors == {"fused"}
+    torch.testing.assert_close(found, function(x.double()).to(dtype), rtol=4 * limits.eps, atol=limits.tiny, equal_nan=True)
+
+
+def long_solve(rows, count):
+    torch.manual_seed(1)
+    net = nn.Sequential(nn.Linear(3, 40), nn.Tanh(), nn.Linear(40, 3))
+    y0 = torch.randn(rows, 3, requires_grad=True)
+    solution = nnode.solve(lambda t, y: net(y) * (9 * t).cos() - y, y0, torch.linspace(0, count, 30), rtol=1e-8)
+    loss, tensors = solution.ys.square().sum(), (y0, *net.parameters())
+    return solution, grad(loss, tensors, retain_graph=True), grad(loss, tensors)
+
+
+def test_results_do_not_depend_on_the_threads(monkeypatch):
+    before, results = torch.get_num_threads(), []
+    try:
+        for count, team in ((1, threads._team), (3, threads._team), (2, None)):
+            torch.set_num_threads(count)
+            monkeypatch.setattr(threads, "_team", team)
+            solution, gradients, _ = long_solve(500, 1)
+            results.append((solution.ys, *gradients))
+    finally:
+        torch.set_num_threads(before)
+    assert all(all(map(torch.equal, results[0], other)) for other in results[1:])
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+def test_steps_repeated_from_snapshots_give_the_same_gradient(rows):
+    long_solve(rows, 0.01)  # leaves a short tape for the next solve
+    short, *from_snapshots = long_solve(rows, 9)
+    whole, kept, _ = long_solve(rows, 9)
+    assert short.stats.backward_evaluations > 1.4 * whole.stats.backward_evaluations
+    assert all(all(map(torch.equal, kept, gradients)) for gradients in from_snapshots)
+
+
+def test_a_wide_field_goes_to_torch():
+    net = nn.Linear(1500, 1500)
+    assert "wide" in nnode.solve(lambda t, y: net(y), torch.ones(4, 1500), [0, 1], method="euler").stats.reason

@@ -1,0 +1,275 @@
+"""Gradients that adjoint solvers are known to get wrong."""
+
+from math import e, log, sin
+
+import pytest
+import torch
+from pytest import approx
+from torch import nn
+from torch.autograd import grad, gradcheck, gradgradcheck
+
+import nnode
+from nnode.errors import SolverError
+from nnode.ode import Impulses, Signal, tally
+
+
+def span(*times):
+    return torch.tensor(times or (0.0, 1.0))
+
+
+def leaf(value):
+    return torch.tensor(value, requires_grad=True)
+
+
+class Scaled(nn.Module):
+    def __init__(self, c):
+        super().__init__()
+        self.a, self.c = nn.Parameter(torch.tensor(1.0)), c
+
+    def forward(self, t, y):
+        return self.a * self.c * y
+
+
+@pytest.mark.parametrize("gradient", ["checkpoint", "continuous"])
+def test_an_attribute_that_is_no_parameter_gets_its_gradient(integrate, gradient):
+    w = leaf(0.5)
+    y = integrate(Scaled(2 * w), torch.ones(1), span(), gradient=gradient)[-1]
+    assert grad(y, w)[0] == approx(2 * e, rel=1e-6)
+
+
+@pytest.mark.parametrize("gradient", ["checkpoint", "continuous"])
+def test_a_tensor_listed_twice_or_with_one_derived_from_it_counts_once(executor, gradient):
+    w = leaf(0.25)
+    c = 3 * w
+    settings = {"adjoint_params": (w, w, c), "executor": executor, "gradient": gradient}
+    y = nnode.odeint_adjoint(lambda t, y: (c + w) * y, torch.ones(1), span(), **settings)[-1]
+    assert grad(y, w)[0] == approx(4 * e, rel=1e-6)
+
+
+def two_legs(integrate, **settings):
+    field = Scaled(1.0)
+    y = integrate(field, torch.ones(1), span(), **settings)[-1]
+    field.c = 2.0
+    return grad(integrate(field, y, span(1.0, 2.0), **settings)[-1], field.a)[0]
+
+
+def test_a_field_changed_before_backward_keeps_its_gradient(integrate):
+    assert two_legs(integrate) == approx(3 * e**3, rel=1e-6)
+
+
+@pytest.mark.parametrize("gradient", ["checkpoint", "continuous"])
+def test_a_changed_field_that_must_be_rerun_is_refused(tiny_budget, gradient):
+    with pytest.raises(SolverError, match=r"not what it was|changed"):
+        two_legs(nnode.odeint_adjoint, executor="torch", gradient=gradient)
+
+
+def test_a_contracting_flow_has_a_vanishing_gradient(integrate):
+    y0 = leaf([2.0])
+    y = integrate(lambda t, y: y - y**3, y0, span(0.0, 10.0), rtol=1e-3, atol=1e-5)[-1]
+    assert abs(grad(y, y0)[0]) < 1e-3
+
+
+def test_the_continuous_adjoint_refuses_a_contracting_flow():
+    y0 = leaf([2.0])
+    y = nnode.odeint_adjoint(lambda t, y: y - y**3, y0, span(0.0, 10.0), rtol=1e-3, atol=1e-5, adjoint_rtol=1e-3)
+    with pytest.raises(SolverError, match="drifted"):
+        y[-1].backward()
+
+
+def test_a_fixed_step_gradient_is_that_of_the_steps_taken(integrate):
+    a = leaf(-1.0)
+    y = integrate(lambda t, y: a * y, torch.ones(1), span(), method="euler", options={"step_size": 0.5})[-1]
+    assert grad(y, a)[0] == approx(0.5)
+
+
+def test_second_derivatives_are_right(integrate):
+    a = leaf(1.0)
+    y = integrate(lambda t, y: a * y, torch.ones(1), span())[-1]
+    (g,) = grad(y, a, create_graph=True)
+    assert grad(y + g**2, a)[0] == approx(e + 2 * e**2, rel=1e-6)
+
+
+def test_second_derivatives_survive_repeated_steps(tiny_budget):
+    test_second_derivatives_are_right(lambda *x: nnode.odeint_adjoint(*x, executor="torch"))
+
+
+@pytest.mark.parametrize("settings", [{"gradient": "continuous"}, {"method": "stiff"}])
+def test_second_derivatives_that_are_not_offered_are_refused(integrate, settings):
+    a = leaf(1.0)
+    y = integrate(lambda t, y: a * y, torch.ones(1), span(), rtol=1e-3, **settings)[-1]
+    with pytest.raises(SolverError, match="second derivatives"):
+        grad(y, a, create_graph=True)
+
+
+def descent(t, y):
+    with torch.enable_grad():
+        y = y.requires_grad_()
+        return grad(-(y**2).sum() / 2, y, create_graph=True)[0]
+
+
+@pytest.mark.parametrize("gradient", ["backprop", "checkpoint", "continuous"])
+def test_a_field_may_call_autograd(integrate, tiny_budget, gradient):
+    y0 = leaf([1.0])
+    y = integrate(descent, y0, span(), gradient=gradient)[-1]
+    assert [y.item(), grad(y, y0)[0].item()] == approx([1 / e, 1 / e], rel=1e-6)
+
+
+def test_backward_sees_the_dropout_masks_of_the_solve(integrate, tiny_budget):
+    y0 = torch.ones(5, 8, requires_grad=True)
+    field = lambda t, y: nn.functional.dropout(y)  # noqa: E731
+    y = integrate(field, y0, span(), method="euler", options={"step_size": 0.1})[-1]
+    before = torch.get_rng_state()
+    assert y.std() > 0.1
+    assert torch.allclose(grad(y.sum(), y0)[0], y)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("gradient", ["checkpoint", "continuous"])
+def test_backward_leaves_running_statistics_alone(integrate, tiny_budget, gradient):
+    norm = nn.BatchNorm1d(3)
+    y = integrate(lambda t, y: norm(y), torch.randn(6, 3), span(), rtol=1e-4, gradient=gradient)[-1]
+    before = [buffer.clone() for buffer in norm.buffers()]
+    y.square().sum().backward()
+    assert norm.weight.grad.abs().min() > 0
+    assert all(map(torch.equal, norm.buffers(), before))
+
+
+@pytest.mark.parametrize("settings", [{}, {"odeint_interface": nnode.odeint_adjoint}, {"gradient": "continuous"}])
+def test_an_event_time_has_a_gradient_for_its_threshold(executor, settings):
+    theta = leaf(0.5)
+    time, ys = nnode.odeint_event(
+        lambda t, y: -y, torch.tensor(1.0), torch.tensor(0.0), event_fn=lambda t, y: y - theta, executor=executor, **settings
+    )
+    assert time.item() == approx(log(2), rel=1e-6)
+    assert grad(time, theta, retain_graph=True)[0] == approx(-2, rel=1e-6)
+    assert grad(ys[-1], theta)[0] == approx(1, rel=1e-6)
+
+
+@pytest.mark.parametrize("gradient", ["checkpoint", "continuous"])
+def test_a_complex_state_gives_a_real_parameter_its_gradient(integrate, gradient):
+    w = leaf(1.0)
+    y = integrate(lambda t, y: 1j * w * y, torch.ones(1, dtype=torch.complex128), span(), gradient=gradient)[-1]
+    assert grad(y.real, w)[0] == approx(-sin(1), rel=1e-6)
+
+
+@pytest.mark.parametrize("gradient", ["checkpoint", "continuous"])
+def test_a_tuple_state_takes_a_tolerance_for_each_member(integrate, gradient):
+    a = leaf(1.0)
+    settings = {"rtol": (1e-7, 1e-8), "atol": (1e-9, torch.tensor([1e-9, 1e-10])), "gradient": gradient}
+    p, q = integrate(lambda t, y: (a * y[0], -a * y[1]), (torch.ones(1), torch.ones(1, 2)), span(), **settings)
+    assert grad(p[-1].sum() + q[-1].sum(), a)[0] == approx(e - 2 / e, rel=1e-6)
+
+
+@pytest.mark.parametrize("gradient", ["checkpoint", "continuous"])
+def test_backward_runs_in_the_precision_of_the_solve(integrate, tiny_budget, gradient):
+    layer, seen = nn.Linear(2, 2, dtype=torch.float32), []
+
+    def field(t, y):
+        seen.append(layer(y))
+        return seen[-1]
+
+    with torch.autocast("cpu", torch.bfloat16):
+        y0 = torch.ones(1, 2, dtype=torch.float32)
+        ys = integrate(field, y0, span(), method="rk4", options={"step_size": 0.25}, gradient=gradient)
+    ys.sum().backward()
+    assert {slope.dtype for slope in seen} == {torch.bfloat16}
+
+
+def test_more_outputs_cost_no_more_backward_work(integrate):
+    work = []
+    for count in (2, 21):
+        with tally() as counts:
+            integrate(lambda t, y: -y, leaf([1.0]), torch.linspace(0, 1, count)).sum().backward()
+        work.append(counts.backward_evaluations)
+    assert 0 < work[0] <= work[1] <= work[0] + 1
+
+
+def test_unused_parameters_get_zeros_under_the_adjoint(executor):
+    field = Scaled(1.0)
+    field.unused = nn.Linear(1, 1)
+    nnode.odeint_adjoint(field, torch.ones(1), span(), executor=executor).sum().backward()
+    assert field.unused.weight.grad == 0
+    assert field.a.grad == approx(e, rel=1e-6)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("method", ["rk4", "tsit5", "stiff"])
+def test_gradcheck_for_the_state_parameters_inputs_and_impulses(solve, method, rows):
+    t = torch.tensor([0.0, 0.3, 0.55, 1.0])[:, None] + 0.02 * torch.arange(rows)
+    t[-1, 1:] = torch.nan
+
+    def run(y0, weight, u, kick):
+        return solve(
+            lambda t, y, u: torch.tanh(y @ weight) * torch.cos(t) + u * y,
+            y0,
+            t,
+            method=method,
+            rtol=1e-8,
+            atol=1e-8,
+            inputs=Signal(torch.tensor([0.0, 0.4, 0.9]), u, "linear"),
+            impulses=Impulses(torch.tensor([0.5]), kick),
+        ).ys.nan_to_num()
+
+    shapes = (rows, 2), (2, 2), (3, rows, 1), (1, rows, 2)
+    assert gradcheck(run, [torch.randn(shape, requires_grad=True) for shape in shapes], fast_mode=True)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("method", ["midpoint", "dopri5", "dopri8"])
+def test_gradcheck_for_the_times(method, sign):
+    def run(y0, t):
+        u = Signal(torch.tensor([-0.7, 0.4, 2.0]), torch.tensor([1.0, -1.0, 0.5]), "linear")
+        return nnode.solve(lambda t, y, u: u * y.sin() + t, y0, t, method=method, rtol=1e-9, atol=1e-9, inputs=u).ys
+
+    t = sign * torch.tensor([[0.0, 0.1], [0.3, 0.6], [1.0, 0.9]])
+    assert gradcheck(run, (torch.randn(2, 1, requires_grad=True), t.requires_grad_()), fast_mode=True)
+
+
+@pytest.mark.parametrize("gradient", ["backprop", "checkpoint", "continuous"])
+@pytest.mark.parametrize("settings", [{}, {"method": "rk4", "options": {"step_size": 0.043, "interp": "cubic"}}])
+def test_gradcheck_through_odeint(tiny_budget, gradient, settings):
+    def run(y0, t, a):
+        return nnode.odeint(lambda t, y: a * y.flip(0) * t.cos(), y0, t, gradient=gradient, **settings)
+
+    assert gradcheck(run, (leaf([1.0, 0.5]), leaf([0.1, 0.4, 1.0]), leaf(0.7)), fast_mode=True)
+
+
+def test_gradgradcheck(solve):
+    def run(y0, a):
+        return solve(lambda t, y: torch.sin(a * y + t), y0, span(0.0, 0.4, 1.0), method="rk4").ys
+
+    assert gradgradcheck(run, (torch.randn(3, 2, requires_grad=True), leaf([0.7, -0.2])))
+
+
+def test_gradcheck_through_events_of_each_row(solve):
+    def run(y0, g):
+        solution = solve(
+            lambda t, y: torch.stack([y[:, 1], -g - 0.1 * y[:, 1]], 1), y0, [0, 9], event=lambda t, y: y[:, :1] - 0.1 * t, rtol=1e-9, atol=1e-9
+        )
+        return solution.event_t, solution.event_y
+
+    assert gradcheck(run, (leaf([[4.0, 1], [9, 0], [1, 2]]), leaf(9.8)), fast_mode=True)
+
+
+def test_the_seminorm_saves_evaluations_and_keeps_the_gradient():
+    net, results = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 2)), []
+    y0 = torch.randn(4, 2)
+    for options in (None, {}, {"norm": "seminorm"}):
+        with tally() as counts:
+            ys = nnode.odeint_adjoint(lambda t, y: net(y), y0, span(0.0, 3.0), adjoint_options=options)
+            results.append((grad(ys.square().sum(), net[0].weight)[0], counts))
+    assert all(torch.allclose(found, results[0][0], rtol=1e-5) for found, _ in results)
+    assert results[2][1].backward_evaluations < results[1][1].backward_evaluations
+
+
+def test_torch_func_differentiates_a_solve():
+    found = torch.func.grad(lambda a: nnode.odeint_adjoint(lambda t, y: a * y, torch.ones(1), span())[-1, 0])
+    assert found(torch.tensor(1.0)) == approx(e, rel=1e-6)
+
+
+def test_a_vectorised_jacobian_is_right(integrate):
+    def run(y0):
+        return integrate(lambda t, y: -y, y0, span())[-1]
+
+    jacobian = torch.autograd.functional.jacobian(run, torch.ones(3), vectorize=True)
+    assert torch.allclose(jacobian, torch.eye(3) / e)

@@ -1,0 +1,231 @@
+"""Whatever a field does, its solution and gradients are those of plain backpropagation through torchdiffeq."""
+
+import math
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torchdiffeq
+from torch import nn
+from torch.autograd import grad
+from torch.nn.utils.parametrizations import spectral_norm, weight_norm
+from torch.utils.data import DataLoader
+
+import nnode
+from nnode.ode import tally
+
+ROWS = 4
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.tanh()
+
+    @staticmethod
+    def backward(ctx, g):
+        return -g
+
+
+class Through(Reverse):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+
+def without_gradient(net, t, y):
+    with torch.no_grad():
+        gate = y.sigmoid()
+    return gate * net(y)
+
+
+def filled_in(net, t, y):
+    out = torch.zeros(ROWS, 4)
+    view = out[:, 1:]
+    out[:, 0] = y[:, 1]
+    view += net(y)[:, :3]
+    return out.mul_(0.5).relu_()
+
+
+def growing_list(net, t, y):
+    features = [y[:, :2]]
+    features.append(torch.cat(features, 1).sin())
+    return net(torch.cat(features, 1))
+
+
+FIELDS = {
+    "a branch on t": (lambda net, t, y: net(y) if t < 0.45 else -y, "reads"),
+    "a branch on y": (lambda net, t, y: net(y) if y.sum() > 0 else -net(y), "reads"),
+    "math on t": (lambda net, t, y: math.sin(t) * net(y), "reads"),
+    "a tensor made from t": (lambda net, t, y: torch.tensor([t]) * net(y), None),
+    "detach": (lambda net, t, y: net(y.detach()) * y, None),
+    "no_grad": (without_gradient, "gradients on or off"),
+    "a custom function": (lambda net, t, y: Reverse.apply(net(y)), "custom"),
+    "a custom function with no ops": (lambda net, t, y: Through.apply(net(y)), ""),
+    "in-place ops": (filled_in, None),
+    "a list that grows": (growing_list, None),
+    "tied weights": (lambda net, t, y: net(y).tanh() @ net.weight, None),
+    "a tensor with a row for each sample": (lambda net, t, y: net.weight * y.sin(), None),
+    "rows mixed by a mean": (lambda net, t, y: net(y - y.mean(0)), None),
+    "rows mixed by a product": (lambda net, t, y: net.weight @ y.tanh(), None),
+    "rows reversed": (lambda net, t, y: net(y).flip(0), None),
+    "time times ones": (lambda net, t, y: net(torch.cat([y[:, :3], torch.ones(ROWS, 1) * t], 1)), None),
+    "time times a vector as long as the batch": (lambda net, t, y: y * (t * net.bias).sin(), None),
+    "a mask that depends on y": (lambda net, t, y: y * net(y)[y > 0].sum(), "indexes"),
+    "an index tensor": (lambda net, t, y: net(y)[:, torch.tensor([1, 1, 0, 3])], None),
+    "an unknown op": (lambda net, t, y: net(y).sort(1).values, "has no sort"),
+    "a constant": (lambda net, t, y: net.weight, None),
+}
+
+
+def outcome(odeint, field, y0, parameters):
+    y0 = y0.clone().requires_grad_()
+    ys = odeint(field, y0, torch.linspace(0, 1, 6), method="rk4")
+    return ys, *grad((ys * torch.arange(4)).sum(), (y0, *parameters), materialize_grads=True)
+
+
+def check(integrate, field, parameters, y0=None):
+    y0 = torch.randn(ROWS, 4) if y0 is None else y0
+    with tally() as counts:
+        found = outcome(integrate, field, y0, parameters)
+    torch.testing.assert_close(found, outcome(torchdiffeq.odeint, field, y0, parameters), equal_nan=True)
+    return counts
+
+
+@pytest.mark.parametrize("name", FIELDS)
+def test_a_field_equals_plain_backpropagation(integrate, name):
+    net = nn.Linear(4, 4)
+    check(integrate, lambda t, y: FIELDS[name][0](net, t, y), list(net.parameters()))
+
+
+@pytest.mark.parametrize("name", FIELDS)
+def test_a_field_fuses_or_says_why_not(name):
+    net, (field, reason) = nn.Linear(4, 4), FIELDS[name]
+    counts = check(nnode.odeint, lambda t, y: field(net, t, y), [])
+    assert counts.executors == {"fused" if reason is None else "torch"}, counts.reasons
+    assert reason is None or reason in counts.reasons.pop()
+
+
+class Field(nn.Module):
+    def __init__(self, *layers):
+        super().__init__()
+        self.net, self.gain, self.shift = nn.Sequential(nn.Linear(4, 4), *layers), 1.0, torch.zeros(4)
+
+    def forward(self, t, y):
+        return self.gain * self.net(y) + self.shift
+
+
+def test_changed_attributes_are_seen(integrate):
+    field = Field()
+    for gain in (1.0, -2.5, 3):
+        field.gain, field.shift = gain, torch.randn(4, requires_grad=True)
+        check(integrate, field, [field.shift, *field.parameters()])
+
+
+def test_parametrised_weights_fuse():
+    field = Field(weight_norm(nn.Linear(4, 4)), spectral_norm(nn.Linear(4, 4))).eval()
+    assert check(nnode.odeint, field, list(field.parameters())).executors == {"fused"}
+    with tally() as counts:
+        nnode.odeint(field.train(), torch.ones(ROWS, 4), torch.tensor([0.0, 1]), method="euler")
+    assert counts.executors == {"torch"}
+
+
+def test_train_and_eval_mode_differ(integrate):
+    field = Field(nn.BatchNorm1d(4))
+    for training in (True, False, True):
+        check(integrate, field.train(training), list(field.parameters()))
+
+
+def test_a_hook_added_later_runs_on_every_call(integrate):
+    field, calls = Field(), []
+    check(integrate, field, [])
+    field.net[0].register_forward_hook(lambda *_: calls.append(1))
+    with tally() as counts:
+        integrate(field, torch.ones(ROWS, 4), torch.tensor([0.0, 1]))
+    assert len(calls) == counts.evaluations > 6
+
+
+class Counting(Field):
+    calls = 0
+
+    def forward(self, t, y):
+        self.calls += 1
+        return super().forward(t, y)
+
+
+def test_a_counter_counts_every_call(integrate):
+    module, calls, table, tensor = Counting(), 0, {"calls": 0}, torch.zeros(())
+
+    def in_a_cell(t, y):
+        nonlocal calls
+        calls += 1
+        return -y
+
+    def in_a_dict(t, y):
+        table["calls"] += 1
+        return -y
+
+    def in_a_tensor(t, y):
+        tensor.add_(1)
+        return -y
+
+    counters = (module, lambda: module.calls), (in_a_cell, lambda: calls), (in_a_dict, lambda: table["calls"])
+    for field, count in (*counters, (in_a_tensor, lambda: tensor)):
+        with tally() as counts:
+            integrate(field, torch.ones(ROWS, 4), torch.tensor([0.0, 1]))
+        assert count() == counts.evaluations > 6
+
+
+@pytest.mark.parametrize("draw", [random.random, lambda: random.random() < 2, lambda: torch.rand(())])
+def test_a_random_field_does_not_fuse(draw):
+    solution = nnode.solve(lambda t, y: y * draw(), torch.ones(3, 1), [0, 1], method="euler")
+    assert "random" in solution.stats.reason
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_is_not_taken_for_a_constant(integrate):
+    net = torch.jit.script(nn.Linear(4, 4))
+    assert check(integrate, lambda t, y: net(y), list(net.parameters())).executors == {"torch"}
+
+
+def test_a_field_that_closes_over_its_initial_state(executor):
+    y0 = torch.ones(3, 1, requires_grad=True)
+    y = nnode.odeint(lambda t, y: y0 + y, y0, torch.tensor([0.0, 1]), executor=executor)[-1]
+    assert torch.allclose(grad(y.sum(), y0)[0], torch.tensor(2 * math.e - 1))
+
+
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU, nn.Sigmoid, nn.Softplus, nn.ELU, nn.SiLU])
+def test_nan_and_infinity_pass_through_an_activation(activation):
+    y0, t = torch.tensor([[math.nan, math.inf, -math.inf, 1]] * ROWS), torch.tensor([0.0, 1])
+    for y in (y0, y0.float()):
+        with tally() as counts:
+            found, truth = (f(lambda t, y: activation()(y), y, t, method="euler") for f in (nnode.odeint, torchdiffeq.odeint))
+        torch.testing.assert_close(found, truth, equal_nan=True)
+        assert counts.executors == {"fused"}
+
+
+def test_threads_solve_at_once(integrate):
+    fields = [Field(nn.Tanh()) for _ in range(4)]
+    y0 = torch.randn(100, 4)
+
+    def run(field):
+        return outcome(integrate, field, y0, list(field.parameters()))
+
+    with ThreadPoolExecutor(4) as pool:
+        torch.testing.assert_close(list(pool.map(run, fields * 3)), [run(field) for field in fields] * 3)
+
+
+class Solving(torch.utils.data.Dataset):
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return nnode.solve(lambda t, y: -y.tanh(), torch.ones(4000, 8), [0, 1]).ys[-1]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_forked_worker_solves_after_its_parent():
+    here = Solving()[0]
+    loader = DataLoader(Solving(), num_workers=1, multiprocessing_context="fork", timeout=60)
+    assert torch.equal(next(iter(loader))[0], here)
