@@ -41,8 +41,8 @@ class Tableau:
 
     @cached_property
     def reuses_last_stage(self) -> bool:
-        """Whether the last stage is the slope at the step's end, and so the next step's first."""
-        return bool(self.a) and (*self.a[-1], self.diagonal) == self.b
+        """Whether the last stage is the explicit slope at the step's end, and so the next step's first."""
+        return bool(self.a) and (*self.a[-1], 0.0) == self.b
 
     @property
     def adaptive(self) -> bool:

@@ -55,6 +55,8 @@ class Control(Struct):
     """Whether the other rows go on after one has failed."""
     watching: int
     timed: int
+    phase_slack: float
+    """The largest relative change by which a reverse step may restore its phase. See `eager.implicit`."""
     nudge: float
     """How far, relatively, a stage keeps from a stop, so that it sees its own side of a jump."""
     perturbed: int

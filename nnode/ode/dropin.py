@@ -89,9 +89,10 @@ class Call:
             self.method == "scipy_solver" if self.method in DELEGATED else tableau_named(self.method).adaptive
         )
 
-    def adjoint(self, func: Field, count: int, back: "Call", stats: Stats) -> Adjoint:
-        """The continuous adjoint of a state with `count` members, with `back` for its backward solve."""
+    def adjoint(self, func: Field, y0: State, back: "Call", stats: Stats) -> Adjoint:
+        """The continuous adjoint for states like y0, with `back` for its backward solve."""
         self.executor = "torch"
+        count, is_tuple = len(members(y0)), not isinstance(y0, Tensor)
         options = dict(back.options or {})
         seminorm, norm = options.get("norm") == "seminorm", (self.options or {}).get("norm")
 
@@ -99,7 +100,7 @@ class Call:
             rtol, atol = widened(back.rtol, state, count), widened(back.atol, state, count, seminorm)
             chosen = options | {"norm": None} if seminorm else options
             if norm and not chosen.get("norm"):
-                chosen = chosen | {"norm": _adjoint_norm(norm, count, adjoint.packing.is_tuple)}
+                chosen = chosen | {"norm": _adjoint_norm(norm, count, is_tuple)}
             if back.method in DELEGATED:
                 rtol, atol, chosen = rtol[0], atol[0], {k: v for k, v in chosen.items() if v is not None}
             call = Call(back.method, rtol, atol, chosen, "backprop", "torch")
@@ -113,8 +114,7 @@ class Call:
 
         loosest = tuple(_largest(pair) for pair in ((self.rtol, back.rtol), (self.atol, back.atol)))
         checked: Any = loosest if back.is_adaptive() and self.is_adaptive() else None
-        adjoint = Adjoint(func, forward, backward, checked, stats)
-        return adjoint
+        return Adjoint(func, forward, backward, checked, stats)
 
 
 def _largest(tolerances: Any) -> float:
@@ -183,7 +183,7 @@ def odeint_adjoint(
     gradient: str | None = None,
     executor: str = "auto",
 ) -> Any:
-    """`odeint` in bounded memory. The gradient is exact, unless an adjoint setting asks for the continuous one.
+    """`odeint` in bounded memory, with the exact gradient unless a setting asks for the continuous one.
 
     Every tensor that `func` uses gets its gradient, whether or not `adjoint_params` lists it.
     """
@@ -219,7 +219,7 @@ def odeint_adjoint(
             executor,
         )
         back.callbacks = callbacks
-        adjoint = call.adjoint(func, len(members(y0)), back, stats)
+        adjoint = call.adjoint(func, y0, back, stats)
         if event_fn is None:
             result = adjoint.solve(y0, t, listed)
         else:

@@ -27,7 +27,7 @@ def _execute(problem: Problem, stats: Stats) -> Outcome:
     y0, settings = problem.y0, problem.settings
     if not y0.numel():
         return Outcome(y0.expand(problem.schedule.outputs.shape[1], *y0.shape), y0, np.zeros(1, CLOCK), 0)
-    if not problem.time_shape and (reason := obstacle(problem)):
+    if not (problem.time_shape or problem.scheme.tableau.diagonal) and (reason := obstacle(problem)):
         stats.reason = reason
         return run_eagerly(problem, 1, stats)
     try:
@@ -47,6 +47,7 @@ def _execute(problem: Problem, stats: Stats) -> Outcome:
     rows, needed = problem.packing.rows, problem.needs_own_steps()
     useful = problem.independent and rows > 1 and (problem.scheme.tableau.adaptive or settings.persists)
     if (needed or useful) and verdict.mixes_rows is None:
+        slope = slope.clone()
         verdict.mixes_rows = mixes_rows(problem, stats)
     if needed and verdict.mixes_rows:
         raise UsageError(

@@ -101,7 +101,7 @@ def _try_step(executor: Executor, control: Control) -> None:
         else:
             executor.combine(STAGE + stage)
             executor.evaluate(stage)
-    if control.implicit or not control.reuses:
+    if not control.reuses:
         executor.combine(STAGE + stages)
     if control.adaptive or control.checked:
         executor.measure(ERROR if control.adaptive else STAGE + stages, ERROR_SLOT)

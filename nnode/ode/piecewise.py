@@ -34,7 +34,7 @@ def on_torchdiffeq(problem: Problem, method: str, stats: Stats) -> Integrator:
     if method == "stiff":
         raise UsageError('torchdiffeq has no stiff method with gradients. Use backend="nnode".')
     settings, stats.reason = problem.settings, "the backend is torchdiffeq"
-    keywords = {"rtol": settings.rtol, "atol": settings.atol, "options": _options(problem)}
+    keywords: dict[str, Any] = {"rtol": settings.rtol, "atol": settings.atol, "options": _options(problem)}
     keywords["method"] = "dopri5" if method == "tsit5" else method
 
     def integrate(field: Any, y: Tensor, t: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ def on_torchdiffeq(problem: Problem, method: str, stats: Stats) -> Integrator:
 def with_continuous_adjoint(problem: Problem, method: str, stats: Stats) -> Integrator:
     settings = problem.settings
     call = Call(method, settings.rtol, settings.atol, _options(problem), "continuous", "torch")
-    return lambda field, y, t: call.adjoint(field, 1, call, stats).solve(y, t)
+    return lambda field, y, t: call.adjoint(field, y, call, stats).solve(y, t)
 
 
 def is_simple(t: Tensor, *forcing: Any) -> bool:

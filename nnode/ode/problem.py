@@ -70,6 +70,9 @@ class Problem:
     event: Callable[[Tensor, Tensor], Tensor] | None = None
     """Gives one level for each row, or one for all, which is positive before the event."""
 
+    autonomous: bool = False
+    """Whether the field is known not to depend on t."""
+
     def needs_own_steps(self) -> bool:
         """Whether the rows could not share one clock."""
         return self.packing.rows > 1 and (self.schedule.ragged or bool(self.event and self.time_shape))
@@ -85,6 +88,11 @@ class Problem:
         t = self.time(self.schedule.sign * self.schedule.outputs[:, 0])
         y, levels = self.y0.view(self.y0.shape), self.forcing.levels
         return (t, y) if levels is None else (t, y, levels[0])
+
+    def phase_slack(self) -> float:
+        if not (self.autonomous and self.scheme.tableau.diagonal and self.forcing.slopes is None):
+            return 0.0
+        return min(1000 * float(torch.as_tensor(self.settings.rtol + self.settings.atol).min()), 0.01)
 
     def control(self) -> Control:
         """The controller, still without clocks. It points into this problem's arrays."""
@@ -118,6 +126,7 @@ class Problem:
             persists=settings.persists,
             watching=self.event is not None,
             timed=True,
+            phase_slack=self.phase_slack(),
             nudge=_EPSILON[self.time_dtype] if tableau.adaptive or settings.perturbed else 0.0,
             perturbed=settings.perturbed,
             precision=_EPSILON[self.y0.dtype],

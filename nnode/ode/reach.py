@@ -15,6 +15,7 @@ _LEAVES = {Tensor, nn.Parameter, int, float, bool, str, type(None), type, Module
 _LEAVES |= {torch.dtype, torch.device, torch.Size, slice}
 _BUILT_IN = frozenset(vars(nn.Module()))
 _SCRIPTED = (torch.jit.ScriptModule, torch.jit.ScriptFunction)
+_LIBRARIES = ("pandas", "numpy", "logging", "threading", "pathlib")
 _MOST_OBJECTS = 2000
 _LONGEST = 64
 """Of a longer container, only the length is watched."""
@@ -35,6 +36,7 @@ class Reach:
         self._dicts: list[dict[Any, Any]] = []
         self._cells: list[CellType] = []
         self._globals: list[tuple[dict[str, Any], str]] = []
+        self._slots: list[tuple[Any, str]] = []
         self._others: list[Any] = []
         queue, seen = list(roots), set()
         for item in queue:
@@ -80,9 +82,10 @@ class Reach:
                 self._dicts.append(item)
             elif not isinstance(item, tuple):
                 self._others.append(item)
-        elif not isinstance(item, type | ModuleType | Tensor) and type(getattr(item, "__dict__", 0)) is dict:
-            if kind.__module__.partition(".")[0] not in ("pandas", "numpy", "logging", "threading"):
-                queue += (item.__dict__, kind.__dict__.get("__call__"))
+        elif not isinstance(item, type | ModuleType | Tensor) and not kind.__module__.startswith(_LIBRARIES):
+            self._slots += [(item, name) for name in getattr(kind, "__slots__", ())]
+            queue += [getattr(item, name, None) for name in getattr(kind, "__slots__", ())]
+            queue += (getattr(item, "__dict__", None), kind.__dict__.get("__call__"))
 
     def _function(self, function: FunctionType, queue: list[Any]) -> None:
         self.code.append(function.__code__)
@@ -103,6 +106,7 @@ class Reach:
     def _contents(self) -> tuple[list[int], list[Any]]:
         values = [cell.cell_contents for cell in self._cells]
         values += [scope.get(name) for scope, name in self._globals]
+        values += [getattr(item, name, None) for item, name in self._slots]
         for mapping in self._dicts:
             values += mapping.values()
         for container in self._others:

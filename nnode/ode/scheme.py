@@ -54,7 +54,7 @@ def tableau_named(name: str) -> Tableau:
 def scheme_named(name: str, end_slope: bool = False) -> Scheme:
     """With `end_slope`, a fixed-step method also takes the slope at each step's end, for cubic output."""
     tableau = tableau_named(name)
-    if end_slope and not tableau.reuses_last_stage:
+    if end_slope and not tableau.adaptive:
         b = (*tableau.b, 0.0)
         tableau = replace(tableau, a=(*tableau.a, tableau.b), b=b, dense=hermite(b))
     stages, c = len(tableau.b), tableau.c

@@ -33,7 +33,7 @@ class Impulses(NamedTuple):
 
 @dataclass(slots=True)
 class Forcing:
-    """For each stop, [stops, batch, ...]: the input just after it, the input's slope, and the state's jump."""
+    """For each stop, [stops, batch, ...]: the input just after it, its slope, and the state's jump."""
 
     levels: Tensor | None = None
     slopes: Tensor | None = None

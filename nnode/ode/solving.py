@@ -29,7 +29,7 @@ _METHODS = (*METHODS, "dopri8")
 @dataclass(slots=True)
 class Solution:
     ys: Any
-    """[times, batch, ...]. It is NaN, and passes no gradient, at padded times and after an event or failure."""
+    """[times, batch, ...]. At padded times and after an event or failure, it is NaN with no gradient."""
     stats: Stats
     failed: Tensor
     """[batch]"""
@@ -67,10 +67,10 @@ def solve(
 
     `t` is [times], or [times, batch] padded with NaN, and f gets it as [batch, 1, ...]. A fixed-step method
     takes `steps` equal steps between each two outputs, input samples or impulses. A sample ends early where
-    `event(t, y)`, of shape [batch] or [batch, conditions], changes sign. `max_steps` bounds the adaptive steps
-    between two outputs. `independent=False` makes all rows share one step.
+    `event(t, y)`, of shape [batch] or [batch, conditions], changes sign. `max_steps` bounds the adaptive
+    steps between two outputs. `independent=False` makes all rows share one step.
     """
-    given = dict(locals())
+    given: dict[str, Any] = dict(locals())
     choice("solver method", method, _METHODS)
     choice("gradient method", gradient, GRADIENTS)
     choice("backend", backend, ("nnode", "torchdiffeq"))
@@ -82,7 +82,8 @@ def solve(
         # The error estimate would take the rounding of half precision for error, and shrink the steps.
         wide = [x.to(torch.promote_types(x.dtype, torch.float32)) for x in members(y0)]
         with torch.autocast(device, enabled=False):
-            return solve(**given | {"y0": tuple(wide) if packing.is_tuple else wide[0]})
+            given["y0"] = tuple(wide) if packing.is_tuple else wide[0]
+            return solve(**given)
     rows, y = packing.rows, packing.pack(y0)
     if not packing.aligned:
         raise UsageError("The members of a tuple state must have the same first axis, which is the batch.")
@@ -146,7 +147,7 @@ def _delegate(problem: Problem, t: Tensor, method: str, backend: str, stats: Sta
 
 
 def _run_flagging(problem: Problem, stats: Stats) -> Outcome:
-    """A row that is not finite from the start would spoil shared gradients, so a sound row stands in for it."""
+    """A row that is not finite from the start would spoil shared gradients, so a sound row stands in."""
     outcome = run(problem, stats)
     if not problem.settings.persists or not outcome.ys.requires_grad:
         return outcome

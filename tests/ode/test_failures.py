@@ -15,7 +15,9 @@ from nnode.ode import Impulses, Signal
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_blow_up_names_the_sample_and_the_time(integrate, dtype):
     with pytest.raises(AssertionError, match=r"sample 1 grows without bound.* t = (1|0\.999)"):
-        integrate(lambda t, y: y * y, torch.tensor([0.1, 1.0], dtype=dtype), torch.tensor([0.0, 2]), rtol=1e-5)
+        integrate(
+            lambda t, y: y * y, torch.tensor([0.1, 1.0], dtype=dtype), torch.tensor([0.0, 2]), rtol=1e-5
+        )
 
 
 def test_a_nan_weight_is_named_as_such(integrate):
@@ -48,7 +50,9 @@ def test_a_flagged_row_leaves_the_others_and_shared_gradients_sound(solve, bad, 
 
 
 def test_a_fixed_step_that_overflows_is_flagged(solve):
-    solution = solve(lambda t, y: y * y, torch.tensor([0.1, 5.0]), [0, 1], method="rk4", steps=50, on_failure="flag")
+    solution = solve(
+        lambda t, y: y * y, torch.tensor([0.1, 5.0]), [0, 1], method="rk4", steps=50, on_failure="flag"
+    )
     assert solution.failed.tolist() == [False, True]
     assert solution.ys[-1, 0].item() == approx(1 / 9)
 
@@ -58,7 +62,9 @@ def test_a_fixed_step_that_overflows_is_flagged(solve):
 def test_nothing_waits_for_the_cycle_collector(integrate, tiny_budget, gradient, backward):
     def once():
         weight = torch.ones(2, requires_grad=True)
-        ys = integrate(lambda t, y: -weight * y, torch.ones(3, 2), torch.tensor([0.0, 1]), rtol=1e-3, gradient=gradient)
+        ys = integrate(
+            lambda t, y: -weight * y, torch.ones(3, 2), torch.tensor([0.0, 1]), rtol=1e-3, gradient=gradient
+        )
         if backward:
             ys.sum().backward()
         return weakref.ref(weight), weakref.ref(ys)

@@ -14,15 +14,27 @@ from nnode.ode import Signal
 from nnode.ode.fused import threads
 
 UNARY = [
-    *(getattr(torch, name) for name in "tanh sigmoid sin cos atan asinh erf abs neg relu square sinh cosh".split()),
+    *(
+        getattr(torch, name)
+        for name in "tanh sigmoid sin cos atan asinh erf abs neg relu square sinh cosh".split()
+    ),
     *(getattr(torch, name) for name in "exp expm1 sign floor ceil trunc round exp2 selu".split()),
-    *(getattr(F, name) for name in "silu gelu softplus elu celu mish logsigmoid hardtanh relu6 leaky_relu".split()),
-    *(getattr(F, name) for name in "hardsigmoid hardswish softsign tanhshrink normalize".split()),
+    *(
+        getattr(F, name)
+        for name in "silu gelu softplus elu celu mish logsigmoid hardtanh relu6 leaky_relu".split()
+    ),
+    *(getattr(F, name) for name in "hardswish softsign tanhshrink normalize".split()),
     *(lambda x, f=f: f(x * x + 0.5) for f in (torch.log, torch.log1p, torch.sqrt, torch.rsqrt, torch.log10)),
     *(lambda x, f=f: f(0.9 * x.tanh()) for f in (torch.asin, torch.acos, torch.atanh, torch.tan)),
     *(lambda x, p=p: (x.abs() + 0.3) ** p for p in (3, -2, 0.5, 1.5, -0.7, 0, 1)),
-    *(lambda x, f=f: x * f(x, -1, keepdim=True) for f in (torch.sum, torch.mean, torch.amax, torch.amin, torch.prod)),
-    *(lambda x, f=f: x * f(x, dim=-1, keepdim=True) for f in (torch.norm, torch.var, torch.std, torch.logsumexp)),
+    *(
+        lambda x, f=f: x * f(x, -1, keepdim=True)
+        for f in (torch.sum, torch.mean, torch.amax, torch.amin, torch.prod)
+    ),
+    *(
+        lambda x, f=f: x * f(x, dim=-1, keepdim=True)
+        for f in (torch.norm, torch.var, torch.std, torch.logsumexp)
+    ),
     lambda x: F.gelu(x, approximate="tanh"),
     lambda x: F.softplus(x, 2.0, 1.0),
     lambda x: F.layer_norm(x, x.shape[-1:]),
@@ -57,7 +69,9 @@ def random_field(seed, rows, dtype):
     rng, parameters = random.Random(seed), []
 
     def tensor(*shape):
-        parameters.append((torch.randn(shape, dtype=dtype) / math.sqrt(shape[-1] if shape else 1)).requires_grad_())
+        parameters.append(
+            (torch.randn(shape, dtype=dtype) / math.sqrt(shape[-1] if shape else 1)).requires_grad_()
+        )
         return parameters[-1]
 
     size, width = rng.choice([1, 2, 5, 19]), rng.choice([3, 16, 21, 40])
@@ -82,7 +96,9 @@ def outcome(field, tensors, **settings):
 
 
 @pytest.mark.parametrize("seed", range(math.ceil(len(UNARY) / 2)))
-@pytest.mark.parametrize(("rows", "dtype"), [(1, torch.float64), (21, torch.float64), (2, torch.float32), (19, torch.float32)])
+@pytest.mark.parametrize(
+    ("rows", "dtype"), [(1, torch.float64), (21, torch.float64), (2, torch.float32), (19, torch.float32)]
+)
 def test_random_fields_agree_on_both_executors(seed, rows, dtype):
     field, tensors = random_field(seed, rows, dtype)
     stats, fused = outcome(field, tensors, method="midpoint")
@@ -95,7 +111,9 @@ def test_random_fields_agree_on_both_executors(seed, rows, dtype):
 @pytest.mark.parametrize("method", ["tsit5", "bosh3", "stiff"])
 def test_adaptive_steps_agree_on_both_executors(method):
     field, tensors = random_field(0, 11, torch.float64)
-    (fused, ours), (eager, theirs) = (outcome(field, tensors, method=method, rtol=1e-4, executor=x) for x in ("auto", "torch"))
+    (fused, ours), (eager, theirs) = (
+        outcome(field, tensors, method=method, rtol=1e-4, executor=x) for x in ("auto", "torch")
+    )
     assert torch.equal(fused.accepted, eager.accepted)
     torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-5 if method == "stiff" else 1e-8)
 
@@ -104,20 +122,26 @@ def test_adaptive_steps_agree_on_both_executors(method):
 @pytest.mark.parametrize("name", "exp expm1 log log1p sin cos tanh sigmoid erf sqrt softplus".split())
 def test_elementary_functions_are_accurate_everywhere(name, dtype):
     limits, function = torch.finfo(dtype), getattr(torch, name, F.softplus)
-    sizes = torch.cat([torch.logspace(math.log10(limits.tiny) - 3, math.log10(limits.max) - 1, 300), 12 * torch.rand(900)])
+    sizes = torch.cat(
+        [torch.logspace(math.log10(limits.tiny) - 3, math.log10(limits.max) - 1, 300), 12 * torch.rand(900)]
+    )
     x = torch.cat([sizes, -sizes, torch.tensor([0, -1, math.inf, -math.inf, math.nan])]).to(dtype)
     y0, t = torch.stack([x, torch.zeros_like(x)], 1), torch.tensor([0.0, 1], dtype=dtype)
     with nnode.ode.tally() as counts:
         found = nnode.odeint(lambda t, y: F.pad(function(y[:, :1]), (1, 0)), y0, t, method="euler")[1, :, 1]
     assert counts.executors == {"fused"}
-    torch.testing.assert_close(found, function(x.double()).to(dtype), rtol=4 * limits.eps, atol=limits.tiny, equal_nan=True)
+    torch.testing.assert_close(
+        found, function(x.double()).to(dtype), rtol=4 * limits.eps, atol=limits.tiny, equal_nan=True
+    )
 
 
 def long_solve(rows, count):
     torch.manual_seed(1)
     net = nn.Sequential(nn.Linear(3, 40), nn.Tanh(), nn.Linear(40, 3))
     y0 = torch.randn(rows, 3, requires_grad=True)
-    solution = nnode.solve(lambda t, y: net(y) * (9 * t).cos() - y, y0, torch.linspace(0, count, 30), rtol=1e-8)
+    solution = nnode.solve(
+        lambda t, y: net(y) * (9 * t).cos() - y, y0, torch.linspace(0, count, 30), rtol=1e-8
+    )
     loss, tensors = solution.ys.square().sum(), (y0, *net.parameters())
     return solution, grad(loss, tensors, retain_graph=True), grad(loss, tensors)
 
@@ -146,4 +170,6 @@ def test_steps_repeated_from_snapshots_give_the_same_gradient(rows):
 
 def test_a_wide_field_goes_to_torch():
     net = nn.Linear(1500, 1500)
-    assert "wide" in nnode.solve(lambda t, y: net(y), torch.ones(4, 1500), [0, 1], method="euler").stats.reason
+    assert (
+        "wide" in nnode.solve(lambda t, y: net(y), torch.ones(4, 1500), [0, 1], method="euler").stats.reason
+    )

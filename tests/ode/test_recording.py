@@ -1,4 +1,4 @@
-"""Whatever a field does, its solution and gradients are those of plain backpropagation through torchdiffeq."""
+"""Whatever a field does, its solution and gradients are those of backpropagation through torchdiffeq."""
 
 import math
 import random
@@ -42,8 +42,8 @@ def without_gradient(net, t, y):
 
 def filled_in(net, t, y):
     out = torch.zeros(ROWS, 4)
-    view = out[:, 1:]
     out[:, 0] = y[:, 1]
+    view = out[:, 1:]
     view += net(y)[:, :3]
     return out.mul_(0.5).relu_()
 
@@ -72,7 +72,7 @@ FIELDS = {
     "rows reversed": (lambda net, t, y: net(y).flip(0), None),
     "time times ones": (lambda net, t, y: net(torch.cat([y[:, :3], torch.ones(ROWS, 1) * t], 1)), None),
     "time times a vector as long as the batch": (lambda net, t, y: y * (t * net.bias).sin(), None),
-    "a mask that depends on y": (lambda net, t, y: y * net(y)[y > 0].sum(), "indexes"),
+    "a mask that depends on y": (lambda net, t, y: y.sin() * net(y)[y > 0].mean(), "indexes"),
     "an index tensor": (lambda net, t, y: net(y)[:, torch.tensor([1, 1, 0, 3])], None),
     "an unknown op": (lambda net, t, y: net(y).sort(1).values, "has no sort"),
     "a constant": (lambda net, t, y: net.weight, None),
@@ -200,7 +200,10 @@ def test_nan_and_infinity_pass_through_an_activation(activation):
     y0, t = torch.tensor([[math.nan, math.inf, -math.inf, 1]] * ROWS), torch.tensor([0.0, 1])
     for y in (y0, y0.float()):
         with tally() as counts:
-            found, truth = (f(lambda t, y: activation()(y), y, t, method="euler") for f in (nnode.odeint, torchdiffeq.odeint))
+            found, truth = (
+                f(lambda t, y: activation()(y), y, t, method="euler")
+                for f in (nnode.odeint, torchdiffeq.odeint)
+            )
         torch.testing.assert_close(found, truth, equal_nan=True)
         assert counts.executors == {"fused"}
 

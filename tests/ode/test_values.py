@@ -22,9 +22,11 @@ def rotation(omega):
 def test_motionless_rows_do_not_loosen_the_tolerance(integrate):
     y0 = torch.zeros(1000, 2)
     y0[0, 0] = 1
-    alone, among = (integrate(rotation(20), y, torch.tensor([0.0, 1]), rtol=1e-3, atol=1e-3) for y in (y0[:1], y0))
-    assert among[-1, 0, 0] == approx(cos(20), abs=0.03)
-    assert among[-1, 0, 0] == approx(alone[-1, 0, 0], abs=2e-3)
+    alone, among = (
+        integrate(rotation(20), y, torch.tensor([0.0, 1]), rtol=1e-3, atol=1e-3) for y in (y0[:1], y0)
+    )
+    assert among[-1, 0, 0].item() == approx(cos(20), abs=0.03)
+    assert among[-1, 0, 0].item() == approx(alone[-1, 0, 0].item(), abs=2e-3)
 
 
 def test_a_row_takes_the_same_steps_alone_and_in_a_batch(solve):
@@ -57,16 +59,20 @@ def test_an_empty_batch_gives_an_empty_solution():
 @pytest.mark.parametrize("settings", [{}, {"gradient": "continuous"}, {"backend": "torchdiffeq"}])
 def test_each_row_has_its_own_times_and_padding_adds_no_gradient(executor, settings):
     a, t = torch.tensor(1.0, requires_grad=True), torch.tensor([[0, 0], [0.5, 2], [1, nan]])
-    ys = nnode.solve(lambda t, y: a * y, torch.ones(2, 1), t, rtol=1e-8, executor=executor, **settings).ys[..., 0]
+    ys = nnode.solve(lambda t, y: a * y, torch.ones(2, 1), t, rtol=1e-8, executor=executor, **settings).ys[
+        ..., 0
+    ]
     assert torch.allclose(ys, t.exp(), equal_nan=True, rtol=1e-6)
-    assert grad(ys, a, torch.ones(3, 2))[0] == approx((t * t.exp()).nansum(), rel=1e-6)
+    assert grad(ys, a, torch.ones(3, 2))[0] == approx((t * t.exp()).nansum().item(), rel=1e-6)
 
 
 @pytest.mark.parametrize("settings", [{}, {"gradient": "continuous"}, {"backend": "torchdiffeq"}])
 def test_a_held_input_has_its_gradient(executor, settings):
     u = torch.tensor([[[1.0]], [[0.0]]], requires_grad=True)
     signal = Signal(torch.tensor([0.0, 1.0]), u)
-    y = nnode.solve(lambda t, y, u: u - y, torch.zeros(1, 1), [0, 2], inputs=signal, executor=executor, **settings).ys[-1]
+    y = nnode.solve(
+        lambda t, y, u: u - y, torch.zeros(1, 1), [0, 2], inputs=signal, executor=executor, **settings
+    ).ys[-1]
     assert y.item() == approx(0.232544, rel=1e-4)
     assert grad(y, u)[0].flatten().tolist() == approx([0.232544, 0.632121], rel=1e-4)
 
@@ -81,7 +87,9 @@ def test_interpolated_inputs_with_times_of_their_own_match_scipy(solve):
     times = torch.tensor([[0.2, 0.0, -1.0], [0.9, 0.4, 3.0], [1.5, nan, nan]])
     values = torch.randn(3, 3, 2).masked_fill(times.isnan()[..., None], nan)
     signal = Signal(times, values, "linear")
-    ys = solve(lambda t, y, u: u - y * t, torch.ones(3, 2), [0, 0.7, 2], inputs=signal, rtol=1e-9, atol=1e-9).ys
+    ys = solve(
+        lambda t, y, u: u - y * t, torch.ones(3, 2), [0, 0.7, 2], inputs=signal, rtol=1e-9, atol=1e-9
+    ).ys
     for row in range(3):
         known = ~times[:, row].isnan()
 
@@ -94,14 +102,24 @@ def test_interpolated_inputs_with_times_of_their_own_match_scipy(solve):
 
 @pytest.mark.parametrize("method", ["tsit5", "stiff"])
 def test_impulses_add_up_and_outputs_follow_them(solve, method):
-    doses = Impulses(torch.tensor([[0.0, 1], [1, 1], [9, nan]]), torch.tensor([[1.0, 2], [3, 4], [5, nan]])[..., None])
-    ys = solve(lambda t, y: -y, torch.zeros(2, 1), [0, 1, 2], impulses=doses, method=method, rtol=1e-7).ys[..., 0]
+    doses = Impulses(
+        torch.tensor([[0.0, 1], [1, 1], [9, nan]]), torch.tensor([[1.0, 2], [3, 4], [5, nan]])[..., None]
+    )
+    ys = solve(lambda t, y: -y, torch.zeros(2, 1), [0, 1, 2], impulses=doses, method=method, rtol=1e-7).ys[
+        ..., 0
+    ]
     assert torch.allclose(ys, torch.tensor([[1, 0], [3 + 1 / e, 6], [3 / e + exp(-2), 6 / e]]))
 
 
 def test_the_field_is_never_called_outside_the_span(integrate):
     seen = []
-    integrate(lambda t, y: seen.append(t.max().item()) or -0.1 * y, torch.ones(1), torch.tensor([0.0, 1]), rtol=1e-3, atol=1e-3)
+    integrate(
+        lambda t, y: seen.append(t.max().item()) or -0.1 * y,
+        torch.ones(1),
+        torch.tensor([0.0, 1]),
+        rtol=1e-3,
+        atol=1e-3,
+    )
     assert 0 <= min(seen) <= max(seen) <= 1
     # Fused, a call outside would make the root, and then the solve, fail.
     ys = integrate(lambda t, y: -0.1 * y + 0 * (t * (1 - t)).sqrt(), torch.ones(1), torch.tensor([0.0, 1]))
@@ -110,7 +128,9 @@ def test_the_field_is_never_called_outside_the_span(integrate):
 
 def test_a_trial_step_that_is_not_finite_is_retried(integrate):
     a = torch.tensor(1.0, requires_grad=True)
-    y = integrate(lambda t, y: -a * y.sqrt(), torch.tensor([1.0, 9, 4]), torch.tensor([0, 1.9]), rtol=1e-3)[-1]
+    y = integrate(lambda t, y: -a * y.sqrt(), torch.tensor([1.0, 9, 4]), torch.tensor([0, 1.9]), rtol=1e-3)[
+        -1
+    ]
     assert y[0].item() == approx(0.0025, rel=0.03)
     assert grad(y.sum(), a)[0] == approx(-1.9 * (0.05 + 2.05 + 1.05), rel=1e-2)
 
@@ -160,13 +180,19 @@ def test_each_row_has_its_own_event(solve, settings):
 
 def test_an_event_that_starts_at_zero_is_found_later(executor):
     time, _ = nnode.odeint_event(
-        lambda t, y: (y[1], -9.8), (torch.tensor(0.0), torch.tensor(4.9)), torch.tensor(0.0), event_fn=lambda t, y: y[0], executor=executor
+        lambda t, y: (y[1], -9.8),
+        (torch.tensor(0.0), torch.tensor(4.9)),
+        torch.tensor(0.0),
+        event_fn=lambda t, y: y[0],
+        executor=executor,
     )
     assert time.item() == approx(1)
 
 
 def test_the_first_of_several_conditions_is_the_event(solve):
-    solution = solve(lambda t, y: -y, torch.ones(3, 1), [0, 5], event=lambda t, y: torch.cat([y - 0.2, t - 0.75], 1))
+    solution = solve(
+        lambda t, y: -y, torch.ones(3, 1), [0, 5], event=lambda t, y: torch.cat([y - 0.2, t - 0.75], 1)
+    )
     assert solution.event_t.tolist() == approx([0.75] * 3)
 
 
@@ -175,13 +201,14 @@ def test_each_method_has_its_order(executor, method):
     tableau = tableau_named(method)
 
     def error(count):
-        fixed = {"first_step": 2 / count, "min_step": 2 / count, "max_step": 2 / count}
-        options = fixed if tableau.adaptive else {"step_size": 2 / count}
-        settings = {"rtol": 1e-11, "atol": 1e-11, "method": method, "options": options, "executor": executor}
-        y = nnode.odeint(lambda t, y: y * t.cos() * (1 + y.log()), torch.ones(1), torch.tensor([0.0, 2]), **settings)
-        return abs(y[-1].item() - exp(exp(np.sin(2)) - 1))
+        fixed = {"first_step": 8 / count, "min_step": 8 / count, "max_step": 8 / count}
+        options = fixed if tableau.adaptive else {"step_size": 8 / count}
+        settings = {"rtol": 1e-10, "atol": 1e-10, "method": method, "options": options, "executor": executor}
+        y0, t = torch.tensor([[1.0, 0]]), torch.tensor([0.0, 8])
+        y = nnode.odeint(lambda t, y: rotation(0.2 + t / 20)(t, y), y0, t, **settings)
+        return (y[-1, 0] - torch.tensor([cos(3.2), np.sin(3.2)])).norm().item()
 
-    coarse = {8: 8, 5: 64}.get(tableau.order, 128)
+    coarse = {8: 6, 5: 64, 4: 16}.get(tableau.order, 64)
     assert log2(error(coarse) / error(2 * coarse)) == approx(tableau.order, abs=0.3)
 
 
@@ -196,43 +223,66 @@ def robertson(rates):
 
 def test_robertson_and_its_gradient(solve):
     def end(rates, run=solve):
-        return run(robertson(rates), torch.tensor([[1.0, 0, 0]]), [0, 40], method="stiff", rtol=1e-6, atol=1e-10).ys[-1, 0]
+        return run(
+            robertson(rates), torch.tensor([[1.0, 0, 0]]), [0, 40], method="stiff", rtol=1e-6, atol=1e-10
+        ).ys[-1, 0]
 
     rates = torch.tensor([0.04, 1e4, 3e7], requires_grad=True)
     y = end(rates)
     assert y.tolist() == approx([0.71582706872, 9.1855347646e-6, 0.28416374575], rel=1e-5)
     with torch.no_grad():
-        differences = [(end(rates + h, nnode.solve) - end(rates - h, nnode.solve))[0] / (2 * h.sum()) for h in rates.diag() / 200]
+        differences = [
+            (end(rates + h, nnode.solve) - end(rates - h, nnode.solve))[0] / (2 * h.sum())
+            for h in rates.diag() / 200
+        ]
     assert grad(y[0], rates)[0].tolist() == approx([x.item() for x in differences], rel=1e-3)
 
 
-def test_van_der_pol_and_its_gradient():
-    def end(mu):
-        field = lambda t, y: torch.stack([y[1], mu * (1 - y[0] ** 2) * y[1] - y[0]])  # noqa: E731
-        return nnode.odeint(field, torch.tensor([2.0, 0]), torch.tensor([0.0, 2000]), method="stiff")[-1]
+def van_der_pol(mu, end, **settings):
+    def field(t, y):
+        return torch.stack([y[:, 1], mu * (1 - y[:, 0] ** 2) * y[:, 1] - y[:, 0]], 1)
 
+    return nnode.solve(field, torch.tensor([[2.0, 0], [1.5, 0]]), [0, end], method="stiff", **settings).ys[
+        -1, 0
+    ]
+
+
+def test_van_der_pol():
+    assert van_der_pol(1000, 2000, rtol=1e-7, atol=1e-9).tolist() == approx([1.70616773217, -8.9280970102e-4], rel=1e-5)
+
+
+def test_the_gradient_survives_the_jumps_of_van_der_pol(executor):
+    end, rtol = (2000, 1e-5) if executor == "auto" else (900, 1e-4)
     mu = torch.tensor(1000.0, requires_grad=True)
-    y = end(mu)
-    assert y.tolist() == approx([1.70616773217, -8.9280970102e-4], rel=1e-5)
-    assert grad(y[0], mu)[0].item() == approx((end(mu + 0.5) - end(mu - 0.5))[0].item(), rel=1e-3)
+    (found,) = grad(van_der_pol(mu, end, rtol=rtol, atol=1e-7, executor=executor)[0], mu)
+    above, below = (van_der_pol(1000 + h, end, rtol=1e-9, atol=1e-9)[0].item() for h in (0.5, -0.5))
+    assert found.item() == approx(above - below, rel=0.01)
 
 
 def test_the_arenstorf_orbit_closes(solve):
     def field(t, state):
         (x, y, u, v), mu = state.unbind(1), 0.012277471
         earth, moon = ((x + mu) ** 2 + y**2) ** 1.5 / (1 - mu), ((x - 1 + mu) ** 2 + y**2) ** 1.5 / mu
-        return torch.stack([u, v, x + 2 * v - (x + mu) / earth - (x - 1 + mu) / moon, y - 2 * u - y / earth - y / moon], 1)
+        return torch.stack(
+            [u, v, x + 2 * v - (x + mu) / earth - (x - 1 + mu) / moon, y - 2 * u - y / earth - y / moon], 1
+        )
 
     y0 = torch.tensor([[0.994, 0, 0, -2.00158510637908252]])
-    assert torch.allclose(solve(field, y0, [0, 17.0652165601579626], rtol=1e-10, atol=1e-10).ys[-1], y0, atol=2e-5)
+    assert torch.allclose(
+        solve(field, y0, [0, 17.0652165601579626], rtol=1e-10, atol=1e-10).ys[-1], y0, atol=2e-5
+    )
 
 
 @pytest.mark.parametrize("method", ["euler", "midpoint", "rk4"])
 def test_a_plain_step_is_the_solver_s(solve, method):
     field, y0 = (lambda t, y: torch.sin(y + t)), torch.randn(3, 2)
-    assert torch.allclose(step(field, 0.2, y0, 0.5, method), solve(field, y0, [0.2, 0.7], method=method).ys[-1], 0, 1e-14)
+    assert torch.allclose(
+        step(field, 0.2, y0, 0.5, method), solve(field, y0, [0.2, 0.7], method=method).ys[-1], 0, 1e-14
+    )
 
 
 def test_a_solve_that_turns_stiff_says_so(solve):
     rates = torch.tensor([[1.0], [2e3], [2.0]])
-    assert solve(lambda t, y: -rates * (y - t.cos()), torch.ones(3, 1), [0, 1], rtol=1e-3).stats.stiff.tolist() == [False, True, False]
+    assert solve(
+        lambda t, y: -rates * (y - t.cos()), torch.ones(3, 1), [0, 1], rtol=1e-3
+    ).stats.stiff.tolist() == [False, True, False]

@@ -1,4 +1,4 @@
-"""Bounds the memory of autograd's graph. Past a budget, a stretch of steps is repeated for its activations."""
+"""Bounds the memory of autograd's graph. Past a budget, steps are repeated for their activations."""
 
 import weakref
 from collections.abc import Iterator

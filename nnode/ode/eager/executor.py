@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nnode.ode.clock import CLOCK_DOUBLES, ERROR_SLOT, LEVEL_SLOT, Clock
-from nnode.ode.eager.implicit import ImplicitStages
+from nnode.ode.eager.implicit import ImplicitStages, keep_phase
 from nnode.ode.eager.outputs import Outputs
 from nnode.ode.problem import CLOCK, Problem, address
 from nnode.ode.scheme import PROBE
@@ -25,7 +25,7 @@ class Eager:
         self.moments = np.zeros((self.scheme.stages, count))
         self.control = control = problem.control()
         control.clocks, control.count, control.moments = address(self.clocks), count, address(self.moments)
-        self.y = self.point = problem.y0
+        self.y = self.point = problem.y0.view(problem.y0.shape)
         self.final = problem.y0
         self.k: list[Any] = [None] * self.scheme.stages
         self.column = (count, *[1] * (self.y.ndim - 1)) if count > 1 else ()
@@ -53,6 +53,8 @@ class Eager:
         self.h: Any = schedule.sign * self.clock.h
         if self.count > 1:
             self.h = self.y.new_tensor(schedule.sign * clocks["h"]).view(self.column)
+        if self.control.phase_slack and self.control.fresh:
+            self.y = self.y.view(self.y.shape)  # its cotangent is this step's alone
         self.shifts: Any = None
         if schedule.stop_shifts is not None:
             early, late = (schedule.shift_at(clocks[name], clocks["stop"]) for name in ("t", "end"))
@@ -175,6 +177,10 @@ class Eager:
         if kicks is not None and clocks["landed"].any():
             kick = self.by_row(kicks, clocks["stop"] + clocks["landed"]).view(after.shape)
             after = after + (kick if self.count == 1 else torch.where(self.mask("landed"), kick, 0))
+        if self.stages and self.control.phase_slack and self.y.requires_grad and self.point.requires_grad:
+            slopes = self.k[0].detach(), self.stages.last_slope
+            slack = self.y.new_tensor(self.control.phase_slack * clocks["taken"])
+            keep_phase(self.y, self.point, slopes, slack[:, None])
         self.outputs.write(self, after)
         first = self.k[-1] if self.control.reuses else self.k[0]
         if self.count > 1 and not clocks["taken"].all():

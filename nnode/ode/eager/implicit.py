@@ -29,6 +29,34 @@ class _Implicit(torch.autograd.Function):
         return solved.view(cotangent.shape), None, None
 
 
+def keep_phase(before: Tensor, after: Tensor, slopes: tuple[Tensor, Tensor], slack: Tensor) -> None:
+    """Scales the cotangent of `before` so that its product with the slope is the same as that of `after`.
+
+    For a field that ignores t, the product is the gradient for a delay, which the flow conserves. A step
+    conserves it only to within the tolerance of terms that, in a relaxation oscillator's jump, are a million
+    times their sum. Uncorrected, that spoils the whole gradient.
+    """
+    count = len(slack)
+    delay: list[Tensor] = []
+
+    def note(cotangent: Tensor | None) -> None:
+        delay[:] = (
+            [] if cotangent is None else [(cotangent * slopes[1]).reshape(count, -1).sum(1, keepdim=True)]
+        )
+
+    def restore(cotangent: Tensor | None) -> Tensor | None:
+        if cotangent is None or not delay:
+            return None
+        terms = (cotangent * slopes[0]).reshape(count, -1)
+        change = (delay.pop() - terms.sum(1, keepdim=True)) / terms.abs().sum(1, keepdim=True)
+        return cotangent * (1 + torch.where(change.abs() < slack, change * terms.sign(), 0)).view(
+            cotangent.shape
+        )
+
+    after.register_hook(note)
+    before.register_hook(restore)
+
+
 class ImplicitStages:
     """Rows with their own clocks have a block of the Jacobian each. Otherwise it is one dense matrix."""
 
@@ -71,4 +99,5 @@ class ImplicitStages:
                 return solved
         y = point.view(point.shape) if point.requires_grad else point.detach().requires_grad_()
         slope = field(y)
+        self.last_slope = slope.detach().clone()
         return _Implicit.apply(slope, solved, self._matrix(slope, y))

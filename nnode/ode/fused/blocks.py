@@ -1,4 +1,4 @@
-"""Kernels on whole blocks of a tile: states, slopes and their cotangents. Counts are whole vectors of reals."""
+"""Kernels on a tile's states, slopes and cotangents. Each count is of reals, in whole vectors."""
 
 from llvmlite import ir
 

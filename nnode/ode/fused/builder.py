@@ -81,7 +81,7 @@ class Builder:
         return torch.tensor(-1 - self.zero - self.literals.index(value))
 
     def _arrange(self, shape: Sequence[int], operands: Sequence[np.ndarray]) -> tuple[np.ndarray, bool]:
-        """Sorts the items of operands [items, terms] by row. Returns them as [rows, count], and if all rows share them."""
+        """Sorts the items of operands [items, terms] into [rows, count]. Says if all rows share them."""
         rows, items = self.rows, np.arange(int(np.prod(shape)))
         if rows == 1:
             return items[None], False
@@ -113,7 +113,7 @@ class Builder:
             if key not in self._known:
                 self._known[key] = first = len(self.static_index)
                 varies = (index != index[0]).any(0)
-                self.own += [(first + column, index[:, column]) for column in np.flatnonzero(varies)]
+                self.own += [(first + column, index[:, column]) for column in np.flatnonzero(varies).tolist()]
                 self.static_index += np.where(varies, self.zero, index[0]).tolist()
                 self.static_index += [self.zero] * (-index.shape[1] % (self.width // self.lanes))
             addresses[static] = 2 * self.lanes * (self._known[key] + np.arange(index.shape[1])) + 1

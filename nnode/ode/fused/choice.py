@@ -79,14 +79,17 @@ def choose(problem: Problem, stats: Stats) -> tuple[Verdict, Recording, Tensor]:
     recording, slope = _record(problem, arguments)
     stats.evaluations += 1
     stats.reason = obstacle(problem) or reach.obstacle() or recording.reason
+    if problem.scheme.tableau.diagonal:
+        problem.autonomous = not (reach.hooked or reach.scripted) and recording.ignores_time()
     separable = problem.needs_own_steps()
     shapes = tuple([(x.shape, x.dtype) for x in arguments])
     key = recording.key(), tuple(reach.code), shapes, tuple(problem.packing.groups), separable
     verdict = _verdicts.pop(key, None) or Verdict()
     _verdicts[key] = verdict
     if len(_verdicts) > _MOST_VERDICTS:
-        _verdicts.pop(list(_verdicts)[0], None)
+        _verdicts.pop(next(iter(_verdicts.copy())), None)
     if not (stats.reason or verdict.program or verdict.reason):
+        slope = slope.clone()  # the field may return the same buffer when it is verified
         try:
             packing = problem.packing
             program = translate(recording, len(arguments), packing.rows, packing.groups, separable)
@@ -105,7 +108,7 @@ def choose(problem: Problem, stats: Stats) -> tuple[Verdict, Recording, Tensor]:
 
 
 def _generators() -> Any:
-    return random.getstate(), np.random.get_state()[2]
+    return random.getstate(), np.random.get_state(legacy=False)["state"]["pos"]
 
 
 def _verify(program: Program, problem: Problem, recording: Recording) -> None:

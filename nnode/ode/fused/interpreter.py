@@ -8,8 +8,8 @@ An instruction is `WORDS` integers: the op, where its result goes, three operand
     LINEAR        the inputs, whether x needs a gradient, the outputs, and where the weights and their
                   gradient are; the operands are x and the bias
 
-An operand is twice an offset into the frame, or that plus one for the static registers, which hold what does not
-change during a solve. Cotangents lie at the same offsets as their values.
+An operand is twice an offset into the frame, or that plus one for the static registers, which hold what
+does not change during a solve. Cotangents lie at the same offsets as their values.
 """
 
 from nnode.ode.fused.dense import outer, padded, product

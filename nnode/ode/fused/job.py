@@ -20,16 +20,14 @@ TAPE_BUDGET = 32 * 2**20
 """Past this, repeating steps in the cache is as fast as reading their activations back from memory."""
 _STRETCH_BYTES = 2**19
 _MOST_CHUNKS = 32
+_COMPILED = "blocks dense elementary interpreter job layout newton ops passes sweep tile".split()
 _TILE_BYTES, _TRAIL_BYTES = ctypes.sizeof(Tile), ctypes.sizeof(Trail)
 
 
 @struct
 class Job(Struct):
     TITLE = "the fused solver for {}"
-    SOURCES = ("clock.py", "control.py", "loop.py", "scheme.py") + tuple(
-        f"fused/{name}.py"
-        for name in "blocks dense elementary interpreter job layout newton ops passes sweep tile".split()
-    )
+    SOURCES = ("clock.py", "control.py", "loop.py", "scheme.py", *(f"fused/{name}.py" for name in _COMPILED))
 
     layout: Annotated[Any, Layout]
     threads: int

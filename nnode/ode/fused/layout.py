@@ -88,7 +88,7 @@ class Layout(Struct):
     # The tape.
     taping: int
     keeping: int
-    """Whether each tile has a tape. Otherwise each thread has one, and the reverse sweep repeats all steps."""
+    """Whether each tile has a tape. If not, each thread has one, and the reverse sweep repeats all steps."""
     capacity: int
     """The steps on a tape."""
     header_bytes: int

@@ -16,7 +16,7 @@ def diagonal(tile: Any) -> Any:
 
 @inlined
 def factor(tile: Any, frame: Any, transposed: bool) -> None:
-    """Factors I − h·γ·J, or its transpose, at a frame that has been evaluated. One pullback gives a row of J."""
+    """Factors I − h·γ·J, or its transpose, at an evaluated frame. One pullback gives a row of J."""
     size, lanes = tile.job.size, tile.job.lanes
     for row in range(size):
         clear(tile.spare, tile.job.block)

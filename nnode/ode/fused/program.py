@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from nnode.ode.fused.builder import Builder, MixesRows, Unfusable
 from nnode.ode.fused.layout import Layout
-from nnode.ode.fused.recording import INDEXING, Recording, Slot, name_of, play
+from nnode.ode.fused.recording import INDEXING, READS, Recording, Slot, name_of, play
 from nnode.ode.fused.rules import MOVES, rule_for
 from nnode.ode.native.vectors import VECTOR_BYTES
 from nnode.ode.problem import address
@@ -19,7 +19,6 @@ from nnode.ode.problem import address
 MOST_WEIGHT_BYTES = 2**22
 """Past this, a tile cannot keep the weights in its cache, and torch's matrix products are faster."""
 _MOST_COUPLED = 2048
-_READS = {"item", "__bool__", "__float__", "__int__", "__index__", "tolist", "numpy", "__array__"}
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne", "__eq__"}
 
 
@@ -69,7 +68,7 @@ class _Translation:
         name, b = name_of(func), self.builder
         rule, in_place = rule_for(name)
         in_place = keywords.pop("inplace", False) or in_place
-        if name in _READS:
+        if name in READS:
             raise Unfusable(f"it reads a tensor's value into Python ({name}), as a branch on t or y does")
         if name in ("requires_grad_", "grad", "backward"):
             raise Unfusable("it calls autograd")

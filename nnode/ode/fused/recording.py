@@ -8,12 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 VALUE, CAPTURED, NUMBER = range(3)
 """The kinds of `Slot`: it depends on the arguments, is any other tensor, or is a Python float."""
 
 _METADATA = {"shape", "dtype", "device", "ndim", "layout", "size", "dim", "numel", "nelement", "ndimension"}
 _METADATA |= {"__len__", "is_floating_point", "is_complex", "is_cuda", "is_cpu", "is_sparse", "is_nested"}
+READS = {"item", "__bool__", "__float__", "__int__", "__index__", "tolist", "numpy", "__array__"}
 _BLANKS = {"zeros", "empty", "new_zeros", "new_empty"}
 """Their results are often filled in afterwards, so they count as values."""
 _LITERAL_FLOATS = {
@@ -165,6 +167,11 @@ class Recording(TorchFunctionMode):
     def finish(self, results: Sequence[Tensor]) -> None:
         self.results = tuple([self.encode(result, "return") for result in results])
         self._made.clear()
+
+    def ignores_time(self) -> bool:
+        """A read into Python may decide on a branch that uses t."""
+        reads = any(name_of(func) in READS for func, *_ in self.calls)
+        return not (self.reason or reads or slot(VALUE, 0) in tree_leaves((self.calls, self.results)))
 
     def key(self) -> tuple[Any, ...]:
         tensors = [(x.shape, x.dtype, x.requires_grad, x.layout) for x in self.captured]

@@ -17,22 +17,23 @@ from nnode.ode.fused.ops import OPS
 Rule = Callable[..., Any]
 
 MOVES = set(
-    """__getitem__ T mT t transpose permute movedim moveaxis swapaxes view view_as reshape reshape_as flatten
-    unflatten ravel squeeze unsqueeze expand expand_as broadcast_to broadcast_tensors repeat tile
-    repeat_interleave cat concat concatenate stack hstack vstack column_stack dstack unbind split split_with_sizes
-    chunk tensor_split hsplit narrow select index_select gather take flip fliplr flipud roll diagonal
-    contiguous clone atleast_1d atleast_2d positive unfold""".split()
+    """__getitem__ T mT t transpose permute movedim moveaxis swapaxes view view_as reshape reshape_as
+    flatten unflatten ravel squeeze unsqueeze expand expand_as broadcast_to broadcast_tensors repeat
+    tile repeat_interleave cat concat concatenate stack hstack vstack column_stack dstack unbind split
+    split_with_sizes chunk tensor_split hsplit narrow select index_select gather take flip fliplr flipud
+    roll diagonal contiguous clone atleast_1d atleast_2d positive unfold""".split()
 )
 """They only move elements about, so torch runs them on the codes."""
 _ALIASES = {
     "__radd__": "add", "__rmul__": "mul", "multiply": "mul", "subtract": "sub", "divide": "div",
-    "true_divide": "div", "__truediv__": "div", "__itruediv__": "div_", "__idiv__": "div_", "__iadd__": "add_",
-    "__isub__": "sub_", "__imul__": "mul_", "__pow__": "pow", "__ipow__": "pow_", "__matmul__": "matmul",
-    "__eq__": "eq", "__rdiv__": "__rtruediv__", "__rsub__": "rsub", "negative": "neg", "absolute": "abs",
-    "clip": "clamp", "clip_": "clamp_", "arcsin": "asin", "arccos": "acos", "arctan": "atan", "arctan2": "atan2",
-    "arcsinh": "asinh", "arctanh": "atanh", "sgn": "sign", "special_expit": "sigmoid", "special_erf": "erf",
-    "special_expm1": "expm1", "special_log1p": "log1p", "data": "detach", "__mod__": "remainder",
-    "greater": "gt", "less": "lt", "__and__": "logical_and", "__or__": "logical_or", "__invert__": "logical_not",
+    "true_divide": "div", "__truediv__": "div", "__itruediv__": "div_", "__idiv__": "div_",
+    "__iadd__": "add_", "__isub__": "sub_", "__imul__": "mul_", "__pow__": "pow", "__ipow__": "pow_",
+    "__matmul__": "matmul", "__eq__": "eq", "__rdiv__": "__rtruediv__", "__rsub__": "rsub",
+    "negative": "neg", "absolute": "abs", "clip": "clamp", "clip_": "clamp_", "arcsin": "asin",
+    "arccos": "acos", "arctan": "atan", "arctan2": "atan2", "arcsinh": "asinh", "arctanh": "atanh",
+    "sgn": "sign", "special_expit": "sigmoid", "special_erf": "erf", "special_expm1": "expm1",
+    "special_log1p": "log1p", "data": "detach", "__mod__": "remainder", "greater": "gt", "less": "lt",
+    "__and__": "logical_and", "__or__": "logical_or", "__invert__": "logical_not",
     "_threshold": "threshold", "_pad": "pad",
 }  # fmt: skip
 
@@ -182,6 +183,8 @@ RULES: dict[str, Rule] = {
     "hardsigmoid": _hardsigmoid,
     "hardswish": lambda b, x: b.apply("mul", x, _hardsigmoid(b, x)),
     "threshold": lambda b, x, threshold, value: b.apply("where", b.apply("le", x, threshold), value, x),
+    "softsign": lambda b, x: b.apply("div", x, b.apply("add", b.apply("abs", x), 1)),
+    "tanhshrink": lambda b, x: b.apply("sub", x, b.apply("tanh", x)),
     "glu": _glu,
     **dict.fromkeys(("dropout", "dropout1d", "dropout2d", "alpha_dropout"), _dropout),
     # New tensors, and writing into them.

@@ -111,7 +111,7 @@ class _Run:
     def backward_with_graph(
         self, cotangents: Sequence[Tensor | None], needs: Sequence[bool], saved: Any
     ) -> list[Any]:
-        """For second derivatives, the torch executor solves again. Its field is the recording, which cannot change."""
+        """For second derivatives, the torch executor solves again, with the recording as its field."""
         # New objects keep a tensor that was derived from another from being counted twice.
         inputs = [x.view(x.shape) if need else x for x, need in zip(saved, needs, strict=True)]
 

@@ -12,7 +12,7 @@ from nnode.ode.scheme import DEGREE, STAGE
 
 @inlined
 def _take_outputs(tile: Any, lane: int) -> bool:
-    """Adds the cotangents of a lane's outputs to those of the rows they came from. Says if any was interpolated."""
+    """Adds the cotangents of a lane's outputs to those of their sources. Says if any was interpolated."""
     job, mark = tile.job, tile.mark(lane)
     block, lanes = job.block, job.lanes
     solution, y_bar = tile.row_bars + (tile.control.stages * block + lane), tile.y_bar + lane
@@ -63,8 +63,26 @@ def _pull_stage(tile: Any, stage: int, cotangent: Any) -> None:
 
 
 @inlined
+def _keep_phase(tile: Any, lane: int) -> None:
+    """Scales the cotangent so that its product with the slope is the same at both ends of the step."""
+    job, stages = tile.job, tile.control.stages
+    before = tile.operand(job.slope_at, tile.frame(0), tile.statics)
+    after = tile.operand(job.slope_at, tile.frame(stages - 1), tile.statics)
+    y_bar, after_bar = tile.y_bar, tile.row_bars + stages * job.block
+    defect = size = 0.0
+    for d in range(job.size):
+        i = d * job.lanes + lane
+        defect += after_bar[i] * after[i] - y_bar[i] * before[i]
+        size += abs(y_bar[i] * before[i])
+    if abs(defect) < tile.control.phase_slack * size:
+        for d in range(job.size):
+            i = d * job.lanes + lane
+            y_bar[i] *= 1 + defect / size * ((y_bar[i] * before[i] > 0) - (y_bar[i] * before[i] < 0))
+
+
+@inlined
 def reverse_step(tile: Any) -> None:
-    """`y_bar` and `carry` are the cotangents of the state and of the first slope: after the step, then before."""
+    """Takes `y_bar` and `carry`, the cotangents of the state and the first slope, to before the step."""
     job, control = tile.job, tile.control
     block, stages = job.block, control.stages
     copy(tile.row_bars + stages * block, tile.y_bar, block)
@@ -90,3 +108,6 @@ def reverse_step(tile: Any) -> None:
         if stage or cast(tile.record, tile.pivots)[0]:
             _pull_stage(tile, stage, out)
             clear(out, block)
+    for lane in range(control.count if control.phase_slack else 0):
+        if tile.mark(lane).taken:
+            _keep_phase(tile, lane)

@@ -186,9 +186,10 @@ class Tile(Struct):
         pass
 
     def factor(self) -> None:
-        copy(self.spare_frame, self.y, self.job.block)
-        self.field(self.spare_frame, 0)
-        newton.factor(self, self.spare_frame, False)
+        if not self.control.fresh:
+            self.combine(STAGE)
+            self.evaluate(0)
+        newton.factor(self, self.frame(0), False)
 
     def guess(self, stage: int) -> None:
         copy(self.k + stage * self.job.block, self.k + (stage - 1) * self.job.block, self.job.block)

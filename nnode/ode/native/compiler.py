@@ -1,5 +1,8 @@
 """Teaches Numba about structs, pointers and kernels, and links what it compiles into one object file."""
 
+# Numba's decorators change signatures in ways that its stubs do not show.
+# mypy: disable-error-code="call-arg, override"
+
 import inspect
 import operator
 from collections.abc import Callable
@@ -38,7 +41,7 @@ _taught: set[object] = set()
 class Reference(types.Type):
     """A pointer to a struct, or to the first of an array of them."""
 
-    def __init__(self, cls: type, real: str) -> None:
+    def __init__(self, cls: Any, real: str) -> None:
         self.cls, self.real = cls, real
         super().__init__(f"{cls.__name__}_{real}")
 
@@ -188,6 +191,8 @@ def object_code(cls: type[Struct], real: str) -> bytes:
     for symbol in (*module.functions, *module.global_variables):
         if not symbol.is_declaration and not symbol.name.startswith("nnode_"):
             symbol.linkage = "internal"
+        elif symbol.name.startswith(("numba_", "NRT_")):
+            symbol.linkage = "external_weak"  # only paths that raise use these, and none is taken
     passes = llvm.create_pass_builder(machine(), llvm.create_pipeline_tuning_options(speed_level=2))
     passes.getModulePassManager().run(module, passes)
     return machine().emit_object(module)

@@ -21,7 +21,7 @@ class Struct(ctypes.Structure):
 
 
 def struct(cls: type[S]) -> type[S]:
-    kinds = {int: ctypes.c_int64, float: ctypes.c_double}
+    kinds: dict[type, Any] = {int: ctypes.c_int64, float: ctypes.c_double}
     cls._fields_ = [(name, kinds.get(kind, ctypes.c_void_p)) for name, kind in cls.__annotations__.items()]
     return cls
 
