@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,9 @@ class Call:
 
         stats.reason = f"torchdiffeq runs the method {self.method}"
         settings = {"rtol": self.rtol, "atol": self.atol, "method": self.method, "options": self.options}
-        return torchdiffeq.odeint(func, y0, t, **settings, **more)
+        field = partial(func)
+        vars(field).update({f"callback_{name}": call for name, call in self.callbacks.items()})
+        return torchdiffeq.odeint(field, y0, t, **settings, **more)
 
     def integrate(self, func: Field, y0: State, t: Tensor, stats: Stats) -> State:
         if self.method in DELEGATED:

@@ -85,7 +85,10 @@ class Problem:
 
     def arguments(self) -> tuple[Tensor, ...]:
         """Those of the field's first call, each a new tensor object."""
-        t = self.time(self.schedule.sign * self.schedule.outputs[:, 0])
+        start = self.schedule.outputs[:, 0]
+        if self.settings.perturbed:
+            start = start + _EPSILON[self.time_dtype] * np.maximum(abs(start), 1e-30)
+        t = self.time(self.schedule.sign * start)
         y, levels = self.y0.view(self.y0.shape), self.forcing.levels
         return (t, y) if levels is None else (t, y, levels[0])
 

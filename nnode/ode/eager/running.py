@@ -29,7 +29,7 @@ def mixes_rows(problem: Problem, stats: Stats) -> bool:
 def run_eagerly(problem: Problem, count: int, stats: Stats, first_slope: Tensor | None = None) -> Outcome:
     """`count` is the number of clocks: one, or one for each row."""
     executor = Eager(problem, count)
-    if problem.schedule.stop_shifts is None and not (problem.settings.perturbed or problem.autonomous):
+    if problem.schedule.stop_shifts is None and not problem.autonomous:
         executor.known_slope = first_slope
     running = executor.control.wind()
     executor.outputs.open(executor.clocks)
