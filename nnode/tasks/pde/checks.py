@@ -1,10 +1,12 @@
 """Refusing a statement that cannot have one solution, and warning of one that may not."""
 
 import logging
-from typing import Any
+import math
 
-from nnode.config.model import parse_activation
+from torch import nn
+
 from nnode.errors import ConfigError
+from nnode.nn import Activation
 from nnode.tasks.pde.places import Edge, Patch, Place
 from nnode.tasks.pde.scope import Symbol
 from nnode.tasks.pde.settings import Problem
@@ -15,24 +17,29 @@ log = logging.getLogger(__name__)
 
 SMOOTHNESS = {"heaviside": -1, "relu": 0, "leaky_relu": 0, "piecewise_linear": 0, "elu": 1, "relu3": 2}
 """How many continuous derivatives an activation has, where that is finite."""
+TORCH_NAMES: dict[type, str] = {nn.ReLU: "relu", nn.LeakyReLU: "leaky_relu", nn.ELU: "elu"}
 CONDITIONS = "problem.conditions"
 
 
-def check_activations(model: Any, terms: list[Term]) -> None:
+def _smoothness(module: nn.Module) -> tuple[str, float]:
+    if isinstance(module, Activation):
+        name, alpha = module.name, module.constants.get("alpha")
+    else:
+        name, alpha = TORCH_NAMES.get(type(module), ""), getattr(module, "alpha", None)
+    return name, 0 if name == "elu" and alpha != 1 else SMOOTHNESS.get(name, math.inf)
+
+
+def check_activations(network: nn.Module, terms: list[Term]) -> None:
     """A residual needs its derivatives at every point. An energy only integrates them, and needs one less."""
     order = max(term.order for term in terms)
-    needed = max(max(term.order - term.is_energy for term in terms), 0)
-    for key in ("activation", "output_activation"):
-        given = getattr(model, key, None)
-        for spec in given if isinstance(given, list) else [given] if given else []:
-            name, constants = parse_activation(spec)
-            smoothness = 0 if name == "elu" and constants["alpha"] != 1 else SMOOTHNESS.get(name, needed)
-            if smoothness < needed:
-                raise ConfigError(
-                    f"model.{key} {name} is too rough for a problem of order {order}: the network needs "
-                    f"continuous derivatives up to order {needed}. Use tanh, sine, silu or gelu.",
-                    f"model.{key}",
-                )
+    needed = max(0, *(term.order - term.is_energy for term in terms))
+    for name, smoothness in map(_smoothness, network.modules()):
+        if smoothness < needed:
+            raise ConfigError(
+                f"The activation {name} is too rough for a problem of order {order}: the network needs "
+                f"continuous derivatives up to order {needed}. Use tanh, sine, silu or gelu.",
+                "model.activation",
+            )
 
 
 def check_statement(problem: Problem, space: Space, terms: list[Term]) -> None:

@@ -52,7 +52,7 @@ def training(problem: Problem, train: Train, takes_lm: bool, evolves: bool) -> d
     elif _axes(problem) == 1:
         steps = 400
     elif problem.energy is not None:
-        steps = 300
+        steps = 150 if _axes(problem) >= MANY_AXES else 300
     elif len(problem.unknowns) > 1 or _axes(problem) > 2:
         steps = 100 if _axes(problem) >= MANY_AXES else 160
     else:

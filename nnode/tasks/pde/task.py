@@ -51,8 +51,8 @@ class PDE(Task):
         }
         if config.data and statement.measured:
             chosen["data"] = config.data.model_copy(update=statement.measured.reading)
-        check_activations(chosen["model"], statement.terms)
         task = cls(config.model_copy(update=chosen), {})
+        check_activations(task.solution.network, statement.terms)
         task.statement, scales = statement, statement.scales
         task.solution.network.start(scales.offset, scales.scale, scales.lengths)
         task.solution.freeze()

@@ -2,6 +2,7 @@
 
 import pandas as pd
 import pytest
+from torch import nn
 
 import nnode
 from nnode.errors import ConfigError, DataError
@@ -95,6 +96,14 @@ def test_an_activation_must_be_smooth_enough(changes, activation, allowed):
     else:
         with pytest.raises(ConfigError, match="too rough"):
             check(changes, model=model)
+
+
+def test_so_must_that_of_a_custom_module():
+    def module(inputs, outputs):
+        return nn.Sequential(nn.Linear(inputs, 4), nn.ReLU(), nn.Linear(4, outputs))
+
+    with pytest.raises(ConfigError, match="relu is too rough"):
+        check({}, model={"kind": "custom", "module": module})
 
 
 def test_what_may_be_meant_is_only_noted():
