@@ -43,16 +43,16 @@ class Draw:
         """The same as `rng`, for torch's sampling functions on the CPU."""
         return torch.Generator().manual_seed(int(self.rng(step).integers(2**63)))
 
-    def rows(self, count: int, size: int | None = None) -> Tensor:
-        """This step's rows among `count`, already sharded. `size` replaces `batch_size`."""
-        size = size or self.batch_size
+    def rows(self, count: int, size: int | None = None, step: int | None = None) -> Tensor:
+        """The rows among `count` of this step or another, already sharded. `size` replaces `batch_size`."""
+        size, step = size or self.batch_size, self.step if step is None else step
         if size is not None and self.replacement:
-            return self.shard(torch.from_numpy(self.rng().integers(count, size=size)))
+            return self.shard(torch.from_numpy(self.rng(step).integers(count, size=size)))
         if size is None or size >= count:
             return self.shard(torch.arange(count))
         # An epoch's batches differ by one row at most, so none is a noisy remainder.
         batches = -(-count // size)
-        epoch, index = divmod(self.step, batches)
+        epoch, index = divmod(step, batches)
         order = _shuffled(self.seed, self.stage, epoch, count)
         return self.shard(order[index * count // batches : (index + 1) * count // batches])
 

@@ -98,8 +98,8 @@ class NetworkStage(Stage):
     def compare(self, outputs: Tensor, batch: tuple[Tensor, ...]) -> Loss:
         """The loss, given the network's outputs."""
 
-    def slope(self, outputs: Tensor, batch: tuple[Tensor, ...]) -> float | None:
-        """To save a call of autograd, return the total, and leave its gradient in `outputs`."""
+    def divisor(self, targets: Tensor) -> float | None:
+        """If the loss is the summed squares of outputs − targets over a number, that number."""
         return None
 
     def loss(self, batch: tuple[Tensor, ...]) -> Loss:

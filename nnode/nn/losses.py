@@ -38,6 +38,14 @@ def quadratic(prediction: Tensor, target: Tensor) -> Tensor:
     return sse(prediction, target) / (2 * len(prediction))
 
 
+DIVISORS: dict[Loss, Callable[[Tensor], float]] = {
+    mse: lambda target: target.numel(),
+    sse: lambda target: 1,
+    quadratic: lambda target: 2 * len(target),
+}
+"""The least-squares losses, each with what it divides the summed squares by."""
+
+
 def mae(prediction: Tensor, target: Tensor) -> Tensor:
     """The mean absolute error."""
     return F.l1_loss(prediction, _matched(prediction, target))

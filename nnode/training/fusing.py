@@ -41,11 +41,10 @@ class Fusing:
         fused = self._network(batch[0]) if len(batch) == 2 else None
         if fused is None:
             return None
-        outputs = fused.forward(batch[0])
-        if (total := self.stage.slope(outputs, batch)) is not None:
-            fused.backward(outputs)
-            return total
-        outputs = outputs.detach().requires_grad_()
+        x, targets = batch
+        if fused.fits(targets) and (divisor := self.stage.divisor(targets)):
+            return fused.least_squares(x, targets, divisor)
+        outputs = fused.forward(x).detach().requires_grad_()
         loss = self.stage.compare(outputs, batch)
         if loss.total.requires_grad:
             loss.total.backward(inputs=[outputs, *self.weights.parameters])

@@ -16,7 +16,7 @@ from nnode.config.run import RunConfig
 from nnode.contract import Draw, Loss, NetworkStage
 from nnode.contract.task import device_named
 from nnode.errors import ConfigError, DataError, ModelError
-from nnode.nn.losses import get_loss
+from nnode.nn.losses import DIVISORS, get_loss
 from nnode.training.bar import Bar
 from nnode.training.loop import Loop
 from nnode.training.plan import plan, resolve
@@ -26,13 +26,7 @@ from nnode.training.record import Record
 Batch = tuple[Tensor, ...]
 Data = tuple[Any, ...] | list[Any] | TensorDataset | DataLoader
 VALIDATION_ROWS = 4096
-
-RESIDUAL_SCALES: dict[str, Callable[[Tensor], float]] = {
-    "mse": lambda error: error.numel(),
-    "sse": lambda error: 1,
-    "quadratic": lambda error: 2 * len(error),
-}
-"""The least-squares losses, each with what it divides the summed squares by."""
+AHEAD_STEPS, AHEAD_CELLS = 64, 2**17
 
 
 class Supervised(NetworkStage):
@@ -40,7 +34,7 @@ class Supervised(NetworkStage):
 
     def __init__(self, model: nn.Module, data: Data, validation: Data | None, loss: Any) -> None:
         self.network, self.function = model, get_loss(loss)
-        self.scale = RESIDUAL_SCALES.get(loss) if isinstance(loss, str) else None
+        self.scale = DIVISORS.get(self.function) if isinstance(loss, str) else None
         self.least_squares = self.scale is not None
         self.like = next(model.parameters())
         # The user's own loss may give a gap a meaning.
@@ -48,6 +42,7 @@ class Supervised(NetworkStage):
         self.data = self._source(data)
         self.held = None if validation is None else self._source(validation)
         self.stream: Iterator[Batch] = self._endless()
+        self.ahead: dict[int, Batch] = {}
         self.squares = False
 
     def _source(self, data: Data) -> Batch | DataLoader:
@@ -93,23 +88,22 @@ class Supervised(NetworkStage):
             self.data = tuple(map(torch.cat, zip(*map(self._tensors, self.data), strict=True)))
         if draw.batch_size is None and draw.processes == 1:
             return self.data
-        rows = draw.rows(self.data[0].shape[0])
-        rows = rows if self.like.is_cpu else rows.to(self.like.device)
-        return tuple([tensor.index_select(0, rows) for tensor in self.data])
+        if draw.step not in self.ahead or draw.second_order:
+            # Gathering many small batches at once takes a fraction of the time.
+            cells = (draw.batch_size or AHEAD_CELLS) * sum(tensor[0].numel() for tensor in self.data)
+            count = min(max(AHEAD_CELLS // cells, 1), AHEAD_STEPS) if draw.processes == 1 else 1
+            steps, size = range(draw.step, draw.step + count), len(self.data[0])
+            rows = [draw.rows(size, step=step) for step in steps]
+            sizes, index = [part.numel() for part in rows], torch.cat(rows)
+            parts = (tensor.index_select(0, index.to(tensor.device)).split(sizes) for tensor in self.data)
+            self.ahead = dict(zip(steps, zip(*parts, strict=True), strict=True))
+        return self.ahead[draw.step]
 
     def loss(self, batch: Batch) -> Loss:
         return self.compare(self.network(*batch[:-1]), batch)
 
-    def slope(self, outputs: Tensor, batch: Batch) -> float | None:
-        target = batch[-1]
-        if self.scale is None or target.dtype != outputs.dtype or target.shape != outputs.shape:
-            return None
-        # On so few numbers, NumPy's calls cost a third of torch's.
-        factor, error = 1 / self.scale(outputs), outputs.sub_(target).numpy()
-        total = factor * float(np.vdot(error, error))
-        if math.isfinite(total):
-            error *= 2 * factor
-        return total
+    def divisor(self, targets: Tensor) -> float | None:
+        return self.scale(targets) if self.scale else None
 
     def compare(self, outputs: Tensor, batch: Batch) -> Loss:
         target = batch[-1]

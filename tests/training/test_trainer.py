@@ -163,6 +163,9 @@ def test_a_stiff_field_is_named_with_its_setting_and_solves_are_logged(caplog):
 def test_a_neural_ode_trains_under_mixed_precision(problem):
     _, x, y = problem
     model = nn.Sequential(MLP([2, 8]), ODEBlock(MLP([8, 8, 8])), MLP([8, 1]))
+    twin, before = copy.deepcopy(model), error(model, x, y)
     record = Trainer(steps=30, lr=0.05, mixed_precision=True, progress=False).fit(model, (x, y))
+    Trainer(steps=30, lr=0.05, progress=False).fit(twin, (x, y))
     assert (record.skipped, record.solver["rejected"] < 30) == (0, True)
-    assert error(model, x, y) < 0.5 * y.var()
+    assert error(model, x, y) == pytest.approx(error(twin, x, y), rel=0.1)
+    assert error(model, x, y) < 0.7 * before

@@ -27,9 +27,33 @@ class Batch(Struct):
     """One for each tile, kept from the forward pass for the backward one."""
     statics: Reals
     bars: Reals
+    targets: Reals
+    divisor: float
+    total: float
 
     @entry
     def forward(self) -> int:
+        self.tiles_forward()
+        return 0
+
+    @entry
+    def backward(self) -> int:
+        self.tiles_backward()
+        return 0
+
+    @entry
+    def least_squares(self) -> int:
+        job, total = self.layout, 0.0
+        self.tiles_forward()
+        for i in range(job.rows * self.outputs):
+            error = job.final[i] - self.targets[i]
+            total += error * error
+            job.final[i] = 2 * error / self.divisor
+        job.final_bar, self.total = job.final, total / self.divisor
+        self.tiles_backward()
+        return 0
+
+    def tiles_forward(self) -> None:
         job, statics = self.layout, self.statics
         lanes, rows, size, outputs = job.lanes, job.rows, job.size, self.outputs
         weights, flat, index = job.weights, job.flat, job.weight_index
@@ -52,10 +76,8 @@ class Batch(Struct):
                 row = job.final + (first + lane) * outputs
                 for d in range(outputs):
                     row[d] = result[d * lanes + lane]
-        return 0
 
-    @entry
-    def backward(self) -> int:
+    def tiles_backward(self) -> None:
         job, bars, sums = self.layout, self.bars, self.layout.sums
         lanes, rows, outputs = job.lanes, job.rows, self.outputs
         clear(sums, job.gradient_count)
@@ -84,4 +106,3 @@ class Batch(Struct):
         for i in range(job.gradient_count):
             if index[i] >= 0:
                 gradient[index[i]] += sums[i]
-        return 0

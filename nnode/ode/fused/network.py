@@ -62,6 +62,7 @@ class FusedNetwork:
         if layout.own_count or program.cost * len(x) > MOST_WORK * layout.lanes:
             raise Unfusable("it has constants for each row, or is so large that torch is as fast")
         self.output = torch.empty(output.shape, dtype=x.dtype)
+        self._targets = {(output.shape, x.dtype), (output.squeeze(-1).shape, x.dtype)}
         self._lay_out(program, recording)
         # What leaves no trace in a recording shows at a second point.
         self.probe = 1.1 * x + 0.01
@@ -151,3 +152,14 @@ class FusedNetwork:
         cotangent = cotangent.contiguous()
         self._layout.final_bar = cotangent.data_ptr()
         self._native["backward"](self._address)
+
+    def fits(self, targets: Tensor) -> bool:
+        """Whether `targets` lie in memory as the outputs do."""
+        return (targets.shape, targets.dtype) in self._targets and targets.is_contiguous() and targets.is_cpu
+
+    def least_squares(self, x: Tensor, targets: Tensor, divisor: float) -> float:
+        """Both passes of Σ(outputs − targets)² / divisor, for targets that fit. Returns its value."""
+        x, batch = x.contiguous(), self._batch
+        self._layout.y0, batch.targets, batch.divisor = x.data_ptr(), targets.data_ptr(), divisor
+        self._native["least_squares"](self._address)
+        return batch.total

@@ -22,7 +22,7 @@ from nnode.tasks.supervised.task import MOST_PLOTTED_TARGETS, Objective, Part, S
 
 MOST_LINEAR_INPUTS = 4000
 ONE_SIDED = ("relu", "softplus", "relu3")
-SQUARES = (losses.mse, losses.sse, losses.quadratic)
+SQUARES = tuple(losses.DIVISORS)
 STANDARDISED = (*SQUARES, losses.mae, losses.huber, losses.sup)
 
 
@@ -58,8 +58,10 @@ class Errors(Objective):
         total = self.loss(outputs, targets)
         if not self.least_squares:
             return Loss(total)
-        divisor = {losses.mse: targets.numel(), losses.sse: 1, losses.quadratic: 2 * len(targets)}[self.loss]
-        return Loss(total, residuals=(outputs - targets) / math.sqrt(divisor))
+        return Loss(total, residuals=(outputs - targets) / math.sqrt(losses.DIVISORS[self.loss](targets)))
+
+    def divisor(self, targets: Tensor) -> float | None:
+        return losses.DIVISORS[self.loss](targets) if self.loss in SQUARES and not self.has_gaps else None
 
 
 class Unscale(nn.Module):

@@ -212,6 +212,10 @@ class Objective(ABC):
     @abstractmethod
     def __call__(self, outputs: Tensor, targets: Tensor) -> Loss: ...
 
+    def divisor(self, targets: Tensor) -> float | None:
+        """As for a `NetworkStage`."""
+        return None
+
 
 class Fit(NetworkStage):
     def __init__(self, task: Supervised, objective: Objective) -> None:
@@ -230,6 +234,9 @@ class Fit(NetworkStage):
         x = self.task.parts["train"].x
         rows = draw.rows(len(x)).to(x.device)
         return self.task.inputs.augment(x, rows, draw), self.targets["train"][rows]
+
+    def divisor(self, targets: Tensor) -> float | None:
+        return self.objective.divisor(targets)
 
     def compare(self, outputs: Tensor, batch: tuple[Tensor, ...]) -> Loss:
         return self.objective(outputs, batch[1])
