@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from nnode.config.base import Count, Positive, Source
+from nnode.config.base import Count, Fraction, Positive, Source
 from nnode.config.model import MapSettings, MLPSettings, NetworkSettings, parse_activation
 from nnode.config.run import RunConfig
 from nnode.errors import ConfigError
@@ -27,6 +27,9 @@ class ClassificationData(SupervisedData):
         dict[str, Positive] | Literal["balanced"] | None, BeforeValidator(_class_weights)
     ] = None
     """`balanced` makes every class count equally in the loss; `{fraud: 20}` weighs labels one by one."""
+    smoothing: Fraction | None = None
+    """The share of each label that the cross-entropy spreads over all classes, so that a small table cannot
+    make the model certain. The default is 5 over the training rows, and at most 0.02."""
     image: Annotated[list[Count], Field(min_length=2, max_length=3)] | Literal[False] | None = None
     """The shape of the image in each row of a flat file: [28, 28], [32, 32, 3] or [3, 32, 32].
     Square pictures are recognised without it, and `false` prevents that."""

@@ -53,7 +53,7 @@ class Mistakes(Objective):
     """
 
     def __init__(self, loss: losses.Loss, task: "Classification") -> None:
-        self.loss, self.task = loss, task
+        self.loss, self.task, self.smoothing = loss, task, task.smoothing
         self.weights = [torch.tensor(own, dtype=task.dtype, device=task.device) for own in task.weights]
 
     def encode(self, truth: np.ndarray) -> Tensor:
@@ -72,6 +72,7 @@ class Mistakes(Objective):
                 classes,
                 weights,
                 ignore_index=EMPTY,
+                label_smoothing=self.smoothing,
                 reduction="sum",
             )
             return total / len(classes)
@@ -98,6 +99,8 @@ class Classification(Supervised):
         self.classes, self.sizes = classes, sizes
         self.weights = class_weights(config.data.class_weights, classes)
         self.ends_on_sigmoid: bool = config.ends_on_sigmoid
+        rows = sum(classes[0].counts)
+        self.smoothing = min(5 / rows, 0.02) if config.data.smoothing is None else config.data.smoothing
         self.labels = [list(one.labels) for one in classes]
         """Each target's classes, and after them the labels that only held-out rows have."""
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from nnode.config.data import Names
+from nnode.config.data import Holdout, Names
 from nnode.config.model import MapSettings, MLPSettings
 from nnode.config.run import RunConfig
 from nnode.tasks.supervised.schema import SupervisedData
@@ -15,6 +15,8 @@ class RegressionData(SupervisedData):
 
     target: Annotated[Names, Field(min_length=1)]
     """The column of numbers to predict, or a list of them."""
+    validation: Holdout = 0.1
+    """The validation rows, in the same forms as `test`. A fraction is one of those that the test leaves."""
 
 
 class Config(RunConfig):

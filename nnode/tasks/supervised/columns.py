@@ -22,15 +22,16 @@ from nnode.tasks.supervised.ranks import Ranks, fit_knots
 log = logging.getLogger(__name__)
 
 SIZES: dict[str, dict[str, int]] = {
-    "mlp": {"width": 128, "depth": 3},
-    "resnet": {"width": 96, "depth": 2},
+    "mlp": {"width": 128, "depth": 4},
+    "resnet": {"width": 128, "depth": 2},
     "neural_ode": {"width": 64, "depth": 2},
 }
+RATE_TIMES_WIDTH = {"mlp": 1.28, "resnet": 0.64, "neural_ode": 0.48}
 LM_WIDTH = 16
 """Levenberg-Marquardt solves a linear system with a row for each weight."""
 SOLVER = {"method": "rk4", "steps": 2, "rtol": 1e-3, "atol": 1e-4}
 MOST_RANKED_INPUTS = 200
-SELECTION = 0.2
+SELECTION = 0.15
 """Under weight decay an input's weights also shrink as a group, as fast as a weight of this size does."""
 ID_NAME = re.compile(
     r"(.*\W)?(id|index|idx|rownames?|rowid)|(row|sample|record|case|serial) ?(number|no\.?)|row|unnamed.*"
@@ -85,12 +86,16 @@ class Columns(Inputs):
         return nn.Sequential(OrderedDict(layers))
 
     def budget(self, rows: int) -> Budget:
-        batch_size = 128 if rows <= 10_000 else 256 if rows <= 100_000 else 512
-        steps = np.clip(3000 * (rows / 2000) ** 0.35, 3000, 20_000)
+        batch_size = 256 if rows <= 100_000 else 512
+        steps = np.clip(2000 * (rows / 2000) ** 0.37, 2000, 20_000)
         # The more batches an epoch has, the less the weights need holding back.
-        weight_decay = min(1.2 * (batch_size / rows) ** 0.5, 0.3)
+        weight_decay = min(0.85 * (batch_size / rows) ** 0.5, 0.3)
         model = self.config.model
-        lr = 3e-3 if isinstance(model, CustomSettings) else 1e-2 * min(1, 128 / model.width)
+        lr = (
+            3e-3
+            if isinstance(model, CustomSettings)
+            else min(RATE_TIMES_WIDTH[model.kind] / model.width, 1e-2)
+        )
         return Budget(int(round(steps, -2)), batch_size, lr, round(weight_decay, 3))
 
     def decay(self, network: nn.Module, rate: float) -> None:

@@ -1,0 +1,1 @@
+"""`task: steady_states`: the number, places and stability of a system's steady states."""

@@ -1,0 +1,161 @@
+"""Sets of steady states, one for each point in the space of parameters, and their form as a table."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nnode.data import Table, read_table, split
+from nnode.data.table import Column, folded
+from nnode.errors import DataError
+
+log = logging.getLogger(__name__)
+
+MOST_STATES = 50
+SAME_STATE = 1e-4
+"""States of one point that agree to this share of each column's range are one state, seen twice."""
+POINT = "point in the space of parameters"
+WORDS = [
+    ("false", "true"),
+    ("0", "1"),
+    ("-1", "1"),
+    ("no", "yes"),
+    ("unstable", "stable"),
+    ("f", "t"),
+    ("n", "y"),
+]
+MEANING = {word: float(stable) for pair in WORDS for stable, word in enumerate(pair)}
+
+
+@dataclass(frozen=True)
+class StateSets:
+    parameters: np.ndarray
+    """[points, parameters]"""
+    states: np.ndarray
+    """[points, slots, states]. A point's states fill its first slots, and NaN the others."""
+    stable: np.ndarray
+    """[points, slots]: 1, 0, or NaN where unknown."""
+
+    def __len__(self) -> int:
+        return len(self.parameters)
+
+    @property
+    def filled(self) -> np.ndarray:
+        return ~np.isnan(self.states[..., 0])
+
+    @property
+    def counts(self) -> np.ndarray:
+        return self.filled.sum(axis=1)
+
+    def frame(self, data: Any, words: list[Any]) -> pd.DataFrame:
+        """A row for each state, and an empty one for a point with none. `words` spell unstable and stable."""
+        points, slots = np.nonzero(self.filled | (np.arange(self.states.shape[1]) == 0))
+        values = np.hstack([self.parameters[points], self.states[points, slots]])
+        frame = pd.DataFrame(values, columns=[*data.parameters, *data.states])
+        if data.stable:
+            codes = np.nan_to_num(self.stable[points, slots], nan=2).astype(int)
+            frame[data.stable] = pd.array([*words, None])[codes]
+        return frame
+
+
+def points_of(table: Table, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's point, numbered in order of first appearance, and the points' parameters."""
+    values = table.numbers(names) + 0.0
+    codes = pd.DataFrame(values).groupby(list(range(len(names))), sort=False).ngroup().to_numpy()
+    return codes, values[np.unique(codes, return_index=True)[1]]
+
+
+def _stability(table: Table, name: str) -> np.ndarray:
+    codes, labels = table.codes(name, missing=True)
+    for code, label in enumerate(labels):
+        if folded(label) not in MEANING:
+            raise DataError(
+                f"{table.where(int(np.argmax(codes == code)), name)}: {label[:40]!r} does not say whether "
+                "the state is stable. Write true or false, 1 or 0, yes or no, or stable or unstable."
+            )
+    return np.array([*(MEANING[folded(label)] for label in labels), np.nan])[codes]
+
+
+def stability_words(table: Table, name: str) -> list[Any]:
+    """Unstable and stable as this table spells them."""
+    spelled = {folded(label): label for label in table.codes(name, missing=True)[1]}
+    pair = max(WORDS, key=lambda pair: len(spelled.keys() & set(pair)))
+    if pair == WORDS[0]:
+        return [False, True]
+    return [int(word) if pair[1] == "1" else spelled.get(word, word) for word in pair]
+
+
+def state_sets(table: Table, data: Any) -> StateSets:
+    codes, parameters = points_of(table, data.parameters)
+    values = table.numbers(data.states, missing=True)
+    empty = np.isnan(values)
+    if (partly := empty & ~empty.all(axis=1, keepdims=True)).any():
+        row, column = np.argwhere(partly)[0]
+        raise DataError(
+            f"{table.where(row, data.states[column])}: the cell is empty, but the state has other values. "
+            "Fill it in, or empty them all to say that there is no state."
+        )
+    rows = np.flatnonzero(~empty[:, 0])
+    if (clash := empty[:, 0] & np.isin(codes, codes[rows])).any():
+        row = int(clash.argmax())
+        other = rows[np.argmax(codes[rows] == codes[row])]
+        raise DataError(
+            f"{table.where(row)} says that these parameters have no state, but {table.where(other)} "
+            "gives one. Remove one of the two."
+        )
+    stable = _stability(table, data.stable) if data.stable else np.full(len(table), np.nan)
+    tolerance = SAME_STATE * np.ptp(values[rows], axis=0) if len(rows) else 0
+    slots: list[tuple[np.ndarray, np.ndarray]] = []
+    while len(rows) or not slots:
+        if len(slots) == MOST_STATES:
+            raise DataError(
+                f"{table.where(rows[0])}: these parameters have over {MOST_STATES} different states, "
+                "which is the limit. Check that data.parameters names every parameter."
+            )
+        # Each round takes every point's first remaining row, and drops the rows that repeat it.
+        points, firsts = np.unique(codes[rows], return_index=True)
+        states, flags = np.full((len(parameters), values.shape[1]), np.nan), np.full(len(parameters), np.nan)
+        states[points], flags[points] = values[rows[firsts]], stable[rows[firsts]]
+        slots.append((states, flags))
+        rows = rows[(np.abs(values[rows] - states[codes[rows]]) > tolerance).any(axis=1)]
+    sets = StateSets(parameters, *(np.stack(arrays, axis=1) for arrays in zip(*slots, strict=True)))
+    if repeats := np.count_nonzero(~empty[:, 0]) - sets.filled.sum():
+        log.warning(
+            f"{table.source}: {repeats:,} rows repeat a state of the same parameters, which counts once."
+        )
+    return sets
+
+
+def split_points(table: Table, data: Any) -> dict[str, Table]:
+    """The parts that have rows. All rows of a point lie in one of them."""
+    codes, _ = points_of(table, data.parameters)
+    if codes.max() < 3:
+        raise DataError(
+            f"{table.source} has {codes.max() + 1} settings of the parameters, too few to learn from."
+        )
+    table = replace(table, columns={**table.columns, POINT: Column("number", codes.astype(np.float64))})
+    files = [
+        name for name in ("test", "validation") if getattr(getattr(data, name), "file", None) is not None
+    ]
+    parts = vars(split(table, data.model_copy(update=dict.fromkeys(files, 0)), group=POINT))
+    _check_whole_points(parts, codes)
+    for name in files:
+        parts[name] = read_other(getattr(data, name).file, data)
+    return {name: part for name, part in parts.items() if len(part)}
+
+
+def _check_whole_points(parts: dict[str, Table], codes: np.ndarray) -> None:
+    sizes = np.bincount(codes)
+    for name, part in parts.items():
+        own = codes[part.rows]
+        if (cut := np.bincount(own, minlength=len(sizes))[own] < sizes[own]).any():
+            raise DataError(
+                f"{part.where(int(cut.argmax()))} is among the {name} rows, but other states of its "
+                "parameters are not. Choose rows so that they stay together."
+            )
+
+
+def read_other(source: Any, data: Any) -> Table:
+    return read_table(source, data, original=False).matching([*data.parameters, *data.answers()])

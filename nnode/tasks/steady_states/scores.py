@@ -1,0 +1,49 @@
+"""How well predicted sets of states match the true ones, and a baseline to compare with."""
+
+import numpy as np
+
+from nnode.tasks.steady_states.observations import StateSets
+
+
+def _mean(values: list[float]) -> float | None:
+    return float(np.mean(values)) if values else None
+
+
+def set_scores(truth: StateSets, found: StateSets, span: np.ndarray) -> dict[str, float]:
+    """Each point's states are paired so that their distances are least. `span` is each state column's range.
+
+    Positions and stability are scored where the count is right. `set_error` covers all points: it is the mean
+    distance in units of `span`, in which a missed or a surplus state counts as 1.
+    """
+    from scipy.optimize import linear_sum_assignment
+
+    distances, errors, agreements, where_none_is_stable = [], [], [], []
+    for point, (true, predicted) in enumerate(zip(truth.counts, found.counts, strict=True)):
+        differences = truth.states[point, :true, None] - found.states[point, :predicted]
+        costs = np.linalg.norm(differences / span, axis=2)
+        rows, columns = linear_sum_assignment(costs)
+        errors.append(
+            (costs[rows, columns].clip(max=1).sum() + abs(true - predicted)) / max(true, predicted, 1)
+        )
+        if true == predicted > 0:
+            distances += np.linalg.norm(differences[rows, columns], axis=1).tolist()
+            stable = truth.stable[point, rows]
+            agree = (stable == found.stable[point, columns])[~np.isnan(stable)].tolist()
+            agreements += agree
+            where_none_is_stable += agree if (stable == 0).all() else []
+    scores = {
+        "count_accuracy": float(np.mean(truth.counts == found.counts)),
+        "position_error": _mean(distances),
+        "stability_accuracy": _mean(agreements),
+        "stability_accuracy_none_stable": _mean(where_none_is_stable),
+        "set_error": _mean(errors),
+    }
+    return {name: value for name, value in scores.items() if value is not None}
+
+
+def nearest(train: StateSets, parameters: np.ndarray, scale: np.ndarray) -> StateSets:
+    """The states of the closest training point."""
+    from scipy.spatial import KDTree
+
+    closest = KDTree(train.parameters / scale).query(parameters / scale)[1]
+    return StateSets(parameters, train.states[closest], train.stable[closest])

@@ -1,0 +1,53 @@
+"""The config of `task: steady_states`."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from nnode.config.base import Count, Settings
+from nnode.config.data import DataSettings, Holdout, Name, Names
+from nnode.config.model import MapSettings, MLPSettings
+from nnode.config.run import RunConfig
+from nnode.errors import ConfigError
+
+
+class StateData(DataSettings):
+    """A table with a row for each observed state. A row with empty state cells says that there is none."""
+
+    parameters: Annotated[Names, Field(min_length=1)]
+    """The columns of parameters. Rows that agree in them belong together."""
+    states: Annotated[Names, Field(min_length=1)]
+    """The columns of the state."""
+    stable: Name | None = None
+    """The column that marks stable states: true or false, 1 or 0, yes or no, stable or unstable."""
+    validation: Holdout = 0.1
+    """The validation rows, in the same forms as `test`. A fraction is one of those that the test leaves."""
+
+    def answers(self) -> list[str]:
+        return [*self.states, *filter(None, [self.stable])]
+
+    @model_validator(mode="after")
+    def _one_role_each(self) -> Self:
+        names = [*self.parameters, *self.answers()]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ConfigError(f"Column {twice[0]} is named twice in data. Keep one.", "data.states")
+        return self
+
+
+class Solution(Settings):
+    """The solution function of parameters θ and state U, which is built on ⟨P(θ), S(U)⟩."""
+
+    rank: Annotated[Count, Field(le=1024)] = 16
+    """The outputs of P and of S."""
+    cut: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    """A state is the centre of the points where the function exceeds this share of its peak."""
+
+
+class Config(RunConfig):
+    task: Literal["steady_states"]
+    """What is learned."""
+    data: StateData
+    """The observed states, and their split."""
+    model: MapSettings = Field(default_factory=MLPSettings)
+    """The form of each network."""
+    solution: Solution = Field(default_factory=Solution)

@@ -1,0 +1,38 @@
+"""The baseline of Longstaff and Schwartz: regress the gain of stopping on polynomials of the state."""
+
+from collections.abc import Callable
+from itertools import combinations_with_replacement
+
+import numpy as np
+
+from nnode.tasks.linear import BLOCK_ROWS, Linear, fit_linear_blocks
+from nnode.tasks.stopping.payoff import Payoff
+from nnode.tasks.stopping.pool import Pool
+from nnode.tasks.stopping.rule import Features, Rule
+
+DEGREE = 3
+LEADING = 4
+"""The polynomials are in the reward and the last few states: the largest, if they are sorted."""
+
+
+def basis(inputs: np.ndarray) -> np.ndarray:
+    leading = range(max(inputs.shape[1] - LEADING, 0), inputs.shape[1])
+    columns = {(k,): column for k, column in enumerate(inputs.T.astype(np.float64, order="C"))}
+    for degree in range(2, DEGREE + 1):
+        for factors in combinations_with_replacement(leading, degree):
+            columns[factors] = columns[factors[:-1]] * columns[factors[-1:]]
+    return np.array(list(columns.values())).T
+
+
+class RegressionRule(Rule):
+    def __init__(self, payoff: Payoff, features: Features, states: Callable[[int], np.ndarray]) -> None:
+        super().__init__(payoff, features)
+        self.fits: dict[int, Linear] = {}
+        pool = Pool(states, self)
+        for date in reversed(range(self.last)):
+            inputs, gains = pool.decisions(date)
+            blocks = [slice(at, at + BLOCK_ROWS) for at in range(0, max(len(gains), 1), BLOCK_ROWS)]
+            self.fits[date] = fit_linear_blocks((basis(inputs[rows]), gains[rows, None]) for rows in blocks)
+
+    def scores(self, date: int, inputs: np.ndarray) -> np.ndarray:
+        return self.fits[date](basis(inputs))[:, 0]

@@ -1,0 +1,110 @@
+"""A stopping rule: at each date but the last, a score of the state that is positive where it stops."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Self
+
+import numpy as np
+import torch
+from pydantic import BaseModel
+from torch import Tensor, nn
+
+from nnode.data import Scaler
+from nnode.tasks.stopping.payoff import Payoff
+
+NETWORK_ROWS = 2048
+
+
+class Features(BaseModel, frozen=True):
+    """The inputs of a rule: the state and the reward, standardised alike at every date."""
+
+    scaler: Scaler
+    sorts: bool
+    """Where neither the process nor the payoff minds the order of the states, one order is enough to learn."""
+    waits_at_zero: bool
+    """Where no reward is negative, nothing is gained by stopping for none."""
+
+    @classmethod
+    def fit(cls, paths: np.ndarray, payoff: Payoff, *, exchangeable: bool) -> Self:
+        """Learn from [dates, paths, states]."""
+        rewards = np.stack([payoff(date, states) for date, states in enumerate(paths)])
+        sorts = exchangeable and payoff.is_symmetric(paths)
+        # Only a floor that is reached, as an option's is, says that rarer rewards are not below it.
+        waits = bool(rewards.min() == 0 and np.mean(rewards == 0) > 1e-3)
+        values = np.concatenate([np.sort(paths, axis=2) if sorts else paths, rewards[..., None]], axis=2)
+        open_values = values[rewards > 0] if waits and np.count_nonzero(rewards) > 100 else values
+        return cls(scaler=Scaler.fit(open_values), sorts=sorts, waits_at_zero=waits)
+
+    def open(self, rewards: np.ndarray) -> np.ndarray:
+        """The paths on which there is a decision to make."""
+        return np.flatnonzero(rewards) if self.waits_at_zero else np.arange(len(rewards))
+
+    def __call__(self, states: np.ndarray, rewards: np.ndarray) -> np.ndarray:
+        values = np.column_stack([np.sort(states, axis=1) if self.sorts else states, rewards])
+        values -= np.array(self.scaler.mean, values.dtype)
+        values /= np.array(self.scaler.scale, values.dtype)
+        return values
+
+
+class Rule(ABC):
+    def __init__(self, payoff: Payoff, features: Features) -> None:
+        self.payoff, self.features = payoff, features
+        self.last = len(payoff.times) - 1
+
+    @abstractmethod
+    def scores(self, date: int, inputs: np.ndarray) -> np.ndarray: ...
+
+    def decide(self, date: int, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where the rule stops, and every path's reward, discounted to time 0."""
+        rewards = self.payoff(date, states)
+        stops = np.full(len(states), date == self.last)
+        if date < self.last and len(rows := self.features.open(rewards)):
+            stops[rows] = self.scores(date, self.features(states[rows], rewards[rows])) > 0
+        return stops, rewards * self.payoff.discounts[date]
+
+    def along(self, paths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The date on which the rule stops each of [dates, paths, states], and the discounted reward."""
+        dates, earned = np.zeros(paths.shape[1], int), np.zeros(paths.shape[1])
+        alive = np.arange(paths.shape[1])
+        for date, states in enumerate(paths):
+            if len(alive):
+                stops, earned[alive] = self.decide(date, states[alive])
+                dates[alive], alive = date, alive[~stops]
+        return dates, earned
+
+
+class NetworkRule(Rule):
+    def __init__(self, payoff: Payoff, features: Features, networks: nn.ModuleList) -> None:
+        super().__init__(payoff, features)
+        self.networks = networks
+
+    @torch.no_grad()
+    def scores(self, date: int, inputs: np.ndarray) -> np.ndarray:
+        network = self.networks[date]
+        blocks = torch.from_numpy(inputs).to(next(network.parameters())).split(NETWORK_ROWS)
+        return torch.cat([network(block) for block in blocks])[:, 0].cpu().numpy()
+
+
+class PortableRule(nn.Module):
+    """A `NetworkRule` in torch alone: from rows of (date, state) to the logistic output, above ½ to stop."""
+
+    times: Tensor
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, rule: NetworkRule) -> None:
+        super().__init__()
+        self.networks, self.payoff, self.features = rule.networks, rule.payoff, rule.features
+        weight = next(rule.networks.parameters())
+        constants: dict[str, Any] = {"times": rule.payoff.times, **rule.features.scaler.model_dump()}
+        for name, values in constants.items():
+            self.register_buffer(name, torch.tensor(values).to(weight))
+
+    def forward(self, x: Tensor) -> Tensor:
+        dates, states = x[:, :1].round().long().clamp(0, len(self.networks)), x[:, 1:]
+        rewards = self.payoff.on(torch, self.times[dates], states)
+        values = torch.cat([states.sort(1).values if self.features.sorts else states, rewards], 1)
+        inputs = (values - self.mean) / self.scale
+        outputs = torch.cat([network(inputs) for network in self.networks], 1).sigmoid()
+        if self.features.waits_at_zero:
+            outputs = outputs * (rewards != 0)
+        return torch.cat([outputs, torch.ones_like(rewards)], 1).gather(1, dates)

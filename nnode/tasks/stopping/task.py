@@ -1,0 +1,203 @@
+"""Deep optimal stopping (Becker, Cheridito and Jentzen, 2019): a network for each date, from the last."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import nn
+
+from nnode.config.data import Reading
+from nnode.config.train import Train
+from nnode.contract import Portable, Results, Stage, Task
+from nnode.data import Table, read_table
+from nnode.errors import ConfigError, RunError
+from nnode.nn.families import build_map
+from nnode.tasks.stopping import bounds, plots, recorded, sizes
+from nnode.tasks.stopping.payoff import Payoff
+from nnode.tasks.stopping.pool import BASELINE, LOWER, SAMPLE, TRAINING, VALIDATION, Pool, Replay, stream
+from nnode.tasks.stopping.processes import GBM, Process, Simulator
+from nnode.tasks.stopping.regression import RegressionRule
+from nnode.tasks.stopping.rule import Features, NetworkRule, PortableRule, Rule
+from nnode.tasks.stopping.settings import GBMSettings
+from nnode.tasks.stopping.stages import LOSSES, Date, Lessons
+
+SAMPLE_CELLS = 2**21
+
+
+def _process(problem: Any, times: np.ndarray) -> Process | None:
+    if problem.process is None:
+        return None
+    return (GBM if isinstance(problem.process, GBMSettings) else Simulator)(problem.process, times)
+
+
+def _payoff(problem: Any, names: list[str], times: np.ndarray) -> Payoff:
+    rate = getattr(problem.process, "rate", 0.0) if problem.rate is None else problem.rate
+    return Payoff(problem.payoff, names, times, rate)
+
+
+def _sample(process: Process, seed: int, purpose: int) -> np.ndarray:
+    """A few paths, as [dates, paths, states]: scattered like the training paths, or else from the start."""
+    rng = stream(seed, SAMPLE, purpose)
+    count = int(np.clip(SAMPLE_CELLS // (len(process.times) * len(process.start)), 64, 8192))
+    starts = process.training_starts(count, rng) if purpose == TRAINING else process.starts(count)
+    return np.stack(list(process.walk(starts, rng)))
+
+
+def _lower(estimate: tuple[float, float]) -> dict[str, float]:
+    return {"lower": estimate[0], "lower_std_error": estimate[1]}
+
+
+class Stopping(Task):
+    score = "loss"
+
+    def __init__(self, config: Any, fitted: dict[str, Any]) -> None:
+        super().__init__(config, fitted)
+        self.names: list[str] = fitted["states"]
+        self.times = np.array(fitted["times"])
+        self.process = _process(config.problem, self.times)
+        self.networks = nn.ModuleList(build_map(config.model, len(self.names) + 1, 1) for _ in self.times[1:])
+        self.networks.to(self.dtype)
+        features = Features.model_validate(fitted["features"])
+        self.rule = NetworkRule(_payoff(config.problem, self.names, self.times), features, self.networks)
+        self.recorded: dict[str, np.ndarray] = {}
+
+    @classmethod
+    def from_data(cls, config: Any) -> Self:
+        problem, parts = config.problem, {}
+        if config.data is None:
+            times = np.linspace(0, problem.maturity, problem.dates + 1)
+            process = _process(problem, times)
+            assert process is not None
+            names = getattr(problem.process, "names", None) or recorded.default_names(len(process.start))
+            sample, exchangeable = _sample(process, config.seed, TRAINING), process.exchangeable
+        else:
+            data, times, parts = recorded.read_paths(config)
+            config = config.model_copy(update={"data": data})
+            names = data.states if data.group else recorded.default_names(1)
+            sample, exchangeable = parts["train"][:, :: -(-parts["train"].size // SAMPLE_CELLS)], False
+        features = Features.fit(sample, _payoff(problem, names, times), exchangeable=exchangeable)
+        fitted = {"states": names, "times": times.tolist(), "features": features.model_dump()}
+        task = cls(sizes.sized(config, len(names), len(times) - 1), fitted)
+        task.recorded = parts
+        task.rows = parts["train"].shape[1] if parts else task.config.problem.paths.train
+        return task
+
+    def defaults(self) -> dict[str, Any]:
+        assert self.rows is not None
+        return sizes.training(self.rule.last, self.rows if self.recorded else None)
+
+    def stages(self, train: Train) -> list[Stage]:
+        if not isinstance(train.loss, str) or train.loss not in LOSSES:
+            raise ConfigError(f"train.loss of a stopping rule is one of {', '.join(LOSSES)}.", "train.loss")
+        assert self.rows is not None
+        lessons = Lessons(self.networks, Pool(self._training_states(self.rows, TRAINING), self.rule))
+        return [Date(date, lessons, LOSSES[train.loss]) for date in reversed(range(self.rule.last))]
+
+    def _training_states(self, count: int, purpose: int) -> Callable[[int], np.ndarray]:
+        if self.process is None:
+            return self.recorded["train"].__getitem__
+        return Replay(self.process, count, self.config.seed, purpose)
+
+    def results(self) -> Results:
+        assert self.rows is not None
+        states = self._training_states(min(self.rows, sizes.BASELINE_PATHS), BASELINE)
+        rival = RegressionRule(self.rule.payoff, self.rule.features, states)
+        if self.process is None:
+            metrics: dict[str, Any] = {
+                name: _scored(self.rule, paths) for name, paths in self.recorded.items()
+            }
+            part = next(name for name in ("test", "validation", "train") if name in metrics)
+            paths = self.recorded[part]
+            baseline = _scored(rival, paths)
+        else:
+            part, paths = "test", _sample(self.process, self.config.seed, LOWER)
+            metrics, baseline = self._simulated_scores(self.process, rival)
+        if "validation" in metrics:
+            metrics["validation"]["loss"] = -metrics["validation"]["lower"]
+        metrics["baselines"] = {"longstaff_schwartz": baseline}
+        dates, earned = self.rule.along(paths)
+        stopped = pd.DataFrame(paths[dates, np.arange(len(dates))], columns=self.names)
+        when = pd.DataFrame({"date": dates, "t": self.times[dates], "discounted_payoff": earned})
+        figures = plots.exercise_regions(self.rule, paths)
+        figures.append(plots.stopping_times({"network": self.rule, "Longstaff-Schwartz": rival}, paths))
+        predictions = pd.concat([when, stopped], axis=1) if part == "test" else None
+        return Results(metrics, _verdict(metrics[part], baseline, part), predictions, figures)
+
+    def _simulated_scores(self, process: Process, rival: Rule) -> tuple[dict[str, Any], dict[str, float]]:
+        counts, seed = self.config.problem.paths, self.config.seed
+        fewer = max(counts.lower // 8, 100)
+        test = _lower(bounds.lower_bound(self.rule, process, counts.lower, seed, LOWER))
+        if counts.outer:
+            gap, error = bounds.duality_gap(self.rule, process, counts.outer, counts.inner, seed)
+            test |= {
+                "upper": test["lower"] + gap,
+                "upper_std_error": math.hypot(test["lower_std_error"], error),
+            }
+        validation = _lower(bounds.lower_bound(self.rule, process, fewer, seed, VALIDATION))
+        baseline = _lower(bounds.lower_bound(rival, process, 2 * fewer, seed, LOWER))
+        return {"validation": validation, "test": test}, baseline
+
+    def _read(self, source: Any) -> tuple[Table, list[str]]:
+        data = self.config.data
+        table = read_table(source, data or Reading(), original=False).matching([*self.names, "t", "date"])
+        if self.names == ["S1"] and "S1" not in table and "S" in table:
+            return table, ["S"]
+        return table, self.names
+
+    def predict(self, source: Any) -> pd.DataFrame:
+        table, names = self._read(source)
+        dates = recorded.dates_in(table, self.times, self.config.data and self.config.data.time)
+        states = table.numbers(names)
+        stops, rewards = np.zeros(len(table), bool), np.zeros(len(table))
+        for date in np.unique(dates).tolist():
+            rows = dates == date
+            stops[rows], rewards[rows] = (
+                self.rule.decide(date, states[rows])[0],
+                self.rule.payoff(date, states[rows]),
+            )
+        index = source.index if isinstance(source, pd.DataFrame) and len(source) == len(table) else None
+        return pd.DataFrame({"decision": np.where(stops, "stop", "continue"), "payoff": rewards}, index)
+
+    def evaluate(self, source: Any) -> dict[str, Any]:
+        table, names = self._read(source)
+        data = self.config.data
+        layout = (
+            (data.group, data.time, data.states) if data else ("path", "t" if "t" in table else None, names)
+        )
+        if not data and "date" in table:
+            table = table.take(np.argsort(table.values("date"), kind="stable"))
+        paths, times = recorded.paths_in(table, *layout)
+        recorded.check_dates(table.source, paths, times, self.times)
+        return _scored(self.rule, paths)
+
+    def portable(self) -> Portable:
+        if self.rule.payoff.formula is None:
+            raise RunError("A rule whose payoff is Python code cannot be exported. Use nnode.load to run it.")
+        scaler, rng = self.rule.features.scaler, np.random.default_rng(0)
+        states = scaler.inverse(rng.uniform(-1, 1, (32, len(scaler.mean))))[:, :-1]
+        example = torch.tensor(np.column_stack([np.arange(32) % len(self.times), states]), dtype=self.dtype)
+        return Portable(PortableRule(self.rule), example.to(self.device), ["date", *self.names], ["stop"])
+
+
+def _scored(rule: Rule, paths: np.ndarray) -> dict[str, float]:
+    return _lower(bounds.mean_and_error([rule.along(paths)[1]]))
+
+
+def _verdict(scores: dict[str, float], baseline: dict[str, float], part: str) -> str:
+    def shown(values: dict[str, float], name: str) -> str:
+        return f"{values[name]:.5g} ± {values[f'{name}_std_error']:.2g}"
+
+    opening = f"The rule earns {shown(scores, 'lower')} on the {part} paths"
+    if "upper" in scores:
+        opening += f", and no rule can earn more than {shown(scores, 'upper')}"
+    lead = scores["lower"] - baseline["lower"]
+    clear = abs(lead) > 2 * math.hypot(scores["lower_std_error"], baseline["lower_std_error"])
+    standing = "within sampling error of" if not clear else "better than" if lead > 0 else "worse than"
+    caution = " These paths trained it, so new ones may earn less." if part == "train" else ""
+    return f"{opening}. It is {standing} Longstaff-Schwartz ({shown(baseline, 'lower')}).{caution}"
+
+
+TASK = Stopping
