@@ -12,6 +12,9 @@ from nnode.data.reading import read_table
 from nnode.data.table import Table, number_label
 from nnode.errors import ConfigError, DataError
 
+REPLICATES = 10
+"""Rows that share their features this often are replicates of a few settings, which every part needs."""
+
 
 @dataclass(frozen=True)
 class Parts:
@@ -134,6 +137,8 @@ class _Splitter:
             clock = np.arange(len(table)) if self.time is None else table.values(self.time)
             return clock >= clock[-_count(fraction, len(table))]
         twins = duplicate_codes(table, table.names if self.features is None else self.features)
+        if len(table) >= REPLICATES * (twins.max() + 1):
+            twins = np.arange(len(table))
         return _draw(twins, self._classes(table, None), lots, fraction)
 
     def _classes(self, table: Table, groups: np.ndarray | None) -> np.ndarray:

@@ -54,4 +54,6 @@ class Example:
             return pd.DataFrame(
                 {name: [0.7, 0.9] for name in self.problem["domain"] | self.problem.get("family", {})}
             )
+        if self.task == "stopping":
+            return pd.DataFrame({"date": [1, 8, 9], "S1": [90, 170, 110], "S2": [100, 95, 80]})
         raise NotImplementedError

@@ -37,6 +37,16 @@ def original_labels(labels: list[str]) -> np.ndarray:
     return pd.to_numeric(np.array(labels, dtype=object))
 
 
+def check_has_classes(table: Table, target: str) -> None:
+    """Refuse a target whose values hardly repeat."""
+    labels, rows = len(table.codes(target, missing=True)[1]), np.count_nonzero(table.present(target))
+    if labels > MOST_CLASSES or labels > max(20, rows / 2):
+        raise DataError(
+            f"{table.source}, column {target} has {labels:,} different values in {rows:,} rows, "
+            "which is too many classes. To predict a number, use task: regression."
+        )
+
+
 class Classes(BaseModel, frozen=True):
     target: str
     labels: list[str]
@@ -47,16 +57,12 @@ class Classes(BaseModel, frozen=True):
     def fit(cls, train: Table, target: str) -> Self:
         if train.kind(target) == "number":
             train.values(target, missing=True)  # A damaged cell is an error, not one more class.
+        check_has_classes(train, target)
         codes, labels = train.codes(target, missing=True)
         counts = np.bincount(codes[codes != EMPTY])
         place = f"{train.source}, column {target}"
         if len(labels) < 2:
             raise DataError(f"{place} needs two or more classes in its training rows, and has {len(labels)}.")
-        if len(labels) > MOST_CLASSES or len(labels) > max(20, counts.sum() / 2):
-            raise DataError(
-                f"{place} has {len(labels):,} different values in {counts.sum():,} training rows, "
-                "which is too many classes. To predict a number, use task: regression."
-            )
         spellings: dict[str, str] = {}
         for label in labels:
             if (other := spellings.setdefault(folded(label), label)) != label:

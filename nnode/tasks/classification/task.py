@@ -14,7 +14,13 @@ from nnode.contract import Loss, Plot
 from nnode.data import Table
 from nnode.errors import ConfigError
 from nnode.nn import losses
-from nnode.tasks.classification.classes import EMPTY, Classes, class_weights, original_labels
+from nnode.tasks.classification.classes import (
+    EMPTY,
+    Classes,
+    check_has_classes,
+    class_weights,
+    original_labels,
+)
 from nnode.tasks.classification.images import arrays, sources
 from nnode.tasks.classification.images.pixels import Pixels
 from nnode.tasks.classification.logistic import logistic_probabilities
@@ -119,6 +125,8 @@ class Classification(Supervised):
             raise ConfigError(
                 "data.jitter moves images. For images in a table, set data.image.", "data.jitter"
             )
+        for target in config.data.target or []:
+            check_has_classes(table, target)
         return Columns.prepare(config, table, stratified=True)
 
     @classmethod

@@ -19,7 +19,7 @@ class Features(BaseModel, frozen=True):
 
     scaler: Scaler
     sorts: bool
-    """Where neither the process nor the payoff minds the order of the states, one order is enough to learn."""
+    """Where neither the process nor the payoff minds the order of the states, one order is learned."""
     waits_at_zero: bool
     """Where no reward is negative, nothing is gained by stopping for none."""
 

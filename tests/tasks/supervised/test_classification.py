@@ -29,7 +29,7 @@ def test_scores_are_those_of_the_written_predictions(fit):
     np.testing.assert_allclose(shares, 0.25, atol=0.01)
 
 
-@pytest.mark.parametrize("labels", [[10, 2], [True, False], [0.5, 1.5], ["007", "=1+1"], ["Ünï", "b c"]])
+@pytest.mark.parametrize("labels", [[10, 2], [True, False], [0.5, 1.5], ["=1+1", "<b>"], ["Ünï", "b c"]])
 def test_predictions_have_the_original_labels(fit, labels):
     frame = pd.DataFrame({"x": np.linspace(-1, 1, 60), "y": np.repeat(labels, 30)})
     run = nnode.load(fit("classification", frame, "y", {"train.steps": 40}).path)

@@ -102,7 +102,14 @@ def read(source: Any, data: Any, columns: list[str], part: str) -> Examples:
     if arrays.image_arrays(source):
         return from_arrays(source, data, part)
     reading = data if columns else data.model_copy(update={"sheet": None})
-    return from_table(read_table(source, reading, original=False), data, columns)
+    table = read_table(source, reading, original=False)
+    if table.names[0] == "column_1" and len(table.names) == math.prod(data.image) + 1:
+        # Two files without headers need not have their labels at the same end.
+        label = layout.label_column(table, table.names)
+        if label not in (None, data.target[0]):
+            renamed = {f"pixel {name}": table.column(name) for name in table.names if name != label}
+            table = replace(table, columns=renamed | {data.target[0]: table.column(str(label))})
+    return from_table(table, data, columns)
 
 
 def labelled(examples: Examples, targets: list[str], part: str) -> Examples:
