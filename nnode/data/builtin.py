@@ -129,7 +129,7 @@ def shapes(rng: Generator) -> dict:
         np.maximum(np.minimum(x, y), np.maximum(x, y) - size),
     ]
     ink = np.exp(-(np.choose(shape[:, None, None], outlines) ** 2) / 2) + rng.normal(0, 0.05, x.shape)
-    pixels = (255 * ink.clip(0, 1)).astype(int).reshape(600, -1).T
+    pixels = ink.clip(0, 1).reshape(600, -1).T
     return {
         "label": np.array(["ring", "frame", "cross"])[shape],
         **{f"pixel{k}": p for k, p in enumerate(pixels)},

@@ -28,10 +28,8 @@ class Example:
     def _split(self, frame):
         """Hold out known cells, and make a second table that differs in just those."""
         test, group = self.data.get("test"), self.data.get("group")
-        rows, columns = (
-            slice(None),
-            frame.select_dtypes("float").columns.drop(self.data.get("time"), "ignore"),
-        )
+        kept = [self.data.get("time"), self.data.get("stable")]
+        rows, columns = slice(None), frame.select_dtypes("float").columns.drop(kept, "ignore")
         if isinstance(test, dict) and "columns" in test:
             columns = list(test["columns"].values())
         else:

@@ -13,7 +13,7 @@ from nnode.tasks.classification.images.layout import recognised_shape
 from nnode.tasks.classification.images.network import moved
 
 SHAPES = simulate("shapes")
-IMAGES = SHAPES.drop(columns="label").to_numpy(np.uint8).reshape(-1, 16, 16)
+IMAGES = (255 * SHAPES.drop(columns="label")).to_numpy(np.uint8).reshape(-1, 16, 16)
 LABELS = pd.factorize(SHAPES.label)[0].astype(np.uint8)
 BRIEF = {"model.kind": "resnet", "model.width": 8, "model.depth": 1, "train.steps": 4}
 
