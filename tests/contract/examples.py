@@ -10,7 +10,7 @@ from nnode.data.builtin import simulate
 CONFIGS = Path(__file__).parents[2] / "configs"
 EXAMPLES = {str(path.relative_to(CONFIGS).with_suffix("")): path for path in sorted(CONFIGS.rglob("*.yaml"))}
 MOST_ROWS = 200
-SMALLER = {"pde": {"problem.points": 64, "problem.tolerance": 0}}
+SMALLER = {"pde": {"problem.points": 64, "problem.tolerance": 0}, "steady_states": {"train.steps": 90}}
 
 
 class Example:
