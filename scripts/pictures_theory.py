@@ -1,4 +1,4 @@
-"""Draw the pictures of the model, theory and density pages into docs/images. Name some to draw only those."""
+"""Draw the model, theory and density pages' pictures into docs/pictures. Name some to draw only those."""
 
 import io
 import sys
@@ -202,5 +202,5 @@ if __name__ == "__main__":
                 picture().savefig(png := io.BytesIO(), dpi=100)
             # A palette makes the file a third of the size.
             Image.open(png).convert("RGB").quantize(96).save(
-                ROOT / f"docs/images/{picture.__name__}.png", optimize=True
+                ROOT / f"docs/pictures/{picture.__name__}.png", optimize=True
             )

@@ -6,6 +6,7 @@ from nnode import Trainer
 from nnode.config.activations import ACTIVATIONS
 from nnode.errors import ModelError
 from nnode.nn import MLP
+from nnode.nn.losses import get_loss
 from nnode.theory import backpropagate, measure_convergence
 
 
@@ -39,11 +40,13 @@ def test_the_trainers_textbook_sgd_follows_the_recursion():
     torch.manual_seed(0)
     network, x, y = MLP([3, 4, 2], "sigmoid").double(), torch.randn(5, 3).double(), torch.randn(5, 2).double()
     by_hand, seen = MLP.from_weights(network.weights, network.biases, "sigmoid"), []
-    network.register_forward_pre_hook(
-        lambda _, inputs: seen.append(int((x == inputs[0]).all(1).int().argmax()))
-    )
+
+    def quadratic(output, target):
+        seen.append(int((y == target).all(1).int().argmax()))
+        return get_loss("quadratic")(output, target)
+
     textbook = {"optimizer": "sgd", "batch_size": 1, "sampling": "replacement", "schedule": "constant"}
-    Trainer(steps=20, lr=0.3, progress=False, **textbook).fit(network, (x, y), loss="quadratic")
+    Trainer(steps=20, lr=0.3, progress=False, **textbook).fit(network, (x, y), loss=quadratic)
     seen = seen[:20]  # The trainer then checks the last weights once more.
     assert len({seen.count(row) for row in range(5)}) > 1
     for row in seen:

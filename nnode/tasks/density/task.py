@@ -33,11 +33,12 @@ SCORING_TOLERANCE = 1e-5
 
 def _sized(model: DensityModel, columns: int) -> DensityModel:
     model = model.with_defaults(
-        width=max(64, min(4 * columns, 256)),
+        width=max(48, min(4 * columns, 256)),
         depth=3,
         activation="tanh",
         time_dependent=True,
-        solver={"method": "tsit5", "rtol": 1e-3, "atol": 1e-3, "steps": 8},
+        # Looser tolerances save little time, and their noisy gradients end on a clearly worse fit.
+        solver={"method": "tsit5", "rtol": 2e-4, "atol": 2e-4, "steps": 8},
     )
     return model.with_defaults(trace="exact" if model.affine_maps <= 3 or columns <= 4 else "hutchinson")
 
@@ -74,18 +75,23 @@ class Density(Task):
         return task
 
     def defaults(self) -> dict[str, Any]:
-        rows, model = len(self.tables["train"]), self.config.model
-        if all(link.second_order for link in self.config.train.chain):
+        rows, model, given = len(self.tables["train"]), self.config.model, self.config.train
+        if all(link.second_order for link in given.chain):
             return {"steps": 200}
+        steps = int(np.clip(round(1200 * (rows / 5000) ** 0.3, -2), 800, 3000))
+        # Rows fill a plane, where decay only blurs the fit. In more dimensions they are soon memorised.
+        decay = np.clip(0.03 * (len(self.names) - 2), 0, 0.3) * min(1, 10_000 / rows)
         return {
-            "steps": int(np.clip(round(1500 * (rows / 5000) ** 0.35, -2), 600, 6000)),
-            "batch_size": 256,
+            "steps": steps,
+            "batch_size": 128 if rows < 2000 else 256,
+            "optimizer": "adamw",
+            "weight_decay": 0.0 if given.given("optimizer") else round(float(decay), 3),
             "lr": round(0.015 * min(1, 64 / model.width) / model.flows**0.5, 5),
             "warmup": 0.03,
             "clip": 2.0,
             "average": 0.98,
-            "validate_every": 25,
-            "patience": 20 if "validation" in self.tables else 0,
+            "validate_every": max((given.steps or steps) // 40, 10),
+            "patience": 12 if "validation" in self.tables else 0,
         }
 
     def stages(self, train: Train) -> list[Stage]:
@@ -169,7 +175,7 @@ class Likelihood(Stage):
         if (table := task.tables.get("validation")) is not None:
             points = table.numbers(task.names)[:: -(-len(table) // MOST_VALIDATION_ROWS)]
             # Spread like the training points, so that spikes on the rounded values gain nothing here either.
-            self.held = points + np.random.default_rng(0).uniform(-0.5, 0.5, points.shape) * whitening.spacing
+            self.held = points + Draw(stage=1).rng().uniform(-0.5, 0.5, points.shape) * whitening.spacing
 
     def parameters(self) -> Iterable[Tensor]:
         return self.task.parameters()
