@@ -25,10 +25,21 @@ from measuring import ROOT, command, start
 EXAMPLES = {
     "regression": "regression_mlp.yaml",
     "classification": "classification_resnet.yaml",
+    "dynamics": "pendulum.yaml",
     "forecast": "forecast_mlp.yaml",
     "density": "density_neural_ode.yaml",
+    "steady_states": "steady_states_mlp.yaml",
+    "pde": "pde_mlp.yaml",
+    "stopping": "stopping_mlp.yaml",
 }
-LARGER = {}
+PROBLEMS = {
+    "pde": ({"problem.points": 256}, {"x": 0.5, "t": 0.5}),
+    "stopping": (
+        {"problem.paths.train": 20_000, "problem.paths.lower": 100_000, "problem.paths.outer": 100},
+        {"date": 5, "S1": 120, "S2": 90},
+    ),
+}
+"""For a task without a table: the smaller size, and a row to predict."""
 PARTS = {
     "reading": "nnode.runs.job.Job.__init__",
     "training": "nnode.training.loop.Loop.run",
@@ -83,7 +94,7 @@ def measure(task, times, folder, overrides):
         repeated(simulate(data["file"].removeprefix("builtin:")), data, times).to_csv(table, index=False)
         overrides = [f"data.file={table}", *overrides]
     else:
-        settings, inputs = LARGER[task]
+        settings, inputs = PROBLEMS[task]
         overrides = [*(f"{key}={value * times}" for key, value in settings.items()), *overrides]
         pd.DataFrame(inputs, range(1000 * times)).to_csv(table, index=False)
     clock = Clock()
@@ -96,13 +107,12 @@ def measure(task, times, folder, overrides):
         python = time.perf_counter() - began
         clock.timed("predict", nnode.predict)(run.path, table)
     _, whole = command("train", config, *overrides, "--out", folder / "command")
-    _, predicting = command("predict", run.path, table)
+    pd.read_csv(table, nrows=100).to_csv(table, index=False)
+    predicting = min(command("predict", run.path, table)[1] for _ in range(2))
     return [whole, whole - python, python, *map(clock.seconds.__getitem__, [*PARTS, "predict"]), predicting]
 
 
-def start_up(folder):
-    from nnode.data.builtin import simulate
-
+def start_up():
     def seconds(launch):
         began = time.perf_counter()
         launch().wait()
@@ -111,17 +121,11 @@ def start_up(folder):
     def quietly(*arguments):
         return lambda: start(*arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
-    simulate("projectiles")[:100].to_csv(folder / "rows.csv", index=False)
     launches = {
         "`nnode --help`": quietly("--help"),
         "A config error": quietly("train", ROOT / "configs/dynamics_neural_ode.yaml", "model.widht=8"),
         "`import torch`": lambda: subprocess.Popen([sys.executable, "-c", "import torch"]),
     }
-    for kind in ("mlp", "neural_ode"):
-        command("train", ROOT / f"configs/regression_{kind}.yaml", "train.steps=20", "--out", folder / kind)
-        launches[f"`nnode predict`, 100 rows, `{kind}`"] = quietly(
-            "predict", folder / kind, folder / "rows.csv"
-        )
     print("| Command | Seconds |\n|---|---|")
     for label, launch in launches.items():
         print(f"| {label} | {statistics.median(seconds(launch) for _ in range(5)):.2f} |", flush=True)
@@ -132,17 +136,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=["start-up", *EXAMPLES], default=["start-up", *EXAMPLES])
     parser.add_argument("--set", nargs="+", default=[], metavar="key=value", help="such as train.steps=200")
+    parser.add_argument("--sizes", nargs="+", type=int, default=[1, 10])
     arguments = parser.parse_args()
     logging.getLogger("nnode").setLevel(logging.ERROR)
     if "start-up" in arguments.only:
-        with tempfile.TemporaryDirectory() as folder:
-            start_up(Path(folder))
+        start_up()
     if tasks := [task for task in EXAMPLES if task in arguments.only]:
         columns = ["Task", "Input", "`nnode train`", "start-up", "`nnode.train`", *PARTS]
-        columns += ["`nnode.predict`", "`nnode predict`"]
+        columns += ["`nnode.predict`", "`nnode predict`, 100 rows"]
         print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for task in tasks:
-        for times in (1, 10):
+        for times in arguments.sizes:
             with tempfile.TemporaryDirectory() as folder:
                 cells = " | ".join(
                     f"{value:.2f}" for value in measure(task, times, Path(folder), arguments.set)

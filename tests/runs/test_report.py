@@ -1,3 +1,4 @@
+import os
 import re
 import shutil
 import subprocess
@@ -8,6 +9,8 @@ import pytest
 import nnode
 
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
+    --disable-component-update --disable-sync --allow-file-access-from-files"""
 NAME = "=1+1</pre><script>document.title='taken'</script>$x^$"
 
 
@@ -36,12 +39,7 @@ def test_a_browser_shows_the_verdict_and_every_figure(run, tmp_path):
         const widths = [...page.images].map(image => image.naturalWidth);
         document.body.textContent = [page.title, page.scripts.length, verdict.length, ...widths].join('|');
     "></iframe>""")
-    flags = [
-        "--headless",
-        "--no-sandbox",
-        "--allow-file-access-from-files",
-        "--disable-background-networking",
-    ]
+    flags = FLAGS.split() + ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
     line = [BROWSER, *flags, f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom", probe.as_uri()]
     shown = subprocess.run(line, capture_output=True, text=True, timeout=120).stdout
     assert f"nnode: tests.toy:Curve|0|{len(run.about['verdict'])}|640|640<" in shown
