@@ -22,15 +22,18 @@ from nnode.tasks.supervised.ranks import Ranks, fit_knots
 log = logging.getLogger(__name__)
 
 SIZES: dict[str, dict[str, int]] = {
-    "mlp": {"width": 128, "depth": 4},
-    "resnet": {"width": 128, "depth": 2},
+    "mlp": {"width": 128, "depth": 3},
+    "resnet": {"width": 96, "depth": 2},
     "neural_ode": {"width": 64, "depth": 2},
 }
-RATE_TIMES_WIDTH = {"mlp": 1.28, "resnet": 0.64, "neural_ode": 0.48}
+RATE_TIMES_WIDTH = {"mlp": 1.28, "resnet": 0.48, "neural_ode": 0.48}
 LM_WIDTH = 16
 """Levenberg-Marquardt solves a linear system with a row for each weight."""
 SOLVER = {"method": "rk4", "steps": 2, "rtol": 1e-3, "atol": 1e-4}
 MOST_RANKED_INPUTS = 200
+RAMPS = 8
+MOST_RAMPED_COLUMNS = 24
+ROWS_PER_RAMPED_COLUMN = 50
 SELECTION = 0.15
 """Under weight decay an input's weights also shrink as a group, as fast as a weight of this size does."""
 ID_NAME = re.compile(
@@ -43,6 +46,7 @@ class Columns(Inputs):
         super().__init__(config, fitted)
         self.encoder = Encoder.model_validate(fitted["encoder"])
         self.block_rows = int(np.clip(2**16 // self.encoder.width, 64, 2048))
+        self.fixed_layers = int(bool(fitted["knots"]) and not _has_own_inputs(config.model))
 
     @classmethod
     def prepare(cls, config: Any, table: Table, *, stratified: bool) -> Prepared:
@@ -60,12 +64,11 @@ class Columns(Inputs):
         dtype = config.train.dtype
         examples = {name: Examples(part, encoder.transform(part, dtype)) for name, part in tables.items()}
         if data.ranks is None:
-            ranks = not _has_own_inputs(config.model) and encoder.width <= MOST_RANKED_INPUTS
-            data = data.model_copy(update={"ranks": ranks})
-        fitted = {
-            "encoder": encoder.model_dump(),
-            "knots": fit_knots(examples["train"].x) if data.ranks else {},
-        }
+            plain = _has_own_inputs(config.model) or _is_smooth(config) or encoder.width > MOST_RANKED_INPUTS
+            data = data.model_copy(update={"ranks": not plain})
+        knots = fit_knots(examples["train"].x) if data.ranks else {}
+        ramped = len(knots) <= min(MOST_RAMPED_COLUMNS, len(tables["train"]) / ROWS_PER_RAMPED_COLUMN)
+        fitted = {"encoder": encoder.model_dump(), "knots": knots, "ramps": RAMPS * ramped}
         return Prepared(config.model_copy(update={"data": data, "model": _sized(config)}), fitted, examples)
 
     def read(self, source: Any, *, labelled: bool) -> Examples:
@@ -79,14 +82,17 @@ class Columns(Inputs):
         with np.errstate(over="ignore"):
             return Examples(table, self.encoder.transform(table, self.config.train.dtype))
 
-    def network(self, outputs: int) -> nn.Module:
-        knots = self.fitted["knots"]
-        layers: dict[str, nn.Module] = {"ranks": Ranks(knots)} if knots else {}
-        layers["model"] = build_map(self.config.model, self.encoder.width + len(knots), outputs)
+    def network(self, outputs: int) -> nn.Sequential:
+        layers: dict[str, nn.Module] = {}
+        width = self.encoder.width
+        if knots := self.fitted["knots"]:
+            layers["ranks"] = ranks = Ranks(knots, self.fitted["ramps"])
+            width += ranks.added
+        layers["model"] = build_map(self.config.model, width, outputs)
         return nn.Sequential(OrderedDict(layers))
 
     def budget(self, rows: int) -> Budget:
-        batch_size = 256 if rows <= 100_000 else 512
+        batch_size = 128 if rows <= 1500 else 256 if rows <= 100_000 else 512
         steps = np.clip(2000 * (rows / 2000) ** 0.37, 2000, 20_000)
         # The more batches an epoch has, the less the weights need holding back.
         weight_decay = min(0.85 * (batch_size / rows) ** 0.5, 0.3)
@@ -158,13 +164,18 @@ def _has_own_inputs(model: Any) -> bool:
     )
 
 
+def _is_smooth(config: Any) -> bool:
+    """A second-order optimiser is for fitting a smooth function closely, which kinks would prevent."""
+    return any(link.second_order for link in config.train.chain)
+
+
 def _sized(config: Any) -> Any:
     sizes = SIZES.get(config.model.kind, {})
     if any(link.name == "lm" for link in config.train.chain):
         sizes = sizes | {"width": LM_WIDTH}
-    # Second-order optimisers model the loss as smooth.
-    smooth = any(link.second_order for link in config.train.chain)
-    return config.model.with_defaults(**sizes, activation="tanh" if smooth else "relu", solver=SOLVER)
+    return config.model.with_defaults(
+        **sizes, activation="tanh" if _is_smooth(config) else "relu", solver=SOLVER
+    )
 
 
 def _note_unseen(table: Table, feature: CategoryFeature) -> None:

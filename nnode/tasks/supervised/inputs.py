@@ -49,6 +49,8 @@ class Budget:
 class Inputs(ABC):
     block_rows: int
     """How many rows go through the network at once outside training."""
+    fixed_layers = 0
+    """How many of the network's first layers are applied to a batch beforehand, so that the rest can fuse."""
 
     def __init__(self, config: Any, fitted: dict[str, Any]) -> None:
         self.config, self.fitted = config, fitted
@@ -58,7 +60,7 @@ class Inputs(ABC):
         """Encode new data. `labelled` asks for its targets too."""
 
     @abstractmethod
-    def network(self, outputs: int) -> nn.Module: ...
+    def network(self, outputs: int) -> nn.Sequential: ...
 
     @abstractmethod
     def budget(self, rows: int) -> Budget: ...

@@ -219,7 +219,9 @@ class Objective(ABC):
 
 class Fit(NetworkStage):
     def __init__(self, task: Supervised, objective: Objective) -> None:
-        self.task, self.network, self.objective = task, task, objective
+        self.task, self.objective = task, objective
+        fixed = task.inputs.fixed_layers
+        self.fixed, self.network = task.network[:fixed], task.network[fixed:] if fixed else task
         self.least_squares = objective.least_squares
         self.targets = {
             name: objective.encode(part.truth).to(task.device)
@@ -233,7 +235,7 @@ class Fit(NetworkStage):
     def batch(self, draw: Draw) -> tuple[Tensor, Tensor]:
         x = self.task.parts["train"].x
         rows = draw.rows(len(x)).to(x.device)
-        return self.task.inputs.augment(x, rows, draw), self.targets["train"][rows]
+        return self.fixed(self.task.inputs.augment(x, rows, draw)), self.targets["train"][rows]
 
     def divisor(self, targets: Tensor) -> float | None:
         return self.objective.divisor(targets)

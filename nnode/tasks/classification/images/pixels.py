@@ -73,7 +73,7 @@ class Pixels(Inputs):
         _check(examples, self.about)
         return sources.labelled(examples, data.target, "given") if labelled else examples
 
-    def network(self, outputs: int) -> nn.Module:
+    def network(self, outputs: int) -> nn.Sequential:
         model = self.config.model
         layers: dict[str, nn.Module] = {"standardise": Standardise(self.about["mean"], self.about["scale"])}
         if isinstance(model, FlowSettings):
