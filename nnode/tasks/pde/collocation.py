@@ -20,6 +20,9 @@ CANDIDATES = 5
 """Even points from which each collocation point is chosen."""
 SLOPE_SHARE = 2.0
 """Points that follow the slope, for each that follows the residual and each that is spread evenly."""
+FINISH, FINISH_POINTS = 0.12, 3
+"""The last part of the steps has this many times the points. What barely changes the residual, such as the
+place of a front, follows the chance of each draw, and only more points hold it still."""
 
 
 class Collocation(Fit):
@@ -42,9 +45,10 @@ class Collocation(Fit):
         if self.march is not None and horizon < 1:
             front = self._front(self.march, draw.step / draw.steps, horizon, rng)
             self.scratch["horizon"] = torch.tensor(front.horizon, dtype=torch.float64)
+        points = self.points * (FINISH_POINTS if draw.step >= (1 - FINISH) * draw.steps else 1)
         for term in self.terms:
             if term.role != "data":
-                tensors = self.weighted(term, self._adapted(term, front, rng)).tensors()
+                tensors = self.weighted(term, self._adapted(term, points, front, rng)).tensors()
                 self.scratch |= {f"{term.name}.{name}": tensor for name, tensor in tensors.items()}
 
     def _kept(self, term: Term) -> Sample:
@@ -72,9 +76,9 @@ class Collocation(Fit):
         parts = [network.jet(part.to(units), first)[1:] * units for part in points.split(CHUNK)]
         return torch.cat(parts, 1).square().sum((0, 2)).sqrt().double().cpu()
 
-    def _adapted(self, term: Term, front: Front | None, rng: Generator) -> Sample:
+    def _adapted(self, term: Term, points: int, front: Front | None, rng: Generator) -> Sample:
         """Points drawn with a density that rises with the residual and with the solution's slope."""
-        count = self.count(term, self.points)
+        count = self.count(term, points)
         pool = term.sample(CANDIDATES * count, rng)
         pool = replace(pool, weights=torch.ones_like(pool.weights))
         if front is not None and (early := pool[front.reaches(pool.points)]):

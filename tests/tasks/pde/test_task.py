@@ -174,6 +174,13 @@ def test_points_gather_where_the_residual_is_large(build):
     assert ((x - 0.3).abs() < 0.03).double().mean() > 2.5 * 0.06
 
 
+def test_the_last_steps_have_more_points(build):
+    task = build(STRING)
+    (stage,) = task.stages(task.config.train)
+    early, late = (stage.batch(Draw(second_order=True, step=step, steps=100)) for step in (50, 96))
+    assert len(late[stage.terms[0]]) > 2.5 * len(early[stage.terms[0]])
+
+
 def test_the_processes_losses_average_to_the_whole(build):
     task = build(STRING | {"conditions": [{"where": {"x": end}, "u": 1} for end in (0, 1)]})
     (stage,) = task.stages(task.config.train)
