@@ -100,7 +100,7 @@ ACTIVATIONS = {
 
 def parse_activation(spec: object) -> tuple[str, dict[str, float]]:
     """The name and all parameters of an activation given as `tanh` or `{name: sigmoid, slope: 2}`."""
-    given = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
+    given: dict[str, Any] = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
     if "name" not in given:
         raise ModelError("An activation with parameters needs a name, as in {name: sigmoid, slope: 2}.")
     name = given.pop("name")

@@ -2,6 +2,8 @@
 
 import io
 import warnings
+from itertools import groupby
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -27,10 +29,11 @@ def curve(history: list[dict[str, float]]) -> Plot:
     """The learning curve."""
     layers: list[Series | Heatmap | Arrows] = []
     for label, name in (("training", "train/loss"), ("validation", "validation/loss")):
-        if entries := [entry for entry in history if name in entry]:
-            layers.append(
-                Series(label, [entry["step"] for entry in entries], [entry[name] for entry in entries])
-            )
+        # Each stage has a loss of its own, so no line joins two of them.
+        for _, stage in groupby(history, lambda entry: entry.get("train/stage")):
+            if points := [(entry["step"], entry[name]) for entry in stage if name in entry]:
+                steps, values = zip(*points, strict=True)
+                layers.append(Series(label, steps, values, "line" if len(points) > 1 else "points"))
     losses = [value for entry in history for name, value in entry.items() if name.endswith("/loss")]
     return Plot("Learning curve", "step", "loss", layers, log_y=min(losses, default=0) > 0)
 
@@ -44,7 +47,7 @@ def draw(plot: Plot) -> bytes:
         axes = figure.add_subplot(xlabel=_short(plot.x_label, 80), ylabel=_short(plot.y_label, 50))
         axes.set_title(_short(plot.title, 70), y=1.0)
         colours: dict[str, str] = {}
-        legend = {}
+        legend: dict[str, Any] = {}
         for layer in plot.layers:
             if isinstance(layer, Series):
                 colour = colours.setdefault(layer.label, f"C{len(colours)}")
@@ -57,15 +60,12 @@ def draw(plot: Plot) -> bytes:
         if plot.log_y:
             axes.set_yscale("log")
             axes.yaxis.set_major_formatter("{x:g}")
-            axes.yaxis.set_minor_formatter(matplotlib.ticker.LogFormatter())
+            low, high = axes.get_ylim()
+            axes.yaxis.set_minor_formatter("{x:g}" if high < 10 * low else "")
         legend.pop("", None)
         if legend:
-            axes.legend(
-                legend.values(),
-                [_short(label, 40) for label in legend],
-                loc="best",
-                ncols=1 + len(legend) // 9,
-            )
+            labels = [_short(label, 40) for label in legend]
+            axes.legend(list(legend.values()), labels, loc="best", ncols=1 + len(legend) // 9)
         png = io.BytesIO()
         figure.savefig(png, format="png")
     return png.getvalue()

@@ -6,6 +6,7 @@ than a small model's arithmetic.
 
 import math
 from abc import ABC, abstractmethod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -79,7 +80,7 @@ class Adam(FirstOrder):
 
     def update(self, lr: float) -> None:
         state = self.state
-        tensors = (
+        tensors: tuple[Any, ...] = (
             [self.values],
             [self.gradient],
             [state["mean"]],

@@ -18,8 +18,8 @@ from nnode.ode.problem import address
 from nnode.ode.reach import Reach
 from nnode.ode.stats import tally
 
-MOST_WEIGHTS = 60_000
-MOST_WORK = 400_000
+MOST_WEIGHTS = 80_000
+MOST_WORK = 1_000_000
 """Vector operations in a forward pass. Past these two, torch's matrix products and threads are as fast."""
 _NAMES = {torch.float32: "float32", torch.float64: "float64"}
 
@@ -30,7 +30,9 @@ def _record(network: nn.Module, x: Tensor) -> tuple[Recording, Tensor]:
     recording = Recording((x.new_zeros(len(x), 1), x))
     with torch.random.fork_rng(devices=[]), reach.keeping_buffers(), tally() as counts, recording:
         output = network(x)
-    if random.getstate() != generators[0] or np.random.get_state()[2] != generators[1][2]:
+    if random.getstate() != generators[0] or not all(
+        map(np.array_equal, np.random.get_state(), generators[1])
+    ):
         random.setstate(generators[0])
         np.random.set_state(generators[1])
         raise Unfusable("it draws random numbers")

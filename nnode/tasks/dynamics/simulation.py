@@ -102,9 +102,8 @@ class _PerRow:
         sizes = [leaf.shape[1:].numel() for leaf in leaves]
         jacobian = result.new_zeros(*result.shape, sum(sizes))
         for column in range(result.shape[1] if result.requires_grad else 0):
-            cotangent = torch.zeros_like(result)
-            cotangent[:, column] = 1
-            slopes = torch.autograd.grad(result, leaves, cotangent, retain_graph=True, allow_unused=True)
+            # Given a cotangent instead of a scalar, autograd would import sympy, which takes 0.3 s.
+            slopes = torch.autograd.grad(result[:, column].sum(), leaves, retain_graph=True, allow_unused=True)
             for place, slope in zip(jacobian[:, column].split(sizes, 1), slopes, strict=True):
                 if slope is not None:
                     place.copy_(slope.flatten(1))
