@@ -19,7 +19,7 @@ _HOMES = {
     "training.trainer": ["Trainer"],
     "training.record": ["Progress"],
     "contract": ["Task", "Stage"],
-    "ode": ["solve", "odeint", "odeint_adjoint", "odeint_event", "odeint_dense"],
+    "ode": ["solve", "odeint", "odeint_adjoint", "odeint_event", "odeint_dense", "diagnose"],
     "errors": ["NnodeError"],
 }
 _SUBPACKAGES = ("nn", "ode", "theory", "errors", "contract")

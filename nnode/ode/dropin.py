@@ -15,6 +15,7 @@ from nnode.ode.continuous import Adjoint, widened
 from nnode.ode.eager.outputs import dense_weights
 from nnode.ode.engine import run
 from nnode.ode.events import level_function, moving_with_event
+from nnode.ode.imposed import IMPOSED
 from nnode.ode.options import DELEGATED, NAMES, callbacks_of, checked_t, problem_from
 from nnode.ode.packing import State, members
 from nnode.ode.problem import Problem, choice
@@ -154,7 +155,7 @@ def odeint(
 
     With `event_fn`, it solves until that changes sign, and returns the time and the two end states.
     """
-    if gradient == "continuous":
+    if gradient == "continuous" or IMPOSED.get():
         settings = {"rtol": rtol, "atol": atol, "method": method, "options": options, "event_fn": event_fn}
         return odeint_adjoint(func, y0, t, **settings, gradient=gradient)
     call, t, stats = Call(method, rtol, atol, options, gradient, executor), checked_t(t), Stats(1)
@@ -190,6 +191,11 @@ def odeint_adjoint(
 
     Every tensor that `func` uses gets its gradient, whether or not `adjoint_params` lists it.
     """
+    if imposed := IMPOSED.get():
+        kept = {key: value for key, value in (options or {}).items() if key in ("step_t", "jump_t")}
+        method, options, gradient = imposed.method(method or "dopri5"), kept, imposed.gradient
+        rtol = atol = imposed.tolerance
+        adjoint_rtol = adjoint_atol = adjoint_method = adjoint_options = None
     callbacks = callbacks_of(func, "_adjoint")
     asked = callbacks or any(
         x is not None for x in (adjoint_rtol, adjoint_atol, adjoint_method, adjoint_options)

@@ -16,6 +16,7 @@ from nnode.ode.clock import EVENT, NOT_FINITE
 from nnode.ode.dropin import GRADIENTS
 from nnode.ode.engine import run
 from nnode.ode.events import level_function, moving_with_event
+from nnode.ode.imposed import IMPOSED
 from nnode.ode.packing import Packing, members
 from nnode.ode.problem import MAX_STEPS, Outcome, Problem, Settings, choice
 from nnode.ode.schedule import as_times, make_schedule
@@ -71,6 +72,9 @@ def solve(
     steps between two outputs. `independent=False` makes all rows share one step.
     """
     given: dict[str, Any] = dict(locals())
+    if imposed := IMPOSED.get():
+        method, gradient, backend, steps = imposed.method(method), imposed.gradient, "nnode", None  # type: ignore[assignment]
+        rtol = atol = imposed.tolerance
     choice("solver method", method, _METHODS)
     choice("gradient method", gradient, GRADIENTS)
     choice("backend", backend, ("nnode", "torchdiffeq"))

@@ -21,6 +21,7 @@ class Tally:
     executors: set[str] = field(default_factory=set)
     reasons: set[str] = field(default_factory=set)
     stiff: bool = False
+    scratch_bytes: int = 0
 
 
 _tallies: ContextVar[tuple[Tally, ...]] = ContextVar("tallies", default=())
@@ -46,6 +47,8 @@ class Stats:
         """Of the field, for the slowest sample."""
         self.backward_evaluations = 0
         """Pullbacks through the field, and evaluations repeated for them."""
+        self.scratch_bytes = 0
+        """What the fused executor held beside torch's tensors, its tape included."""
         self.clocks: np.ndarray | None = None
         self._rows, self._tallies = rows, _tallies.get()
 
@@ -70,6 +73,7 @@ class Stats:
         for counts in self._tallies:
             counts.solves += 1
             counts.evaluations += self.evaluations
+            counts.scratch_bytes += self.scratch_bytes
             counts.executors.add(self.executor)
             if self.reason:
                 counts.reasons.add(self.reason)

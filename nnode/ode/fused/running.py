@@ -74,7 +74,8 @@ class _Run:
             ctypes.addressof(layout), min(threads.available(), 1 + work // _WORTH_A_THREAD), steps
         )
         self.address = ctypes.addressof(job)
-        arena = arenas.take(native["plan"](self.address))
+        self.stats.scratch_bytes = native["plan"](self.address)
+        arena = arenas.take(self.stats.scratch_bytes)
         job.arena = arena[1]
         native["prepare"](self.address)
         self.arena = arena
