@@ -53,6 +53,8 @@ class Clock(Struct):
     far_level: float
     far: float
     side: int
+    losses: int
+    """How often shorter steps reached the far end without crossing."""
 
 
 MARK_BYTES = Clock.status.offset  # type: ignore[attr-defined]

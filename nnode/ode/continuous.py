@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from nnode.errors import SolverError
 from nnode.ode.eager.checkpoints import agree
 from nnode.ode.eager.surroundings import Surroundings
-from nnode.ode.packing import Packing, State, members
+from nnode.ode.packing import State, members, packing_of
 from nnode.ode.reach import Reach
 from nnode.ode.stats import Stats
 
@@ -63,7 +63,7 @@ class Adjoint:
     def solve(self, y0: State, t: Tensor, listed: Sequence[Tensor] = ()) -> State:
         if not torch.is_grad_enabled():
             return self.forward(self.f, y0, t)
-        self.packing, captures = Packing(y0), _Captures()
+        self.packing, captures = packing_of(y0), _Captures()
         self.surroundings = Surroundings(members(y0)[0].device)
         with torch.no_grad():
             ys = self.forward(captures.watching(self.f), self._state([y.detach() for y in members(y0)]), t)

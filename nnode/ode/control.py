@@ -194,8 +194,10 @@ class Control(Struct):
         return share if 0 < share <= 1 else 0.5
 
     def resolution(self, index: int) -> float:
-        far = self.clocks[index].far
-        return 2 * max(self.precision * (far - self.stop_time(index, 0)), 2.3e-16 * abs(far))
+        """Steps too short to change the rounded state lose the bracket, so each loss asks for less."""
+        clock = self.clocks[index]
+        finest = max(self.precision * (clock.far - self.stop_time(index, 0)), 2.3e-16 * abs(clock.far))
+        return finest * (2 << min(2 * clock.losses, 40))
 
     @entry
     def iterate(self) -> int:
@@ -264,6 +266,7 @@ class Control(Struct):
         if not clock.level <= 0:
             clock.far_level *= 0.5 if clock.side < 0 else 1.0
             clock.near_level, clock.side = clock.level, -1
+            clock.losses += clock.t < clock.far <= clock.end
             return
         clock.near_level *= 0.5 if clock.side > 0 else 1.0
         clock.far, clock.far_level, clock.side = clock.end, clock.level, 1

@@ -54,7 +54,7 @@ class Call:
         if self.method in DELEGATED:
             return self.delegated(func, y0, t, stats)
         problem = self.problem(func, y0, t)
-        if math.isinf(problem.schedule.outputs[0, -1]):
+        if math.isinf(problem.schedule.outputs.item(-1)):
             raise UsageError("t must be finite. odeint_event solves until an event.")
         return problem.packing.unpack(run(problem, stats).ys)
 

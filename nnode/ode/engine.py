@@ -27,8 +27,8 @@ def _execute(problem: Problem, stats: Stats) -> Outcome:
     y0, settings = problem.y0, problem.settings
     if not y0.numel():
         return Outcome(y0.expand(problem.schedule.outputs.shape[1], *y0.shape), y0, np.zeros(1, CLOCK), 0)
-    if not (problem.time_shape or problem.scheme.tableau.diagonal) and (reason := obstacle(problem)):
-        stats.reason = reason
+    stats.reason = obstacle(problem)
+    if stats.reason and not (problem.time_shape or problem.scheme.tableau.diagonal):
         return run_eagerly(problem, 1, stats)
     try:
         verdict, recording, slope = choose(problem, stats)

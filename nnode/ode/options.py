@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from nnode.errors import UsageError
 from nnode.methods import METHODS
-from nnode.ode.packing import Packing
+from nnode.ode.packing import Packing, packing_of
 from nnode.ode.problem import Problem, Settings, choice
 from nnode.ode.schedule import as_times, by_row, make_schedule
 from nnode.ode.scheme import scheme_named, tableau_named
@@ -40,13 +41,19 @@ def checked_t(t: Any) -> Tensor:
     return t
 
 
+@lru_cache(256)
+def _callback_names(kind: type, suffix: str) -> list[tuple[str, str, bool]]:
+    attributes = {name: f"callback_{name}{suffix}" for name in CALLBACKS}
+    return [(name, attribute, hasattr(kind, attribute)) for name, attribute in attributes.items()]
+
+
 def callbacks_of(func: Any, suffix: str = "") -> dict[str, Callable[..., Any]]:
     # A module's failed attribute lookups are slow, so look where a callback could be.
-    names = getattr(func, "__dict__", {})
+    own = getattr(func, "__dict__", ())
     return {
         name: getattr(func, attribute)
-        for name in CALLBACKS
-        if (attribute := f"callback_{name}{suffix}") in names or hasattr(type(func), attribute)
+        for name, attribute, inherited in _callback_names(type(func), suffix)
+        if inherited or attribute in own
     }
 
 
@@ -91,11 +98,11 @@ def problem_from(
 ) -> Problem:
     """A last time that is infinite asks for a solve that only an event ends."""
     choice("solver method", method, NAMES)
-    packing, adaptive = Packing(y0), tableau_named(method).adaptive
+    packing, adaptive = packing_of(y0), tableau_named(method).adaptive
     y = packing.pack(y0)
     settings = Settings(packing.tolerance("rtol", rtol, y), packing.tolerance("atol", atol, y))
-    options = {key: value for key, value in (options or {}).items() if value is not None}
-    if unknown := options.keys() - (_ADAPTIVE if adaptive else _FIXED):
+    options = {key: value for key, value in options.items() if value is not None} if options else {}
+    if options and (unknown := options.keys() - (_ADAPTIVE if adaptive else _FIXED)):
         warnings.warn(f"{method}: Unexpected arguments {sorted(unknown)}, which are ignored.", stacklevel=4)
     if not adaptive and (unused := callbacks.keys() - {"step"}):
         warnings.warn(f"Solver {method} does not support the callbacks {sorted(unused)}.", stacklevel=4)
@@ -105,7 +112,7 @@ def problem_from(
         scheme = scheme_named(method)
         extra = _read_adaptive(options, settings, packing)
         schedule = make_schedule(t, at_outputs=scheme.tableau.dense is None, extra=extra)
-        schedule.jumps = "jump_t" in options
+        settings.jumps = "jump_t" in options
     else:
         choice("kind of interpolation", options.get("interp", "linear"), ("linear", "cubic"))
         endless = len(t) > 0 and math.isinf(t[-1].item())
@@ -116,7 +123,7 @@ def problem_from(
         grid = None if endless else _grid(func, y0, t, options)
         scheme = scheme_named(method, endless or (grid is not None and options.get("interp") == "cubic"))
         schedule = make_schedule(t, at_outputs=True, grid=grid)
-        schedule.jumps = settings.perturbed
+        settings.jumps = settings.perturbed
     time_dtype = schedule.field_dtype(packing.given_dtype)
     return Problem(func, packing.field(func), y, packing, schedule, scheme, settings, Forcing(), time_dtype)
 

@@ -1,7 +1,7 @@
 """The user's state, which may be a tuple, complex or in half precision, as one real tensor."""
 
 from collections.abc import Callable
-from functools import reduce
+from functools import lru_cache, reduce
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -39,30 +39,25 @@ class Packing:
     The rows are the first axis. Members whose first axes differ share one row.
     """
 
-    def __init__(self, y0: Any) -> None:
-        parts = members(y0)
-        if not parts or not all(isinstance(part, Tensor) for part in parts):
-            raise UsageError(f"y0 must be a tensor or a tuple of tensors, not {type(y0).__name__}.")
-        self.is_tuple = not isinstance(y0, Tensor)
-        self.plain = not self.is_tuple and y0.dtype in _NATIVE
-        self.shapes = [part.shape for part in parts]
-        self.dtypes = [
-            part.dtype if part.is_floating_point() or part.is_complex() else torch.get_default_dtype()
-            for part in parts
-        ]
+    def __init__(self, is_tuple: bool, *parts: tuple[torch.Size, torch.dtype]) -> None:
+        self.is_tuple = is_tuple
+        self.plain = not is_tuple and parts[0][1] in _NATIVE
+        self.shapes = [shape for shape, _ in parts]
+        self.dtypes = [dtype for _, dtype in parts]
         self.given_dtype = reduce(torch.promote_types, self.dtypes).to_real()
         self.dtype = self.given_dtype if self.given_dtype in _NATIVE else torch.float32
         lengths = [shape[0] if shape else 1 for shape in self.shapes]
         self.aligned = len(set(lengths)) == 1
         self.rows = lengths[0] if self.aligned else 1
-        sizes = [part.numel() * (1 + part.is_complex()) for part in parts]
+        sizes = [shape.numel() * (1 + dtype.is_complex) for shape, dtype in parts]
         self.widths = [size // max(self.rows, 1) for size in sizes]
-        self.groups = [(n // self.rows, size // n) for n, size in zip(lengths, sizes, strict=True) if size]
+        runs = zip(lengths, sizes, strict=True)
+        self.groups = tuple((n // self.rows, size // n) for n, size in runs if size)
         """(count, width) of the runs in a row. The error is that of the worst run."""
 
     def pack(self, state: Any) -> Tensor:
         if self.plain:
-            return state
+            return state if state.dtype == self.dtype else state.to(self.dtype)
         flat = []
         for part, dtype, width in zip(members(state), self.dtypes, self.widths, strict=True):
             real = torch.view_as_real(part.to(dtype).resolve_conj()) if dtype.is_complex else part
@@ -103,7 +98,7 @@ class Packing:
 
     def tolerance(self, name: str, value: Any, y: Tensor) -> float | Tensor:
         """A number, or a tensor like the packed state y."""
-        if isinstance(value, float | int):
+        if isinstance(value, (float, int)):
             if not value >= 0:
                 raise UsageError(f"{name} must not be negative, but is {value}.")
             return float(value)
@@ -122,3 +117,18 @@ class Packing:
                 raise UsageError(f"{name} of shape {list(part.shape)} does not fit the state.") from None
             parts.append(part.reshape(self.rows, -1).repeat_interleave(1 + dtype.is_complex, 1))
         return torch.cat(parts, 1).view(y.shape)
+
+
+_packing = lru_cache(256)(Packing)
+
+
+def packing_of(y0: Any) -> Packing:
+    if type(y0) is Tensor and y0.dtype in _NATIVE:
+        return _packing(False, (y0.shape, y0.dtype))
+    parts = members(y0)
+    if not parts or not all(isinstance(part, Tensor) for part in parts):
+        raise UsageError(f"y0 must be a tensor or a tuple of tensors, not {type(y0).__name__}.")
+    dtypes = [
+        x.dtype if x.is_floating_point() or x.is_complex() else torch.get_default_dtype() for x in parts
+    ]
+    return _packing(not isinstance(y0, Tensor), *zip([x.shape for x in parts], dtypes, strict=True))

@@ -46,6 +46,8 @@ class Settings:
     checked: bool = False
     persists: bool = False
     perturbed: bool = False
+    jumps: bool = False
+    """Whether the slope may jump at a stop."""
     norm: Callable[[Tensor], Tensor] | None = None
     observer: Callable[[str, Any], None] | None = None
     """Called with "step", "accept_step" or "reject_step", and the torch executor."""
@@ -109,14 +111,14 @@ class Problem:
             reuses=tableau.reuses_last_stage,
             senses_stiffness=bool(self.scheme.terms[SPREAD]),
             fractions=self.scheme.addresses[2],
-            stops=address(stops),
+            stops=schedule.addresses[1],
             stop_count=stops.shape[1],
             stop_stride=stops.shape[1] * (len(stops) > 1),
-            outputs=address(outputs),
+            outputs=schedule.addresses[0],
             output_count=outputs.shape[1],
             output_stride=outputs.shape[1] * (len(outputs) > 1),
             sign=schedule.sign,
-            jumps=schedule.jumps,
+            jumps=settings.jumps,
             substeps=settings.substeps,
             first_step=settings.first_step,
             min_step=settings.min_step,
@@ -140,7 +142,7 @@ _EPSILON = {x: torch.finfo(x).eps for x in (torch.float16, torch.bfloat16, torch
 
 
 def address(array: np.ndarray) -> int:
-    return array.__array_interface__["data"][0]
+    return array.ctypes.data
 
 
 @dataclass(slots=True)

@@ -1,8 +1,9 @@
 """What a callable can reach: its modules, and the containers in which it could keep count of its calls."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import lru_cache, partial
 from operator import is_
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -40,15 +41,16 @@ class Reach:
         self._others: list[Any] = []
         queue, seen = list(roots), set()
         for item in queue:
-            kind = type(item)
-            if kind not in _LEAVES and id(item) not in seen:
+            visit = type(item) not in _LEAVES and _visitor(type(item))
+            if visit and id(item) not in seen and (len(seen) < _MOST_OBJECTS or visit is Reach._module):
                 seen.add(id(item))
-                self.scripted |= issubclass(kind, _SCRIPTED)
-                if isinstance(item, nn.Module):
-                    self._module(item, queue)
-                elif len(seen) < _MOST_OBJECTS:
-                    self._other(item, kind, queue)
+                visit(self, item, queue)
         self._before = self._contents()
+
+    def _script(self, item: Any, queue: list[Any]) -> None:
+        self.scripted = True
+        if isinstance(item, nn.Module):
+            self._module(item, queue)
 
     def _module(self, module: nn.Module, queue: list[Any]) -> None:
         state, kind = module.__dict__, type(module)
@@ -67,27 +69,33 @@ class Reach:
             queue.append(kind.__dict__.get("forward"))
             self.code.append(kind)
 
-    def _other(self, item: Any, kind: type, queue: list[Any]) -> None:
-        if kind is FunctionType:
-            if not (item.__module__ or "").startswith("torch."):
-                self._function(item, queue)
-        elif kind is MethodType:
-            queue += (item.__self__, item.__func__)
-        elif kind is partial:
-            queue += (item.func, *item.args, *item.keywords.values())
-        elif isinstance(item, list | tuple | set | dict):
-            if len(item) <= _LONGEST:
-                queue += item.values() if isinstance(item, dict) else item
-            if isinstance(item, dict) and len(item) <= _LONGEST:
-                self._dicts.append(item)
-            elif not isinstance(item, tuple):
-                self._others.append(item)
-        elif not isinstance(item, type | ModuleType | Tensor) and not kind.__module__.startswith(_LIBRARIES):
-            self._slots += [(item, name) for name in getattr(kind, "__slots__", ())]
-            queue += [getattr(item, name, None) for name in getattr(kind, "__slots__", ())]
-            queue += (getattr(item, "__dict__", None), kind.__dict__.get("__call__"))
+    def _method(self, method: MethodType, queue: list[Any]) -> None:
+        queue += (method.__self__, method.__func__)
+
+    def _partial(self, call: partial, queue: list[Any]) -> None:
+        queue += (call.func, *call.args, *call.keywords.values())
+
+    def _mapping(self, mapping: dict[Any, Any], queue: list[Any]) -> None:
+        if len(mapping) <= _LONGEST:
+            queue += mapping.values()
+        (self._dicts if len(mapping) <= _LONGEST else self._others).append(mapping)
+
+    def _collection(self, items: Any, queue: list[Any]) -> None:
+        if len(items) <= _LONGEST:
+            queue += items
+        if not isinstance(items, tuple):
+            self._others.append(items)
+
+    def _object(self, item: Any, queue: list[Any]) -> None:
+        for name in type(item).__dict__.get("__slots__", ()):
+            self._slots.append((item, name))
+            queue.append(getattr(item, name, None))
+        queue += (getattr(item, "__dict__", None), type(item).__dict__.get("__call__"))
 
     def _function(self, function: FunctionType, queue: list[Any]) -> None:
+        home = function.__module__ or ""
+        if home.startswith("torch."):
+            return
         self.code.append(function.__code__)
         queue += function.__defaults__ or ()
         if function.__dict__:
@@ -96,7 +104,7 @@ class Reach:
             with suppress(ValueError):
                 queue.append(cell.cell_contents)
                 self._cells.append(cell)
-        if not (function.__module__ or "").startswith("nnode."):
+        if not home.startswith("nnode."):
             scope = function.__globals__
             for name in function.__code__.co_names:
                 if name in scope:
@@ -104,9 +112,13 @@ class Reach:
                     queue.append(scope[name])
 
     def _contents(self) -> tuple[list[int], list[Any]]:
-        values = [cell.cell_contents for cell in self._cells]
-        values += [scope.get(name) for scope, name in self._globals]
-        values += [getattr(item, name, None) for item, name in self._slots]
+        values = []
+        for cell in self._cells:
+            values.append(cell.cell_contents)
+        for scope, name in self._globals:
+            values.append(scope.get(name))
+        for item, name in self._slots:
+            values.append(getattr(item, name, None))
         for mapping in self._dicts:
             values += mapping.values()
         for container in self._others:
@@ -136,3 +148,21 @@ class Reach:
         finally:
             for buffer, value in saved:
                 buffer.data.copy_(value)
+
+
+_VISITORS: list[tuple[Any, Callable[..., None] | None]] = [
+    (_SCRIPTED, Reach._script),
+    (nn.Module, Reach._module),
+    (FunctionType, Reach._function),
+    (MethodType, Reach._method),
+    (partial, Reach._partial),
+    (dict, Reach._mapping),
+    ((list, tuple, set, deque), Reach._collection),
+    ((type, ModuleType, Tensor), None),
+]
+
+
+@lru_cache(1024)
+def _visitor(kind: type) -> Callable[..., None] | None:
+    other = None if kind.__module__.startswith(_LIBRARIES) else Reach._object
+    return next((visit for kinds, visit in _VISITORS if issubclass(kind, kinds)), other)

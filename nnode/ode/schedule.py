@@ -1,7 +1,8 @@
 """The times of a solve: the outputs, and the stops that no step may cross."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor
 
 from nnode.errors import UsageError
+
+_MOST_KEPT_TIMES = 4096
 
 
 def as_times(name: str, times: Any) -> Tensor:
@@ -63,7 +66,7 @@ def _merged(ends: np.ndarray, inner: Sequence[np.ndarray]) -> np.ndarray:
     return np.ascontiguousarray(stops[:, : np.count_nonzero(~np.isnan(stops).all(0))])
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True)
 class Schedule:
     """Arrays [1 or batch, count] of times multiplied by `sign`, so that they increase, padded with NaN."""
 
@@ -72,7 +75,6 @@ class Schedule:
     sign: float
     dtype: torch.dtype
     """Of the given times."""
-    jumps: bool = False
     output_shifts: Tensor | None = None
     stop_shifts: Tensor | None = None
     """Zeros that carry the gradient of each time, if the times need one."""
@@ -81,14 +83,24 @@ class Schedule:
     def ragged(self) -> bool:
         return len(self.stops) > 1 or len(self.outputs) > 1
 
+    @cached_property
+    def addresses(self) -> tuple[int, int]:
+        return self.outputs.ctypes.data, self.stops.ctypes.data
+
+    @cached_property
+    def _crowding(self) -> float:
+        """The size of the times in units of their mean spacing, in the worst row."""
+        first, last = self.outputs[:, :1], last_of(self.outputs)
+        size, spans = np.maximum(abs(first), abs(last)), last - first
+        usable = (spans > 0) & (spans < np.inf)
+        return float((size[usable] / spans[usable]).max(initial=0)) * (self.outputs.shape[1] - 1)
+
     def field_dtype(self, state: torch.dtype) -> torch.dtype:
         """The state's dtype, unless that is too coarse to tell the given times apart."""
         if self.dtype.itemsize <= state.itemsize:
             return state
-        first, last = self.outputs[:, :1], last_of(self.outputs)
-        blur = torch.finfo(state).eps * np.maximum(abs(first), abs(last)) * (self.outputs.shape[1] - 1)
-        allowed = (0.01 if state.itemsize > 2 else 0.5) * (last - first)
-        return self.dtype if ((blur > allowed) & (allowed > 0)).any() else state
+        blurred = torch.finfo(state).eps * self._crowding > (0.01 if state.itemsize > 2 else 0.5)
+        return self.dtype if blurred else state
 
     def shift_at(self, times: np.ndarray, stops: np.ndarray) -> Tensor:
         """The shift of one time for each row, which keeps its place between the two stops around it."""
@@ -107,35 +119,44 @@ def make_schedule(
     """Steps stop at both ends, at the `extra` times by row, and at all of `t` or of `grid` if asked."""
     if not t.numel():
         raise UsageError("t is empty. It needs at least the starting time.")
-    outputs = by_row(t)
-    if t.ndim == 1 and outputs[0, 0] < outputs[0, -1] and (outputs[0, 1:] >= outputs[0, :-1]).all():
-        sign, ends = 1.0, np.array([[outputs[0, 0], outputs[0, -1]]])
+    if t.ndim == 1 and t.numel() <= _MOST_KEPT_TIMES and grid is None and not extra:
+        schedule = _usual(tuple(t.tolist()), t.dtype, at_outputs)
     else:
-        sign = 1.0 if (last_of(outputs) > outputs[:, :1]).any() else -1.0
-        sign = sign if (last_of(-outputs) > -outputs[:, :1]).any() else 1.0
-        outputs *= sign
-        check_order("t", outputs)
-        ends = np.concatenate([outputs[:, :1], last_of(outputs)], 1)
-    if not np.isfinite(ends[:, 0]).all():
+        inner = extra if grid is None else [*extra, by_row(grid)]
+        schedule = _arranged(by_row(t), t.dtype, at_outputs and grid is None, inner)
+    return _with_shifts(schedule, t, grid) if t.requires_grad and torch.is_grad_enabled() else schedule
+
+
+@lru_cache(64)
+def _usual(times: tuple[float, ...], dtype: torch.dtype, at_outputs: bool) -> Schedule:
+    """Training asks for the same times again and again."""
+    return _arranged(np.array([times]), dtype, at_outputs, ())
+
+
+def _arranged(
+    outputs: np.ndarray, dtype: torch.dtype, at_outputs: bool, extra: Sequence[np.ndarray]
+) -> Schedule:
+    first, last = outputs[:, :1], last_of(outputs)
+    sign = -1.0 if not (last > first).any() and (outputs < first).any() else 1.0
+    if sign < 0:
+        outputs, first, last = -outputs, -first, last_of(-outputs)
+    check_order("t", outputs)
+    if not np.isfinite(first).all():
         raise UsageError("The first time, of every sample, must be a finite number.")
-    inner = [sign * times for times in extra]
-    if grid is not None or at_outputs:
-        inner.append(outputs if grid is None else sign * by_row(grid))
-    schedule = Schedule(outputs, _merged(ends, inner) if inner else ends, sign, t.dtype)
-    if t.requires_grad and torch.is_grad_enabled():
-        _attach_shifts(schedule, t, grid)
-    return schedule
+    ends, inner = np.concatenate([first, last], 1), [sign * times for times in extra] + [outputs] * at_outputs
+    return Schedule(outputs, _merged(ends, inner) if inner else ends, sign, dtype)
 
 
-def _attach_shifts(schedule: Schedule, t: Tensor, grid: Tensor | None) -> None:
+def _with_shifts(schedule: Schedule, t: Tensor, grid: Tensor | None) -> Schedule:
     def shifts(times: Tensor) -> Tensor:
         finite = times.double().nan_to_num(0, 0, 0).reshape(len(times), -1).T
         return schedule.sign * (finite - finite.detach())
 
-    schedule.output_shifts = shifts(t)
+    output_shifts = shifts(t)
     source = schedule.outputs if grid is None else schedule.sign * by_row(grid)
-    moving = schedule.output_shifts if grid is None else shifts(grid)
+    moving = output_shifts if grid is None else shifts(grid)
     index = positions(source, schedule.stops).clamp(max=source.shape[1] - 1)
     moves = np.take_along_axis(source, index.numpy(), 1) == schedule.stops
     index, mask = index.to(moving.device), torch.from_numpy(moves).to(moving.device)
-    schedule.stop_shifts = moving.expand(len(index), -1).gather(1, index) * mask
+    stop_shifts = moving.expand(len(index), -1).gather(1, index) * mask
+    return replace(schedule, output_shifts=output_shifts, stop_shifts=stop_shifts)

@@ -17,7 +17,7 @@ from nnode.ode.dropin import GRADIENTS
 from nnode.ode.engine import run
 from nnode.ode.events import level_function, moving_with_event
 from nnode.ode.imposed import IMPOSED
-from nnode.ode.packing import Packing, members
+from nnode.ode.packing import members, packing_of
 from nnode.ode.problem import MAX_STEPS, Outcome, Problem, Settings, choice
 from nnode.ode.schedule import as_times, make_schedule
 from nnode.ode.scheme import scheme_named, tableau_named
@@ -80,7 +80,7 @@ def solve(
     choice("backend", backend, ("nnode", "torchdiffeq"))
     choice("kind of executor", executor, ("auto", "torch"))
     choice("way to treat a failure", on_failure, ("raise", "flag"))
-    packing, t, tableau = Packing(y0), as_times("t", t), tableau_named(method)
+    packing, t, tableau = packing_of(y0), as_times("t", t), tableau_named(method)
     device = members(y0)[0].device.type
     if tableau.adaptive and torch.is_autocast_enabled(device):
         # The error estimate would take the rounding of half precision for error, and shrink the steps.
@@ -118,7 +118,7 @@ def solve(
         forcing.kicks = jumps.kicks(schedule)
         y = y + forcing.kicks[0].view(y.shape)
     # A repeated time lets even an interpolated input jump.
-    schedule.jumps = bool(jumps or (signal and (not signal.linear or (np.diff(signal.times) == 0).any())))
+    settings.jumps = bool(jumps or (signal and (not signal.linear or (np.diff(signal.times) == 0).any())))
     shape, scheme = packing.shapes[0], scheme_named(method, event is not None)
     time_dtype, time_shape = schedule.field_dtype(packing.given_dtype), (*shape[:1], *[1] * (len(shape) - 1))
     problem = Problem(

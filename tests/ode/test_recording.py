@@ -232,3 +232,26 @@ def test_a_forked_worker_solves_after_its_parent():
     here = Solving()[0]
     loader = DataLoader(Solving(), num_workers=1, multiprocessing_context="fork", timeout=60)
     assert torch.equal(next(iter(loader))[0], here)
+
+
+def test_a_field_that_fused_before_may_change_in_any_way(integrate):
+    log, state = [], {"mode": "tanh", "matrix": torch.eye(2)}
+
+    def field(t, y):
+        hidden = y @ state["matrix"]
+        if state["mode"] == "logged":
+            log.append(hidden)
+        if state["mode"] == "branching" and y.sum() > 0:
+            return -hidden
+        return (torch.sin(hidden) if state["mode"] == "sin" else torch.tanh(hidden))[:, :2]
+
+    y0, t = torch.rand(3, 2), torch.tensor([0.0, 1.0])
+    changes = [{"mode": mode} for mode in ("sin", "branching", "logged")] + [{"matrix": torch.rand(2, 5)}]
+    for change in changes:
+        state["mode"] = "tanh"
+        integrate(field, y0, t)
+        state.update(change)
+        found = integrate(field, y0, t)
+        if state["mode"] == "logged":
+            torch.testing.assert_close(log[0], y0)
+        torch.testing.assert_close(found, torchdiffeq.odeint(field, y0, t), rtol=1e-5, atol=1e-6)

@@ -248,7 +248,9 @@ def van_der_pol(mu, end, **settings):
 
 
 def test_van_der_pol():
-    assert van_der_pol(1000, 2000, rtol=1e-7, atol=1e-9).tolist() == approx([1.70616773217, -8.9280970102e-4], rel=1e-5)
+    assert van_der_pol(1000, 2000, rtol=1e-7, atol=1e-9).tolist() == approx(
+        [1.70616773217, -8.9280970102e-4], rel=1e-5
+    )
 
 
 def test_the_gradient_survives_the_jumps_of_van_der_pol(executor):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-_MOST_IDLE_BYTES = 96 * 2**20
+_MOST_IDLE_BYTES = 288 * 2**20
 _MOST_IDLE = 32
 _idle: list[tuple[int, int, np.ndarray]] = []
 

@@ -198,7 +198,8 @@ class Builder:
             at, bar_at = (sum(map(len, parts)) for parts in (self.weight_index, self.gradient_index))
             for matrix in (index.T, index):
                 padding = (0, 0), (0, -matrix.shape[1] % width)
-                self.weight_index.append(np.pad(matrix, padding, constant_values=self.zero).ravel())
+                panels = np.pad(matrix, padding, constant_values=self.zero).reshape(len(matrix), -1, width)
+                self.weight_index.append(panels.transpose(1, 0, 2).ravel())
             if not self._is_learned(index):
                 bar_at = -1
             elif self.lanes > 1 and min(index.shape) <= THIN:

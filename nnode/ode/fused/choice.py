@@ -1,6 +1,8 @@
 """Decides, by a fixed rule, whether a field runs fused. What a recording cannot prove stays on torch."""
 
 import random
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +13,7 @@ from torch.autograd import forward_ad
 
 from nnode.ode.fused.builder import Unfusable
 from nnode.ode.fused.program import Program, translate
-from nnode.ode.fused.recording import Recording
+from nnode.ode.fused.recording import OffScript, Recording
 from nnode.ode.fused.running import run_fused
 from nnode.ode.problem import Problem, Settings
 from nnode.ode.reach import Reach
@@ -31,9 +33,12 @@ class Verdict:
     program: Program | None = None
     reason: str | None = None
     mixes_rows: bool | None = None
+    autonomous: bool = False
+    script: Recording | None = None
 
 
 _verdicts: dict[Any, Verdict] = {}
+_last_fused: dict[Any, tuple[Recording, Any, Verdict]] = {}
 
 
 def obstacle(problem: Problem) -> str | None:
@@ -63,8 +68,10 @@ def obstacle(problem: Problem) -> str | None:
     return None
 
 
-def _record(problem: Problem, arguments: tuple[Tensor, ...]) -> tuple[Recording, Tensor]:
-    with Recording(arguments) as recording:
+def _record(
+    problem: Problem, arguments: Sequence[Tensor], script: Recording | None = None
+) -> tuple[Recording, Tensor]:
+    with Recording(arguments, script) as recording:
         results = [problem.field(*arguments)]
         if problem.event:
             results.append(problem.event(*arguments[:2]))
@@ -72,39 +79,77 @@ def _record(problem: Problem, arguments: tuple[Tensor, ...]) -> tuple[Recording,
     return recording, results[0]
 
 
+def _remember(memory: dict[Any, Any], key: Any, value: Any) -> None:
+    memory[key] = value
+    if len(memory) > _MOST_VERDICTS:
+        memory.pop(next(iter(memory.copy())), None)
+
+
+def _situation(problem: Problem, reach: Reach) -> Any:
+    """All that a verdict depends on, apart from the recording."""
+    levels = problem.forcing.levels
+    arguments = problem.packing, problem.time_shape, problem.time_dtype, levels is None or levels.shape[1:]
+    demands = problem.needs_own_steps(), problem.event is None, problem.scheme.tableau.diagonal
+    return tuple(reach.code), arguments, demands
+
+
 def choose(problem: Problem, stats: Stats) -> tuple[Verdict, Recording, Tensor]:
-    """Calls the field once. Sets `stats.reason` if it must stay on torch. Also returns the first slope."""
+    """Calls the field. Sets `stats.reason` if it must stay on torch, and then returns the first slope too.
+
+    A field that fused the last time is called on hollow tensors, since all that is needed is to see that it
+    does the same, and which tensors it now uses.
+    """
     reach = Reach(problem.f, problem.event)
+    situation = _situation(problem, reach)
+    known, rehearsal = None if stats.reason or reach.hooked else _last_fused.get(situation), None
+    if known:
+        script, key, verdict = known
+        stats.evaluations += 1
+        with suppress(OffScript, Exception):  # the real call will raise what is to be raised
+            rehearsal, slope = _record(
+                problem, script.values[: 2 + (problem.forcing.levels is not None)], script
+            )
+        if rehearsal and rehearsal.key() == key and not (rehearsal.reason or reach.obstacle()):
+            problem.autonomous = verdict.autonomous
+            return verdict, rehearsal, slope
+        _last_fused.pop(situation, None)
     arguments = problem.arguments()
     recording, slope = _record(problem, arguments)
     stats.evaluations += 1
-    stats.reason = obstacle(problem) or reach.obstacle() or recording.reason
+    stats.reason = stats.reason or reach.obstacle() or recording.reason
+    if known and rehearsal and stats.reason:
+        # The field may have kept a hollow tensor, so fill those in and retire them.
+        known[2].script = None
+        for hollow, value in zip(rehearsal.values, recording.values, strict=False):
+            hollow.data = value.detach()
+    key = recording.key()
+    verdict = _verdicts.pop((key, situation), None) or Verdict()
+    _remember(_verdicts, (key, situation), verdict)
     if problem.scheme.tableau.diagonal:
-        problem.autonomous = not (reach.hooked or reach.scripted) and recording.ignores_time()
-    separable = problem.needs_own_steps()
-    shapes = tuple([(x.shape, x.dtype) for x in arguments])
-    key = recording.key(), tuple(reach.code), shapes, tuple(problem.packing.groups), separable
-    verdict = _verdicts.pop(key, None) or Verdict()
-    _verdicts[key] = verdict
-    if len(_verdicts) > _MOST_VERDICTS:
-        _verdicts.pop(next(iter(_verdicts.copy())), None)
+        verdict.autonomous = not (reach.hooked or reach.scripted) and recording.ignores_time()
+        problem.autonomous = verdict.autonomous
     if not (stats.reason or verdict.program or verdict.reason):
         slope = slope.clone()  # the field may return the same buffer when it is verified
         try:
-            packing = problem.packing
-            program = translate(recording, len(arguments), packing.rows, packing.groups, separable)
-            _verify(program, problem, recording)
-            verdict.program = program
+            verdict.program = _program(problem, recording, len(arguments))
         except Unfusable as refusal:
             verdict.reason = str(refusal)
     stats.reason = stats.reason or verdict.reason
-    if not stats.reason and verdict.program:
-        layout = verdict.program.layout
-        if problem.scheme.tableau.diagonal and layout.size > _MOST_STIFF_STATES:
-            stats.reason = "its Jacobian is so large that torch is faster"
-        elif problem.event and not problem.time_shape and layout.rows > 1:
-            stats.reason = "one event ends all rows"
+    if not stats.reason:
+        verdict.script = verdict.script or recording.as_script()
+        _remember(_last_fused, situation, (verdict.script, key, verdict))
     return verdict, recording, slope
+
+
+def _program(problem: Problem, recording: Recording, inputs: int) -> Program:
+    packing = problem.packing
+    program = translate(recording, inputs, packing.rows, packing.groups, problem.needs_own_steps())
+    if problem.scheme.tableau.diagonal and program.layout.size > _MOST_STIFF_STATES:
+        raise Unfusable("its Jacobian is so large that torch is faster")
+    if problem.event and not problem.time_shape and program.layout.rows > 1:
+        raise Unfusable("one event ends all rows")
+    _verify(program, problem, recording)
+    return program
 
 
 def _generators() -> Any:

@@ -16,9 +16,10 @@ def padded(code: Code, count: Value) -> Value:
     return (count + (code.lanes - 1)) & -code.lanes
 
 
-def _block_sizes() -> list[int]:
+def _block_sizes(most: int) -> list[int]:
     """Vectors to accumulate at once, as many as fit the registers."""
-    return [8, 4, 2, 1] if llvm.get_host_cpu_features().get("avx512f") else [4, 2, 1]
+    fitting = 16 if llvm.get_host_cpu_features().get("avx512f") else 4
+    return [size for size in (16, 8, 4, 2, 1) if size <= min(most, fitting)]
 
 
 def product(
@@ -31,18 +32,23 @@ def product(
     outputs: Value,
     lanes: Value,
 ) -> None:
-    """out = start + matrixᵀ·x, where the matrix has a padded row for each input."""
-    width, stride = code.lanes, padded(code, outputs)
+    """out = start + matrixᵀ·x, for matrix[output block, input, output], which is read straight through."""
+    width = code.lanes
     for single in code.cases(lanes, (1, width)):
-        count, done = (stride / width if single == 1 else outputs), code.integer(0)
-        for size in _block_sizes():
+        count, done = (padded(code, outputs) / width if single == 1 else outputs), code.integer(0)
+        for size in _block_sizes(8 if single == 1 else width):
             for first in code.loop(count - (size - 1), size, done):
                 sums = [code.scratch(start.load((first + j) * width)) for j in range(size)]
+                panel = (
+                    first * inputs * width
+                    if single == 1
+                    else (first & -width) * inputs + (first & (width - 1))
+                )
                 for k in code.loop(inputs):
-                    row = matrix + k * stride
+                    row = matrix + (panel + k * width)
                     value = x[k].spread() if single == 1 else x.load(k * width)
                     for j, total in enumerate(sums):
-                        weight = row.load((first + j) * width) if single == 1 else (row + first)[j].spread()
+                        weight = row.load(inputs * (j * width)) if single == 1 else row[j].spread()
                         total.store(0, total.load() + weight * value)
                 for j, total in enumerate(sums):
                     out.store((first + j) * width, total.load())

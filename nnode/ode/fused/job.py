@@ -16,8 +16,9 @@ from nnode.ode.native.memory import cast, claim, copy_bytes, release
 from nnode.ode.native.struct import Ints, Struct, entry, struct
 from nnode.ode.scheme import DEGREE, STAGE
 
-TAPE_BUDGET = 32 * 2**20
-"""Past this, repeating steps in the cache is as fast as reading their activations back from memory."""
+TAPE_BUDGET = 256 * 2**20
+_LIGHT_TAPE_BUDGET = 32 * 2**20
+"""With few weights, repeating steps in the cache is as fast as reading their activations back from memory."""
 _STRETCH_BYTES = 2**19
 _MOST_CHUNKS = 32
 _COMPILED = "blocks dense elementary interpreter job layout newton ops passes sweep tile".split()
@@ -100,14 +101,15 @@ class Job(Struct):
         """Decides on the tapes, and returns the bytes that the arena needs."""
         job = self.layout
         self.tiles = (job.rows + job.lanes - 1) // job.lanes
-        self.chunks = min(self.tiles, _MOST_CHUNKS)
+        self.chunks = min(self.tiles, _MOST_CHUNKS, max(2**20 // (job.gradient_count + 1), 8))
         self.threads = min(self.threads, self.chunks)
         job.header_bytes = (8 + job.lanes * MARK_BYTES + 63) & -64
         job.record_bytes = job.header_bytes + job.control.stages * job.frame * job.itemsize
-        wanted = 16 if self.steps else 1024
+        wanted = 4 if self.steps else 1024
         while wanted < 3 * self.steps // 2:
             wanted *= 2
-        job.capacity = min(wanted, TAPE_BUDGET // (self.tiles * job.record_bytes))
+        budget = TAPE_BUDGET if job.weight_count * job.lanes > 128 * job.frame else _LIGHT_TAPE_BUDGET
+        job.capacity = min(wanted, budget // (self.tiles * job.record_bytes))
         job.keeping = job.taping and job.capacity >= max(self.steps, 1)
         if not job.keeping:
             job.capacity = job.taping * max(_STRETCH_BYTES // job.record_bytes, 8)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import llvmlite.binding as llvm
 import numpy as np
 import torch
 from torch import Tensor
@@ -16,10 +17,16 @@ from nnode.ode.fused.rules import MOVES, rule_for
 from nnode.ode.native.vectors import VECTOR_BYTES
 from nnode.ode.problem import address
 
-MOST_WEIGHT_BYTES = 2**22
-"""Past this, a tile cannot keep the weights in its cache, and torch's matrix products are faster."""
 _MOST_COUPLED = 2048
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne", "__eq__"}
+
+
+def most_weight_bytes(rows: int) -> int:
+    """Weights past 1 MiB leave a core's own cache, and torch's products on many rows are then faster.
+
+    Not so on AMD's processors, where MKL reaches half the speed of these kernels.
+    """
+    return 2**22 if rows <= 32 or llvm.get_host_cpu_name().startswith("znver") else 2**20
 
 
 @dataclass(eq=False)
@@ -119,7 +126,7 @@ class _Translation:
             "gradient_index": np.concatenate([learned.repeat(b.lanes), *b.gradient_index]),
         }
         tables = {name: np.ascontiguousarray(values, np.int64) for name, values in arrays.items()}
-        if len(tables["weight_index"]) * self.dtype.itemsize > 2 * MOST_WEIGHT_BYTES:
+        if len(tables["weight_index"]) * self.dtype.itemsize > 2 * most_weight_bytes(b.rows):
             raise Unfusable("it is so wide that torch is faster")
         layout = Layout(
             **{name: address(table) for name, table in tables.items()},

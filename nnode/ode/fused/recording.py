@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 VALUE, CAPTURED, NUMBER = range(3)
 """The kinds of `Slot`: it depends on the arguments, is any other tensor, or is a Python float."""
@@ -54,6 +54,10 @@ _WRITING = {
 _PLAIN = {int, bool, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format, torch.layout}
 
 
+class OffScript(BaseException):
+    """Not an `Exception`, so that no handler in the field catches it."""
+
+
 class Slot:
     def __init__(self, kind: int, index: int) -> None:
         self.kind, self.index = kind, index
@@ -69,6 +73,7 @@ def name_of(func: Any) -> str:
     return getattr(func.__self__, "__name__", name) if name == "__get__" else name
 
 
+@cache
 def writes_in_place(name: str) -> bool:
     return name in _WRITING or (name.endswith("_") and not name.endswith("__"))
 
@@ -76,7 +81,10 @@ def writes_in_place(name: str) -> bool:
 class Recording(TorchFunctionMode):
     """Ops that do not depend on the arguments are left to torch, and their results are captured."""
 
-    def __init__(self, arguments: Sequence[Tensor]) -> None:
+    def __init__(self, arguments: Sequence[Tensor], script: "Recording | None" = None) -> None:
+        """With a `script`, each op must be the one recorded there, and is not computed."""
+        self.script = script
+        self.returned: list[Any] = []
         self.values: list[Tensor] = list(arguments)
         self.slots = {id(value): slot(VALUE, index) for index, value in enumerate(arguments)}
         self.captured: list[Tensor] = []
@@ -113,12 +121,12 @@ class Recording(TorchFunctionMode):
                 found = self.slots[id(item)] = slot(CAPTURED, len(self.captured))
                 self.captured.append(item)
             return found
-        if isinstance(item, float | np.floating):
+        if isinstance(item, (float, np.floating)):
             if name in _LITERAL_FLOATS:
                 return float(item)
             self.numbers.append(float(item))
             return slot(NUMBER, len(self.numbers) - 1)
-        if isinstance(item, tuple | list):
+        if isinstance(item, (tuple, list)):
             return (list if kind is list else tuple, *[self.encode(each, name) for each in item])
         if kind is slice:
             return (slice, *[self.encode(each, name) for each in (item.start, item.stop, item.step)])
@@ -128,27 +136,31 @@ class Recording(TorchFunctionMode):
         return None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs) if kwargs else func(*args)
         name = name_of(func)
         if name in _METADATA:
-            return result
-        if self._is_live(args) or (kwargs and self._is_live(kwargs.values())) or name in _BLANKS:
-            if torch.is_grad_enabled() != self._grad:
-                self.reason = (
-                    self.reason or "it switches gradients on or off, or has a custom autograd function"
-                )
-            if writes_in_place(name) and not self._is_live(args[:1]):
-                self.reason = self.reason or "it writes into a tensor of its own"
-            keywords = (
-                tuple([(key, self.encode(item, name)) for key, item in kwargs.items()]) if kwargs else ()
-            )
-            self.calls.append((func, tuple([self.encode(item, name) for item in args]), keywords))
-            for value in result if isinstance(result, tuple | list) else (result,):
-                if isinstance(value, Tensor):
-                    self.slots[id(value)] = slot(VALUE, len(self.values))
-                    self.values.append(value)
-        else:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        if not (self._is_live(args) or (kwargs and self._is_live(kwargs.values())) or name in _BLANKS):
+            result = func(*args, **kwargs) if kwargs else func(*args)
             self._check_static(name, args, kwargs, result)
+            return result
+        if torch.is_grad_enabled() != self._grad:
+            self.reason = self.reason or "it switches gradients on or off, or has a custom autograd function"
+        if writes_in_place(name) and not self._is_live(args[:1]):
+            self.reason = self.reason or "it writes into a tensor of its own"
+        keywords = tuple([(key, self.encode(item, name)) for key, item in kwargs.items()]) if kwargs else ()
+        call, step = (func, tuple([self.encode(item, name) for item in args]), keywords), len(self.calls)
+        if self.script is None:
+            result = func(*args, **kwargs) if kwargs else func(*args)
+        elif self.reason or self.script.calls[step : step + 1] != [call]:
+            raise OffScript
+        else:
+            result = self.script.returned[step]
+        self.calls.append(call)
+        self.returned.append(result)
+        for value in result if isinstance(result, (tuple, list)) else (result,):
+            if isinstance(value, Tensor):
+                self.slots[id(value)] = slot(VALUE, len(self.values))
+                self.values.append(value)
         return result
 
     def _check_static(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
@@ -167,6 +179,14 @@ class Recording(TorchFunctionMode):
     def finish(self, results: Sequence[Tensor]) -> None:
         self.results = tuple([self.encode(result, "return") for result in results])
         self._made.clear()
+
+    def as_script(self) -> "Recording":
+        """The same calls, with a hollow tensor of the same shape for each value."""
+        hollow = {id(x): x.new_empty(()).expand(x.shape) for x in self.values}
+        script = Recording([hollow[id(x)] for x in self.values])
+        script.calls = self.calls
+        script.returned = tree_map_only(Tensor, lambda x: hollow[id(x)], self.returned)
+        return script
 
     def ignores_time(self) -> bool:
         """A read into Python may decide on a branch that uses t."""

@@ -1,6 +1,7 @@
 """A whole solve on the fused executor, as one node of autograd's graph."""
 
 import ctypes
+from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -23,7 +24,13 @@ from nnode.ode.stats import Stats
 _WORTH_A_THREAD = 30_000
 """Vector operations in a solve."""
 _NAMES = {torch.float32: "float32", torch.float64: "float64"}
-_DATA = ("y0", "levels", "slopes", "kicks")
+_PAIR = ctypes.c_double * 2
+_TYPECODES = {torch.float32: "f", torch.float64: "d"}
+_flatten, _unflatten = torch._C._nn.flatten_dense_tensors, torch._C._nn.unflatten_dense_tensors
+
+
+def _addresses(tensors: Sequence[Tensor | None]) -> list[int | None]:
+    return [None if x is None else x.data_ptr() for x in tensors]
 
 
 class _Run:
@@ -44,14 +51,13 @@ class _Run:
         self.layout = layout = Layout.from_buffer_copy(program.layout)
         self.control = problem.control()
         self.control.timed = program.timed
-        self.data = [None if x is None else x.detach().contiguous() for x in data]
-        for name, x in zip(_DATA, self.data, strict=True):
-            if x is not None:
-                setattr(layout, name, x.data_ptr())
-        numbers = torch.tensor(self.numbers + program.literals, dtype=dtype)
-        self.flat = torch.cat([x.reshape(-1) for x in captured] + [numbers]).to(dtype)
+        self.data = [None if x is None else x.contiguous().data for x in data]
+        layout.y0, layout.levels, layout.slopes, layout.kicks = _addresses(self.data)
+        numbers = torch.frombuffer(array(_TYPECODES[dtype], self.numbers + program.literals), dtype=dtype)
+        flat = _flatten([*captured, numbers])
+        self.flat = flat if flat.dtype == dtype else flat.to(dtype)
         if type(settings.rtol) is float and type(settings.atol) is float:
-            tolerances: Any = (ctypes.c_double * 2)(settings.rtol, settings.atol)
+            tolerances: Any = _PAIR(settings.rtol, settings.atol)
         else:
             each = [
                 torch.as_tensor(x, dtype=dtype).expand(y0.shape).reshape(-1)
@@ -63,7 +69,7 @@ class _Run:
             layout.tolerance_stride = 1
         layout.rtol = ctypes.addressof(tolerances)
         layout.atol = layout.rtol + ctypes.sizeof(tolerances) // 2
-        ys, final = y0.new_empty((self.control.output_count, *y0.shape)), y0.new_empty(y0.shape)
+        ys, final = y0.new_empty(self.control.output_count, *y0.shape), torch.empty_like(self.data[0])
         self.clocks = np.empty(layout.rows, CLOCK)
         layout.control, layout.scheme, layout.terms = ctypes.addressof(self.control), *scheme.addresses[:2]
         layout.flat, layout.ys, layout.final = self.flat.data_ptr(), ys.data_ptr(), final.data_ptr()
@@ -93,21 +99,18 @@ class _Run:
     ) -> list[Any]:
         layout = self.layout
         cotangents = [None if x is None else x.contiguous() for x in cotangents]
-        layout.ys_bar, layout.final_bar = (None if x is None else x.data_ptr() for x in cotangents)
+        layout.ys_bar, layout.final_bar = _addresses(cotangents)
         wanted = needs[0], needs[1] or needs[2], needs[2], needs[3]
         bars = [
             torch.zeros_like(x) if x is not None and need else None
             for x, need in zip(self.data, wanted, strict=True)
         ]
-        layout.y0_bar, layout.levels_bar, layout.slopes_bar, layout.kicks_bar = (
-            None if x is None else x.data_ptr() for x in bars
-        )
+        layout.y0_bar, layout.levels_bar, layout.slopes_bar, layout.kicks_bar = _addresses(bars)
         flat_bar = torch.zeros_like(self.flat)
         layout.flat_bar = flat_bar.data_ptr()
         self._pass()
         self.stats.count_backward(self.job.evaluations)
-        parts = zip(flat_bar.split_with_sizes(self.program.sizes), captured, needs[4:], strict=False)
-        return bars + [part.view(x.shape) if need else None for part, x, need in parts]
+        return [*bars, *_unflatten(flat_bar, captured)]
 
     def backward_with_graph(
         self, cotangents: Sequence[Tensor | None], needs: Sequence[bool], saved: Any
@@ -165,11 +168,15 @@ class _Solve(torch.autograd.Function):
         return None, *run.backward(cotangents, needs, saved[4:])
 
 
+# Function.apply first looks for torch.func's wrappers, which never get here.
+_apply = super(torch.autograd.Function, _Solve).apply  # type: ignore[misc]
+
+
 def run_fused(program: Program, problem: Problem, recording: Recording, stats: Stats) -> Outcome:
     run, forcing = _Run(program, problem, recording, stats), problem.forcing
     inputs = (problem.y0, forcing.levels, forcing.slopes, forcing.kicks, *recording.captured)
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
-        ys, final = _Solve.apply(run, *inputs)
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
+        ys, final = _apply(run, *inputs)
     else:
         ys, final = run.forward(inputs[:4], recording.captured, False)
     return Outcome(ys, final, run.clocks, run.status)
