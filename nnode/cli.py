@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import nnode
 from nnode.errors import NnodeError, RunError
-from nnode.runs.folder import leads
+from nnode.runs.folder import RunFolder, leads
 
 Arguments = argparse.Namespace
 
@@ -49,15 +49,20 @@ def _check(arguments: Arguments) -> None:
 
 
 def _predict(arguments: Arguments) -> None:
-    out = arguments.out
-    if out and out.exists() and Path(arguments.data).exists() and out.samefile(arguments.data):
-        raise RunError(f"--out would overwrite the data, {arguments.data}. Choose another file.")
-    _write(nnode.predict(arguments.run, arguments.data, allow_code=arguments.allow_code), out)
+    _protect(arguments.out, Path(arguments.data), *RunFolder(arguments.run).files)
+    _write(nnode.predict(arguments.run, arguments.data, allow_code=arguments.allow_code), arguments.out)
 
 
 def _sample(arguments: Arguments) -> None:
+    _protect(arguments.out, *RunFolder(arguments.run).files)
     rows = nnode.sample(arguments.run, arguments.count, arguments.seed, allow_code=arguments.allow_code)
     _write(rows, arguments.out)
+
+
+def _protect(out: Path | None, *files: Path) -> None:
+    for file in files:
+        if out and out.exists() and file.exists() and out.samefile(file):
+            raise RunError(f"--out would overwrite {file}. Choose another file.")
 
 
 def _write(frame: Any, out: Path | None) -> None:
@@ -177,7 +182,10 @@ def main(argv: list[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (NnodeError, OSError) as error:
-        print(error, file=sys.stderr)
+        if isinstance(error, OSError) and error.filename:
+            print(f"{error.filename} cannot be used: {error.strerror}.", file=sys.stderr)
+        else:
+            print(error, file=sys.stderr)
         return 2
     except (MemoryError, RuntimeError) as error:
         # torch has no class of its own for a failed allocation on the CPU.

@@ -12,8 +12,8 @@ from pathlib import Path
 from measuring import ROOT, command, start
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-CHAIN = "train.optimizer=[{name: adam, steps: 300}, {name: lbfgs, steps: 20}, {name: lm, steps: 10}]"
-DEFAULT = [ROOT / "configs/dynamics_neural_ode.yaml", CHAIN, "model.width=16"]
+CHAIN = "train.optimizer=[{name: adam, steps: 60}, {name: lbfgs, steps: 12}, {name: lm, steps: 12}]"
+DEFAULT = [ROOT / "configs/dynamics_neural_ode.yaml", CHAIN, "model.width=8"]
 
 
 def outcome(run):
@@ -36,20 +36,22 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train", nargs="*", default=DEFAULT, metavar="CONFIG [key=value ...]")
     parser.add_argument("--kills", type=int, default=20)
-    arguments, rng, identical = parser.parse_args(), random.Random(0), 0
+    arguments, rng, kills, identical = parser.parse_args(), random.Random(0), 0, 0
     with tempfile.TemporaryDirectory() as folder:
         # The first run may compile the solver, so the second gives the span.
         for name in ("first", "unbroken"):
             process, began = begun(Path(folder, name), arguments.train), time.monotonic()
             process.wait()
         span, expected = time.monotonic() - began, outcome(Path(folder, "unbroken"))
-        for kill in range(arguments.kills):
-            run, moment = Path(folder, str(kill)), rng.uniform(0, 0.9 * span)
+        while kills < arguments.kills:
+            run, moment = Path(tempfile.mkdtemp(dir=folder)), rng.uniform(0, span)
             how = rng.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
             process = begun(run, arguments.train)
             time.sleep(moment)
             process.send_signal(how)
-            code = process.wait()
+            if (code := process.wait()) == 0:
+                continue  # It had finished, so this kill does not count.
+            kills += 1
             command("resume", run)
             identical += (same := outcome(run) == expected)
             verdict = "identical" if same else "DIFFERENT"

@@ -1,6 +1,7 @@
 """Plot data drawn as PNG images, for TensorBoard and the report."""
 
 import io
+import math
 import warnings
 from itertools import groupby
 from typing import Any
@@ -14,6 +15,7 @@ from nnode.contract import Arrows, Heatmap, Plot, Series
 
 MAX_POINTS = 20_000
 MAX_NUMBERED_CELLS = 400
+MAX_LEGEND = 20
 STYLE = {
     "text.parse_math": False,  # A column may be called $x$.
     "axes.formatter.use_mathtext": False,
@@ -64,11 +66,20 @@ def draw(plot: Plot) -> bytes:
             axes.yaxis.set_minor_formatter("{x:g}" if high < 10 * low else "")
         legend.pop("", None)
         if legend:
-            labels = [_short(label, 40) for label in legend]
-            axes.legend(list(legend.values()), labels, loc="best", ncols=1 + len(legend) // 9)
+            _legend(figure, dict(list(legend.items())[:MAX_LEGEND]))
         png = io.BytesIO()
         figure.savefig(png, format="png")
     return png.getvalue()
+
+
+def _legend(figure: Figure, handles: dict[str, Any]) -> None:
+    """Below the axes, where it hides no data."""
+    labels = [_short(label, 36) for label in handles]
+    columns = 88 // (max(map(len, labels)) + 8)
+    figure.subplots_adjust(bottom=figure.subplotpars.bottom + 0.01 + 0.046 * math.ceil(len(labels) / columns))
+    figure.legend(
+        list(handles.values()), labels, loc="lower center", ncols=columns, frameon=False, borderpad=0
+    )
 
 
 def _short(text: object, length: int) -> str:

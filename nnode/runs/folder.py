@@ -59,6 +59,10 @@ class RunFolder:
         self.predictions = self.path / "predictions.csv"
         self.report = self.path / "report.html"
 
+    @property
+    def files(self) -> list[Path]:
+        return list(vars(self).values())
+
     def read_about(self) -> dict[str, Any]:
         """run.json, once it is known that this version can read the folder."""
         if not self.about.exists():

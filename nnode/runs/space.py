@@ -146,11 +146,14 @@ class Space:
 
     def _suggestions(self, earlier: list[FrozenTrial]) -> Iterator[Point]:
         seed = (self.seed * 1_000_003 + len(earlier)) % 2**32
-        study = optuna.create_study(
-            sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=min(max(self.trials // 3, 3), 10))
-        )
+        kinds = self.axes.get("model.kind")
+        families = len(kinds) if isinstance(kinds, list) else 0
+        opening = max(min(max(self.trials // 3, 3), 10), families)
+        # Left to chance, a short sweep may never try one of the families that it is to compare.
+        turn = {"model.kind": len(earlier) % families} if families and len(earlier) < opening else {}
+        study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=opening))
         study.add_trials(earlier)
-        yield study.ask(self.distributions).params
+        yield study.ask(self.distributions).params | turn
         study.sampler = optuna.samplers.RandomSampler(seed)
-        for _ in range(MAX_ATTEMPTS):
-            yield study.ask(self.distributions).params
+        for attempt in range(2 * MAX_ATTEMPTS):
+            yield study.ask(self.distributions).params | (turn if attempt < MAX_ATTEMPTS else {})

@@ -106,6 +106,12 @@ def test_families_are_compared_each_with_its_own_keys(tmp_path):
     assert sorted(table["model.kind"]) == ["mlp", "resnet", "resnet"]
 
 
+def test_a_short_sweep_tries_every_family(tmp_path):
+    space = {"model.kind": ["mlp", "resnet", "neural_ode"], "train.lr": {"log": [1e-3, 1e-1]}}
+    config = TABLE | {"model": {"width": 4}, "train": {"steps": 3}, "sweep": {"trials": 3, "space": space}}
+    assert set(nnode.sweep(config, out=tmp_path).table["model.kind"]) == set(space["model.kind"])
+
+
 @pytest.mark.parametrize(
     ("lines", "words"),
     [

@@ -50,7 +50,8 @@ def test_a_moved_run_predicts_and_evaluates_without_its_data(toy, command):
     pd.testing.assert_frame_equal(pd.read_csv("out/y.csv"), expected)
     scores = json.loads(command("evaluate", "moved", "new.csv", "--allow-code").out)
     assert scores["rmse"] == pytest.approx(((expected.y - pd.read_csv("new.csv").y) ** 2).mean() ** 0.5)
-    assert "would overwrite the data" in command("predict", "moved", "new.csv", "--out", "new.csv").err
+    for kept in ("new.csv", "moved/config.yaml", "moved/predictions.csv"):
+        assert "would overwrite" in command("predict", "moved", "new.csv", "--out", kept).err
 
 
 def test_python_takes_a_dict_a_frame_and_objects_and_leaves_the_random_state(toy):
