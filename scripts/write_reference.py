@@ -27,15 +27,17 @@ class Reference:
         }
         self.listed = {}
         """The section in which each key, with its very meaning, first stood."""
-        self.linked = []
+        self.linked, self.titles, self.task = [], {}, None
 
     def title(self, name):
         if name in self.tasks:
             return f"Task {self.tasks[name]}"
-        *module, last = name.split("__")
-        words = re.findall(r"ResNet|[A-Z]+(?![a-z])|[A-Z][a-z]+", last.removesuffix("Settings"))
-        title = " ".join([words[0], *(word if word.isupper() else word.lower() for word in words[1:])])
-        return f"{title} of {module[2 if module[1] == 'tasks' else -1]}" if module else title
+        if name not in self.titles:
+            last = name.split("__")[-1].removesuffix("Settings")
+            first, *rest = re.findall(r"ResNet|[A-Z]+(?![a-z])|[A-Z][a-z]+", last)
+            title = " ".join([first, *(word.lower() if word.istitle() else word for word in rest)])
+            self.titles[name] = f"{title} of {self.task}" if title in self.titles.values() else title
+        return self.titles[name]
 
     def link(self, name):
         return f"[{self.title(name)}](#{self.title(name).lower().replace(' ', '-')})"
@@ -88,6 +90,7 @@ class Reference:
         yield "Tasks: " + ", ".join(map(self.link, order)) + "."
         done = 0
         for name in order:
+            self.task = self.tasks[name]
             yield self.section(name)
             while done < len(self.linked):
                 yield self.section(self.linked[done])

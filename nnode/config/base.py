@@ -74,6 +74,11 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
+OR_NUMBER = BeforeValidator(
+    lambda value: str(value) if type(value) in (int, float) else value, json_schema_input_type=str | float
+)
+"""For a formula that may be a bare number."""
+
 
 class _OrOneItem:
     def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """A named number of a formula that is fitted to data."""
 
-from typing import Any, Self
+from typing import Annotated, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, model_validator
 
 from nnode.config.base import Settings
 
@@ -17,11 +17,6 @@ class Unknown(Settings):
     max: float | None = None
     """An upper bound."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_number(cls, value: Any) -> Any:
-        return {"init": value} if type(value) in (int, float) else value
-
     @model_validator(mode="after")
     def _within_bounds(self) -> Self:
         if self.min is not None and self.max is not None and self.min >= self.max:
@@ -29,3 +24,10 @@ class Unknown(Settings):
         if (self.min is not None and self.init < self.min) or (self.max is not None and self.init > self.max):
             raise ValueError(f"has init {self.init:g} outside its bounds")
         return self
+
+
+def _bare_number(value: object) -> object:
+    return {"init": value} if type(value) in (int, float) else value
+
+
+UnknownOrNumber = Annotated[Unknown, BeforeValidator(_bare_number, json_schema_input_type=Unknown | float)]

@@ -1,4 +1,5 @@
 import json
+import re
 import runpy
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 import nnode
+from nnode.config.document import parse
 from nnode.config.loading import Draft
 
 ROOT = Path(__file__).parents[2]
@@ -21,6 +23,21 @@ def validator():
 def test_the_schema_takes_every_example(validator):
     for path in (ROOT / "configs").rglob("*.yaml"):
         validator.validate(Draft(path).data)
+    for page in (ROOT / "docs").glob("*.md"):
+        for block in re.findall(r"^```yaml\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL):
+            validator.validate(parse(block, page.name).data)
+
+
+@pytest.mark.parametrize(
+    ("name", "override"),
+    [
+        ("dynamics_equations", {"model.parameters.alpha": 1}),
+        ("forecast_mlp", {"data.calendar": False}),
+        ("stopping_mlp", {"problem.payoff": 1}),
+    ],
+)
+def test_the_schema_takes_short_forms(validator, name, override):
+    validator.validate(Draft(ROOT / f"configs/{name}.yaml").with_overrides(override).data)
 
 
 @pytest.mark.parametrize(

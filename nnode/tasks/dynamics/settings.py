@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
 
-from nnode.config.base import Count, NonNegative, Positive, Settings, Whole
+from nnode.config.base import OR_NUMBER, Count, NonNegative, Positive, Settings, Whole
 from nnode.config.data import DataSettings, Name, Names
 from nnode.config.model import MLPSettings, NetworkSettings, NeuralODESettings, ResNetSettings, SolverSettings
-from nnode.config.parameters import Unknown
+from nnode.config.parameters import UnknownOrNumber
 from nnode.config.run import RunConfig
 from nnode.formula import parse
 
@@ -16,16 +16,12 @@ MAX_STATES = 256
 SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86_400, "year": 365.25 * 86_400}
 
 
-def _text(value: object) -> object:
-    return str(value) if type(value) in (int, float) else value
-
-
 def _parsed(text: str) -> str:
     parse(text)
     return text
 
 
-FormulaText = Annotated[str, BeforeValidator(_text), AfterValidator(_parsed)]
+FormulaText = Annotated[str, OR_NUMBER, AfterValidator(_parsed)]
 States = Annotated[Count, Field(le=MAX_STATES)]
 
 
@@ -155,7 +151,7 @@ class Equations(Fitting):
     kind: Literal["equations"]
     equations: Annotated[dict[Name, FormulaText], Field(min_length=1, max_length=MAX_STATES)]
     """For each state, its rate of change."""
-    parameters: dict[Name, Unknown] = Field(default_factory=dict)
+    parameters: dict[Name, UnknownOrNumber] = Field(default_factory=dict)
     """The numbers to fit."""
     constants: dict[Name, float] = Field(default_factory=dict)
     """Named numbers that stay as they are."""

@@ -40,7 +40,9 @@ class ForecastData(DataSettings):
     """How many past rows the model sees. By default two seasons or three horizons, if the data allows."""
     horizon: Span = 1
     """How many rows ahead to forecast."""
-    calendar: Annotated[list[Cycle] | None, BeforeValidator(_none_or_all)] = None
+    calendar: Annotated[
+        list[Cycle] | None, BeforeValidator(_none_or_all, list[Cycle] | Cycle | bool | None)
+    ] = None
     """The cycles that the model is told its place in, or false. By default those that the dates repeat."""
     season: Whole | None = None
     """The rows in a season, for the seasonal baseline, or 0 for none. By default it is found."""

@@ -8,7 +8,7 @@ from nnode.config.base import Count, NonNegative, OneOrMore, Positive, Settings
 from nnode.config.code import Code
 from nnode.config.data import DataSettings, Holdout
 from nnode.config.model import CustomSettings, MLPSettings, NeuralODESettings, ResNetSettings
-from nnode.config.parameters import Unknown
+from nnode.config.parameters import UnknownOrNumber
 from nnode.config.run import RunConfig
 
 Number = float | str
@@ -90,7 +90,7 @@ class Problem(Settings):
     """Known numbers by name."""
     define: Annotated[dict[str, Statement], Field(max_length=100)] = Field(default_factory=dict)
     """Named formulas, which may use each other and the unknowns."""
-    parameters: dict[str, Unknown] = Field(default_factory=dict)
+    parameters: dict[str, UnknownOrNumber] = Field(default_factory=dict)
     """Unknown constants, which are fitted to the measurements in `data`."""
     ansatz: dict[str, Statement] = Field(default_factory=dict)
     """An unknown as a formula of the coordinates and of `net`, its network, with conditions built in."""

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from nnode.config.base import Count, NonNegative, OneOrMore, Positive, Settings, Whole
+from nnode.config.base import OR_NUMBER, Count, NonNegative, OneOrMore, Positive, Settings, Whole
 from nnode.config.code import Code
 from nnode.config.data import DataSettings, Name, Names
 from nnode.config.model import MapSettings, MLPSettings
@@ -15,10 +15,6 @@ MOST_STATES = 1000
 MOST_DATES = 1000
 
 Correlation = Annotated[float, Field(ge=-1, le=1)]
-
-
-def _text(value: object) -> object:
-    return str(value) if type(value) in (int, float) else value
 
 
 class GBMSettings(Settings):
@@ -90,7 +86,7 @@ class Problem(Settings):
 
     process: Annotated[GBMSettings | SimulatorSettings, Field(discriminator="kind")] | None = None
     """What is simulated. Leave it out to learn from the paths in `data`."""
-    payoff: Annotated[Code | str, Field(union_mode="left_to_right"), BeforeValidator(_text)]
+    payoff: Annotated[Code | str, Field(union_mode="left_to_right"), OR_NUMBER]
     """The undiscounted reward: a formula in `t`, `S` and the states' names, or `payoff(t, states)`."""
     maturity: Positive | None = None
     """The time of the last date."""
