@@ -157,7 +157,10 @@ def _parser() -> argparse.ArgumentParser:
 
 def console() -> NoReturn:
     """The process's entry. Collecting garbage among torch's many objects is a third of a short command."""
-    if not {"train", "resume", "sweep"} & set(sys.argv[1:2]):
+    if sys.argv[1:2] in (["train"], ["resume"]):
+        # Young cycles still go at once, but the first full collection comes after the imports.
+        gc.set_threshold(*gc.get_threshold()[:2], 200)
+    elif sys.argv[1:2] != ["sweep"]:
         gc.disable()
     code = main()
     gc.freeze()

@@ -50,7 +50,8 @@ def main():
             time.sleep(moment)
             process.send_signal(how)
             if (code := process.wait()) == 0:
-                continue  # It had finished, so this kill does not count.
+                span = moment  # It had finished, so this kill does not count.
+                continue
             kills += 1
             command("resume", run)
             identical += (same := outcome(run) == expected)
