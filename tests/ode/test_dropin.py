@@ -177,3 +177,10 @@ def test_dense_output_agrees():
 def test_an_unknown_option_warns():
     with pytest.warns(UserWarning, match="stepsize"):
         nnode.odeint(Damped(), start(), [0, 1], method="rk4", options={"stepsize": 0.1})
+
+
+@pytest.mark.parametrize("interp", ["linear", "cubic"])
+def test_an_output_on_a_grid_point_has_its_gradient_for_t(interp):
+    t, options = torch.tensor([0, 0.5, 1], requires_grad=True), {"step_size": 0.25, "interp": interp}
+    ys = nnode.odeint(lambda t, y: 3 + 0 * y, torch.zeros(()), t, method="rk4", options=options)
+    assert torch.autograd.grad(ys[1], t)[0].tolist() == pytest.approx([-3, 3, 0])

@@ -11,7 +11,7 @@ from nnode.ode.clock import CLOCK_DOUBLES, ERROR_SLOT, LEVEL_SLOT, Clock
 from nnode.ode.eager.implicit import ImplicitStages, keep_phase
 from nnode.ode.eager.outputs import Outputs
 from nnode.ode.problem import CLOCK, Problem, address
-from nnode.ode.scheme import PROBE
+from nnode.ode.scheme import PROBE, STAGE
 
 
 class Eager:
@@ -29,6 +29,7 @@ class Eager:
         self.final = problem.y0
         self.k: list[Any] = [None] * self.scheme.stages
         self.column = (count, *[1] * (self.y.ndim - 1)) if count > 1 else ()
+        self.first_solution_row = STAGE + self.scheme.stages - control.reuses
         self.outputs = Outputs(problem, count)
         self.observer = problem.settings.observer
         self.known_slope: Tensor | None = None
@@ -86,15 +87,18 @@ class Eager:
         if not terms:
             return self.y
         (stage, weight), *rest = terms
+        # The solution is rounded once, so its terms are summed first. A stage's point saves that op.
+        late = row >= self.first_solution_row and rest
+        early = row >= PROBE and not late
         if type(h) is float:
-            total = self.y.add(k[stage], alpha=h * weight) if row >= PROBE else k[stage] * (h * weight)
+            total = self.y.add(k[stage], alpha=h * weight) if early else k[stage] * (h * weight)
             for stage, weight in rest:
                 total.add_(k[stage], alpha=h * weight)
-            return total
-        total = torch.addcmul(self.y, h, k[stage], value=weight) if row >= PROBE else k[stage] * (h * weight)
-        for stage, weight in rest:
-            total.addcmul_(h, k[stage], value=weight)
-        return total
+        else:
+            total = torch.addcmul(self.y, h, k[stage], value=weight) if early else k[stage] * (h * weight)
+            for stage, weight in rest:
+                total.addcmul_(h, k[stage], value=weight)
+        return total.add_(self.y) if late else total
 
     def combine(self, row: int) -> None:
         self.point = self.total(row)

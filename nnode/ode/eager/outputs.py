@@ -53,7 +53,8 @@ class Outputs:
         inside = times < clocks["end"][rows]
         if schedule.output_shifts is not None:
             # An output that merely coincides with the step's end still moves with its own time.
-            inside |= clocks["landed"][rows] == 0
+            on_grid = not self.problem.scheme.tableau.adaptive and self.problem.forcing.kicks is None
+            inside |= (clocks["landed"][rows] == 0) | on_grid
         if inside.any():
             self._interpolate(executor, rows[inside], outputs[inside], times[inside])
         self._copies(after, rows[~inside], outputs[~inside])
