@@ -108,6 +108,19 @@ def test_random_fields_agree_on_both_executors(seed, rows, dtype):
     torch.testing.assert_close(fused, eager, rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.parametrize("seed", range(math.ceil(len(UNARY) / 2)))
+def test_the_gradient_of_a_random_field_is_a_field(seed):
+    potential, tensors = random_field(seed, 1 + 9 * (seed % 2), torch.float64)
+
+    def field(t, y, u):
+        with torch.enable_grad():
+            return grad(potential(t, y.requires_grad_(), u).sum(), y, create_graph=True)[0].tanh()
+
+    stats, fused = outcome(field, tensors, method="midpoint")
+    assert stats.executor == "fused", stats.reason
+    torch.testing.assert_close(fused, outcome(field, tensors, method="midpoint", executor="torch")[1])
+
+
 @pytest.mark.parametrize("method", ["tsit5", "bosh3", "stiff"])
 def test_adaptive_steps_agree_on_both_executors(method):
     field, tensors = random_field(0, 11, torch.float64)

@@ -54,13 +54,63 @@ def growing_list(net, t, y):
     return net(torch.cat(features, 1))
 
 
+def differentiating(use, **keywords):
+    """`use` gives the output and the input of an inner gradient."""
+
+    def field(net, t, y):
+        with torch.enable_grad():
+            slope = grad(*use(net, t, y.requires_grad_()), **{"create_graph": True} | keywords)[0]
+        return y * slope.sum(-1, keepdim=True).sin()
+
+    return field
+
+
+def by_a_part(net, t, y):
+    part = y[:, :2]
+    return (net(y).tanh() * part.repeat(1, 2).square()).sum(), part
+
+
+def by_a_hidden_layer(net, t, y):
+    hidden = net(y)
+    return (net(hidden.sin() * t) * y).sum(), hidden
+
+
+def by_a_copy(net, t, y):
+    copy = y.detach().requires_grad_()
+    return (net(copy).tanh() * y).sum(), copy
+
+
+def laplacian(net, t, y):
+    return grad(net(y).tanh().sum(), y, create_graph=True)[0].square().sum(), y
+
+
+def trace_estimate(net, t, y):
+    return net(y).sin(), y, net.weight.T
+
+
+def interpolated(net, t, y):
+    edges = torch.tensor([-0.1, 0.3, 0.6, 1.1])
+    index = torch.searchsorted(edges, t, right=True) - 1
+    return y * (net.weight[index] + (t - edges[index]) * net.weight.T[index + 1])
+
+
 FIELDS = {
+    "a gradient by a part of y": (differentiating(by_a_part), None),
+    "a gradient by a hidden layer": (differentiating(by_a_hidden_layer), None),
+    "a gradient by a detached copy": (differentiating(by_a_copy), None),
+    "a gradient of a gradient": (differentiating(laplacian), None),
+    "a gradient with a seed": (differentiating(trace_estimate), None),
+    "a gradient without a graph": (differentiating(laplacian, create_graph=False, retain_graph=True), None),
+    "a gradient by a weight": (differentiating(lambda net, t, y: (net(y).sum(), net.bias)), "for a weight"),
+    "a table searched by t": (interpolated, None),
+    "a table indexed by y": (lambda net, t, y: net.bias[(2 * y.tanh()).long()] * y, None),
+    "a column chosen by t": (lambda net, t, y: net(y)[:, (2.7 * t).long(), None] - y, None),
     "a branch on t": (lambda net, t, y: net(y) if t < 0.45 else -y, "reads"),
     "a branch on y": (lambda net, t, y: net(y) if y.sum() > 0 else -net(y), "reads"),
     "math on t": (lambda net, t, y: math.sin(t) * net(y), "reads"),
     "a tensor made from t": (lambda net, t, y: torch.tensor([t]) * net(y), None),
     "detach": (lambda net, t, y: net(y.detach()) * y, None),
-    "no_grad": (without_gradient, "gradients on or off"),
+    "no_grad": (without_gradient, "gradients off"),
     "a custom function": (lambda net, t, y: Reverse.apply(net(y)), "custom"),
     "a custom function with no ops": (lambda net, t, y: Through.apply(net(y)), ""),
     "in-place ops": (filled_in, None),
@@ -72,7 +122,7 @@ FIELDS = {
     "rows reversed": (lambda net, t, y: net(y).flip(0), None),
     "time times ones": (lambda net, t, y: net(torch.cat([y[:, :3], torch.ones(ROWS, 1) * t], 1)), None),
     "time times a vector as long as the batch": (lambda net, t, y: y * (t * net.bias).sin(), None),
-    "a mask that depends on y": (lambda net, t, y: y.sin() * net(y)[y > 0].mean(), "indexes"),
+    "a mask that depends on y": (lambda net, t, y: y.sin() * net(y)[y > 0].mean(), "masks"),
     "an index tensor": (lambda net, t, y: net(y)[:, torch.tensor([1, 1, 0, 3])], None),
     "an unknown op": (lambda net, t, y: net(y).sort(1).values, "has no sort"),
     "a constant": (lambda net, t, y: net.weight, None),

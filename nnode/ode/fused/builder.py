@@ -20,6 +20,8 @@ from nnode.ode.fused.ops import GATHER, LINEAR, OPCODES, OPS
 MOST_REGISTERS = 2**15
 MOST_INSTRUCTIONS = 4096
 MOST_CODES = 2**25
+BATCH_TOTAL = 2**62
+"""The code of a sum over the batch, which may only be differentiated."""
 
 
 class Unfusable(Exception):
@@ -50,6 +52,8 @@ class Builder:
         self.weight_index: list[np.ndarray] = []
         self.gradient_index: list[np.ndarray] = []
         self.products = 0
+        self.trace: list[tuple[str, list[np.ndarray], np.ndarray, Any]] = []
+        """For `pullback`: each op on rows, with its operands [rows, count], its registers and any weight."""
         self._known: dict[Any, Any] = {}
 
     def registers(self, count: int, live: bool) -> np.ndarray:
@@ -144,7 +148,7 @@ class Builder:
 
     def by_row(self, codes: Tensor) -> np.ndarray:
         """A result of the field as [rows, count], whose row r must belong to row r of the state."""
-        matrix = codes.reshape(self.rows, -1).numpy()
+        matrix = self._items(codes, codes.numel() // self.rows)
         if (
             (matrix >= 0)
             & (matrix % (self.rows + 1) != np.arange(self.rows)[:, None])
@@ -167,27 +171,38 @@ class Builder:
                 if codes.numel()
                 else "it has an empty tensor"
             )
+        if codes.max() == BATCH_TOTAL:
+            raise MixesRows
         return codes.reshape(-1, terms).numpy()
 
-    def apply(self, name: str, *arguments: Any) -> Tensor:
-        """An op of the table, with broadcasting."""
+    def arranged(self, *arguments: Any) -> tuple[list[np.ndarray], np.ndarray, bool, Sequence[int]]:
+        """The broadcast arguments as [rows, count], their order, if all rows share them, and their shape."""
         tensors = torch.broadcast_tensors(*map(self.lift, arguments))
         operands, shape = [self._items(codes, 1) for codes in tensors], tensors[0].shape
         order, shared = self._arrange(shape, operands)
+        return [codes[order, 0] for codes in operands], order, shared, shape
+
+    def apply(self, name: str, *arguments: Any) -> Tensor:
+        """An op of the table, with broadcasting."""
+        operands, order, shared, shape = self.arranged(*arguments)
         places, needs = [0, 0, 0], 0
         for n, (codes, slope) in enumerate(zip(operands, OPS[name][1:], strict=True)):
-            places[n], live = self.operand(codes[order, 0])
+            places[n], live = self.operand(codes)
             needs |= (live and slope is not None) << n
         out = self._emit(
             OPCODES[name], order.shape[1], needs > 0, *places, order.shape[1] * self.lanes, needs
         )
+        self.trace.append((name, operands, out, None))
         return self._result(out, order, shared, shape)
 
     def total(self, codes: Tensor) -> Tensor:
         """The sum over the last axis."""
         items = self._items(codes, codes.shape[-1])
         order, shared = self._arrange(codes.shape[:-1], [items])
-        out = self._gather(*self._addresses(items[order].reshape(len(order), -1)), codes.shape[-1])
+        terms = items[order].reshape(len(order), -1)
+        out = self._gather(*self._addresses(terms), codes.shape[-1])
+        if not any(out is entry[2] for entry in self.trace):  # the same sum again has the same registers
+            self.trace.append(("total", [terms], out, None))
         return self._result(out, order, shared, codes.shape[:-1])
 
     def _matrix(self, index: np.ndarray) -> tuple[int, int]:
@@ -226,5 +241,6 @@ class Builder:
             out.append(
                 self._emit(LINEAR, outputs, live, place, bias_place, 0, inputs, needs, outputs, at, bar_at)
             )
+            self.trace.append(("linear", [xs[items], biases[items]], out[-1], weight))
             self.products += inputs * outputs
         return self._result(np.concatenate(out), order, shared, shape)

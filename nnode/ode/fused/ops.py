@@ -13,6 +13,11 @@ from nnode.ode.native.vectors import Value
 Rule = Callable[..., Any]
 
 
+def _op(name: str, x: Any, *others: Any) -> Any:
+    """Another op of the table. A derivative is taken of vectors, and of the symbols of `pullback`."""
+    return OPS[name][0](x, *others) if isinstance(x, Value) else x.named(name, x, *others)  # type: ignore[misc]
+
+
 def _sign(x: Value) -> Value:
     return (x > 0).select(1, (x < 0).select(-1, 0))
 
@@ -26,11 +31,11 @@ def _share(loses: Value, a: Value, b: Value) -> Value:
 
 
 def _normal_cdf(x: Value) -> Value:
-    return 0.5 + 0.5 * fn.erf(x * math.sqrt(0.5))
+    return 0.5 + 0.5 * _op("erf", x * math.sqrt(0.5))
 
 
 def _silu_slope(_: Value, x: Value) -> Value:
-    gate = fn.sigmoid(x)
+    gate = _op("sigmoid", x)
     return gate * (1 + x * (1 - gate))
 
 
@@ -45,8 +50,8 @@ OPS: dict[str, tuple[Rule | None, ...]] = {
     "div": (lambda a, b: a / b, lambda z, a, b: 1 / b, lambda z, a, b: -z / b),
     "pow": (
         fn.power,
-        lambda z, a, b: b.compare("eq", 0).select(0, b * fn.power(a, b - 1)),
-        lambda z, a, b: (a.compare("eq", 0) & (b >= 0)).select(0, z * fn.log(a)),
+        lambda z, a, b: b.compare("eq", 0).select(0, b * _op("pow", a, b - 1)),
+        lambda z, a, b: (a.compare("eq", 0) & (b >= 0)).select(0, z * _op("log", a)),
     ),
     "neg": (lambda x: -x, lambda *_: -1),
     "abs": (abs, lambda z, x: _sign(x)),
@@ -56,26 +61,26 @@ OPS: dict[str, tuple[Rule | None, ...]] = {
     "expm1": (fn.expm1, lambda z, x: z + 1),
     "log": (fn.log, lambda z, x: 1 / x),
     "log1p": (fn.log1p, lambda z, x: 1 / (x + 1)),
-    "sin": (fn.sin, lambda z, x: fn.cos(x)),
-    "cos": (fn.cos, lambda z, x: -fn.sin(x)),
+    "sin": (fn.sin, lambda z, x: _op("cos", x)),
+    "cos": (fn.cos, lambda z, x: -_op("sin", x)),
     "tan": (lambda x: fn.sin(x) / fn.cos(x), lambda z, x: 1 + z * z),
-    "asin": (lambda x: x.each("asin"), lambda z, x: 1 / (1 - x * x).call("sqrt")),
-    "acos": (lambda x: x.each("acos"), lambda z, x: -1 / (1 - x * x).call("sqrt")),
+    "asin": (lambda x: x.each("asin"), lambda z, x: 1 / _op("sqrt", 1 - x * x)),
+    "acos": (lambda x: x.each("acos"), lambda z, x: -1 / _op("sqrt", 1 - x * x)),
     "atan": (lambda x: x.each("atan"), lambda z, x: 1 / (1 + x * x)),
-    "asinh": (lambda x: x.each("asinh"), lambda z, x: 1 / (1 + x * x).call("sqrt")),
+    "asinh": (lambda x: x.each("asinh"), lambda z, x: 1 / _op("sqrt", 1 + x * x)),
     "atanh": (lambda x: x.each("atanh"), lambda z, x: 1 / (1 - x * x)),
     "atan2": (
         lambda a, b: a.each("atan2", b),
         lambda z, a, b: b / (a * a + b * b),
         lambda z, a, b: -a / (a * a + b * b),
     ),
-    "erf": (fn.erf, lambda z, x: 2 / math.sqrt(math.pi) * fn.exp(-x * x)),
+    "erf": (fn.erf, lambda z, x: 2 / math.sqrt(math.pi) * _op("exp", -x * x)),
     "tanh": (fn.tanh, lambda z, x: 1 - z * z),
     "sigmoid": (fn.sigmoid, lambda z, x: z * (1 - z)),
     "silu": (lambda x: x / (1 + fn.exp(-x)), _silu_slope),
     "gelu": (
         lambda x: x * _normal_cdf(x),
-        lambda z, x: _normal_cdf(x) + x * fn.exp(-0.5 * x * x) / math.sqrt(2 * math.pi),
+        lambda z, x: _normal_cdf(x) + x * _op("exp", -0.5 * x * x) / math.sqrt(2 * math.pi),
     ),
     "relu": (lambda x: (x < 0).select(0, x), lambda z, x: (x <= 0).select(0, 1)),
     "leaky_relu": (
@@ -85,12 +90,12 @@ OPS: dict[str, tuple[Rule | None, ...]] = {
     ),
     "elu": (
         lambda x, alpha: (x > 0).select(x, alpha * fn.expm1(x)),
-        lambda z, x, alpha: (x > 0).select(1, alpha * fn.exp(x)),
+        lambda z, x, alpha: (x > 0).select(1, alpha * _op("exp", x)),
         None,
     ),
     "softplus": (
         lambda x, threshold: (x > threshold).select(x, fn.softplus(x)),
-        lambda z, x, threshold: (x > threshold).select(1, fn.sigmoid(x)),
+        lambda z, x, threshold: (x > threshold).select(1, _op("sigmoid", x)),
         None,
     ),
     "maximum": (

@@ -10,14 +10,32 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from nnode.ode.fused.builder import Builder, MixesRows, Unfusable
+from nnode.ode.fused.builder import BATCH_TOTAL, Builder, MixesRows, Unfusable
 from nnode.ode.fused.layout import Layout
-from nnode.ode.fused.recording import INDEXING, READS, Recording, Slot, name_of, play
-from nnode.ode.fused.rules import MOVES, rule_for
+from nnode.ode.fused.lookups import look_up
+from nnode.ode.fused.pullback import pull_back
+from nnode.ode.fused.recording import INDEXING, READS, VALUE, Recording, Slot, name_of, play
+from nnode.ode.fused.rules import CASTS, MOVES, rule_for
 from nnode.ode.native.vectors import VECTOR_BYTES
+from nnode.ode.packing import members
 from nnode.ode.problem import address
 
 _MOST_COUPLED = 2048
+_INTEGERS = (torch.int64, torch.int32)
+_EXACT = {
+    "add",
+    "sub",
+    "__radd__",
+    "__rsub__",
+    "mul",
+    "sum",
+    "clamp",
+    "clip",
+    "where",
+    "searchsorted",
+    "bucketize",
+}
+"""Reals stand in for integers in these."""
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne", "__eq__"}
 
 
@@ -69,46 +87,94 @@ class _Translation:
         places = (-1 - torch.arange(len(learned))).split([*self.sizes, len(recording.numbers)])
         captured = [codes.view(x.shape) for codes, x in zip(places, recording.captured, strict=False)]
         self.values = [codes.clone() for codes in self.arguments]
+        self.untouched = [(x.view(x.shape), x.clone()) for x in self.values]
+        """Codes that must still equal their copy at the end."""
+        wrt = tree_leaves([args[1:] for func, args, _ in recording.calls if func is torch.autograd.grad])
+        self.sources = {x.index for x in wrt if type(x) is Slot and x.kind == VALUE}
+        self.marked: set[int] = set()
+        self.totals: dict[int, Tensor] = {}
         self.tables = self.values, captured, places[-1].unbind()
 
-    def _apply(self, func: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
-        name, b = name_of(func), self.builder
-        rule, in_place = rule_for(name)
-        in_place = keywords.pop("inplace", False) or in_place
-        if name in READS:
-            raise Unfusable(f"it reads a tensor's value into Python ({name}), as a branch on t or y does")
-        if name in ("requires_grad_", "grad", "backward"):
-            raise Unfusable("it calls autograd")
+    def _real(self, codes: Any) -> Tensor | None:
+        """The recorded value that a tensor of codes stands for."""
+        return next(
+            (real for x, real in zip(self.values, self.recording.values, strict=False) if x is codes), None
+        )
+
+    def _gradients(self, outputs: Any, inputs: Any, **keywords: Any) -> list[Tensor]:
+        b, outputs, seeds = self.builder, members(outputs), keywords.get("grad_outputs")
+        if keywords.get("is_grads_batched") or not all(id(x) in self.marked for x in inputs):
+            raise Unfusable("it calls autograd for a weight, or for a batch of gradients")
+        summands = [self.totals.get(id(x), x) for x in outputs]
+        found = pull_back(b, summands, [None] * len(outputs) if seeds is None else members(seeds), inputs)
+        return found if keywords.get("create_graph") else [b.apply("detach", x) for x in found]
+
+    def _mark(self, first: int, results: Sequence[Tensor]) -> None:
+        """Gives what autograd differentiates by registers of its own, so other uses of it do not count."""
+        for index, codes in enumerate(results, first):
+            if index in self.sources and id(codes) not in self.marked:
+                codes.set_(self.builder.apply("mul", codes, 1))
+                self.untouched.append((codes, codes.clone()))
+                self.marked.add(id(codes))
+
+    def _call(self, name: str, func: Any, rule: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
+        if func is torch.autograd.grad:
+            return self._gradients(*args, **keywords)
+        if name == "requires_grad_":
+            return args[0]
+        if name in INDEXING:
+            index = args[1] if len(args) > 1 and type(args[1]) is tuple else tuple(args[1:2])
+            others = () if name == "__setitem__" else tree_leaves((args[2:], keywords))
+            computed = [self._real(x) for x in (*index, *others)]
+            if places := [place for place, real in enumerate(computed) if real is not None]:
+                if name != "__getitem__" or computed[places[0]].dtype not in _INTEGERS:  # type: ignore[union-attr]
+                    raise Unfusable(
+                        "it masks or gathers by a value that depends on t or y; torch.where fuses"
+                    )
+                return look_up(self.builder, args[0], index, places[0])
         if (rule is None and name not in MOVES) or keywords.get("out") is not None:
             raise Unfusable(f"the fused executor has no {name}")
         if isinstance(func, type(Tensor.where)) and name == "where":
             args[:2] = args[1], args[0]
         try:
-            result = func(*args, **keywords) if rule is None else rule(b, *args, **keywords)
+            return func(*args, **keywords) if rule is None else rule(self.builder, *args, **keywords)
+        except MixesRows:
+            if not (self.sources and name == "sum" and len(args) == 1 and not keywords):
+                raise
+            total = torch.tensor(BATCH_TOTAL)
+            self.totals[id(total)] = args[0]
+            return total
+
+    def _apply(self, func: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
+        name, b = name_of(func), self.builder
+        rule, in_place = rule_for(name)
+        in_place = (keywords.pop("inplace", False) or in_place) and name != "requires_grad_"
+        if name in READS:
+            raise Unfusable(f"it reads a tensor's value into Python ({name}), as a branch on t or y does")
+        try:
+            result = self._call(name, func, rule, args, keywords)
             result = args[0].copy_(result) if in_place else result
         except (TypeError, ValueError, RuntimeError, IndexError, KeyError, AttributeError) as error:
             raise Unfusable(f"the fused executor has no {name} with these arguments") from error
         codes = [x for x in tree_leaves(result) if x is not None]
         for x, real in zip(codes, self.recording.values[len(self.values) :], strict=False):
-            if real.dtype not in (self.dtype, torch.bool):
+            whole = real.dtype in _INTEGERS and (rule is None or name in _EXACT or name in CASTS)
+            if real.dtype not in (self.dtype, torch.bool) and not whole:
                 raise Unfusable(f"{name} gives {real.dtype}, and the state is {self.dtype}")
             if not isinstance(x, Tensor) or x.shape != real.shape or x.dtype != torch.int64:
                 raise Unfusable(f"the fused executor has no {name} with these arguments")
+            if whole and name in CASTS:
+                return b.apply("trunc", x)
             if real.dtype == torch.bool and rule and name not in _COMPARISONS:
                 return result.copy_(b.apply("ne", x, 0)) if in_place else b.apply("ne", x, 0)
+        self._mark(len(self.values), codes)
         return result
-
-    def _check_indices(self) -> None:
-        for func, args, keywords in self.recording.calls:
-            indices = args[1:2] if name_of(func) == "__setitem__" else (args[1:], keywords)
-            if name_of(func) in INDEXING and any(type(x) is Slot for x in tree_leaves(indices)):
-                raise Unfusable("it indexes with a value that depends on t or y; torch.where fuses")
 
     def program(self, groups: Sequence[int]) -> Program:
         b, recording = self.builder, self.recording
-        self._check_indices()
+        self._mark(0, self.values)
         results = play(recording.calls, recording.results, self.tables, self._apply)
-        if not all(map(torch.equal, self.arguments, self.values)):
+        if not all(torch.equal(*pair) for pair in self.untouched):
             raise Unfusable("it changes its arguments in place")
         slope_at, *level_at = (b.operand(b.by_row(result))[0] for result in results)
         # Whole vectors are read, so a read may run past the last register.

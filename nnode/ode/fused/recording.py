@@ -90,6 +90,8 @@ class Recording(TorchFunctionMode):
         self.captured: list[Tensor] = []
         self.numbers: list[float] = []
         self.calls: list[tuple[Any, Any, Any]] = []
+        self.switched: list[int] = []
+        """The calls for which the field changed the grad mode."""
         self.results: Any = ()
         self.reason: str | None = None
         self._made: dict[int, Any] = {}
@@ -144,7 +146,9 @@ class Recording(TorchFunctionMode):
             self._check_static(name, args, kwargs, result)
             return result
         if torch.is_grad_enabled() != self._grad:
-            self.reason = self.reason or "it switches gradients on or off, or has a custom autograd function"
+            self.switched.append(len(self.calls))
+            if self._grad:
+                self.reason = self.reason or "it switches gradients off, or has a custom autograd function"
         if writes_in_place(name) and not self._is_live(args[:1]):
             self.reason = self.reason or "it writes into a tensor of its own"
         keywords = tuple([(key, self.encode(item, name)) for key, item in kwargs.items()]) if kwargs else ()
@@ -195,7 +199,7 @@ class Recording(TorchFunctionMode):
 
     def key(self) -> tuple[Any, ...]:
         tensors = [(x.shape, x.dtype, x.requires_grad, x.layout) for x in self.captured]
-        return tuple(self.calls), self.results, tuple(tensors)
+        return tuple(self.calls), self.results, tuple(tensors), tuple(self.switched)
 
 
 def decode(item: Any, tables: Sequence[Sequence[Any]]) -> Any:

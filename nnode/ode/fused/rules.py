@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nnode.ode.fused import products, reductions
+from nnode.ode.fused import lookups, products, reductions
 from nnode.ode.fused.builder import Builder, Unfusable
 from nnode.ode.fused.ops import OPS
 
@@ -24,6 +24,7 @@ MOVES = set(
     roll diagonal contiguous clone atleast_1d atleast_2d positive unfold""".split()
 )
 """They only move elements about, so torch runs them on the codes."""
+CASTS = {"to", "type", "type_as", "float", "double", "bool", "long", "int", "cpu", "as_tensor"}
 _ALIASES = {
     "__radd__": "add", "__rmul__": "mul", "multiply": "mul", "subtract": "sub", "divide": "div",
     "true_divide": "div", "__truediv__": "div", "__itruediv__": "div_", "__idiv__": "div_",
@@ -133,7 +134,8 @@ def _same(b: Builder, x: Any, *_: Any, **__: Any) -> Tensor:
 
 RULES: dict[str, Rule] = {
     **{name: _op(name) for name in OPS},
-    **dict.fromkeys(("to", "type", "type_as", "float", "double", "bool", "cpu", "as_tensor"), _same),
+    **dict.fromkeys(CASTS, _same),
+    **lookups.RULES,
     **products.RULES,
     **reductions.RULES,
     "add": lambda b, x, other, alpha=1: b.apply("add", x, _scaled(b, other, alpha)),
