@@ -1,4 +1,4 @@
-"""Draw the pictures of the image, stopping and steady-state pages into docs/pictures. Name some for only those."""
+"""Draw the image, stopping and steady-state pages' pictures. Name some to draw only those."""
 
 import io
 import sys

@@ -42,6 +42,9 @@ ID_NAME = re.compile(
 
 
 class Columns(Inputs):
+    entry: nn.Linear | None = None
+    """The layer that reads the inputs."""
+
     def __init__(self, config: Any, fitted: dict[str, Any]) -> None:
         super().__init__(config, fitted)
         self.encoder = Encoder.model_validate(fitted["encoder"])
@@ -89,6 +92,8 @@ class Columns(Inputs):
             layers["ranks"] = ranks = Ranks(knots, self.fitted["ramps"])
             width += ranks.added
         layers["model"] = build_map(self.config.model, width, outputs)
+        if not _has_own_inputs(self.config.model):
+            self.entry = next(layer for layer in layers["model"].modules() if isinstance(layer, nn.Linear))
         return nn.Sequential(OrderedDict(layers))
 
     def budget(self, rows: int) -> Budget:
@@ -104,12 +109,12 @@ class Columns(Inputs):
         )
         return Budget(int(round(steps, -2)), batch_size, lr, round(weight_decay, 3))
 
-    def decay(self, network: nn.Module, rate: float) -> None:
+    def decay(self, rate: float) -> None:
         """The proximal step of a group lasso, which silences columns that do not help."""
-        if not _has_own_inputs(self.config.model):
-            weight = next(layer.weight for layer in network.modules() if isinstance(layer, nn.Linear))
-            sizes = weight.square().mean(0).sqrt().clamp(min=1e-30)
-            weight *= (1 - rate * SELECTION / sizes).clamp(min=0)
+        if self.entry is not None:
+            weight = self.entry.weight
+            norms = weight.square().sum(0).sqrt_().clamp_(min=1e-30)
+            weight *= (1 - rate * SELECTION * len(weight) ** 0.5 / norms).clamp_(min=0)
 
     def portable(self, dtype: torch.dtype) -> tuple[nn.Module, Tensor, list[str]]:
         names = [described(feature) for feature in self.encoder.features]

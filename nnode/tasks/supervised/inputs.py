@@ -69,8 +69,8 @@ class Inputs(ABC):
     def portable(self, dtype: torch.dtype) -> tuple[nn.Module, Tensor, list[str]]:
         """The map from the user's values to the network's inputs, example rows, and what they hold."""
 
-    def decay(self, network: nn.Module, rate: float) -> None:  # noqa: B027
-        """Shrink the network's weights beyond what AdamW's decay, of `rate` a step, does."""
+    def decay(self, rate: float) -> None:  # noqa: B027
+        """Shrink the weights of the last `network` beyond what AdamW's decay, of `rate` a step, does."""
 
     def augment(self, x: Tensor, rows: Tensor, draw: Draw) -> Tensor:
         """The training inputs `x[rows]` as a step sees them."""

@@ -22,6 +22,8 @@ from nnode.tasks.verdict import verdict
 SECOND_ORDER_STEPS = 300
 VALIDATIONS = 150
 MOST_PLOTTED_TARGETS = 6
+MOST_PREPARED_CELLS = 200_000
+"""A table up to this size passes through the fixed layers once, and a larger one batch by batch."""
 
 
 @dataclass(frozen=True)
@@ -222,6 +224,9 @@ class Fit(NetworkStage):
         self.task, self.objective = task, objective
         fixed = task.inputs.fixed_layers
         self.fixed, self.network = task.network[:fixed], task.network[fixed:] if fixed else task
+        self.x = task.parts["train"].x
+        if fixed and self.x.numel() <= MOST_PREPARED_CELLS:
+            self.x, self.fixed = self.fixed(self.x), nn.Sequential()
         self.least_squares = objective.least_squares
         self.targets = {
             name: objective.encode(part.truth).to(task.device)
@@ -233,9 +238,8 @@ class Fit(NetworkStage):
         return self.task.parameters()
 
     def batch(self, draw: Draw) -> tuple[Tensor, Tensor]:
-        x = self.task.parts["train"].x
-        rows = draw.rows(len(x)).to(x.device)
-        return self.fixed(self.task.inputs.augment(x, rows, draw)), self.targets["train"][rows]
+        rows = draw.rows(len(self.x)).to(self.x.device)
+        return self.fixed(self.task.inputs.augment(self.x, rows, draw)), self.targets["train"][rows]
 
     def divisor(self, targets: Tensor) -> float | None:
         return self.objective.divisor(targets)
@@ -245,7 +249,7 @@ class Fit(NetworkStage):
 
     @torch.no_grad()
     def decay(self, rate: float) -> None:
-        self.task.inputs.decay(self.task.network, rate)
+        self.task.inputs.decay(rate)
 
     def validate(self) -> dict[str, float]:
         if "validation" not in self.targets:
