@@ -23,7 +23,8 @@ from nnode.tasks.density.settings import Config, DensityModel
 
 OUTPUT = "log_density"
 BLOCK_ROWS = 4096
-MOST_VALIDATION_ROWS = 8192
+MOST_WATCHED_ROWS = 8192
+"""For the training and validation scores. Test rows are all scored."""
 MOST_SAMPLES = 10**8
 """In numbers: rows times columns."""
 FARTHEST = 1e6
@@ -129,8 +130,10 @@ class Density(Task):
 
     def results(self) -> Results:
         points = {part: table.numbers(self.names) for part, table in self.tables.items()}
-        logs = {part: self.log_density(rows) for part, rows in points.items()}
-        part = next(part for part in ("test", "validation", "train") if part in logs)
+        part = next(part for part in ("test", "validation", "train") if part in points)
+        logs = {
+            name: self.log_density(rows if name == part else _thinned(rows)) for name, rows in points.items()
+        }
         rivals = baselines(self.whitened(points["train"]), self.whitened(points[part]))
         rivals = {name: values + self.whitening.log_determinant for name, values in rivals.items()}
         metrics = {name: _scores(values) for name, values in logs.items()}
@@ -161,6 +164,10 @@ class Density(Task):
         return Portable(LogDensity(self.model, self.whitening, self.accurate), example, self.names, [OUTPUT])
 
 
+def _thinned(points: np.ndarray) -> np.ndarray:
+    return points[:: -(-len(points) // MOST_WATCHED_ROWS)]
+
+
 def _scores(logs: np.ndarray) -> dict[str, Any]:
     with np.errstate(invalid="ignore"):
         return {"nll": -float(logs.mean()), "nll_std_error": float(logs.std() / len(logs) ** 0.5)}
@@ -173,7 +180,7 @@ class Likelihood(Stage):
         self.cell = self.points.new_tensor(np.array(whitening.spacing)[:, None] * whitening.matrix)
         self.held = None
         if (table := task.tables.get("validation")) is not None:
-            points = table.numbers(task.names)[:: -(-len(table) // MOST_VALIDATION_ROWS)]
+            points = _thinned(table.numbers(task.names))
             # Spread like the training points, so that spikes on the rounded values gain nothing here either.
             self.held = points + Draw(stage=1).rng().uniform(-0.5, 0.5, points.shape) * whitening.spacing
 
