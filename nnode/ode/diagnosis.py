@@ -80,7 +80,9 @@ class _Subject:
     def run(self) -> tuple[Tensor, Tensor]:
         """The output and the gradient, each as a vector."""
         with torch.random.fork_rng(), torch.enable_grad():
-            output = self.model(*self.batch) if self.t is None else solve(self.model, *self.batch, self.t).ys
+            output = (
+                self.model(*self.batch) if self.t is None else solve(self.model, self.batch[0], self.t).ys
+            )
             values = _flat([x for x in tree_leaves(output) if _is_smooth(x)])
             loss = self.loss(output) if self.loss else values.abs().square().mean()
             return values.detach(), _flat(torch.autograd.grad(loss, self.wanted, materialize_grads=True))

@@ -49,10 +49,11 @@ def _callback_names(kind: type, suffix: str) -> list[tuple[str, str, bool]]:
 
 def callbacks_of(func: Any, suffix: str = "") -> dict[str, Callable[..., Any]]:
     # A module's failed attribute lookups are slow, so look where a callback could be.
+    kind: Any = type(func)
     own = getattr(func, "__dict__", ())
     return {
         name: getattr(func, attribute)
-        for name, attribute, inherited in _callback_names(type(func), suffix)
+        for name, attribute, inherited in _callback_names(kind, suffix)
         if inherited or attribute in own
     }
 

@@ -39,9 +39,11 @@ class Reach:
         self._globals: list[tuple[dict[str, Any], str]] = []
         self._slots: list[tuple[Any, str]] = []
         self._others: list[Any] = []
-        queue, seen = list(roots), set()
+        queue = list(roots)
+        seen: set[int] = set()
         for item in queue:
-            visit = type(item) not in _LEAVES and _visitor(type(item))
+            kind: Any = type(item)
+            visit = kind not in _LEAVES and _visitor(kind)
             if visit and id(item) not in seen and (len(seen) < _MOST_OBJECTS or visit is Reach._module):
                 seen.add(id(item))
                 visit(self, item, queue)

@@ -123,7 +123,7 @@ def choose(problem: Problem, stats: Stats) -> tuple[Verdict, Recording, Tensor]:
         for hollow, value in zip(rehearsal.values, recording.values, strict=False):
             hollow.data = value.detach()
     key = recording.key()
-    verdict = _verdicts.pop((key, situation), None) or Verdict()
+    verdict = _verdicts.pop((key, situation), Verdict())
     _remember(_verdicts, (key, situation), verdict)
     if problem.scheme.tableau.diagonal:
         verdict.autonomous = not (reach.hooked or reach.scripted) and recording.ignores_time()

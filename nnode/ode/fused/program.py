@@ -113,7 +113,7 @@ class _Translation:
         """Gives what autograd differentiates by registers of its own, so other uses of it do not count."""
         for index, codes in enumerate(results, first):
             if index in self.sources and id(codes) not in self.marked:
-                codes.set_(self.builder.apply("mul", codes, 1))
+                codes.data = self.builder.apply("mul", codes, 1)
                 self.untouched.append((codes, codes.clone()))
                 self.marked.add(id(codes))
 

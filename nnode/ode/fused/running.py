@@ -51,7 +51,7 @@ class _Run:
         self.layout = layout = Layout.from_buffer_copy(program.layout)
         self.control = problem.control()
         self.control.timed = program.timed
-        self.data = [None if x is None else x.contiguous().data for x in data]
+        self.data: list[Any] = [None if x is None else x.contiguous().data for x in data]
         layout.y0, layout.levels, layout.slopes, layout.kicks = _addresses(self.data)
         numbers = torch.frombuffer(array(_TYPECODES[dtype], self.numbers + program.literals), dtype=dtype)
         flat = _flatten([*captured, numbers])
@@ -110,7 +110,7 @@ class _Run:
         layout.flat_bar = flat_bar.data_ptr()
         self._pass()
         self.stats.count_backward(self.job.evaluations)
-        return [*bars, *_unflatten(flat_bar, captured)]
+        return [*bars, *_unflatten(flat_bar, list(captured))]
 
     def backward_with_graph(
         self, cotangents: Sequence[Tensor | None], needs: Sequence[bool], saved: Any
@@ -169,7 +169,7 @@ class _Solve(torch.autograd.Function):
 
 
 # Function.apply first looks for torch.func's wrappers, which never get here.
-_apply = super(torch.autograd.Function, _Solve).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, _Solve).apply
 
 
 def run_fused(program: Program, problem: Problem, recording: Recording, stats: Stats) -> Outcome:
