@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -319,7 +318,7 @@ def odeint_dense(
         start, h, y, slopes = steps[
             max(bisect_right(steps, sign * time.item(), key=lambda step: step[0]) - 1, 0)
         ]
-        weights = dense_weights(problem.scheme, ((sign * time - start) / h)[None], np.float64(sign * h))
+        weights = sign * h * dense_weights(problem.scheme, ((sign * time - start) / h)[None])
         return y + (slopes * weights[0].to(y)).sum(-1)
 
     return lambda time: problem.packing.unpack(packed(torch.as_tensor(time, dtype=torch.float64)))

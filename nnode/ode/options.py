@@ -116,7 +116,7 @@ def problem_from(
         settings.jumps = "jump_t" in options
     else:
         choice("kind of interpolation", options.get("interp", "linear"), ("linear", "cubic"))
-        endless = len(t) > 0 and math.isinf(t[-1].item())
+        endless = t.numel() > 0 and math.isinf(t.tolist()[-1])
         if endless and "step_size" not in options:
             raise UsageError("Events with a fixed-step method need a step_size in options.")
         settings.first_step = _step_size(options) if endless else 0.0

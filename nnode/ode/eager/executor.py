@@ -23,6 +23,7 @@ class Eager:
         self.clock = Clock.from_buffer(self.clocks.data)
         self.slots = self.clocks.view(np.float64).reshape(count, CLOCK_DOUBLES)
         self.moments = np.zeros((self.scheme.stages, count))
+        self.moment_tensor = torch.from_numpy(self.moments if problem.time_shape else self.moments[:, 0])
         self.control = control = problem.control()
         control.clocks, control.count, control.moments = address(self.clocks), count, address(self.moments)
         self.y = self.point = problem.y0.view(problem.y0.shape)
@@ -50,7 +51,7 @@ class Eager:
 
     def begin(self) -> None:
         problem, clocks, schedule = self.problem, self.clocks, self.problem.schedule
-        times = torch.from_numpy(self.moments).to(self.y.device, problem.time_dtype, copy=True)
+        times = self.moment_tensor.to(self.y.device, problem.time_dtype, copy=True)
         self.h: Any = schedule.sign * self.clock.h
         if self.count > 1:
             self.h = self.y.new_tensor(schedule.sign * clocks["h"]).view(self.column)
@@ -62,9 +63,9 @@ class Eager:
             self.shifts = early + (late - early) * early.new_tensor(self.scheme.fractions[:, None])
             self.stretch = early, late - early
             self.h = self.h + (schedule.sign * (late - early)).to(self.y).view(self.column)
-            times = times + (schedule.sign * self.shifts).to(times)
+            times = times + (schedule.sign * self.shifts).to(times).view(times.shape)
         shape = problem.time_shape
-        self.times = times.expand(-1, math.prod(shape)).reshape(-1, *shape).unbind()
+        self.times = (times.expand(-1, math.prod(shape)).reshape(-1, *shape) if shape else times).unbind()
         if problem.forcing.levels is not None:
             self._read_inputs(problem.forcing.levels, problem.forcing.slopes)
         if self.observer and self.control.trials:
@@ -111,8 +112,9 @@ class Eager:
 
     def evaluate(self, stage: int) -> None:
         slope, self.known_slope = self.known_slope, None
-        # The copy is for fields that return the same buffer from every call.
-        self.k[stage] = (self.field(stage, self.point) if slope is None else slope).clone()
+        slope = self.field(stage, self.point) if slope is None else slope
+        # A field may return the same buffer from every call. Only a new result of autograd surely is none.
+        self.k[stage] = slope if slope.grad_fn and not slope._version else slope.clone()
 
     def measure(self, row: int, slot: int) -> None:
         if not self.replaying:
