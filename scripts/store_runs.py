@@ -11,25 +11,16 @@ from pathlib import Path
 
 from measuring import ROOT, command
 
-EXAMPLES = {
-    "classification_resnet": 8,
-    "density_neural_ode": 8,
-    "dynamics_neural_ode": 30,
-    "forecast_mlp": 80,
-    "pde_mlp": 8,
-    "regression_neural_ode": 8,
-    "steady_states_mlp": 8,
-    "stopping_mlp": 8,
-}
-"""Configs, each with the number of rows to predict from."""
+ROWS = {"dynamics": 30, "forecast": 80}
+"""How many rows a task predicts from, where eight are too few."""
 
 
 def main():
     import nnode
     from nnode.runs.folder import FORMAT
-    from tests.contract.examples import Example
+    from tests.contract.examples import ONE_OF_EACH_TASK, Example
 
-    for name, rows in EXAMPLES.items():
+    for name in ONE_OF_EACH_TASK:
         example = Example(name)
         folder = ROOT / "tests" / "stored" / f"format-{FORMAT}" / example.task
         folder.mkdir(parents=True, exist_ok=True)
@@ -37,7 +28,8 @@ def main():
             nnode.train(example.path, example.settings(example.frame), out=run)
             for file in ("config.yaml", "run.json", "model.json", "model.safetensors"):
                 shutil.copy(Path(run, file), folder)
-        example.inputs[:rows].to_csv(folder / "rows.csv", index=False, float_format="%.6g")
+        rows = example.inputs[: ROWS.get(example.task, 8)]
+        rows.to_csv(folder / "rows.csv", index=False, float_format="%.6g")
         command("predict", folder, folder / "rows.csv", "--out", folder / "predicted.csv")
 
 

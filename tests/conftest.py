@@ -1,4 +1,6 @@
 import io
+import socket
+import sys
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,6 +13,17 @@ PIXEL = bytes.fromhex(
     "89504e470d0a1a0a0000000d4948445200000001000000010800000000"
     "3a7e9b550000000a49444154789c636000000002000148afa4710000000049454e44ae426082"
 )
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
+def torchrun(*arguments):
+    """The command that starts two processes on loopback."""
+    place = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *place, *arguments]
 
 
 @pytest.fixture

@@ -9,6 +9,16 @@ from nnode.data.builtin import simulate
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 EXAMPLES = {str(path.relative_to(CONFIGS).with_suffix("")): path for path in sorted(CONFIGS.rglob("*.yaml"))}
+ONE_OF_EACH_TASK = [
+    "classification_resnet",
+    "density_neural_ode",
+    "dynamics_neural_ode",
+    "forecast_mlp",
+    "pde_mlp",
+    "regression_neural_ode",
+    "steady_states_mlp",
+    "stopping_mlp",
+]
 MOST_ROWS = 200
 SMALLER = {"pde": {"problem.points": 64, "problem.tolerance": 0}, "steady_states": {"train.steps": 90}}
 

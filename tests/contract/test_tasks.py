@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import nnode
 from nnode import tasks
 from tests.conftest import PIXEL
-from tests.contract.examples import EXAMPLES, Example
+from tests.contract.examples import EXAMPLES, ONE_OF_EACH_TASK, Example
 
 
 def stop_midway(progress):
@@ -37,7 +37,7 @@ def case(request, tmp_path_factory):
 
 
 def test_every_task_has_an_example():
-    assert {Example(name).task for name in EXAMPLES} == set(tasks.names())
+    assert [Example(name).task for name in ONE_OF_EACH_TASK] == tasks.names()
 
 
 def test_the_loss_falls(case):

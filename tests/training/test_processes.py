@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 import nnode
+from tests.conftest import free_port, torchrun
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
@@ -28,27 +28,13 @@ def test_two_processes_give_the_weights_of_one(toy):
     """The shards are of unequal size, and their adaptive solves of unequal length."""
     Path("flow.yaml").write_text(json.dumps(FLOW))
     alone = nnode.train("flow.yaml")
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node",
-        "2",
-        "--master-addr",
-        "127.0.0.1",
-    ]
-    line = [*launch, "--master-port", free_port(), "-m", "nnode", "train", "flow.yaml", "--out", "two"]
+    line = torchrun("-m", "nnode", "train", "flow.yaml", "--out", "two")
     done = subprocess.run(line, capture_output=True, text=True, timeout=600)
     assert (done.returncode, done.stdout.count("Run folder")) == (0, 1), done.stderr
     assert nnode.load("two").about["processes"] == 2
     torch.testing.assert_close(
         load_file("two/model.safetensors"), load_file(alone.path / "model.safetensors"), rtol=0, atol=1e-5
     )
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return str(server.getsockname()[1])
 
 
 def test_a_dead_process_ends_the_job_and_one_process_resumes_it(toy):

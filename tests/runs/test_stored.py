@@ -1,0 +1,35 @@
+"""Runs that scripts/store_runs.py wrote earlier, still open."""
+
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import nnode
+from nnode import tasks
+from nnode.runs.folder import FORMAT
+
+STORED = Path(__file__).parents[1] / "stored"
+each_run = pytest.mark.parametrize(
+    "run", sorted(STORED.glob("*/*")), ids=lambda run: f"{run.parent.name}-{run.name}"
+)
+
+
+def test_every_task_has_a_run_in_the_current_format():
+    assert sorted(run.name for run in (STORED / f"format-{FORMAT}").iterdir()) == tasks.names()
+
+
+@each_run
+def test_a_stored_run_predicts_what_it_did(run, command, tmp_path):
+    done = command("predict", run, run / "rows.csv", "--out", tmp_path / "predicted.csv")
+    assert done.code == 0, done.err
+    found, expected = (pd.read_csv(folder / "predicted.csv") for folder in (tmp_path, run))
+    assert len(expected) > 0
+    pd.testing.assert_frame_equal(found, expected, rtol=1e-2, atol=1e-3)
+
+
+@each_run
+def test_a_stored_run_exports(run, tmp_path):
+    exported = nnode.export(run, tmp_path / "model.pt2")
+    assert exported.parity < 1e-3
+    assert exported.path.stat().st_size > 0

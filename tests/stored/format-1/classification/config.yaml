@@ -1,0 +1,69 @@
+task: classification
+data:
+  names: null
+  header: null
+  missing: []
+  sheet: null
+  separator: null
+  decimal: null
+  dates: null
+  encoding: null
+  categories: []
+  drop: []
+  file: <in memory>
+  rows: null
+  test:
+    rows: '150:'
+  validation: 0.15
+  split_seed: 0
+  target: [ring]
+  features: null
+  group: null
+  time: null
+  ranks: true
+  class_weights: null
+  smoothing: null
+  image: null
+  labels: null
+  jitter: null
+model:
+  width: 8
+  depth: 2
+  activation: relu
+  output_activation: null
+  time_dependent: null
+  augment: null
+  solver:
+    method: euler
+    rtol: null
+    atol: null
+    steps: null
+    gradient: null
+    backend: null
+  kind: resnet
+  variant: plain
+  tied: false
+  gamma: null
+train:
+  steps: 40
+  epochs: null
+  batch_size: 128
+  sampling: shuffle
+  optimizer: adamw
+  lr: 0.01
+  schedule: cosine
+  warmup: 0.05
+  momentum: 0.0
+  weight_decay: 0.3
+  clip: 0.0
+  average: 0.99
+  loss: cross_entropy
+  patience: 0
+  validate_every: 3
+  checkpoint_every: null
+  device: auto
+  dtype: float32
+  mixed_precision: false
+  executor: auto
+  callbacks: []
+seed: 0

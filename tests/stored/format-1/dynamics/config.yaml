@@ -1,0 +1,71 @@
+task: dynamics
+data:
+  names: null
+  header: null
+  missing: []
+  sheet: null
+  separator: null
+  decimal: null
+  dates: null
+  encoding: null
+  categories: []
+  drop: []
+  file: <in memory>
+  rows: null
+  test:
+    rows: '150:'
+  validation: 0.15
+  split_seed: 0
+  outputs: [level]
+  time: t
+  dt: null
+  time_unit: day
+  inputs: [pump]
+  interpolation: hold
+  group: null
+  covariates: []
+  impulses: {}
+  warmup: 20
+  refit: true
+model:
+  horizon: null
+  restarts: 2
+  penalty: null
+  states: 2
+  width: 8
+  depth: 2
+  activation: silu
+  output_activation: null
+  time_dependent: null
+  augment: null
+  solver:
+    method: tsit5
+    rtol: 1.0e-05
+    atol: 1.0e-05
+    steps: null
+    gradient: null
+    backend: null
+  kind: neural_ode
+train:
+  steps: 40
+  epochs: null
+  batch_size: 128
+  sampling: shuffle
+  optimizer: lm
+  lr: 0.005
+  schedule: cosine
+  warmup: 0.0
+  momentum: 0.0
+  weight_decay: 0.0
+  clip: 1.0
+  average: 0.0
+  loss: nmse
+  patience: 0
+  validate_every: 10
+  checkpoint_every: null
+  device: auto
+  dtype: float64
+  mixed_precision: false
+  executor: auto
+  callbacks: []
+seed: 0
