@@ -81,7 +81,7 @@ class TimeInput(nn.Module):
 def takes_time(field: nn.Module) -> bool:
     """Whether the module is written as `forward(t, x)`."""
     if isinstance(field, torch.jit.ScriptModule):
-        return len(field.forward.schema.arguments) > 2
+        return len(field.forward.schema.arguments) > 2  # type: ignore[attr-defined]
     required = [
         argument
         for argument in signature(field.forward).parameters.values()

@@ -221,7 +221,7 @@ class ODEBlock(Flow):
         if inside:
             times, places = times.unique(return_inverse=True)
         field, independent = self._piece(index, x)
-        options = {"method": self.method, "independent": independent} | self.solver
+        options: dict[str, Any] = {"method": self.method, "independent": independent} | self.solver
         return ode.solve(field, x, times, **options).ys[places]
 
     def to_resnet(self, depth: int | None = None, method: str | None = None) -> ResNet:

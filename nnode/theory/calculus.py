@@ -85,7 +85,8 @@ def identity(
 
 def compose(*networks: MLP) -> MLP:
     """`compose(f, g)` is x ↦ f(g(x)). The affine maps that meet are merged, so the depth is L₁ + L₂ − 1."""
-    return assemble(reduce(_joined, reversed(_operands(networks))))
+    layers = reduce(_joined, reversed(_operands(networks)))
+    return assemble(layers)
 
 
 def sparse_compose(outer: MLP, inner: MLP) -> MLP:

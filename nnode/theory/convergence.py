@@ -104,7 +104,7 @@ def measure_convergence(
     rates = np.column_stack([np.full(steps, lr), np.full(steps, lr / 2), lr / (1 + lr * least * k / 2)])
     constant, halved, falling = _sgd(features, noise, -best, rates, runs, np.random.default_rng(seed))
 
-    last = max(np.count_nonzero(descent > 1e-250) - 1, 1)
+    last = max(int(np.count_nonzero(descent > 1e-250)) - 1, 1)
     late, tail = k[steps // 2 :], k[steps // 5 :]
     return Convergence(
         gaps={

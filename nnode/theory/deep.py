@@ -99,7 +99,7 @@ def polynomial(
         raise ModelError(f"A polynomial is 1 to {MAX_DEGREE + 1} finite coefficients, the constant first.")
     middle, radius = (low + high) / 2, (high - low) / 2
     # In u = (x − middle)/radius every power stays within [−1, 1], where the product is good.
-    constant, linear, *higher = [*Polynomial(given)(Polynomial([middle, radius])).coef.tolist(), 0.0]
+    constant, linear, *higher = [*map(float, Polynomial(given)(Polynomial([middle, radius])).coef), 0.0]
     higher = higher[:-1]
     # Each product adds one error to that of the power before.
     scale = sum(products * abs(a) for products, a in enumerate(higher, start=1))

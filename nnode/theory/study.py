@@ -65,7 +65,8 @@ def _deep(function: Function, error: float, interval: Sequence[float]) -> Approx
     else:
         raise ModelError(f"No polynomial of degree {_MAX_DEGREE} comes within {error / 2:g} of the function.")
     # Powers of x itself would cancel badly on an interval far from zero, so the first map centres x.
-    built = polynomial(Chebyshev(series.coef).convert(kind=Polynomial).coef.tolist(), error / 2, (-1, 1))
+    powers = Chebyshev(series.coef).convert(kind=Polynomial).coef
+    built = polynomial(powers.astype(float).tolist(), error / 2, (-1, 1))
     assert built.bound is not None
     offset, scale = series.mapparms()
     with torch.no_grad():

@@ -92,7 +92,7 @@ class Whitening(BaseModel, frozen=True):
         points = train.numbers(names)
         scaler = Scaler.fit(points)
         standard = scaler.transform(points)
-        own_spread = np.abs(np.linalg.qr(standard, "r").diagonal()) / len(points) ** 0.5
+        own_spread = np.abs(np.diagonal(np.linalg.qr(standard, "r"))) / len(points) ** 0.5
         if own_spread.min() < LEAST_OWN_SPREAD:
             name = names[int(np.argmax(own_spread < LEAST_OWN_SPREAD))]
             raise DataError(

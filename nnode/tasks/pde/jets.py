@@ -103,7 +103,7 @@ class Tape:
         if isinstance(module, Activation):
             return activate(module, jet, self.indices)
         if isinstance(module, MLP):
-            return reduce(lambda jet, pair: self._layer(*pair, jet), module.pairs(), jet)
+            return reduce(lambda jet, pair: self._layer(pair[0], pair[1], jet), module.pairs(), jet)
         if isinstance(module, nn.Sequential):
             return reduce(lambda jet, part: self.push(part, jet), module, jet)
         flow = module.to_resnet() if isinstance(module, ODEBlock) else module

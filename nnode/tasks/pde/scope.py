@@ -26,7 +26,7 @@ class Symbol(NamedTuple):
     """A partial derivative of one of the network's outputs, or of the previous iterate's."""
 
     unknown: int
-    index: Index = ()
+    index: Index = ()  # type: ignore[assignment]
     previous: bool = False
 
 

@@ -27,7 +27,7 @@ def errors(truth: np.ndarray, prediction: np.ndarray, names: list[str]) -> dict[
         relative = {"relative_l2": float(np.linalg.norm(error) / np.linalg.norm(true))} if true.any() else {}
         return relative | ({"max_error": float(np.abs(error).max())} if len(true) else {})
 
-    scores = extra(slice(None)) | regression_metrics(truth, prediction, names)
+    scores: dict[str, Any] = extra(slice(None)) | regression_metrics(truth, prediction, names)
     for column, output in enumerate(scores.get("per_output", {}).values()):
         output |= extra(slice(column, column + 1))
     return scores

@@ -30,9 +30,9 @@ class Space:
         self.family = list(problem.family)
         self.unknowns = problem.unknowns
         ends = [
-            self.interval(*interval, f"problem.{section}.{name}")
+            self.interval(low, high, f"problem.{section}.{name}")
             for section in ("domain", "family")
-            for name, interval in getattr(problem, section).items()
+            for name, (low, high) in getattr(problem, section).items()
         ]
         self.low, self.high = torch.tensor(ends, dtype=torch.float64).T.contiguous()
         self.time: int | None = None
