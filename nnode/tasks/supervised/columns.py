@@ -100,7 +100,7 @@ class Columns(Inputs):
         batch_size = 128 if rows <= 1500 else 256 if rows <= 100_000 else 512
         steps = np.clip(2000 * (rows / 2000) ** 0.37, 2000, 20_000)
         # The more batches an epoch has, the less the weights need holding back.
-        weight_decay = min(0.85 * (batch_size / rows) ** 0.5, 0.3)
+        weight_decay = min(0.85 * (batch_size / rows) ** 0.5, 0.2)
         model = self.config.model
         lr = (
             3e-3
