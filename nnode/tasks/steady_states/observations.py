@@ -130,6 +130,8 @@ def state_sets(table: Table, data: Any) -> StateSets:
 
 def split_points(table: Table, data: Any) -> dict[str, Table]:
     """The parts that have rows. All rows of a point lie in one of them."""
+    for name in data.answers():
+        table.column(name)
     codes, _ = points_of(table, data.parameters)
     if codes.max() < 3:
         raise DataError(

@@ -32,7 +32,9 @@ def _functions(library: ModuleType) -> dict[str, Function]:
 
     return (
         table
-        | {name: Function(partial(_reduce, getattr(library, name))) for name in ("sum", "mean", "prod")}
+        | {name: Function(partial(_reduce, getattr(library, name))) for name in ("sum", "mean")}
+        # The product of twenty prices leaves the range of single precision.
+        | {"prod": Function(partial(_reduce, partial(library.prod, dtype=library.float64)))}
         | {"max": either(library.amax, table["max"]), "min": either(library.amin, table["min"])}
     )
 
@@ -47,7 +49,8 @@ class Payoff:
                 self.formula = parse(source)
                 self.formula.check(["t", "S", *names], _functions(np))
             except FormulaError as error:
-                raise ConfigError(f"{KEY}: {error}", KEY) from None
+                hint = f"\nA single state goes by its name, such as {names[0]}." if "S[" in source else ""
+                raise ConfigError(f"{KEY}: {error}{hint}", KEY) from None
 
     def on(self, library: ModuleType, time: Any, states: Any) -> Any:
         """The formula's value as [paths, 1], for arrays of `library`."""
@@ -69,7 +72,7 @@ class Payoff:
                     raise ConfigError(f"{self.source}(t, states) failed: {error}.", KEY) from error
             else:
                 # NumPy reduces a short last axis slowly unless it is the outer one in memory.
-                rewards = self.on(np, time, np.asfortranarray(states))
+                rewards = self.on(np, time, np.asfortranarray(states)).astype(states.dtype, copy=False)
         if rewards.shape not in ((len(states),), (len(states), 1)):
             raise ConfigError(
                 f"{KEY} must give one number for each path. S is the vector of all {len(self.names)} states: "

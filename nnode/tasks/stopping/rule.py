@@ -101,7 +101,7 @@ class PortableRule(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         dates, states = x[:, :1].round().long().clamp(0, len(self.networks)), x[:, 1:]
-        rewards = self.payoff.on(torch, self.times[dates], states)
+        rewards = self.payoff.on(torch, self.times[dates], states).to(x.dtype)
         values = torch.cat([states.sort(1).values if self.features.sorts else states, rewards], 1)
         inputs = (values - self.mean) / self.scale
         outputs = torch.cat([network(inputs) for network in self.networks], 1).sigmoid()

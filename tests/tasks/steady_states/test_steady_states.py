@@ -92,6 +92,7 @@ def test_scores_pair_states_whatever_their_order():
         (TABLE.assign(y=1.0), {"states": ["x", "y"]}, "the state has other values"),
         (pd.concat([TABLE, TABLE.assign(x=None)]), {}, "have no state, but"),
         (TABLE.replace("Unstable", "saddle?"), {}, "does not say whether"),
+        (TABLE, {"states": "y"}, r"Its columns are: r, x, kind\."),
         (TABLE.assign(x=np.nan), {}, "no state in any"),
         (pitchfork([1, 2, 3, 4, 5]), {"test": {"rows": "10:"}}, "stay together"),
     ],

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from scipy.stats import norm
+from scipy.stats import gmean, norm
 
 import nnode
 from nnode.errors import ConfigError, DataError
@@ -100,6 +100,16 @@ def test_correlated_assets_have_the_stated_law():
     assert not process.exchangeable
 
 
+@pytest.mark.parametrize("spot", [0.01, 100])
+def test_a_geometric_mean_of_many_assets_neither_overflows_nor_vanishes(spot):
+    states = spot * np.random.default_rng(0).lognormal(0, 0.2, (5, 50)).astype(np.float32)
+    payoff = Payoff("prod(S)**(1/50)", [f"S{k}" for k in range(50)], TIMES, 0)
+    np.testing.assert_allclose(payoff(0, states), gmean(states, axis=1), rtol=1e-5)
+    np.testing.assert_allclose(
+        payoff.on(torch, 0.0, torch.tensor(states))[:, 0], payoff(0, states), rtol=1e-5
+    )
+
+
 def test_a_small_window_replays_the_same_paths(monkeypatch):
     process = GBM(GBMSettings(**PROCESS), TIMES)
     whole, narrow = (pool.Replay(process, 1000, 0, pool.TRAINING) for _ in range(2))
@@ -151,6 +161,7 @@ def test_paths_from_a_file_in_either_layout_and_any_order(fit):
     ("change", "message"),
     [
         ({"payoff": "max(K - S, 0)"}, "Unknown name K"),
+        ({"payoff": "S[0]"}, "such as S1"),
         ({"payoff": "log(S - 36)"}, "not finite"),
         ({"process": PROCESS | {"assets": 2}}, "one number for each path"),
         ({"process": PROCESS | {"assets": 3, "correlation": -0.9}}, "negative eigenvalue"),
