@@ -104,7 +104,7 @@ def test_an_id_cannot_give_away_a_sorted_target(fit):
 def test_weight_decay_silences_idle_columns(fit):
     x = np.random.default_rng(0).normal(size=(1500, 8))
     frame = pd.DataFrame(x).add_prefix("x").assign(y=np.abs(x[:, 0]))
-    run = fit("regression", frame, "y", {"train.steps": 500}, ranks=False)
+    run = fit("regression", frame, "y", {"train.steps": 1000}, ranks=False)
     sizes = run.model.network.model.layers[0].weight.norm(dim=0)
     assert sizes[1:].max() < 0.02 * sizes[0]
 
