@@ -70,3 +70,15 @@ def test_what_cannot_be_exported_is_refused_in_one_line(tmp_path):
     with pytest.raises(RunError, match="must end in"):
         nnode.export(run, tmp_path / "model.pth")
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+def test_a_pde_exports_with_its_ansatz(tmp_path):
+    problem = {"domain": {"x": [0, 1]}, "unknowns": ["u"], "residual": "d(u, x) - u", "points": 16}
+    problem["ansatz"] = {"u": "1 + x*net"}
+    config = {"task": "pde", "problem": problem, "model": {"width": 4}, "train": {"steps": 5}}
+    run = nnode.train(config, out=tmp_path / "run")
+    model = torch.export.load(nnode.export(run, tmp_path / "model.pt2").path).module()
+    x = torch.tensor([[0.0], [0.5]], dtype=run.model.dtype)
+    np.testing.assert_allclose(
+        model(x).detach(), run.predict(pd.DataFrame({"x": [0, 0.5]}))[["u"]], rtol=1e-5
+    )

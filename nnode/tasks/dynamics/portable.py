@@ -1,6 +1,7 @@
 """A system as one step from row to row, in the user's units, for export."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +28,8 @@ class Step(nn.Module):
             self.method, self.steps = "rk4", min(needed, MOST_STEPS)
         self.blends = not system.discrete and system.data.interpolation == "linear"
 
-    def forward(self, rows: Tensor) -> Tensor:
+    def forward(self, rows: Tensor, exact: bool = False) -> Tensor:
+        """With `exact`, the run's own solver takes the step."""
         system, data = self.system, self.system.data
         sizes = [system.size, len(system.scales.ranges), len(data.inputs), len(data.impulses), 1, 1]
         state, given, coming, doses, time, gap = rows.split(sizes, 1)
@@ -40,7 +42,9 @@ class Step(nn.Module):
             return span * field(torch.cat([x, system.features(now, (time + part * gap)[:, 0], gap[:, 0])], 1))
 
         x = (state - offset) / factor
-        for index in range(self.steps):
+        if exact:
+            x = ode.solve(rate, x, x.new_tensor([0, 1]), **system.options | {"executor": "torch"}).ys[-1]
+        for index in range(0 if exact else self.steps):
             x = ode.step(rate, torch.full_like(gap, index / self.steps), x, 1 / self.steps, self.method)
         if data.impulses:
             x = x + system.jump(shared, doses)
@@ -61,4 +65,8 @@ def as_step(system: System, layout: Layout) -> Portable:
     inputs += [f"next {name}" for name in (*data.inputs, *data.impulses.values())]
     outputs = [*(f"next {name}" for name in system.names), *(f"output {name}" for name in data.outputs)]
     example = system.constant([row]) * system.constant([[0.99], [1.0], [1.01], [1.02]])
-    return Portable(Step(system), example, [*inputs, "time", "dt"], outputs)
+    # The centre is often at rest, where any number of steps is exact. Moving up keeps amounts positive.
+    example[:, : system.size] += factor * system.constant([[0.0], [0.3], [0.6], [1.0]])
+    step = Step(system)
+    exact = partial(step, exact=True) if METHODS[system.options["method"]].adaptive else None
+    return Portable(step, example, [*inputs, "time", "dt"], outputs, exact)

@@ -71,7 +71,7 @@ class Scope:
         )
 
     def as_column(self, value: Any, expression: Expression) -> Tensor:
-        count = len(self.points)
+        count = self.points.shape[0]
         if isinstance(value, int | float | np.ndarray | np.number):
             value = torch.as_tensor(np.asarray(value))
         if not isinstance(value, Tensor) or value.shape not in ((), (count,)) or value.is_complex():

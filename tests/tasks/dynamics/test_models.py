@@ -117,6 +117,9 @@ def test_the_exported_step_retraces_the_prediction(fit, kind):
     assert step.inputs == ["angle", "velocity", "push", "next push", "time", "dt"]
     rows = np.c_[states[:-1], frame.push[:-1], frame.push[1:], frame.t[:-1], np.diff(frame.t)]
     np.testing.assert_allclose(step.module(torch.tensor(rows)).detach(), np.tile(states[1:], 2), atol=1e-3)
+    assert (step.exact is not None) == (kind == "neural_ode")
+    if step.exact:
+        np.testing.assert_allclose(step.exact(torch.tensor(rows)).detach(), np.tile(states[1:], 2), atol=1e-3)
 
 
 def test_every_picture_is_there(fit):
