@@ -24,7 +24,7 @@ def resident(key):
 
 def cost(case, steps, timed, keywords):
     """Seconds and megabytes of a gradient through so many Runge-Kutta steps."""
-    build = {"wide": lambda: Case(network("tanh"), layers(64, 2048, 64), normal(256, 64), np.arange(2.0))}
+    build = {"wide": lambda: Case(network("tanh"), layers(32, 1024, 32), normal(256, 32), np.arange(2.0))}
     case = build[case]() if case in build else crowd(*case)
 
     def gradient(case, steps):

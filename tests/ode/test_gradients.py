@@ -295,3 +295,16 @@ def test_a_vectorised_jacobian_is_right(integrate):
 
     jacobian = torch.autograd.functional.jacobian(run, torch.ones(3), vectorize=True)
     assert torch.allclose(jacobian, torch.eye(3) / e)
+
+
+@pytest.mark.parametrize("method", ["euler", "rk4"])
+def test_steps_past_the_budget_are_repeated(monkeypatch, method):
+    monkeypatch.setattr("nnode.ode.eager.checkpoints.ACTIVATION_BUDGET", 2**18)
+    weight = torch.randn(2, 2000, requires_grad=True)
+    stats = []
+    for steps in (2, 100):
+        settings = {"method": method, "steps": steps, "executor": "torch"}
+        solution = nnode.solve(lambda t, y: (y @ weight).tanh()[:, :2], torch.ones(1, 2), [0, 1], **settings)
+        solution.ys.sum().backward()
+        stats.append(solution.stats.backward_evaluations / solution.stats.evaluations)
+    assert stats[0] <= 1 < 1.7 < stats[1]

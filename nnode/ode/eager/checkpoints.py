@@ -1,5 +1,6 @@
 """Bounds the memory of autograd's graph. Past a budget, steps are repeated for their activations."""
 
+import ctypes
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +21,14 @@ CHANGED = (
     "The field is not what it was during the solve, so its gradient would be wrong. Call backward before "
     'changing its weights, attributes or mode, or use gradient="backprop".'
 )
+_trim = getattr(ctypes.CDLL(torch._C.__file__), "malloc_trim", None)
+
+
+def _tidy_heap(*_: Any) -> None:
+    """The graph's small nodes pin the holes that activations leave in glibc's heap, which would then grow
+    with every step."""
+    if _trim:
+        _trim(0)
 
 
 class _Saved:
@@ -66,7 +75,13 @@ class _Stretch(_Saved):
         with self.collecting():
             advance(executor, executor.control, limit)
         self.end, executor.log = executor.y.detach(), None
-        self.length = len(self.tensors or ())
+        self.length, self.bytes = len(self.tensors or ()), sum(self.sizes.values())
+        self.sizes.clear()
+
+    def drop(self) -> None:
+        self.tensors = None
+        if self.bytes > 2**22:
+            _tidy_heap()
 
     def _unpack(self, index: int) -> Tensor:
         if self.tensors is None:
@@ -74,6 +89,7 @@ class _Stretch(_Saved):
             while self.loaded:
                 if previous := self.loaded.pop()():
                     previous.tensors = None
+            self.drop()
             self.tensors = self._repeat()
             self.loaded.append(weakref.ref(self))
         return super()._unpack(index)
@@ -101,18 +117,19 @@ def agree(again: Tensor, first: Tensor, origin: Tensor | float = 0.0) -> bool:
 
 
 def advance_within_budget(executor: Eager, stats: Stats) -> None:
-    """Three quarters of the budget go to the first steps, and a quarter to the stretch being repeated."""
+    """Five eighths of the budget go to the first steps. The rest is for one stretch and the heap's slack."""
     loaded: list[Any] = []
+    advance(executor, executor.control, 1)  # its first slope was taken before, so it is no measure
+    if not executor.control.running:
+        return
     stretch = _Stretch(executor, 1, stats, loaded)
-    size = max(sum(stretch.sizes.values()), 1)
-    kept = 3 * ACTIVATION_BUDGET // 4 // size
-    if kept:
-        advance(executor, executor.control, kept - 1)
-    elif executor.control.running:
-        stretch.tensors = None
+    steps = ACTIVATION_BUDGET // 8 // max(stretch.bytes, 1)
+    for _ in range(5 if steps else 0):
+        advance(executor, executor.control, steps)
+        if executor.control.running and executor.y.requires_grad:
+            _tidy_heap()
+            executor.y.register_hook(_tidy_heap)
     while executor.control.running:
-        stretch = _Stretch(executor, max(ACTIVATION_BUDGET // 4 // size, 1), stats, loaded)
-        stretch.sizes.clear()
-        if executor.control.running:
-            stretch.tensors = None
+        stretch.drop()
+        stretch = _Stretch(executor, max(steps, 1), stats, loaded)
     loaded.append(weakref.ref(stretch))
