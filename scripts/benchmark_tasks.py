@@ -71,12 +71,12 @@ class Clock:
 
 
 def repeated(frame, data, times):
-    """Copies of a table as further groups, or later in time."""
+    """Copies of a table as further records, or later in time."""
     copies = []
     for index in range(times):
         copy = frame.copy()
         if group := data.get("group"):
-            copy[group] = copy[group].astype(str) + f"-{index}"
+            copy[group] = index
         elif column := data.get("time"):
             span = frame[column].iloc[-1] - frame[column].iloc[0]
             copy[column] += index * (span + span / (len(frame) - 1))
@@ -91,6 +91,9 @@ def measure(task, times, folder, overrides):
 
     config, table = ROOT / "configs" / EXAMPLES[task], folder / "table.csv"
     if data := Draft(config).data.get("data"):
+        if task == "dynamics" and times > 1:
+            # Joined end to end, the copies would be no trajectory of any system.
+            data, overrides = data | {"group": "record"}, ["data.group=record", *overrides]
         repeated(simulate(data["file"].removeprefix("builtin:")), data, times).to_csv(table, index=False)
         overrides = [f"data.file={table}", *overrides]
     else:

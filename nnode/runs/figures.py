@@ -63,7 +63,8 @@ def draw(plot: Plot) -> bytes:
             axes.set_yscale("log")
             axes.yaxis.set_major_formatter("{x:g}")
             low, high = axes.get_ylim()
-            axes.yaxis.set_minor_formatter("{x:g}" if high < 10 * low else "")
+            digits = "23456789" if high < 5 * low else "25" if high < 100 * low else ""
+            axes.yaxis.set_minor_formatter(lambda y, _: f"{y:g}" if f"{y:.0e}"[0] in digits else "")
         legend.pop("", None)
         if legend:
             _legend(figure, dict(list(legend.items())[:MAX_LEGEND]))
