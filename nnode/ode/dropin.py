@@ -86,6 +86,13 @@ class Call:
         )
         return time[0].to(t), packing.unpack(torch.stack([problem.y0, y]))
 
+    def solve(self, func: Field, y0: State, t: Tensor, event: Field | None, stats: Stats) -> Any:
+        return (
+            self.integrate(func, y0, t, stats)
+            if event is None
+            else self.until_event(func, y0, t, event, stats)
+        )
+
     def is_adaptive(self) -> bool:
         choice("solver method", self.method, NAMES)
         return (
@@ -159,11 +166,7 @@ def odeint(
         return odeint_adjoint(func, y0, t, **settings, gradient=gradient)
     call, t, stats = Call(method, rtol, atol, options, gradient, executor), checked_t(t), Stats(1)
     call.callbacks = callbacks_of(func)
-    result = (
-        call.integrate(func, y0, t, stats)
-        if event_fn is None
-        else call.until_event(func, y0, t, event_fn, stats)
-    )
+    result = call.solve(func, y0, t, event_fn, stats)
     stats.finish()
     return result
 
@@ -206,12 +209,7 @@ def odeint_adjoint(
         adjoint_params = func.parameters() if isinstance(func, torch.nn.Module) else ()
     listed = [x for x in adjoint_params if x.requires_grad] if torch.is_grad_enabled() else []
     if gradient != "continuous":
-        result = (
-            call.integrate(func, y0, t, stats)
-            if event_fn is None
-            else call.until_event(func, y0, t, event_fn, stats)
-        )
-        result = _reaching(result, listed)
+        result = _reaching(call.solve(func, y0, t, event_fn, stats), listed)
     else:
         if adjoint_options is None and options and adjoint_method not in (None, call.method):
             raise UsageError(

@@ -1,4 +1,4 @@
-"""Draw the model, theory and density pages' pictures into docs/pictures. Name some to draw only those."""
+"""Draw the README's and the theory pages' pictures into docs/pictures. Name some to draw only those."""
 
 import io
 import sys
@@ -180,7 +180,24 @@ def density():
     return figure
 
 
+def pendulum():
+    with tempfile.TemporaryDirectory() as folder, torch.enable_grad():
+        run = nnode.train(ROOT / "configs/pendulum.yaml", out=Path(folder) / "run")
+        test = pd.read_csv(run.path / "predictions.csv")
+    figure = Figure(figsize=(8, 2.2), layout="constrained")
+    course, phases = figure.subplots(1, 2, width_ratios=(3, 1))
+    course.plot(test["t"], test["angle"], ".", color="0.5", label="measured, and never seen in training")
+    course.plot(test["t"], test["angle_predicted"], label="Neural ODE, running free")
+    course.set(xlabel="time", ylabel="angle")
+    figure.legend(loc="outside upper left", ncols=2)
+    phases.plot(test["angle"], test["velocity"], ".", color="0.5")
+    phases.plot(test["angle_predicted"], test["velocity_predicted"])
+    phases.set(xlabel="angle", ylabel="velocity")
+    return figure
+
+
 PICTURES = (
+    pendulum,
     activations,
     flows,
     augmentation,
