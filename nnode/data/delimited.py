@@ -25,6 +25,9 @@ WHITESPACE = "whitespace"
 SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", WHITESPACE: "whitespace"}
 """In order of preference where two fit equally well."""
 
+SPREADSHEET_ERRORS = ("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!")
+"""A line that starts with one of these is a row, and no comment."""
+
 CHUNK_LETTERS = 100_000
 ENCODING_CHUNKS = 1000
 # Short texts cannot tell the single-byte code pages apart, so only the commonest is ever chosen unasked.
@@ -115,7 +118,8 @@ class _Text:
         for number, line in lines:
             # Most lines of a large file start with a number, and so are neither comments nor empty.
             is_data = line[:1] in _NUMBER_STARTS
-            if not is_data and line.lstrip(indent).startswith(comment):
+            start = "" if is_data else line.lstrip(indent)
+            if start.startswith(comment) and not start.startswith(SPREADSHEET_ERRORS):
                 self.comments += 1
                 continue
             if '"' in line:

@@ -86,6 +86,13 @@ def test_compressed_text(read, name, pack):
     assert read(pack(CLEAN.encode()), name).digest() == read(CLEAN).digest()
 
 
+def test_a_row_that_starts_with_a_spreadsheet_error_is_no_comment(read):
+    text = "a,b\n#N/A,1\n2,3\n# a remark\n4,5\n6,7\n"
+    np.testing.assert_array_equal(read(text).values("a", missing=True), [np.nan, 2, 4, 6])
+    with pytest.raises(DataError, match="line 2, column a"):
+        read(text.replace("#N/A", "#DIV/0!")).values("a", missing=True)
+
+
 @pytest.mark.parametrize(
     ("spelling", "note"),
     [
