@@ -13,7 +13,8 @@ from nnode.data.table import Table, number_label
 from nnode.errors import ConfigError, DataError
 
 REPLICATES = 10
-"""Rows that share their features this often are replicates of a few settings, which every part needs."""
+"""Rows that share their features this often, and as often as there are different ones, are replicates of
+a few settings, which every part needs. Many different rows with ten copies each are an oversampled table."""
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,8 @@ class _Splitter:
             clock = np.arange(len(table)) if self.time is None else table.values(self.time)
             return clock >= clock[-_count(fraction, len(table))]
         twins = duplicate_codes(table, table.names if self.features is None else self.features)
-        if len(table) >= REPLICATES * (twins.max() + 1):
+        distinct = twins.max() + 1
+        if len(table) / distinct >= max(REPLICATES, distinct):
             twins = np.arange(len(table))
         return _draw(twins, self._classes(table, None), lots, fraction)
 
