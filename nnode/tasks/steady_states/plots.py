@@ -33,7 +33,8 @@ def phase_diagram(find: Find, train: StateSets, data: Any) -> Plot:
     layers: list = []
     for count, stable in np.unique(phases, axis=0).tolist():
         label = f"{count} state{'s' * (count != 1)}" + (f", {stable} stable" if count and data.stable else "")
-        layers.append(Series(label, *grid[(phases == (count, stable)).all(axis=1), :2].T, "points"))
+        cells = grid[(phases == (count, stable)).all(axis=1)]
+        layers.append(Series(label, cells[:, 0], cells[:, 1], "points"))
     held = ", other parameters at their medians" if len(data.parameters) > 2 else ""
     return Plot(f"Phase diagram{held}", data.parameters[0], data.parameters[1], layers)
 

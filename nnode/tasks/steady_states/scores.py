@@ -17,7 +17,8 @@ def set_scores(truth: StateSets, found: StateSets, span: np.ndarray) -> dict[str
     """
     from scipy.optimize import linear_sum_assignment
 
-    distances, errors, agreements, where_none_is_stable = [], [], [], []
+    distances, errors, agreements = [], [], []
+    where_none_is_stable: list[float] = []
     for point, (true, predicted) in enumerate(zip(truth.counts, found.counts, strict=True)):
         differences = truth.states[point, :true, None] - found.states[point, :predicted]
         costs = np.linalg.norm(differences / span, axis=2)

@@ -103,7 +103,7 @@ class Locating(Stage):
         return Loss(torch.stack(list(terms.values())).sum(), terms)
 
     def validate(self) -> dict[str, float]:
-        if not len(rows := self.rows.get("validation", [])[:VALIDATION_POINTS]):
+        if "validation" not in self.rows or not len(rows := self.rows["validation"][:VALIDATION_POINTS]):
             return {}
         samples = self._samples("validation", rows, torch.Generator().manual_seed(0))
         return {"loss": self.loss(samples).total.item()}

@@ -113,9 +113,8 @@ def _check_is_wide(table: Table, columns: list[str]) -> None:
 
 def dates_in(table: Table, times: np.ndarray, time: str | None) -> np.ndarray:
     """Each row's date, from a column of times or from a column `date` of numbers counted from 0."""
-    name = next(
-        (name for name in (time, "t", "time", "date") if name in table and table.kind(name) != "date"), None
-    )
+    names = filter(None, (time, "t", "time", "date"))
+    name = next((name for name in names if name in table and table.kind(name) != "date"), None)
     if name is None:
         raise DataError(
             f"{table.source} needs a column t of times since the start, "

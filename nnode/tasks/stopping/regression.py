@@ -17,6 +17,7 @@ LEADING = 4
 
 def basis(inputs: np.ndarray) -> np.ndarray:
     leading = range(max(inputs.shape[1] - LEADING, 0), inputs.shape[1])
+    columns: dict[tuple[int, ...], np.ndarray]
     columns = {(k,): column for k, column in enumerate(inputs.T.astype(np.float64, order="C"))}
     for degree in range(2, DEGREE + 1):
         for factors in combinations_with_replacement(leading, degree):

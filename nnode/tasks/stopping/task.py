@@ -66,7 +66,8 @@ class Stopping(Task):
 
     @classmethod
     def from_data(cls, config: Any) -> Self:
-        problem, parts = config.problem, {}
+        problem = config.problem
+        parts: dict[str, np.ndarray] = {}
         if config.data is None:
             times = np.linspace(0, problem.maturity, problem.dates + 1)
             process = _process(problem, times)

@@ -21,6 +21,7 @@ from nnode.tasks.verdict import verdict
 
 SECOND_ORDER_STEPS = 300
 VALIDATIONS = 150
+LOGGED_SCORES = ["rmse", "mae", "accuracy", "log_loss"]
 MOST_PLOTTED_TARGETS = 6
 MOST_PREPARED_CELLS = 200_000
 """A table up to this size passes through the fixed layers once, and a larger one batch by batch."""
@@ -257,5 +258,5 @@ class Fit(NetworkStage):
         part = self.task.parts["validation"]
         outputs = self.task.outputs_for(part.x)
         scores = self.task.scores(part.truth, self.task.decode(outputs))
-        shown = {name: scores[name] for name in ("rmse", "mae", "accuracy", "log_loss") if name in scores}
+        shown = {name: scores[name] for name in LOGGED_SCORES if name in scores}
         return {"loss": self.objective(outputs, self.targets["validation"]).total.item(), **shown}

@@ -62,7 +62,7 @@ def label_column(table: Table, names: Sequence[str]) -> str | None:
     def looks_like_classes(name: str) -> bool:
         # A corner pixel is nearly constant, or takes all of its values.
         counts = np.bincount(table.codes(name, missing=True)[0] + 1)
-        return counts.max() < 0.9 * len(table) and np.count_nonzero(counts) <= min(100, len(table) / 5)
+        return bool(counts.max() < 0.9 * len(table) and np.count_nonzero(counts) <= min(100, len(table) / 5))
 
     ends = [name for name in (names[0], names[-1]) if looks_like_classes(name)]
     return ends[0] if len(ends) == 1 else None

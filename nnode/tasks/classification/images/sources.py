@@ -34,7 +34,7 @@ def for_arrays(data: Any) -> Any:
     training = arrays.choose(data.file, "train", data.sheet)
     for part in ("validation", "test"):
         if part not in data.model_fields_set and set(arrays.named_for(data.file, part)) - {training}:
-            update[part] = Selection(file=data.file)
+            update[part] = Selection.model_construct(file=data.file)
     return data.model_copy(update=update)
 
 
