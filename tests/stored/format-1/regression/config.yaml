@@ -46,7 +46,7 @@ train:
   schedule: cosine
   warmup: 0.05
   momentum: 0.0
-  weight_decay: 0.3
+  weight_decay: 0.2
   clip: 0.0
   average: 0.99
   loss: mse
