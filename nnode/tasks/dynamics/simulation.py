@@ -51,12 +51,15 @@ def integrate(
     if jumps is not None:
         extras["impulses"] = ode.Impulses(clock[1:], jumps[1:])
 
+    # The solver inspects all that `f` can reach on every call, so `f` holds no reference to the system.
+    timed, rate = system.timed, system.clock_rate
+
     def f(t: Tensor, x: Tensor, u: Tensor | None = None) -> Tensor:
         if u is None:
             return field(x)
-        if not system.timed:
+        if not timed:
             return field(torch.cat([x, u], 1))
-        now = u[:, -1:] + system.clock_rate * t.to(u.dtype)
+        now = u[:, -1:] + rate * t.to(u.dtype)
         return field(torch.cat([x, u[:, :-1], now] if u.shape[1] > 1 else [x, now], 1))
 
     longest = 1 + int(system.scales.gaps[1] / system.scales.time)

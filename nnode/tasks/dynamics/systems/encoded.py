@@ -98,11 +98,11 @@ class RecurrentSystem(EncodedSystem):
         linear, size = affine(self.linear, w), self.size
         if self.log_time is None:
             return lambda z: torch.tanh(linear(z)) - z[:, :size]
-        rate = torch.exp(-w(self.log_time))
+        rate, driven = torch.exp(-w(self.log_time)), self.width > 0
 
         def velocity(z: Tensor) -> Tensor:
             active = torch.tanh(z[:, :size])
-            return linear(torch.cat([active, z[:, size:]], 1) if self.width else active) - rate * z[:, :size]
+            return linear(torch.cat([active, z[:, size:]], 1) if driven else active) - rate * z[:, :size]
 
         return velocity
 

@@ -87,8 +87,8 @@ class EquationSystem(System):
         networks = networks or {
             name: term.function(w) for name, term in zip(self.formulas.arities, terms, strict=True)
         }
-        functions = FUNCTIONS | dict(networks)
         steps, read = self.formulas.needed_by(formulas)
+        functions = {name: one for name, one in (FUNCTIONS | dict(networks)).items() if name in read}
         places = [(name, place) for name, place in self.formulas.places.items() if name in read]
         scale = self.scale.tolist()
 
@@ -96,7 +96,7 @@ class EquationSystem(System):
             values = dict(known)
             for name, place in places:
                 column = z[:, place : place + 1]
-                values[name] = column * scale[place] if place < self.size else column
+                values[name] = column * scale[place] if place < len(scale) else column
             for name, formula in steps:
                 values[name] = formula.evaluate(values, functions)
             return _columns([formula.evaluate(values, functions) for formula in formulas], z[:, :1])

@@ -19,7 +19,8 @@ class Algebraic(Refinement):
         self.linear = nn.Linear(self.size + self.width, self.size)
         self.readout = nn.Linear(self.size, len(data.outputs))
 
-    def level(self, x: Tensor) -> Tensor:
+    @staticmethod
+    def level(x: Tensor) -> Tensor:
         """What the read-out sees: (z − 1)/SWING, which is affine in z."""
         return (torch.exp(SWING * x) - 1) / SWING
 
@@ -36,10 +37,10 @@ class LotkaVolterra(Algebraic):
     """z' = z·(λ + Az + Bu), integrated in log z."""
 
     def field(self, w: Weights) -> Field:
-        rate, size = affine(self.linear, w), self.size
+        rate, size, level = affine(self.linear, w), self.size, self.level
         if not self.width:
-            return lambda z: rate(self.level(z))
-        return lambda z: rate(torch.cat([self.level(z[:, :size]), z[:, size:]], 1))
+            return lambda z: rate(level(z))
+        return lambda z: rate(torch.cat([level(z[:, :size]), z[:, size:]], 1))
 
 
 class Riccati(Algebraic):
@@ -50,7 +51,8 @@ class Riccati(Algebraic):
         count = self.size + self.width
         self.quadratic = nn.Linear(count * (count + 1) // 2, self.size)
 
-    def level(self, x: Tensor) -> Tensor:
+    @staticmethod
+    def level(x: Tensor) -> Tensor:
         return x
 
     def field(self, w: Weights) -> Field:
