@@ -47,6 +47,8 @@ class Stage(ABC):
     whose residuals come in that order. The trainer then splits it for `lm`."""
     may_fail: bool = False
     """Whether training goes on to `end` and the next stage if this one diverges, as a restart may."""
+    strides: Tensor | None = None
+    """For each weight, the most that one step of `lm` may change it by."""
 
     @abstractmethod
     def parameters(self) -> Iterable[Tensor]:

@@ -23,6 +23,10 @@ class Bounded(nn.Module):
         self.unknowns = dict(unknowns)
         self.raw = nn.Parameter(torch.zeros(len(unknowns)))
 
+    @property
+    def bounded(self) -> list[bool]:
+        return [one.min is not None or one.max is not None for one in self.unknowns.values()]
+
     def forward(self, raw: Tensor | None = None) -> dict[str, Tensor]:
         """Each value, shaped [1]; or [rows, 1] for `raw` with a row of free numbers for each sample."""
         columns = (self.raw if raw is None else raw).split(1, -1)

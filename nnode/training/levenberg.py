@@ -107,6 +107,7 @@ class LevenbergMarquardt(Optimizer):
         damping = FIRST_DAMPING * scale if math.isnan(damping) else max(damping, LEAST_DAMPING * scale)
         start = self.values.clone()
         for trial in range(1, MAX_TRIALS + 1):
+            damping = self._within_strides(damping, system)
             if system.factor(damping):
                 move = -system.solve(system.slope)
                 promise = move.dot(damping * move - system.slope).item()
@@ -122,6 +123,15 @@ class LevenbergMarquardt(Optimizer):
             damping *= 2**trial
         self.values.copy_(start)
         return False
+
+    def _within_strides(self, damping: float, system: NormalEquations) -> float:
+        """A damping, from this one up, under which no weight moves further than the stage allows."""
+        strides = self.objective.stage.strides
+        while strides is not None and system.factor(damping):
+            if not (system.to_weights(system.solve(system.slope)).abs() > strides).any():
+                break
+            damping *= 2
+        return damping
 
     def _bend(
         self, start: Tensor, move: Tensor, loss: float, damping: float, system: NormalEquations

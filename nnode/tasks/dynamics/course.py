@@ -14,6 +14,7 @@ from torch.nn.utils import parameters_to_vector
 from nnode.config.train import Train
 from nnode.contract import Stage
 from nnode.errors import ConfigError, TrainingError
+from nnode.tasks.dynamics.guesses import draw_guess, match_slopes
 from nnode.tasks.dynamics.lesson import Lesson, Plan
 from nnode.tasks.dynamics.misfit import FAILED, Misfit
 from nnode.tasks.dynamics.records import Records
@@ -39,7 +40,7 @@ LM_STEPS, ADAM_STEPS = 12, 150
 FEW_POINTS, MANY_POINTS = 4096, 65_536
 """The most points in a stage of an attempt, and in the last stage."""
 KEPT = ("track", "horizon", "chaotic")
-CANDIDATES = 16
+STRIDE = 1.0
 CLEARLY_BETTER = 0.999
 """Equally good fits, such as mirror images, leave the one from the user's own guess in place."""
 
@@ -51,6 +52,16 @@ class Course(Study):
     @cached_property
     def weights(self) -> list[Tensor]:
         return [parameter for parameter in self.system.parameters() if parameter.numel()]
+
+    @cached_property
+    def strides(self) -> Tensor | None:
+        """A long step on a logarithmic scale lands where a parameter has no effect, and no slope leads back."""
+        if not isinstance(self.system, EquationSystem):
+            return None
+        unknowns = self.system.unknowns
+        limits = self.system.constant([STRIDE if bounded else math.inf for bounded in unknowns.bounded])
+        parts = [limits if w is unknowns.raw else w.new_full((w.numel(),), math.inf) for w in self.weights]
+        return torch.cat(parts)
 
     @cached_property
     def track(self) -> Track:
@@ -150,14 +161,11 @@ class Course(Study):
             self.track.follow(self.train, linear, nodes)
         elif isinstance(system, EquationSystem):
             system.redraw_networks()
-            raw, nodes = system.unknowns.raw.zero_(), self.track.nodes(self.train, shooting.windows)
-            if plan.attempt and raw.numel():
-                candidates = torch.randn(CANDIDATES, len(raw)).to(raw) * min(plan.attempt, 3)
-                errors = []
-                for candidate in candidates:
-                    raw.copy_(candidate)
-                    errors.append(shooting.variance(nodes))
-                raw.copy_(candidates[int(np.argmin(errors))])
+            if system.unknowns.raw.zero_().numel() and plan.attempt:
+                if plan.attempt == 1 and len(system.measured) == system.size:
+                    match_slopes(system, self.train)
+                else:
+                    draw_guess(system, shooting, self.track.nodes(self.train, shooting.windows), plan.attempt)
 
     @property
     def horizon(self) -> int:

@@ -46,6 +46,7 @@ class Lesson(Stage):
         self.name = "final fit" if plan.last else f"attempt {plan.attempt + 1}, horizon {plan.horizon}"
         self.share, self.may_fail, self.least_squares = plan.share, not plan.last, course.loss is None
         self.optimizers = "all" if plan.competes or plan.last else "first"
+        self.strides = course.strides
         self.lr_scale = 0.3 if plan.last else 1.0
         self._scored: tuple[Tensor, float] | None = None
         self._cut: tuple[int, Records, Shooting] | None = None

@@ -21,9 +21,11 @@ class Trajectory:
     states: Tensor
     outputs: Tensor
     features: Tensor
+    stiff: Tensor
+    """[1, windows, 1]: whether stability held an explicit method's steps back."""
 
     def take(self, windows: slice) -> "Trajectory":
-        return Trajectory(self.states[:, windows], self.outputs[:, windows], self.features[:, windows])
+        return Trajectory(*(part[:, windows] for part in vars(self).values()))
 
 
 def features(system: System, windows: Windows) -> Tensor:
@@ -34,10 +36,13 @@ def features(system: System, windows: Windows) -> Tensor:
 
 def integrate(
     system: System, field: Field, x: Tensor, time: Tensor, signal: Tensor, jumps: Tensor | None = None
-) -> Tensor:
-    """The states at `time`, which is [points, rows] in the user's units, from the state `x` at the first."""
+) -> tuple[Tensor, Tensor]:
+    """The states at `time`, which is [points, rows] in the user's units, from the state `x` at the first.
+
+    Also which rows were stiff.
+    """
     if len(time) == 1:
-        return x[None]
+        return x[None], x.new_zeros(len(x), dtype=torch.bool)
     if system.discrete:
         clock = torch.arange(len(time), device=time.device)[:, None] + 0 * time
     else:
@@ -64,7 +69,8 @@ def integrate(
 
     longest = 1 + int(system.scales.gaps[1] / system.scales.time)
     limit = system.effort * longest * (1 if system.training else PATIENT)
-    return ode.solve(f, x, clock, on_failure="flag", max_steps=limit, **extras, **system.options).ys
+    solution = ode.solve(f, x, clock, on_failure="flag", max_steps=limit, **extras, **system.options)
+    return solution.ys, solution.stats.stiff.to(x.device)
 
 
 def _first_state(system: System, w: Weights, windows: Windows, nodes: Tensor, signal: Tensor) -> Tensor:
@@ -79,11 +85,12 @@ def simulate(system: System, windows: Windows, nodes: Tensor) -> Trajectory:
     x = _first_state(system, shared, windows, nodes, signal)
     # A start that is not finite fails alone, like any other row.
     sound = x.isfinite().all(1, keepdim=True)
-    states = integrate(system, system.field(shared), x.where(sound, 0.0), windows.time, signal, jumps)
+    states, stiff = integrate(system, system.field(shared), x.where(sound, 0.0), windows.time, signal, jumps)
     alive = states.isfinite().all(2, keepdim=True) & sound & windows.inside[..., None]
     rows = states.where(alive, system.centre).flatten(0, 1)
     outputs = system.observe(shared, rows, signal.flatten(0, 1)).unflatten(0, states.shape[:2])
-    return Trajectory(states.where(alive, torch.nan), outputs.where(alive, torch.nan), signal)
+    states, outputs = states.where(alive, torch.nan), outputs.where(alive, torch.nan)
+    return Trajectory(states, outputs, signal, stiff[None, :, None])
 
 
 class _PerRow:
@@ -113,6 +120,16 @@ class _PerRow:
         return jacobian.nan_to_num_(0.0, 0.0, 0.0)
 
 
+def _nudge(system: System) -> Tensor:
+    """A small step off the slow path of a stiff system.
+
+    On that path, step control sees no fast motion, and its steps keep or magnify a change of the start that
+    truly dies out. Off it, the decay is resolved, and the slopes are right to about the nudge's size.
+    """
+    size = system.options.get("rtol", 0.0) ** 0.5
+    return size * torch.linspace(1, 2, system.size).to(system.centre)
+
+
 @torch.enable_grad()
 def sensitivities(
     system: System, windows: Windows, nodes: Tensor, run: Trajectory, parameters: list[Tensor]
@@ -131,9 +148,9 @@ def sensitivities(
     total = first.new_zeros(*shape, *first.shape[1:])
     total[0] = first
     if (ends := alive[1:]).any():
-        w = _PerRow(parameters, states[:-1][ends])
+        w = _PerRow(parameters, (states + run.stiff * _nudge(system))[:-1][ends])
         time, inputs = (torch.stack([part[:-1][ends], part[1:][ends]]) for part in (windows.time, signal))
-        after = integrate(system, system.field(w), w.x, time, inputs)[1]
+        after = integrate(system, system.field(w), w.x, time, inputs)[0][1]
         if system.data.impulses:
             after = after + system.jump(w, windows.doses[1:][ends])
         total[1:][ends] = w.jacobian(after)
