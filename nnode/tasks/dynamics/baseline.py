@@ -22,7 +22,12 @@ def fit_baseline(linear: Linear, records: Records, horizons: list[int]) -> None:
     """The same for every seed and optimiser, so it does not go through the trainer."""
     _regress(linear, records)
     misfit = Misfit(tuple(linear.scales.outputs.scale))
-    for horizon in horizons:
+    for horizon in [*horizons, MOST_POINTS]:
+        # A mode that grows may help in short windows and ruin a free run. Only long ones can tell.
+        if horizon > horizons[-1]:
+            rates = torch.linalg.eigvals(linear.linear.weight[:, : linear.size]).real
+            if rates.max() <= 0 or np.diff(records.edges).max() <= horizons[-1]:
+                break
         windows = Windows.cut(records, *tile(records, horizon, MOST_POINTS), linear.centre)
         nodes = _refine(Shooting(linear, windows, misfit, pull=0.1 * float(linear.noise)))
     linear.centre.copy_(nodes[windows.fresh[0, :, 0]].mean(0).nan_to_num(0.0))

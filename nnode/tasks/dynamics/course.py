@@ -31,7 +31,7 @@ from nnode.tasks.dynamics.windows import Windows, tile
 log = logging.getLogger(__name__)
 
 EQUATION_HORIZON, NETWORK_HORIZON = 2048, 1024
-PENALTIES = [1.0, 1.0, 0.5]
+PENALTIES = [1.0, 0.5, 0.05]
 """For the attempts in turn."""
 OPENING = 0.03
 MOST_LM_WEIGHTS = 1000
@@ -39,8 +39,10 @@ LM_STEPS, ADAM_STEPS = 12, 150
 """For each unit of a stage's share."""
 FEW_POINTS, MANY_POINTS = 4096, 65_536
 """The most points in a stage of an attempt, and in the last stage."""
-KEPT = ("track", "horizon", "chaotic")
+KEPT = ("track", "horizon", "chaotic", "firmness")
 STRIDE = 1.0
+FOLLOWS, IN_BOUNDS = 0.25, 5.0
+"""Errors of a free run. One that follows the record shows it is not chaotic, and beats any in short windows."""
 CLEARLY_BETTER = 0.999
 """Equally good fits, such as mirror images, leave the one from the user's own guess in place."""
 
@@ -101,10 +103,14 @@ class Course(Study):
             steps.append(replace(contender, attempt=attempt, penalty=penalty))
             # A full penalty would flatten a new network before it is of any use, and it would stay flat.
             if self.system.penalised():
+                steps[0] = replace(steps[0], share=2)
                 steps.insert(0, Plan(attempt, steps[0].horizon, OPENING * penalty, share=0.75))
             plans += [replace(steps[0], opens=True), *steps[1:]]
         plans[0] = replace(plans[0], first=True)
-        return [*plans, Plan(0, limit, 0.0, share=3, tolerance=1e-4 if self.flexible else 1e-9, last=True)]
+        if self.config.data.interpolation == "fit" and not self.system.discrete:
+            plans.append(replace(contender, holds=True))
+        share, tolerance = (3, 1e-4) if self.flexible else (10, 1e-7)
+        return [*plans, Plan(0, limit, 0.0, share, tolerance, last=True)]
 
     def defaults(self) -> dict[str, Any]:
         given, shares = self.config.train, sum(plan.share for plan in self.plans())
@@ -148,7 +154,6 @@ class Course(Study):
         system, records, scaler = self.system, self.everything, self.system.scales.outputs
         outputs = scaler.inverse(filled(records, scaler.transform(means(records))))
         self.track.reset(records, system.guess(system.constant(outputs)))
-        self.scratch.pop("reached", None)
         _, shooting = self.shooting(plan.horizon)
         if isinstance(system, Refinement):
             system.adopt(self.linear)
@@ -203,28 +208,32 @@ class Course(Study):
         return free_run(self.system, self.misfit, records, self.track.starts(records, led))
 
     def validation_error(self) -> float:
-        """The error of the free run or, for a chaotic system, of runs one horizon long."""
+        """The error of the free run or, for a chaotic system that stays in bounds, of runs one horizon long."""
         records = self.validation()
-        if "chaotic" not in self.scratch:
-            return free_error(self.misfit, records, self._run(records))
+        error = free_error(self.misfit, records, self._run(records))
+        if "chaotic" not in self.scratch or not FOLLOWS < error < IN_BOUNDS:
+            return error
         windows = Windows.cut(records, *tile(records, self.horizon, FEW_POINTS), self.system.centre)
         shooting = Shooting(self.system, windows, self.misfit, self.pull)
-        return shooting.variance(shooting.settle(self.system.guess(windows.outputs[0].nanmean(1)), 10))
+        nodes = shooting.settle(self.system.guess(windows.outputs[0].nanmean(1)), 10)
+        return FOLLOWS + shooting.variance(nodes)
 
     def compete(self, penalty: float, training_error: float) -> None:
-        error = self.validation_error() if self.flexible and self.validates else training_error
+        error = training_error + FOLLOWS * ("chaotic" in self.scratch)
+        if self.flexible and self.validates:
+            error = self.validation_error()
         if error < CLEARLY_BETTER * float(self.scratch.get("best/error", math.inf)):
             for key in [key for key in self.scratch if key.startswith("best/")]:
                 del self.scratch[key]
             kept = {name: self.scratch.get(name) for name in KEPT}
             kept |= {"weights": parameters_to_vector(self.weights), "noise": self.system.noise}
+            kept["holds"] = self.system.holds
             kept |= {"error": self.system.constant(error), "penalty": self.system.constant(penalty)}
             self.scratch |= {
                 f"best/{name}": value.clone() for name, value in kept.items() if value is not None
             }
 
-    def crown(self) -> None:
-        """Take up the best attempt, and score it on the validation rows before it may be fitted to them."""
+    def take_best(self) -> None:
         scratch = self.scratch
         if "best/error" not in scratch:
             raise TrainingError(self._hopeless())
@@ -233,18 +242,24 @@ class Course(Study):
         ):
             weight.copy_(values.view_as(weight))
         self.system.noise.copy_(scratch["best/noise"])
+        self.system.holds.copy_(scratch["best/holds"])
         scratch.pop("chaotic", None)
-        scratch.pop("reached", None)
         for name in KEPT:
             if f"best/{name}" in scratch:
                 scratch[name] = scratch[f"best/{name}"].clone()
+
+    def score_validation(self) -> None:
+        """Keep the run over the validation rows, if the model is about to be fitted to them."""
         if self.everything is not self.train:
-            run = self._run(self.validation())
+            run, scratch = self._run(self.validation()), self.scratch
             scratch["held/outputs"], scratch["held/states"] = map(torch.from_numpy, (run.outputs, run.states))
 
     def conclude(self, shooting: Shooting, nodes: Tensor) -> None:
         if (shooting.residuals(nodes) >= FAILED).sum() * 2 > shooting.count:
             raise TrainingError(self._hopeless())
+        if self.config.data.interpolation == "fit" and not self.system.discrete:
+            way = "held from row to row" if self.system.holds else "on a line between rows"
+            log.info(f"The inputs fit best when {way}.")
         if "chaotic" in self.scratch:
             log.warning(
                 f"The fitted system magnifies small differences, as a chaotic one does, so training "

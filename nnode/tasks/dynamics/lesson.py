@@ -1,5 +1,6 @@
 """One stage of multiple shooting: one attempt, at one horizon, under one penalty."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 SETTLE_EVERY, NOISE_EVERY = 20, 5
 CHAOTIC_GROWTH, LOST_ERROR = 100.0, 0.05
+LEAPS, MOST_RISE = (4, 2, 1.4), 3.0
 LEAST_NOISE, EXACT = 1e-5, 1e-16
 CALM_STEPS = 3
 MOST_PERSISTENCE = 30.0
@@ -34,8 +36,16 @@ class Plan:
     """Whether it starts its attempt."""
     competes: bool = False
     """Whether its result may be the one that is kept."""
+    holds: bool = False
+    """Whether it takes up the best result and tries it with the inputs held between rows."""
     last: bool = False
     """The stage that takes up the best result and fits it to every row."""
+
+    @property
+    def name(self) -> str:
+        if self.last or self.holds:
+            return "final fit" if self.last else "held inputs"
+        return f"attempt {self.attempt + 1}, horizon {self.horizon}"
 
 
 class Lesson(Stage):
@@ -43,7 +53,7 @@ class Lesson(Stage):
 
     def __init__(self, course: "Course", plan: Plan) -> None:
         self.course, self.plan, self.system, self.scratch = course, plan, course.system, course.scratch
-        self.name = "final fit" if plan.last else f"attempt {plan.attempt + 1}, horizon {plan.horizon}"
+        self.name = plan.name
         self.share, self.may_fail, self.least_squares = plan.share, not plan.last, course.loss is None
         self.optimizers = "all" if plan.competes or plan.last else "first"
         self.strides = course.strides
@@ -68,22 +78,56 @@ class Lesson(Stage):
     def begin(self) -> None:
         course, plan, scratch = self.course, self.plan, self.scratch
         scratch.pop("recent", None)
-        scratch.pop("firmness", None)
         if plan.first:
             course.prepare()
         if plan.opens:
+            scratch.pop("firmness", None)
             course.open(plan)
-        if plan.last:
-            course.crown()
-            self._place(course.horizon if "chaotic" in scratch else plan.horizon)
+        if plan.last or plan.holds:
+            course.take_best()
+            if plan.last:
+                course.score_validation()
+            else:
+                self.system.holds.fill_(True)
+            reached = course.horizon
+            self._place(reached if "chaotic" in scratch else plan.horizon)
         else:
             scratch.pop("chaotic", None)
+            reached = plan.horizon if plan.opens else course.horizon
             nodes = self._place(plan.horizon)
-            lost = "reached" in scratch and self.shooting.variance(nodes) > LOST_ERROR
-            if lost and self.shooting.growth(nodes) > CHAOTIC_GROWTH:
+            if not plan.opens and self._lost and self.shooting.growth(nodes) > CHAOTIC_GROWTH:
                 scratch["chaotic"] = torch.tensor(True)
-                self._place(int(scratch["reached"]))
-        self._measure_noise()
+                self._place(reached)
+        if course.flexible and reached < course.horizon and self._lost:
+            self._place(reached)
+            self._grow()
+        # Longer windows begin with errors that a few steps remove. A penalty to match would flatten a network.
+        if plan.opens:
+            self._measure_noise()
+
+    @property
+    def _lost(self) -> bool:
+        return self.shooting.variance(self.scratch["nodes"]) > LOST_ERROR
+
+    @property
+    def _growing(self) -> bool:
+        return self.course.horizon < self.plan.horizon and "chaotic" not in self.scratch
+
+    def _grow(self) -> None:
+        """Move towards the planned horizon, in small leaps while the model cannot follow longer windows.
+
+        One window that takes a wrong turn would block every step of a flexible model.
+        """
+        if not self._growing:
+            return
+        start, goal, nodes = self.course.horizon, self.plan.horizon, self.scratch["nodes"]
+        allowed = max(MOST_RISE * self.shooting.variance(nodes), LOST_ERROR)
+        self.course.track.follow(self.records, self.shooting, nodes)
+        self.scratch.pop("recent", None)
+        for horizon in sorted({min(math.ceil(start * factor), goal) for factor in LEAPS}, reverse=True):
+            nodes = self._place(horizon)
+            if self.shooting.variance(nodes) <= allowed:
+                return
 
     def _place(self, horizon: int) -> Tensor:
         self.scratch["horizon"] = torch.tensor(horizon)
@@ -126,10 +170,12 @@ class Lesson(Stage):
             self._forget()
             if draw.step % NOISE_EVERY == 0 and self.course.flexible:
                 self._measure_noise()
+                self._grow()
             self._watch()
         elif draw.step and draw.step % SETTLE_EVERY == 0 and not self._resting:
             scratch["nodes"] = self.shooting.settle(scratch["nodes"], 1)
             self._measure_noise()
+            self._grow()
         return None if draw.second_order else draw.rows(len(scratch["nodes"])).to(scratch["nodes"].device)
 
     def _watch(self) -> None:
@@ -141,22 +187,26 @@ class Lesson(Stage):
     def _resting(self) -> bool:
         """Whether the objective has stopped falling. The rest of the stage's steps then cost nothing."""
         recent = self.scratch.get("recent")
-        if recent is None or len(recent) <= CALM_STEPS:
+        if recent is None or len(recent) <= CALM_STEPS or self._growing:
             return False
         # While the damping is being lowered, small steps grow.
         falls = recent.diff().abs()
         return bool(falls[-1] <= falls[-2] + EXACT and falls.sum() <= self.plan.tolerance * recent[-1] + EXACT)
 
-    def _holds(self) -> Tensor:
+    @property
+    def _penalty(self) -> float:
+        return float(self.scratch["best/penalty"]) if self.plan.last or self.plan.holds else self.plan.penalty
+
+    def _restraints(self) -> Tensor:
         """For each weight, the factor that makes it a residual."""
-        penalty = float(self.scratch["best/penalty"]) if self.plan.last else self.plan.penalty
-        held, firmness = set(map(id, self.system.penalised())), penalty**0.5 * float(self.scratch["firmness"])
+        held = set(map(id, self.system.penalised()))
+        firmness = self._penalty**0.5 * float(self.scratch["firmness"])
         return torch.cat([w.new_full((w.numel(),), firmness * (id(w) in held)) for w in self.course.weights])
 
     def loss(self, batch: Tensor | None) -> Loss:
         whole, nodes = self.shooting, self._nodes()
         shooting, nodes = (whole, nodes) if batch is None else (whole.take(batch), nodes[batch])
-        held = self._holds() * self._flat() / whole.count**0.5
+        held = self._restraints() * self._flat() / whole.count**0.5
         if self.course.loss:
             outputs = shooting.run(nodes).outputs
             total = self.course.other_loss(outputs, shooting.windows.outputs) + held.square().sum()
@@ -167,7 +217,7 @@ class Lesson(Stage):
     @torch.no_grad()
     def jacobian(self, batch: Tensor | None) -> Iterator[tuple[Tensor, Tensor]]:
         shooting, scratch, moves, follows = self.shooting, self.scratch, [], []
-        scale, holds, flat = shooting.count**-0.5, self._holds(), self._flat()
+        scale, restraints, flat = shooting.count**-0.5, self._restraints(), self._flat()
         if self._resting:
             yield 0 * flat, 0 * flat.diag()
             return
@@ -177,7 +227,7 @@ class Lesson(Stage):
             follows.append(follow)
             yield residuals * scale, jacobian.mul_(scale)
         scratch.update(move=torch.cat(moves), follow=torch.cat(follows), anchor=flat)
-        yield holds * flat * scale, holds.diag() * scale
+        yield restraints * flat * scale, restraints.diag() * scale
 
     def validate(self) -> dict[str, float]:
         course = self.course
@@ -197,9 +247,11 @@ class Lesson(Stage):
         )
         self._measure_noise()
         course.track.follow(self.records, shooting, nodes)
-        scratch["reached"] = scratch["horizon"].clone()
         if self.plan.competes:
-            course.compete(self.plan.penalty, shooting.variance(nodes))
+            if self._growing and not course.validates:
+                # Training errors compare only on the same windows.
+                nodes, shooting = self._place(self.plan.horizon), self.shooting
+            course.compete(self._penalty, shooting.variance(nodes))
         if self.plan.last:
             course.conclude(shooting, nodes)
         self._cut = None

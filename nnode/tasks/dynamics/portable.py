@@ -26,7 +26,7 @@ class Step(nn.Module):
         if METHODS[self.method].adaptive:
             needed = math.ceil(STEPS_PER_TIME_SCALE * scales.gaps[1] / scales.time)
             self.method, self.steps = "rk4", min(needed, MOST_STEPS)
-        self.blends = not system.discrete and system.data.interpolation == "linear"
+        self.blends = not (system.discrete or system.holds)
 
     def forward(self, rows: Tensor, exact: bool = False) -> Tensor:
         """With `exact`, the run's own solver takes the step."""

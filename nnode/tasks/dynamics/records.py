@@ -182,7 +182,7 @@ def _inputs(table: Table, data: Data, point: np.ndarray, edges: np.ndarray, time
             if not known.any():
                 row = int(np.argmax(point == span.start))
                 raise DataError(f"{table.where(row, name)}: this input has no value in the whole record.")
-            if data.interpolation == "linear":
+            if data.interpolation in ("linear", "fit"):
                 values[span] = np.interp(time[span], time[span][known], values[span][known])
             else:
                 values[span] = values[span][known][np.maximum(np.cumsum(known) - 1, 0)]

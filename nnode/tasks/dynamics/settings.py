@@ -38,8 +38,8 @@ class Data(DataSettings):
     """The unit in which dates are counted, and so the unit of the rates in equations."""
     inputs: Names = Field(default_factory=list)
     """Columns that drive the system and are known at all times."""
-    interpolation: Literal["hold", "linear"] | None = None
-    """The inputs between rows. By default they are held if they mostly stay level, and else linear."""
+    interpolation: Literal["hold", "linear", "fit"] | None = None
+    """The inputs between rows. `fit` tries both ways, and is the default unless they mostly stay level."""
     group: Name | None = None
     """The column that tells one record from another."""
     covariates: Names = Field(default_factory=list)

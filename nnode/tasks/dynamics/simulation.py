@@ -51,7 +51,7 @@ def integrate(
     if system.timed:
         signal = torch.cat([signal[..., :-1], signal[:1, :, -1:].expand(len(signal), -1, -1)], 2)
     if signal.shape[2]:
-        held = system.discrete or system.data.interpolation == "hold"
+        held = system.discrete or bool(system.holds)
         extras["inputs"] = ode.Signal(clock, signal, "hold" if held else "linear")
     if jumps is not None:
         extras["impulses"] = ode.Impulses(clock[1:], jumps[1:])

@@ -53,7 +53,7 @@ class Dynamics(Task):
         if data.interpolation is None:
             # An input that is mostly empty has been filled by holding, so it counts as level.
             level = stays_level(Cutter(parts, data, layout).records(parts.train))
-            data = data.model_copy(update={"interpolation": "hold" if level else "linear"})
+            data = data.model_copy(update={"interpolation": "hold" if level else "fit"})
         cutter = Cutter(parts, data, layout)
         train = cutter.records(parts.train)
         check_training(train, data)

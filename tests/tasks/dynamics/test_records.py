@@ -28,7 +28,7 @@ def test_empty_inputs_are_filled_as_they_run(untrained, way, filled):
 
 
 def test_switched_inputs_are_held_and_smooth_ones_are_not(untrained):
-    for u, way in ((np.arange(40) // 8, "hold"), (np.sqrt(np.arange(40)), "linear")):
+    for u, way in ((np.arange(40) // 8, "hold"), (np.sqrt(np.arange(40)), "fit")):
         assert untrained(ramp(u=u), DATA | {"inputs": "u"}, NEURAL).config.data.interpolation == way
 
 

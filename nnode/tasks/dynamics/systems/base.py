@@ -69,6 +69,8 @@ class System(nn.Module, ABC):
     """The state from which the estimate of a new record's start sets out."""
     noise: Tensor
     """The scaled error that training left."""
+    holds: Tensor
+    """Whether the inputs keep their value until the next row, and do not run on a line to it."""
 
     def __init__(self, data: Data, scales: Scales, names: list[str], options: dict[str, Any]) -> None:
         super().__init__()
@@ -78,6 +80,7 @@ class System(nn.Module, ABC):
         """For each state that is an output, that output's position."""
         self.register_buffer("centre", torch.zeros(self.size))
         self.register_buffer("noise", torch.ones(()))
+        self.register_buffer("holds", torch.tensor(data.interpolation == "hold"))
 
     def constant(self, values: object) -> Tensor:
         return torch.tensor(values, dtype=self.centre.dtype, device=self.centre.device)
