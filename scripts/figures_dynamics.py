@@ -14,6 +14,7 @@ TANKS = {
     "warmup": 50,
     "test": {"columns": {"uEst": "uVal", "yEst": "yVal"}},
 }
+BACKENDS = ("nnode", "torchdiffeq")
 EVERY_ROW = {"test": 0, "validation": 0}
 
 
@@ -56,9 +57,6 @@ def torchdiffeq(data):
     )
 
 
-BACKENDS = ("nnode", "torchdiffeq")
-
-
 def tanks(data):
     settings = config(data / "dynamics/tanks.csv", TANKS, {"kind": "neural_ode", "states": 2})
     yield over_seeds("Tanks, black box, test RMSE (V)", settings, 5)
@@ -67,15 +65,18 @@ def tanks(data):
 def tanks_equations(data):
     model = {
         "kind": "equations",
-        "parameters": positive(k1=0.05, k2=0.05, k3=0.05, k4=0.05, spill=0.5) | {"a": 0, "b": 0, "offset": 0},
+        "parameters": positive(k1=0.05, k2=0.05, k3=0.05, k4=0.05, spill=0.5, lag=4)
+        | {"k5": 0, "k6": 0, "k7": 0, "offset": 0},
         "define": {
+            "a": "sqrt(max(upper, 0))",
+            "b": "sqrt(max(lower, 0))",
             "overflow": "max(upper - 10, 0)",
-            "drain": "sqrt(max(upper, 0)) + a*upper",
-            "outlet": "sqrt(max(lower, 0)) + b*lower + max(lower + offset - 10, 0)/k3",
+            "loss": "max(lower + offset - 10, 0)",
         },
         "equations": {
-            "upper": "k4*uEst - k1*drain - overflow",
-            "lower": "k2*drain + spill*overflow - k3*outlet",
+            "pump": "(uEst - pump)/lag",
+            "upper": "k4*pump - k1*a + k5*upper/100 - overflow",
+            "lower": "k2*a - k3*b + (k6*lower + k7*upper)/100 + spill*overflow - loss",
         },
         "observe": {"yEst": "min(lower + offset, 10)"},
     }

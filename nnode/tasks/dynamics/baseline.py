@@ -19,7 +19,7 @@ PROGRESS = 5e-3
 
 
 def fit_baseline(linear: Linear, records: Records, horizons: list[int]) -> None:
-    """The same for every seed and optimiser, so it does not go through the trainer."""
+    """The same for every optimiser, so it does not go through the trainer."""
     _regress(linear, records)
     misfit = Misfit(tuple(linear.scales.outputs.scale))
     for horizon in [*horizons, MOST_POINTS]:

@@ -42,7 +42,7 @@ FEW_POINTS, MANY_POINTS = 4096, 65_536
 KEPT = ("track", "horizon", "chaotic", "firmness")
 STRIDE = 1.0
 FOLLOWS, IN_BOUNDS = 0.25, 5.0
-"""Errors of a free run. One that follows the record shows it is not chaotic, and beats any in short windows."""
+"""Errors of a free run. One that follows the record is not chaotic, and beats any in short windows."""
 CLEARLY_BETTER = 0.999
 """Equally good fits, such as mirror images, leave the one from the user's own guess in place."""
 
@@ -57,7 +57,7 @@ class Course(Study):
 
     @cached_property
     def strides(self) -> Tensor | None:
-        """A long step on a logarithmic scale lands where a parameter has no effect, and no slope leads back."""
+        """A long step on a logarithmic scale lands where a parameter has no effect and no slope."""
         if not isinstance(self.system, EquationSystem):
             return None
         unknowns = self.system.unknowns
@@ -157,7 +157,6 @@ class Course(Study):
         _, shooting = self.shooting(plan.horizon)
         if isinstance(system, Refinement):
             system.adopt(self.linear)
-            system.noise.copy_(self.linear.noise)
             windows = Windows.cut(
                 self.train, *tile(self.train, plan.horizon, MANY_POINTS), self.linear.centre
             )
@@ -208,7 +207,7 @@ class Course(Study):
         return free_run(self.system, self.misfit, records, self.track.starts(records, led))
 
     def validation_error(self) -> float:
-        """The error of the free run or, for a chaotic system that stays in bounds, of runs one horizon long."""
+        """The error of the free run or, if that is chaotic and in bounds, of runs one horizon long."""
         records = self.validation()
         error = free_error(self.misfit, records, self._run(records))
         if "chaotic" not in self.scratch or not FOLLOWS < error < IN_BOUNDS:
@@ -295,4 +294,6 @@ class Course(Study):
             return {}
         records, shooting = self.shooting(self.horizon, last=True)
         nodes = shooting.settle(self.track.nodes(records, shooting.windows), 3)
-        return describe(system, shooting, nodes, float(self.scratch["best/penalty"] * self.scratch["firmness"] ** 2))
+        return describe(
+            system, shooting, nodes, float(self.scratch["best/penalty"] * self.scratch["firmness"] ** 2)
+        )

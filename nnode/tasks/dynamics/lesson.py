@@ -20,6 +20,7 @@ CHAOTIC_GROWTH, LOST_ERROR = 100.0, 0.05
 LEAPS, MOST_RISE = (4, 2, 1.4), 3.0
 LEAST_NOISE, EXACT = 1e-5, 1e-16
 CALM_STEPS = 3
+MOST_SLOWING = 30.0
 MOST_PERSISTENCE = 30.0
 
 
@@ -57,7 +58,9 @@ class Lesson(Stage):
         self.share, self.may_fail, self.least_squares = plan.share, not plan.last, course.loss is None
         self.optimizers = "all" if plan.competes or plan.last else "first"
         self.strides = course.strides
-        self.lr_scale = 0.3 if plan.last else 1.0
+        # An error of the field adds up along a window, so longer ones need smaller steps.
+        swings = max(min(plan.horizon, course.longest) / course.shortest, 1.0) if course.flexible else 1.0
+        self.lr_scale = (0.3 if plan.last else 1.0) / min(swings, MOST_SLOWING)
         self._scored: tuple[Tensor, float] | None = None
         self._cut: tuple[int, Records, Shooting] | None = None
 
@@ -101,7 +104,7 @@ class Lesson(Stage):
         if course.flexible and reached < course.horizon and self._lost:
             self._place(reached)
             self._grow()
-        # Longer windows begin with errors that a few steps remove. A penalty to match would flatten a network.
+        # Longer windows begin with errors that a few steps remove. A penalty to match flattens a network.
         if plan.opens:
             self._measure_noise()
 
@@ -191,7 +194,9 @@ class Lesson(Stage):
             return False
         # While the damping is being lowered, small steps grow.
         falls = recent.diff().abs()
-        return bool(falls[-1] <= falls[-2] + EXACT and falls.sum() <= self.plan.tolerance * recent[-1] + EXACT)
+        return bool(
+            falls[-1] <= falls[-2] + EXACT and falls.sum() <= self.plan.tolerance * recent[-1] + EXACT
+        )
 
     @property
     def _penalty(self) -> float:

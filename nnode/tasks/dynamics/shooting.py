@@ -152,7 +152,9 @@ class Shooting:
         better = after < before * (1 - PROGRESS)
         pairs = (new.states, old.states), (new.outputs, old.outputs), (nodes + move, nodes)
         states, outputs, nodes = (torch.where(better[:, None], *pair) for pair in pairs)
-        self.recent.append((self._key(nodes), Trajectory(states, outputs, old.features, old.stiff | new.stiff)))
+        self.recent.append(
+            (self._key(nodes), Trajectory(states, outputs, old.features, old.stiff | new.stiff))
+        )
         return nodes, better
 
     @torch.no_grad()

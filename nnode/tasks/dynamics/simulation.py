@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nnode import ode
+from nnode.errors import SolverError
 from nnode.tasks.dynamics.systems.base import Field, System, Weights, shared
 from nnode.tasks.dynamics.windows import Windows
 
@@ -69,7 +70,13 @@ def integrate(
 
     longest = 1 + int(system.scales.gaps[1] / system.scales.time)
     limit = system.effort * longest * (1 if system.training else PATIENT)
-    solution = ode.solve(f, x, clock, on_failure="flag", max_steps=limit, **extras, **system.options)
+    try:
+        solution = ode.solve(f, x, clock, on_failure="flag", max_steps=limit, **extras, **system.options)
+    except SolverError:
+        if system.options.get("backend") != "torchdiffeq":
+            raise
+        # Its rows share their steps, so they fail together.
+        return x.expand(len(time), -1, -1) * torch.nan, x.new_zeros(len(x), dtype=torch.bool)
     return solution.ys, solution.stats.stiff.to(x.device)
 
 
@@ -113,7 +120,9 @@ class _PerRow:
         jacobian = result.new_zeros(*result.shape, sum(sizes))
         for column in range(result.shape[1] if result.requires_grad else 0):
             # Given a cotangent instead of a scalar, autograd would import sympy, which takes 0.3 s.
-            slopes = torch.autograd.grad(result[:, column].sum(), leaves, retain_graph=True, allow_unused=True)
+            slopes = torch.autograd.grad(
+                result[:, column].sum(), leaves, retain_graph=True, allow_unused=True
+            )
             for place, slope in zip(jacobian[:, column].split(sizes, 1), slopes, strict=True):
                 if slope is not None:
                     place.copy_(slope.flatten(1))

@@ -17,7 +17,7 @@ from nnode.tasks.dynamics.baseline import fit_baseline
 from nnode.tasks.dynamics.misfit import FAILED, LEAST_SQUARES, Misfit
 from nnode.tasks.dynamics.parts import Cutter
 from nnode.tasks.dynamics.records import Records
-from nnode.tasks.dynamics.running import FreeRun, free_run
+from nnode.tasks.dynamics.running import FreeRun, free_error, free_run
 from nnode.tasks.dynamics.systems.base import System, shared
 from nnode.tasks.dynamics.systems.statespace import Linear
 
@@ -98,8 +98,22 @@ class Study(ABC):
         return max(2 * self.system.scales.rows, int(2 * min(self.system.size, 16) / density) + 1)
 
     def fit_baseline(self) -> None:
-        horizon = min(self.longest, max(LINEAR_HORIZON, 2 * self.shortest))
-        fit_baseline(self.linear, self.train, ladder(self.shortest, horizon))
+        """A linear model spends spare states on drifts, so one with fewer may take its place."""
+        linear, data = self.linear, self.config.data
+        horizons = ladder(self.shortest, min(self.longest, max(LINEAR_HORIZON, 2 * self.shortest)))
+        fit_baseline(linear, self.train, horizons)
+        least = max(len(data.outputs), 2)
+        if linear.size > least:
+            small = Linear(data, linear.scales, least, linear.options).to(linear.centre).requires_grad_(False)
+            fit_baseline(small, self.train, horizons)
+            records, misfit = self.train, Misfit(tuple(linear.scales.outputs.scale))
+            if len(self.parts.validation):
+                lead = max(data.warmup, 2 * self.shortest)
+                records = self.cutter.records(self.parts.validation, self.parts.train, lead, replaces=True)
+            errors = [free_error(misfit, records, free_run(one, misfit, records)) for one in (small, linear)]
+            if errors[0] < errors[1]:
+                linear.adopt(small)
+                linear.centre.zero_()[:least] = small.centre
 
     def choose_loss(self, train: Train, *others: str) -> None:
         if train.loss not in (*LEAST_SQUARES, *others):

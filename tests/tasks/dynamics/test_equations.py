@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.optimize import least_squares
+from scipy.signal import lsim
 
 import nnode
 from nnode.data.builtin import simulate
@@ -214,3 +215,47 @@ def test_mistakes_are_named(fit, decay, change, words):
     frame, data, model = decay
     with pytest.raises(ConfigError, match=words):
         fit(frame, data, model | change)
+
+
+def test_a_guess_that_swings_between_the_rows_is_left_behind(fit, truth):
+    t = np.arange(0, 30, 0.5)
+    states = truth(lambda _, y: y * [1.1 - 0.4 * y[1], 0.1 * y[0] - 0.4], [10, 5], t)
+    model = {
+        "kind": "equations",
+        "parameters": positive(a=24, b=9, c=9, d=2.4),
+        "equations": {"x": "a*x - b*x*y", "y": "d*x*y - c*y"},
+        "restarts": 1,
+    }
+    frame = pd.DataFrame(states, columns=["x", "y"])
+    run = fit(frame, {"dt": 0.5, "outputs": ["x", "y"], **EVERY_ROW}, model)
+    np.testing.assert_allclose(columns(run)[0], [1.1, 0.4, 0.4, 0.1], rtol=1e-4)
+
+
+def test_a_first_step_does_not_throw_a_rate_to_zero(fit, decay):
+    frame, data, model = decay
+    changes = {"parameters": positive(k=40), "initial": {"y": 3}, "horizon": 21}
+    assert columns(fit(frame, data, model | changes))[0] == pytest.approx(0.5, rel=0.01)
+
+
+@pytest.mark.parametrize("way", ["hold", "linear"])
+def test_the_fit_finds_how_the_inputs_run_between_rows(fit, way):
+    t, u = np.arange(60) * 0.5, np.random.default_rng(0).normal(size=60)
+    y = lsim(([2.0], [1.0, 0.7]), u, t, interp=way == "linear")[1]
+    model = {"kind": "equations", "parameters": positive(a=1, b=1), "equations": {"y": "b*u - a*y"}}
+    frame = pd.DataFrame({"t": t, "u": u, "y": y})
+    run = fit(frame, {"time": "t", "inputs": "u", "outputs": "y"}, model | {"restarts": 0})
+    np.testing.assert_allclose(columns(run)[0], [0.7, 2], rtol=1e-5)
+    np.testing.assert_allclose(nnode.load(run.path).predict(frame).y, y, atol=1e-4)
+
+
+def test_a_stiff_field_is_named_and_its_standard_errors_are_right(fit, decay):
+    frame, data, model = decay
+    changes = {
+        "equations": {"x": "-k*x", "y": "2000*(x - y)"},
+        "parameters": positive(k=1, start=2),
+        "initial": {"x": "start", "y": "start"},
+    }
+    run = fit(frame, data, model | changes)
+    expected = reference(lambda p: p[1] * np.exp(-p[0] * frame.t) - frame.y, [0.5, 3])
+    np.testing.assert_allclose(columns(run), expected, rtol=0.01)
+    assert "model.solver.method: stiff" in " ".join(run.about["notes"])

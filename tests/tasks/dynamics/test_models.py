@@ -20,7 +20,7 @@ def test_each_family_learns_what_no_linear_model_can(fit, kind):
 
 
 def test_adam_fits_too(fit):
-    train = {"optimizer": "adam", "steps": 300}
+    train = {"optimizer": "adam", "steps": 800}
     metrics = fit("builtin:pendulum", PENDULUM, {"kind": "neural_ode", **SMALL}, train=train).metrics
     assert metrics["test"]["rmse"] < metrics["baselines"]["linear"]["rmse"] / 2
 
@@ -35,6 +35,18 @@ def test_torchdiffeq_gives_the_same_fit(fit, decay):
         for backend in ("nnode", "torchdiffeq")
     )
     np.testing.assert_allclose(ours.y, theirs.y, atol=1e-3)
+
+
+def test_a_guess_that_blows_up_on_torchdiffeq_is_one_failed_attempt(fit, decay):
+    frame, data, model = decay
+    changes = {
+        "parameters": {"k": -30},
+        "equations": {"y": "-k*y^2"},
+        "restarts": 1,
+        "solver": {"backend": "torchdiffeq", "rtol": 1e-3, "atol": 1e-3},
+    }
+    run = fit(frame.assign(y=1 / (1 + frame.t))[:6], data, model | changes, train={"steps": 24})
+    assert run.metrics["parameters"]["k"]["value"] == pytest.approx(1, rel=0.02)
 
 
 @pytest.mark.parametrize("kind", ["lotka_volterra", "riccati", "s_system"])
@@ -127,3 +139,12 @@ def test_every_picture_is_there(fit):
     page = (run.path / "report.html").read_text()
     for title in ("Measured and simulated level", "Residuals", "Hidden states", "Phase portrait"):
         assert title in page
+
+
+def test_a_relaxation_oscillator_is_learned_from_irregular_rows(fit, truth):
+    rng = np.random.default_rng(1)
+    t = np.sort(rng.uniform(0, 50, 400))
+    states = truth(lambda _, y: [y[1], 2 * (1 - y[0] ** 2) * y[1] - y[0]], [0.3, 0], t)
+    frame = pd.DataFrame(states + rng.normal(0, 0.03, states.shape), columns=["x", "v"]).assign(t=t)
+    run = fit(frame, {"time": "t", "outputs": ["x", "v"]}, {"kind": "neural_ode", "restarts": 0})
+    assert run.metrics["test"]["rmse"] < run.metrics["baselines"]["linear"]["rmse"] / 3

@@ -38,6 +38,7 @@ class Refinement(BlackBox):
         matrix[:order, size : size + given] = linear.linear.weight[:, order:]
         matrix[:order, -1] = linear.linear.bias
         self.become(matrix)
+        self.noise.copy_(linear.noise)
         if self.gains is not None and linear.gains is not None:
             self.gains.zero_()[:order] = linear.gains
 
@@ -47,7 +48,7 @@ def assign(layer: nn.Linear, matrix: Tensor) -> None:
     layer.bias.copy_(matrix[:, -1])
 
 
-class Linear(BlackBox):
+class Linear(Refinement):
     """The linear state-space model. Its first states are the outputs."""
 
     def __init__(self, data: Data, scales: Scales, size: int, options: dict[str, Any]) -> None:
@@ -62,8 +63,11 @@ class Linear(BlackBox):
     def observe(self, w: Weights, x: Tensor, features: Tensor) -> Tensor:
         return self.unscaled(x[:, : len(self.measured)])
 
+    def become(self, matrix: Tensor) -> None:
+        assign(self.linear, matrix)
 
-class Neural(Linear, Refinement):
+
+class Neural(Linear):
     """A Neural ODE, a ResNet or a stepper. They differ only in how the field is crossed."""
 
     def __init__(self, data: Data, scales: Scales, model: NeuralODE | ResNet | Stepper) -> None:
@@ -75,7 +79,7 @@ class Neural(Linear, Refinement):
         self.network = build_field(model, self.size + self.width, self.size)
         outputs = len(data.outputs)
         self.sensor = build_field(model, outputs, outputs) if self.size > outputs else None
-        """Where the state is not all measured, the outputs may be a curve of it, such as one that saturates."""
+        """Where some states are hidden, the outputs may be a curve of the rest, as when they saturate."""
 
     def observe(self, w: Weights, x: Tensor, features: Tensor) -> Tensor:
         seen = x[:, : len(self.measured)]
