@@ -23,7 +23,7 @@ from nnode.tasks.dynamics.scales import filled, means
 from nnode.tasks.dynamics.shooting import Shooting
 from nnode.tasks.dynamics.study import Study, ladder
 from nnode.tasks.dynamics.systems.equations import EquationSystem
-from nnode.tasks.dynamics.systems.statespace import Refinement
+from nnode.tasks.dynamics.systems.statespace import Neural, Refinement
 from nnode.tasks.dynamics.track import Track
 from nnode.tasks.dynamics.uncertainty import describe
 from nnode.tasks.dynamics.windows import Windows, tile
@@ -31,7 +31,7 @@ from nnode.tasks.dynamics.windows import Windows, tile
 log = logging.getLogger(__name__)
 
 EQUATION_HORIZON, NETWORK_HORIZON = 2048, 1024
-PENALTIES = [1.0, 0.5, 0.05]
+PENALTIES = [1.0, 0.5, 1.0]
 """For the attempts in turn."""
 OPENING = 0.03
 MOST_LM_WEIGHTS = 1000
@@ -103,8 +103,13 @@ class Course(Study):
             steps.append(replace(contender, attempt=attempt, penalty=penalty))
             # A full penalty would flatten a new network before it is of any use, and it would stay flat.
             if self.system.penalised():
-                steps[0] = replace(steps[0], share=2)
-                steps.insert(0, Plan(attempt, steps[0].horizon, OPENING * penalty, share=0.75))
+                opening = Plan(attempt, steps[0].horizon, OPENING * penalty, share=0.75)
+                if len(self.system.measured) == self.system.size:
+                    # With no hidden state, a few rows show the field, and their fit has few pitfalls.
+                    brief = min(max(opening.horizon // 4, 4), opening.horizon)
+                    steps.insert(0, replace(opening, horizon=brief, share=2))
+                else:
+                    steps[:1] = opening, replace(steps[0], share=2)
             plans += [replace(steps[0], opens=True), *steps[1:]]
         plans[0] = replace(plans[0], first=True)
         if self.config.data.interpolation == "fit" and not self.system.discrete:
@@ -157,6 +162,8 @@ class Course(Study):
         _, shooting = self.shooting(plan.horizon)
         if isinstance(system, Refinement):
             system.adopt(self.linear)
+            if isinstance(system, Neural) and plan.attempt % 3 == 2:
+                system.sharpen()
             windows = Windows.cut(
                 self.train, *tile(self.train, plan.horizon, MANY_POINTS), self.linear.centre
             )

@@ -66,10 +66,13 @@ def test_universal_systems_hold_a_sine(fit, kind):
     [{"kind": "latent_ode"}, *({"kind": "rnn", "cell": cell} for cell in ("gru", "rnn", "continuous"))],
 )
 def test_an_encoder_reads_each_record_alone(fit, model):
-    frame = simulate("spirals").query("spiral < 40")
+    rng = np.random.default_rng(0)
+    t = np.sort(rng.uniform(0, 2, (40, 40)), 1)
+    point = (np.exp(2j * np.pi * rng.random((40, 1)) + (1j - 0.1) * t)).ravel()
+    frame = pd.DataFrame({"spiral": np.arange(1600) // 40, "t": t.ravel(), "x": point.real, "y": point.imag})
     data = {"group": "spiral", "time": "t", "outputs": ["x", "y"], "warmup": 8}
     run = fit(frame, data, model | {"width": 12}, train={"steps": 150, "batch_size": 16})
-    assert run.metrics["train"]["rmse"] < 0.9 * run.metrics["baselines"]["mean"]["rmse"]
+    assert run.metrics["train"]["rmse"] < 0.5 * run.metrics["baselines"]["mean"]["rmse"]
     short = frame[:5]
     together = run.predict(pd.concat([short, frame[40:80]]))[:5]
     np.testing.assert_allclose(run.predict(short)[["x", "y"]], together[["x", "y"]], atol=1e-4)
@@ -143,7 +146,7 @@ def test_every_picture_is_there(fit):
 
 def test_a_relaxation_oscillator_is_learned_from_irregular_rows(fit, truth):
     rng = np.random.default_rng(1)
-    t = np.sort(rng.uniform(0, 50, 400))
+    t = np.sort(rng.uniform(0, 60, 600))
     states = truth(lambda _, y: [y[1], 2 * (1 - y[0] ** 2) * y[1] - y[0]], [0.3, 0], t)
     frame = pd.DataFrame(states + rng.normal(0, 0.03, states.shape), columns=["x", "v"]).assign(t=t)
     run = fit(frame, {"time": "t", "outputs": ["x", "v"]}, {"kind": "neural_ode", "restarts": 0})

@@ -93,6 +93,15 @@ class Neural(Linear):
             return lambda z: pace * (linear(z) + nonlinear(z))
         return lambda z: linear(z) + nonlinear(z)
 
+    def sharpen(self) -> None:
+        """Redraw the field's hidden units so that they bend within the data.
+
+        The usual ones are nearly linear there. They overfit less, but are slow to find a sharp turn.
+        """
+        for layer, _ in list(self.network.pairs())[:-1]:
+            nn.init.normal_(layer.weight, std=(2 / layer.in_features) ** 0.5)
+            nn.init.normal_(layer.bias)
+
     def penalised(self) -> list[Tensor]:
         return [*self.network.parameters(), *(self.sensor.parameters() if self.sensor else ())]
 
