@@ -43,7 +43,7 @@ class Step(nn.Module):
 
         x = (state - offset) / factor
         if exact:
-            x = ode.solve(rate, x, x.new_tensor([0, 1]), **system.options | {"executor": "torch"}).ys[-1]
+            x = ode.solve(rate, x, x.new_tensor([0, 1]), executor="torch", **system.options).ys[-1]
         for index in range(0 if exact else self.steps):
             x = ode.step(rate, torch.full_like(gap, index / self.steps), x, 1 / self.steps, self.method)
         if data.impulses:
