@@ -133,7 +133,7 @@ def explain(failure: ValidationError, root: type[BaseModel], data: Any) -> Confi
     if not re.match(r"must be |\w+ should be ", text) and error["type"] not in _EXPECTED:
         joint = " " if re.match(r"(must|takes|needs|is|has|cannot) ", text) else ": "
         return ConfigError(
-            f"{key}{joint}{text.rstrip('.')}{'' if text.endswith('?') else '.'}".lstrip(": "), key
+            f"{key}{joint}{text.rstrip('.')}{'' if text.endswith(('?', '^')) else '.'}".lstrip(": "), key
         )
     value = error["input"]
     shown = "empty" if value is None else reprlib.repr(value)

@@ -10,6 +10,7 @@ from nnode.tasks.dynamics.records import Records
 from nnode.tasks.dynamics.running import FreeRun
 from nnode.tasks.dynamics.scales import means
 from nnode.tasks.dynamics.systems.base import System, shared
+from nnode.tasks.dynamics.systems.statespace import Neural
 
 MOST_RECORDS, MOST_OUTPUTS, MOST_STATES = 8, 4, 8
 MOST_DOTS = 2000
@@ -56,11 +57,14 @@ def run_plots(system: System, records: Records, run: FreeRun, linear: FreeRun, p
 
 def _portrait(system: System, states: np.ndarray, measured: np.ndarray, part: str) -> Plot:
     layers: list = [_arrows(system, states)] if system.size == 2 and not system.timed else []
-    if 0 in system.measured and 1 in system.measured:
+    names = system.names[:2]
+    if isinstance(system, Neural) and system.sensor:
+        names = [f"state behind {name}" if k in system.measured else name for k, name in enumerate(names)]
+    elif 0 in system.measured and 1 in system.measured:
         x, y = (measured[:, system.measured[k]] for k in (0, 1))
         layers.append(Series("measured", x, y, "points"))
     layers.append(Series("simulated", states[:, 0], states[:, 1]))
-    return Plot(f"Phase portrait ({part})", system.names[0], system.names[1], layers)
+    return Plot(f"Phase portrait ({part})", names[0], names[1], layers)
 
 
 def _arrows(system: System, states: np.ndarray) -> Arrows:

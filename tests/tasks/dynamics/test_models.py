@@ -20,8 +20,9 @@ def test_each_family_learns_what_no_linear_model_can(fit, kind):
 
 
 def test_adam_fits_too(fit):
-    train = {"optimizer": "adam", "steps": 800}
-    metrics = fit("builtin:pendulum", PENDULUM, {"kind": "neural_ode", **SMALL}, train=train).metrics
+    train = {"optimizer": "adam", "steps": 600}
+    model = {"kind": "neural_ode", "width": 32, "depth": 3, "restarts": 0}
+    metrics = fit("builtin:pendulum", PENDULUM, model, train=train).metrics
     assert metrics["test"]["rmse"] < metrics["baselines"]["linear"]["rmse"] / 2
 
 
