@@ -60,6 +60,8 @@ def _sample(arguments: Arguments) -> None:
 
 
 def _protect(out: Path | None, *files: Path) -> None:
+    if out and out.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".npy", ".npz", ".mat", ".json"):
+        raise RunError(f"--out is written as CSV, which {out.name} would hide. Name it {out.stem}.csv.")
     for file in files:
         if out and out.exists() and file.exists() and out.samefile(file):
             raise RunError(f"--out would overwrite {file}. Choose another file.")
@@ -93,7 +95,7 @@ def _export(arguments: Arguments) -> None:
 
 
 def _init(arguments: Arguments) -> None:
-    print(nnode.init(arguments.data, arguments.target).rstrip("\n"))
+    print(nnode.init(arguments.data, arguments.target, _overrides(arguments)).rstrip("\n"))
 
 
 def _schema(arguments: Arguments) -> None:
@@ -133,7 +135,7 @@ def _parser() -> argparse.ArgumentParser:
             )
         return command
 
-    init = verb(_init, "say how a table was read, and print a config for it", "data")
+    init = verb(_init, "say how a table was read, and print a config for it", "data", "overrides")
     init.add_argument("--target", metavar="COLUMN", help="the column to predict")
     verb(_check, "validate a config and its data without training", "config", "overrides")
     train = verb(_train, "train a model into a run folder", "config", "overrides")

@@ -29,7 +29,8 @@ def parse_overrides(arguments: list[str]) -> dict[str, Any]:
             raise ConfigError(f"{argument!r} is not an override. Write key=value, as in train.lr=3e-4.")
         if key in overrides:
             raise ConfigError(f"{key} is overridden twice. Keep one.")
-        overrides[key] = document.parse(text, f"The override of {key}").data
+        # A lone separator or decimal mark is no YAML.
+        overrides[key] = text if text in (",", "|") else document.parse(text, f"The override of {key}").data
     return overrides
 
 
@@ -68,6 +69,8 @@ class Draft:
     """A config before validation: its data, and where each part came from."""
 
     def __init__(self, source: ConfigSource) -> None:
+        if isinstance(source, str) and "\n" in source:
+            raise ConfigError("A config is a path or a dict, and this is YAML text. Save it to a file first.")
         self.path = None if isinstance(source, Mapping) else Path(source)
         self.overridden: list[str] = []
         self.searched: list[str] = []

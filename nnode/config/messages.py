@@ -22,6 +22,8 @@ _EXPECTED = {
     "model_type": "a mapping of keys to values",
     "model_attributes_type": "a mapping of keys to values",
 }
+_COUNTERPARTS = {"target": "outputs", "outputs": "target", "features": "inputs", "inputs": "features"}
+"""What another task calls the same thing."""
 
 
 class UnknownSetting(ConfigError):
@@ -90,7 +92,8 @@ def _unknown(root: type[BaseModel], path: Key, data: Any) -> ConfigError:
     sections, parent = _sections_at(root, path[:-1], data)
     word = str(path[-1])
     owner = parent.get("kind") or dotted(path[:-1]) or parent.get("task")
-    advice = hint(word, [key for section in sections for key in _keys(section)])
+    known = [key for section in sections for key in _keys(section)]
+    advice = hint(_COUNTERPARTS[word] if _COUNTERPARTS.get(word) in known else word, known)
     if not advice.startswith("Did"):
         for name, annotation in _keys(root).items():
             if name not in path[:1] and any(word in _keys(section) for section in sections_in(annotation)):

@@ -55,6 +55,8 @@ class NumberFeature(BaseModel, frozen=True):
     scale: float
     median: float
     flagged: bool
+    span: tuple[float, float] | None = None
+    """The least and the greatest value in training."""
 
     @classmethod
     def fit(cls, table: Table, name: str) -> Self:
@@ -67,6 +69,7 @@ class NumberFeature(BaseModel, frozen=True):
             mean=mean,
             scale=scale,
             median=0.0 if empty.all() else float(np.median(values[~empty])),
+            span=None if empty.all() else (float(np.nanmin(values)), float(np.nanmax(values))),
             flagged=bool(empty.any() and not empty.all()),
         )
 

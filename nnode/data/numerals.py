@@ -20,6 +20,8 @@ def _pattern(decimal: str, grouping: str) -> re.Pattern[str]:
 
 
 _NUMBER = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+_POUNDS_OR_DOLLARS = re.compile(r"-?[$£]\d+,\d{3}")
+"""Such an amount has no three decimals."""
 _NEGATIVE = re.compile(r"\(([^()+-]+)\)|([^()+-]+)-")
 _INFINITY = re.compile(r"[+-]?inf(inity)?", re.IGNORECASE)
 
@@ -52,8 +54,9 @@ def shown_decimal(cells: Iterable[str]) -> str | None:
     """The decimal mark of most of the first cells that are numbers under one mark alone."""
     votes: Counter[str] = Counter()
     for cell in cells:
-        if ("." in cell or "," in cell) and len(marks := decimal_marks(cell)) == 1:
-            votes[marks] += 1
+        marks = decimal_marks(cell) if "." in cell or "," in cell else ""
+        if len(marks) == 1 or (marks and _POUNDS_OR_DOLLARS.fullmatch(cell)):
+            votes[marks[0]] += 1
             if votes.total() == 200:
                 break
     return max(".,", key=lambda mark: votes[mark]) if votes else None

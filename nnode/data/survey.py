@@ -14,7 +14,12 @@ from nnode.errors import DataError
 
 MOST_DAMAGED_TEXTS = 10
 _ID = re.compile(r"\b(id|uuid|rownames|index)$|^id\b|^(sample|row|serial|record|case) (number|no\.?)$")
-_TIME = re.compile(r"(t|time|times|year|day|days|seconds|minutes|hours)( ?[(\[].*| (s|ms|sec|min|h))?")
+_TIME = re.compile(
+    r"(t|times?|time ?stamp|clock|elapsed( time)?|zeit|year|days?|week|seconds|minutes|hours)"
+    r"( ?[(\[].*| (s|ms|sec|min|h))?"
+)
+_CALENDAR = ("year", "quarter", "month", "week", "day", "hour")
+_DOSE = re.compile(r"\b(dose|doses|dosis|amt|amount|bolus|injection)\b")
 _MARK = re.compile(r"-?9{2,}(\.9+)?|-9|-[1-9]0{2,}|-?1e\+\d\d|-32768|32767|65535")
 
 
@@ -64,9 +69,37 @@ def find_timeline(table: Table) -> tuple[str | None, str | None]:
                 continue
             order = np.argsort(codes, kind="stable")
             steps = np.diff(values[order])[np.diff(codes[order]) == 0]
-            if (steps > 0).all() or (time in dates and (steps < 0).all()):
+            # Within a record, a dose and an observation may share a time.
+            shared = group and time in times and (steps >= 0).all() and (steps > 0).mean() > 0.75
+            if (steps > 0).all() or shared or (time in dates and (steps < 0).all()):
                 return time, group
     return None, None
+
+
+def find_calendar(table: Table) -> list[str]:
+    """Columns such as Year and Month, if together they date the rows and the years are in order."""
+    named = {folded(name): name for name in table.names}
+    parts = [named[word] for word in _CALENDAR if word in named]
+    if len(parts) < 2 or "year" not in named or table.kind(parts[0]) != "number":
+        return []
+    is_ordered = (np.diff(table.column(parts[0]).values) >= 0).all()
+    return parts if is_ordered and duplicate_codes(table, parts).max() + 1 == len(table) else []
+
+
+def is_dose(table: Table, name: str) -> bool:
+    """Named like one, and empty or zero in most rows."""
+    return (
+        bool(_DOSE.search(folded(name)))
+        and np.nan_to_num(table.column(name).values).astype(bool).mean() < 0.7
+    )
+
+
+def is_covariate(table: Table, name: str, group: str) -> bool:
+    """Whether a column of numbers has at most one value in each group."""
+    values = table.column(name).values
+    known = np.isfinite(values)
+    pairs = np.unique(np.c_[table.codes(group)[0], values][known], axis=0)
+    return len(pairs) == len(np.unique(pairs[:, 0]))
 
 
 def remarks(table: Table, keep: list[str]) -> Iterator[Remark]:
@@ -97,6 +130,8 @@ def _useless(table: Table, name: str) -> str | None:
         return None
     if len(table) > 1 and values.min() == values.max() and len(values) in (1, len(table)):
         return "is constant"
+    if labels is not None and 20 * len(values) < len(table):
+        return "is text in only a few rows, like a column of comments"
     if table.kind(name) == "date" or len(values) < 10 or (values != values.round()).any():
         return None
     if labels is None and len(values) == len(table) and values[0] in (0, 1) and (np.diff(values) == 1).all():
@@ -136,6 +171,11 @@ def _flaws(table: Table, name: str, is_kept: bool) -> Iterator[Remark]:
 def _marks(values: np.ndarray, name: str) -> Iterator[Remark]:
     distinct, counts = np.unique(values, return_counts=True)
     if len(distinct) < 8:
+        are_codes = (
+            distinct.size > 2 and distinct[0] >= 1000 and (distinct % 1 == 0).all() and (distinct % 10).any()
+        )
+        if are_codes and counts.min() > 2:
+            yield Remark(f"{name} takes {len(distinct)} values. If they are codes, list it under categories.")
         return
     for end, rest in ((0, distinct[1:]), (-1, distinct[:-1])):
         value, label = float(distinct[end]), number_label(distinct[end])

@@ -1,5 +1,6 @@
 """`nnode init`: what a table holds, and a first config for it."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -7,37 +8,56 @@ import numpy as np
 
 from nnode.config import document
 from nnode.config.base import IN_MEMORY, is_frame
-from nnode.config.data import BUILTIN
+from nnode.config.data import BUILTIN, Reading
+from nnode.config.loading import validated
 from nnode.data import Table, read_table
 from nnode.data.delimited import SEPARATORS
 from nnode.data.findings import counted
-from nnode.data.survey import Remark, describe, find_timeline, remarks
+from nnode.data.survey import Remark, describe, find_calendar, find_timeline, is_covariate, is_dose, remarks
 from nnode.errors import DataError
 
 MOST_LISTED = 40
 MOST_NUMBERED_CLASSES = 12
 
 
-def init(data: Any, target: str | None = None) -> str:
-    """A config for a path or DataFrame, below comments on how it was read and what to look out for."""
-    table = read_table(data, quiet=True).matching([target] if target else [])
+def init(data: Any, target: str | None = None, overrides: Mapping[str, Any] | None = None) -> str:
+    """A config for a path or DataFrame, below comments on how it was read and what to look out for.
+
+    `overrides` holds reading settings, such as {"data.decimal": ","}, for what the file leaves open.
+    """
+    given = {key.removeprefix("data."): value for key, value in (overrides or {}).items()}
+    table = read_table(data, validated(Reading, given), quiet=True).matching([target] if target else [])
     if target is not None:
         table.column(target)
-    time, group = find_timeline(table)
-    if target is not None and (target in (time, group) or table.kind(target) == "text"):
-        time, group = None, None
-    found = list(remarks(table, [name for name in (target, time, group) if name]))
+    calendar = find_calendar(table)
+    time, group = (None, None) if calendar else find_timeline(table)
+    if target is not None and (target in (time, group, *calendar) or table.kind(target) == "text"):
+        time, group, calendar = None, None, []
+    found = list(remarks(table, [name for name in (target, time, group, *calendar) if name]))
     dropped = [remark.column for remark in found if remark.remedy == "drop"]
-    usable = [name for name in table.names if name not in (time, group, *dropped)]
+    usable = [name for name in table.names if name not in (time, group, *calendar, *dropped)]
     task, roles = _roles(table, usable, target, time, group)
+    if calendar and table.kind(roles["target"]) == "number":
+        task, dropped = "forecast", [*dropped, *calendar]
+        found.append(Remark(f"The rows follow {' and '.join(calendar)}, so their order stands for time."))
+    if task == "dynamics":
+        used = [*roles["outputs"], *roles["inputs"], *roles["covariates"], *roles["impulses"].values()]
+        found += [
+            Remark(f"{name} has no part yet. It could go under inputs, covariates, impulses or outputs.")
+            for name in usable
+            if name not in used
+        ]
 
     source = (
         IN_MEMORY if is_frame(data) else str(data if str(data).startswith(BUILTIN) else Path(data).absolute())
     )
     settings = {"file": source, **roles, "missing": _missing(table, found), "drop": dropped}
+    for key, value in given.items():
+        earlier = settings.get(key)
+        settings[key] = [*value, *earlier] if isinstance(value, list) and isinstance(earlier, list) else value
     config = {
         "task": task,
-        "data": {key: value for key, value in settings.items() if value},
+        "data": {key: value for key, value in settings.items() if value or key in given},
         "model": {"kind": "neural_ode" if task == "dynamics" else "mlp"},
     }
     comments = [*_reading(table), "", *_listed([f"{name}: {describe(table, name)}" for name in table.names])]
@@ -80,9 +100,7 @@ def _roles(
         timeline = {"time": time, "group": group}
         if table.kind(time) == "date":
             return "forecast", timeline | {"target": target or numbers[-1]}
-        outputs = [target] if target else numbers[-1:] if group else numbers
-        inputs = [name for name in numbers if name not in outputs and table.present(name).all()]
-        return "dynamics", timeline | {"inputs": inputs, "outputs": outputs}
+        return "dynamics", timeline | _system(table, numbers, target, group)
     choices = [name for name in usable if table.kind(name) != "date"]
     filled = [name for name in choices if table.present(name).mean() > 0.5]
     target = target or next(reversed(filled or choices), None)
@@ -93,6 +111,22 @@ def _roles(
             raise DataError(f"{table.source} has no column to predict {target} from.")
         return "forecast", {"target": target}
     return "classification" if _holds_classes(table, target) else "regression", {"target": target}
+
+
+def _system(table: Table, numbers: list[str], target: str | None, group: str | None) -> dict[str, Any]:
+    others = [name for name in numbers if name != target]
+    doses = [name for name in others if is_dose(table, name)][:1]
+    covariates = [name for name in others if group and name not in doses and is_covariate(table, name, group)]
+    rest = [name for name in others if name not in (*doses, *covariates)]
+    if not (target or rest):
+        rest, doses, covariates = numbers, [], []
+    outputs = [target] if target else rest[-1:] if group else rest
+    return {
+        "inputs": [name for name in rest if name not in outputs and table.present(name).mean() > 0.9],
+        "covariates": covariates,
+        "impulses": dict(zip(outputs, doses, strict=False)),
+        "outputs": outputs,
+    }
 
 
 def _holds_classes(table: Table, name: str) -> bool:

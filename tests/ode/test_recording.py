@@ -125,6 +125,7 @@ FIELDS = {
     "a mask that depends on y": (lambda net, t, y: y.sin() * net(y)[y > 0].mean(), "masks"),
     "an index tensor": (lambda net, t, y: net(y)[:, torch.tensor([1, 1, 0, 3])], None),
     "an unknown op": (lambda net, t, y: net(y).sort(1).values, "has no sort"),
+    "a layer made within": (lambda net, t, y: nn.init.ones_(torch.ones(4)) * net(y), None),
     "a constant": (lambda net, t, y: net.weight, None),
 }
 

@@ -64,3 +64,36 @@ def test_an_ambiguity_or_a_wrong_target_is_one_message(tmp_path, command):
         done = command("init", tmp_path / "a.csv", *arguments)
         assert (done.code, done.out) == (2, "")
         assert message in done.err
+
+
+def test_a_dosing_file_gets_its_impulses_and_covariates():
+    rows = [
+        (patient, time, 100 if index == 0 else None, None if index == 0 else 5 - time / patient, 60 + patient)
+        for patient in range(1, 6)
+        for index, time in enumerate([0, 0, 0.5, 1, 2, 3, 4, 6, 8])
+    ]
+    data = yaml.safe_load(nnode.init(pd.DataFrame(rows, columns=["ID", "TIME", "AMT", "DV", "WT"])))["data"]
+    assert (data["outputs"], data["covariates"], data["impulses"]) == (["DV"], ["WT"], {"DV": "AMT"})
+    assert "inputs" not in data
+
+
+@pytest.mark.parametrize(
+    ("header", "line", "task"),
+    [
+        ("Year,Month,Sales", lambda n: f"{2020 + n // 12},{n % 12 + 1},{n * n % 97}", "forecast"),
+        ("timestamp,temp", lambda n: f"08:{n:02}:00,{n * n % 97}", "dynamics"),
+        ("Date,Sales", lambda n: f'{2020 + n // 12}-{n % 12 + 1:02},"${9000 + n * n:,}"', "forecast"),
+    ],
+)
+def test_a_series_is_never_split_at_random(tmp_path, header, line, task):
+    (tmp_path / "a.csv").write_text("\n".join([header, *map(line, range(60))]))
+    config = yaml.safe_load(nnode.init(tmp_path / "a.csv"))
+    assert config["task"] == nnode.check(config)["task"] == task
+
+
+def test_a_setting_settles_an_ambiguity(tmp_path, command):
+    (tmp_path / "a.csv").write_text("\n".join(["x;y", *(f"{n * n % 7};1,{100 + n}" for n in range(30))]))
+    assert "data.decimal" in command("init", tmp_path / "a.csv").err
+    text = command("init", tmp_path / "a.csv", "data.decimal=,").out
+    assert "1.1 to 1.129" in text
+    assert yaml.safe_load(text)["data"]["decimal"] == ","

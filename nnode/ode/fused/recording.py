@@ -168,10 +168,14 @@ class Recording(TorchFunctionMode):
         return result
 
     def _check_static(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
-        if name.startswith(_RANDOM) or name == "normal" or ("dropout" in name and result is not args[0]):
+        if (
+            name.startswith(_RANDOM)
+            or name == "normal"
+            or ("dropout" in name and (not args or result is not args[0]))
+        ):
             self.reason = self.reason or f"it draws random numbers, in {name}"
         elif writes_in_place(name) or (kwargs and (kwargs.get("inplace") or "out" in kwargs)):
-            target = kwargs["out"] if kwargs and "out" in kwargs else args[0]
+            target = kwargs["out"] if kwargs and "out" in kwargs else (*args, *(kwargs or {}).values())[0]
             owner = target if getattr(target, "_base", None) is None else target._base
             if id(owner) not in self._made or id(owner) in self.slots or id(target) in self.slots:
                 self.reason = self.reason or "it changes a tensor of its own"

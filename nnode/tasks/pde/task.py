@@ -140,8 +140,8 @@ class PDE(Task):
             self.space.unknowns, truth.T, self.solution.at(points).T, strict=True
         ):
             if not np.isnan(true).all():
-                columns[name] = true
-            columns[f"{name}_predicted"] = predicted.numpy()
+                columns[f"{name}_true"] = true
+            columns[name] = predicted.numpy()
         return pd.DataFrame(columns)
 
     def _read(self, source: Any) -> Table:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from nnode.config.model import CustomSettings, FlowSettings
 from nnode.data import Encoder, Table, read_table, split
-from nnode.data.encoding import CategoryFeature
+from nnode.data.encoding import CategoryFeature, NumberFeature
 from nnode.data.table import folded
 from nnode.errors import ConfigError, DataError
 from nnode.nn.families import build_map
@@ -82,6 +82,8 @@ class Columns(Inputs):
         for feature in self.encoder.features:
             if isinstance(feature, CategoryFeature):
                 _note_unseen(table, feature)
+            else:
+                _note_outside(table, feature)
         with np.errstate(over="ignore"):
             return Examples(table, self.encoder.transform(table, self.config.train.dtype))
 
@@ -189,3 +191,15 @@ def _note_unseen(table: Table, feature: CategoryFeature) -> None:
     if unseen:
         shown = ", ".join(repr(label[:40]) for label in unseen[:5]) + (", ..." if len(unseen) > 5 else "")
         log.warning(f"Column {feature.name} has labels that were not learned, which count as empty: {shown}.")
+
+
+def _note_outside(table: Table, feature: NumberFeature) -> None:
+    """A tenth of the range beyond it is what any new sample brings."""
+    if feature.span and feature.kind == "number":
+        (low, high), values = feature.span, table.values(feature.name, missing=True)
+        rows = np.flatnonzero(abs(values - (low + high) / 2) > 0.6 * (high - low))
+        if len(rows):
+            log.warning(
+                f"{table.where(rows[0], feature.name)}: {values[rows[0]]:g} is far outside the training range, "
+                f"{low:g} to {high:g}. Predictions for such rows ({len(rows):,}) are extrapolations."
+            )

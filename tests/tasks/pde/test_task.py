@@ -157,7 +157,7 @@ def test_training_stops_at_the_tolerance_and_predicts_from_a_file(solve, tmp_pat
     (tmp_path / "points.csv").write_text("u,x\n0.5,0.16666667\n1,0.5\n")
     assert run.predict(tmp_path / "points.csv")["u"].tolist() == pytest.approx([0.5, 1], abs=2e-3)
     assert run.evaluate(tmp_path / "points.csv")["relative_l2"] < 2e-3
-    assert list(pd.read_csv(run.path / "predictions.csv")) == ["x", "u", "u_predicted"]
+    assert list(pd.read_csv(run.path / "predictions.csv")) == ["x", "u_true", "u"]
     run.predict(pd.DataFrame({"x": [0.5, 2]}))
     assert "1 of the points lie outside the domain" in caplog.text
 

@@ -156,3 +156,11 @@ def test_ranks_follow_the_empirical_distribution_and_keep_rising_beyond_it():
 def test_mistakes_are_named(fit, target, settings, error, message):
     with pytest.raises(error, match=message):
         fit("regression", table().assign(constant=1), target, settings)
+
+
+def test_a_number_far_outside_the_training_range_is_pointed_out(fit, caplog):
+    run, new = fit("regression", table(), "y", BRIEF), table(5, seed=1)
+    run.predict(new)
+    assert "outside" not in caplog.text
+    run.predict(new.assign(a=[0, 0, 2000, 0, 0]))
+    assert "column a: 2000 is far outside" in caplog.text
