@@ -186,12 +186,12 @@ def pendulum():
         test = pd.read_csv(run.path / "predictions.csv")
     figure = Figure(figsize=(8, 2.2), layout="constrained")
     course, phases = figure.subplots(1, 2, width_ratios=(3, 1))
-    course.plot(test["t"], test["angle"], ".", color="0.5", label="measured, and never seen in training")
-    course.plot(test["t"], test["angle_predicted"], label="Neural ODE, running free")
+    course.plot(test["t"], test["angle_true"], ".", color="0.5", label="measured, and never seen in training")
+    course.plot(test["t"], test["angle"], label="Neural ODE, running free")
     course.set(xlabel="time", ylabel="angle")
     figure.legend(loc="outside upper left", ncols=2)
-    phases.plot(test["angle"], test["velocity"], ".", color="0.5")
-    phases.plot(test["angle_predicted"], test["velocity_predicted"])
+    phases.plot(test["angle_true"], test["velocity_true"], ".", color="0.5")
+    phases.plot(test["angle"], test["velocity"])
     phases.set(xlabel="angle", ylabel="velocity")
     return figure
 

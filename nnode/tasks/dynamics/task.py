@@ -140,7 +140,7 @@ class Dynamics(Task):
         table, point = records.table.take(own), records.point[own]
         columns = {} if self.data.time else {"time": records.time[point]}
         for k, name in enumerate(self.data.outputs):
-            columns |= {name: table.values(name, missing=True), f"{name}_predicted": run.outputs[point, k]}
+            columns |= {f"{name}_true": table.values(name, missing=True), name: run.outputs[point, k]}
         columns["warmup"] = ~records.scored[point]
         return pd.concat([self._keys(table), pd.DataFrame(columns)], axis=1)
 

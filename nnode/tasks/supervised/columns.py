@@ -200,6 +200,6 @@ def _note_outside(table: Table, feature: NumberFeature) -> None:
         rows = np.flatnonzero(abs(values - (low + high) / 2) > 0.6 * (high - low))
         if len(rows):
             log.warning(
-                f"{table.where(rows[0], feature.name)}: {values[rows[0]]:g} is far outside the training range, "
-                f"{low:g} to {high:g}. Predictions for such rows ({len(rows):,}) are extrapolations."
+                f"{table.where(rows[0], feature.name)}: {values[rows[0]]:g} is far outside the training "
+                f"range, {low:g} to {high:g}. Predictions for such rows ({len(rows):,}) are extrapolations."
             )

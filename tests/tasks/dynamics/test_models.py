@@ -95,7 +95,7 @@ def test_prediction(fit, caplog):
     test = frame[300:].reset_index(drop=True)
     assert run.evaluate(test) == pytest.approx(run.metrics["test"])
     whole = run.predict(test)
-    np.testing.assert_allclose(whole.level, pd.read_csv(run.path / "predictions.csv").level_predicted)
+    np.testing.assert_allclose(whole.level, pd.read_csv(run.path / "predictions.csv").level)
 
     hidden = test.assign(level=test.level.where(test.index < 20, "unknown"))
     pd.testing.assert_frame_equal(run.predict(hidden), whole)
