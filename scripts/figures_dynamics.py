@@ -48,7 +48,9 @@ def pendulum(data):
 
 
 def torchdiffeq(data):
-    ours, theirs = (train(pendulum_config(data), f"model.solver.backend={name}") for name in BACKENDS)
+    """The default number of steps would take torchdiffeq a quarter of an hour."""
+    settings = pendulum_config(data) | {"train": {"steps": 30}}
+    ours, theirs = (train(settings, f"model.solver.backend={name}") for name in BACKENDS)
     ratio = theirs.about["training_seconds"] / ours.about["training_seconds"]
     yield (
         f"Pendulum, training time on torchdiffeq over that on {ours.about['executor']}",

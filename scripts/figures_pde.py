@@ -18,7 +18,7 @@ import nnode
 
 VISCOSITY = 0.01 / math.pi
 TARGET = 1e-3
-PATIENCE = 20
+PATIENCE = 10
 """The plain loop is stopped once it has taken this many times nnode's time."""
 
 

@@ -1,4 +1,5 @@
 import io
+import os
 import socket
 import sys
 from contextlib import redirect_stderr, redirect_stdout
@@ -7,6 +8,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # The workers fill the cores already, and idle OpenMP threads would spin on them.
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+    threadpool_limits(1)
 
 ROOT = Path(__file__).parents[1]
 PIXEL = bytes.fromhex(

@@ -39,6 +39,7 @@ def test_signatures_hold_torchdiffeq_s(name):
         assert (ours[key].default, ours[key].kind) == (theirs[key].default, theirs[key].kind)
 
 
+@pytest.mark.filterwarnings("ignore:Functional iteration")
 @pytest.mark.parametrize("method", FIXED)
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize(

@@ -269,7 +269,8 @@ class Course(Study):
         if "chaotic" in self.scratch:
             log.warning(
                 f"The fitted system magnifies small differences, as a chaotic one does, so training "
-                f"stopped at windows of {self.horizon} rows. No model follows such a record much longer."
+                f"stopped at windows of {self.horizon} rows. If the real system is not chaotic, an input "
+                "or a dose may be missing from the config."
             )
 
     def _hopeless(self) -> str:

@@ -215,7 +215,8 @@ def _covariates(table: Table, data: Data, layout: Layout, record: np.ndarray) ->
             for label in sorted(set(found) - set(labels)):
                 log.warning(f"{table.source}, column {name}: no training record has the label {label}.")
             values = np.array([labels.index(one) if one in labels else -1 for one in found] + [np.nan])[codes]
-        clash = "a covariate has one value in each record. List a column that changes under data.inputs."
+        advice = "List a column that changes under data.inputs" + ", or set data.group" * (not data.group)
+        clash = f"a covariate has one value in each record. {advice}."
         single = _single(table, name, values, record, clash)
         if np.isnan(single).any():
             row = int(np.argmax(np.isnan(single)[record]))

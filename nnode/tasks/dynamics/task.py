@@ -50,6 +50,10 @@ class Dynamics(Task):
         data = config.data.model_copy(update=table.reading)
         parts = split(table, data, time=data.time, ordered=True, group=data.group)
         layout = Layout.fit(parts.train, data)
+        if layout.epoch is not None and config.model.kind == "equations":
+            log.warning(
+                f"The times are dates, so rates are per {data.time_unit}. data.time_unit changes that."
+            )
         if data.interpolation is None:
             # An input that is mostly empty has been filled by holding, so it counts as level.
             level = stays_level(Cutter(parts, data, layout).records(parts.train))
