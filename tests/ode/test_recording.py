@@ -158,6 +158,20 @@ def test_a_field_fuses_or_says_why_not(name):
     assert reason is None or reason in counts.reasons.pop()
 
 
+@pytest.mark.parametrize("name", FIELDS)
+def test_solves_without_gradients_do_not_spoil_the_next(name):
+    net = nn.Linear(4, 4)
+
+    def field(t, y):
+        return FIELDS[name][0](net, t, y)
+
+    for mode in (torch.no_grad, torch.no_grad if "a gradient" in name else torch.inference_mode):
+        with mode():
+            nnode.odeint(field, torch.randn(ROWS, 4), torch.linspace(0, 1, 6), method="rk4")
+    for _ in range(2):
+        check(nnode.odeint, field, list(net.parameters()))
+
+
 class Field(nn.Module):
     def __init__(self, *layers):
         super().__init__()
