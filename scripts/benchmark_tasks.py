@@ -112,7 +112,15 @@ def measure(task, times, folder, overrides):
     _, whole = command("train", config, *overrides, "--out", folder / "command")
     pd.read_csv(table, nrows=100).to_csv(table, index=False)
     predicting = min(command("predict", run.path, table)[1] for _ in range(2))
-    return [whole, whole - python, python, *map(clock.seconds.__getitem__, [*PARTS, "predict"]), predicting]
+    # The two training loops do the same work, so only noise sets them apart.
+    noise = nnode.load(folder / "command").about["training_seconds"] - run.about["training_seconds"]
+    return [
+        whole,
+        whole - python - noise,
+        python,
+        *map(clock.seconds.__getitem__, [*PARTS, "predict"]),
+        predicting,
+    ]
 
 
 def start_up():

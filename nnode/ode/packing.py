@@ -54,6 +54,7 @@ class Packing:
         runs = zip(lengths, sizes, strict=True)
         self.groups = tuple((n // self.rows, size // n) for n, size in runs if size)
         """(count, width) of the runs in a row. The error is that of the worst run."""
+        self.parts_of_a_number = [1 + dtype.is_complex for shape, dtype in parts if shape.numel()]
 
     def pack(self, state: Any) -> Tensor:
         if self.plain:

@@ -128,11 +128,11 @@ class Eager:
         if settings.norm:
             return torch.as_tensor(settings.norm(ratio)).abs().to(ratio)
         ratio, sizes, start = ratio.reshape(packing.rows, -1), [], 0
-        for count, width in packing.groups:
+        for (count, width), parts in zip(packing.groups, packing.parts_of_a_number, strict=True):
             runs = ratio if width == ratio.shape[1] else ratio[:, start : start + count * width]
             runs = runs if count == 1 else runs.reshape(count, width)
             size = torch.linalg.vector_norm(runs, dim=1)
-            sizes.append((size.max() if self.count == 1 else size) / math.sqrt(width))
+            sizes.append((size.max() if self.count == 1 else size) / math.sqrt(width / parts))
             start += count * width
         return sizes[0] if len(sizes) == 1 else torch.stack(sizes).amax(0)
 
