@@ -40,8 +40,8 @@ def cost(case, steps, timed, keywords):
 
 
 def scaling():
-    print("| Executor | Ten times the | Time | Memory |\n|---|---|---|---|")
-    for executor, rows, steps in (("auto", 2000, 20), ("torch", 500, 20)):
+    print("| Executor, rows | Ten times the | Time | Memory |\n|---|---|---|---|")
+    for executor, rows, steps in (("auto", 200, 20), ("auto", 2000, 20), ("torch", 500, 20)):
         sizes = {"": (1, 1, 1), "batch": (10, 1, 1), "steps": (1, 10, 1), "output times": (1, 1, 10)}
         costs = {
             name: np.array(apart(cost, (a * rows, c * 100), b * steps, True, {"executor": executor}))
@@ -49,7 +49,7 @@ def scaling():
         }
         for name in list(sizes)[1:]:
             print(
-                "| {} | {} | {:.1f} | {:.1f} |".format(executor, name, *costs[name] / costs[""]), flush=True
+                "| {} | {} | {:.1f} | {:.1f} |".format(f"{executor}, {rows}", name, *costs[name] / costs[""]), flush=True
             )
 
 

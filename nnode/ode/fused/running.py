@@ -33,6 +33,13 @@ def _addresses(tensors: Sequence[Tensor | None]) -> list[int | None]:
     return [None if x is None else x.data_ptr() for x in tensors]
 
 
+def _outputs(count: int, y0: Tensor) -> Tensor:
+    """NumPy asks for huge pages, and faults on small ones would take longer than a large solve."""
+    if count * y0.nbytes < 2**22:
+        return y0.new_empty(count, *y0.shape)
+    return torch.from_numpy(np.empty((count, *y0.shape), _NAMES[y0.dtype]))
+
+
 class _Run:
     """The native state of one solve. It keeps alive all that its layout points to, apart from the outputs."""
 
@@ -69,7 +76,7 @@ class _Run:
             layout.tolerance_stride = 1
         layout.rtol = ctypes.addressof(tolerances)
         layout.atol = layout.rtol + ctypes.sizeof(tolerances) // 2
-        ys, final = y0.new_empty(self.control.output_count, *y0.shape), torch.empty_like(self.data[0])
+        ys, final = _outputs(self.control.output_count, y0), torch.empty_like(self.data[0])
         self.clocks = np.empty(layout.rows, CLOCK)
         layout.control, layout.scheme, layout.terms = ctypes.addressof(self.control), *scheme.addresses[:2]
         layout.flat, layout.ys, layout.final = self.flat.data_ptr(), ys.data_ptr(), final.data_ptr()
