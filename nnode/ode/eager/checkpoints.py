@@ -124,9 +124,10 @@ def advance_within_budget(executor: Eager, stats: Stats) -> None:
         return
     stretch = _Stretch(executor, 1, stats, loaded)
     steps = ACTIVATION_BUDGET // 8 // max(stretch.bytes, 1)
-    for _ in range(5 if steps else 0):
+    for eighth in range(5 if steps else 0):
         advance(executor, executor.control, steps)
-        if executor.control.running and executor.y.requires_grad:
+        # Tidying costs page faults later, so a solve within half of the budget goes without.
+        if eighth >= 3 and executor.control.running and executor.y.requires_grad:
             _tidy_heap()
             executor.y.register_hook(_tidy_heap)
     while executor.control.running:
