@@ -49,7 +49,8 @@ def scaling():
         }
         for name in list(sizes)[1:]:
             print(
-                "| {} | {} | {:.1f} | {:.1f} |".format(f"{executor}, {rows}", name, *costs[name] / costs[""]), flush=True
+                "| {} | {} | {:.1f} | {:.1f} |".format(f"{executor}, {rows}", name, *costs[name] / costs[""]),
+                flush=True,
             )
 
 

@@ -88,6 +88,18 @@ def trace_estimate(net, t, y):
     return net(y).sin(), y, net.weight.T
 
 
+def with_an_unused_input(net, t, y):
+    with torch.enable_grad():
+        unused = 2 * y.requires_grad_()
+        return grad(net(y).sin().sum(), (unused, y), create_graph=True, allow_unused=True)[1]
+
+
+def with_integers(net, t, y):
+    slope = net(y)
+    slope[:, :2] = torch.tensor([3, 500])
+    return slope
+
+
 def interpolated(net, t, y):
     edges = torch.tensor([-0.1, 0.3, 0.6, 1.1])
     index = torch.searchsorted(edges, t, right=True) - 1
@@ -104,6 +116,12 @@ FIELDS = {
     "a gradient by a weight": (differentiating(lambda net, t, y: (net(y).sum(), net.bias)), "for a weight"),
     "a table searched by t": (interpolated, None),
     "a table indexed by y": (lambda net, t, y: net.bias[(2 * y.tanh()).long()] * y, None),
+    "a table of integers": (
+        lambda net, t, y: torch.tensor([7, 0, 900])[(2.7 * t).long()] * net(y).sin(),
+        None,
+    ),
+    "integers written in": (with_integers, None),
+    "a gradient that does not exist": (with_an_unused_input, "does not exist"),
     "a column chosen by t": (lambda net, t, y: net(y)[:, (2.7 * t).long(), None] - y, None),
     "a branch on t": (lambda net, t, y: net(y) if t < 0.45 else -y, "reads"),
     "a branch on y": (lambda net, t, y: net(y) if y.sum() > 0 else -net(y), "reads"),

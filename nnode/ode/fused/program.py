@@ -105,6 +105,10 @@ class _Translation:
         b, outputs, seeds = self.builder, members(outputs), keywords.get("grad_outputs")
         if keywords.get("is_grads_batched") or not all(id(x) in self.marked for x in inputs):
             raise Unfusable("it calls autograd for a weight, or for a batch of gradients")
+        if keywords.get("allow_unused") and any(
+            x is None for result in self.recording.returned if type(result) is tuple for x in result
+        ):
+            raise Unfusable("it asks autograd for a gradient that does not exist")
         summands = [self.totals.get(id(x), x) for x in outputs]
         found = pull_back(b, summands, [None] * len(outputs) if seeds is None else members(seeds), inputs)
         return found if keywords.get("create_graph") else [b.apply("detach", x) for x in found]

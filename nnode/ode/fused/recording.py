@@ -152,7 +152,13 @@ class Recording(TorchFunctionMode):
         if writes_in_place(name) and not self._is_live(args[:1]):
             self.reason = self.reason or "it writes into a tensor of its own"
         keywords = tuple([(key, self.encode(item, name)) for key, item in kwargs.items()]) if kwargs else ()
-        call, step = (func, tuple([self.encode(item, name) for item in args]), keywords), len(self.calls)
+        if name in INDEXING:
+            # What is indexed, or written, is data even if it holds integers.
+            data = (0, 2) if name == "__setitem__" else (0,)
+            encoded = [self.encode(item, "" if place in data else name) for place, item in enumerate(args)]
+        else:
+            encoded = [self.encode(item, name) for item in args]
+        call, step = (func, tuple(encoded), keywords), len(self.calls)
         if self.script is None:
             result = func(*args, **kwargs) if kwargs else func(*args)
         elif self.reason or self.script.calls[step : step + 1] != [call]:
