@@ -77,8 +77,8 @@ def tanks_equations(data):
         },
         "equations": {
             "pump": "(uEst - pump)/lag",
-            "upper": "k4*pump - k1*a + k5*upper/100 - overflow",
-            "lower": "k2*a - k3*b + (k6*lower + k7*upper)/100 + spill*overflow - loss",
+            "upper": "k4*pump - k1*a + k5*upper - overflow",
+            "lower": "k2*a - k3*b + k6*lower + k7*upper + spill*overflow - loss",
         },
         "observe": {"yEst": "min(lower + offset, 10)"},
     }

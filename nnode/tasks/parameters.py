@@ -18,10 +18,22 @@ class Bounded(nn.Module):
     A first guess that lies on a bound is moved a little inside, where it has a slope.
     """
 
+    units: Tensor
+    """What a change of 1 is worth in a sizeless number."""
+
     def __init__(self, unknowns: Mapping[str, Unknown]) -> None:
         super().__init__()
         self.unknowns = dict(unknowns)
         self.raw = nn.Parameter(torch.zeros(len(unknowns)))
+        self.register_buffer("units", torch.ones(len(unknowns)))
+
+    @property
+    def sizeless(self) -> list[bool]:
+        """A first guess of zero without bounds says nothing of a number's size."""
+        return [
+            not (one.init or bounded)
+            for one, bounded in zip(self.unknowns.values(), self.bounded, strict=True)
+        ]
 
     @property
     def bounded(self) -> list[bool]:
@@ -29,7 +41,7 @@ class Bounded(nn.Module):
 
     def forward(self, raw: Tensor | None = None) -> dict[str, Tensor]:
         """Each value, shaped [1]; or [rows, 1] for `raw` with a row of free numbers for each sample."""
-        columns = (self.raw if raw is None else raw).split(1, -1)
+        columns = ((self.raw if raw is None else raw) * self.units).split(1, -1)
         return {
             name: _value(unknown, column)
             for (name, unknown), column in zip(self.unknowns.items(), columns, strict=False)

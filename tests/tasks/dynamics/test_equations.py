@@ -259,3 +259,13 @@ def test_a_stiff_field_is_named_and_its_standard_errors_are_right(fit, decay):
     expected = reference(lambda p: p[1] * np.exp(-p[0] * frame.t) - frame.y, [0.5, 3])
     np.testing.assert_allclose(columns(run), expected, rtol=0.01)
     assert "model.solver.method: stiff" in " ".join(run.about["notes"])
+
+
+def test_a_guess_of_zero_works_in_any_units(fit, truth):
+    t = np.linspace(0, 3e4, 40)
+    y = truth(lambda t, y: 2e-4 * y - 4e-11 * y**2, [2e5], t)[:, 0]
+    model = {"kind": "equations", "parameters": {"a": 0, "b": 0}, "equations": {"y": "a*y + b*y^2"}}
+    run = fit(
+        pd.DataFrame({"t": t, "y": y}), {"time": "t", "outputs": ["y"], **EVERY_ROW}, model | {"restarts": 0}
+    )
+    np.testing.assert_allclose(columns(run)[0], [2e-4, -4e-11], rtol=1e-4)

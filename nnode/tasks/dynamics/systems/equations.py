@@ -150,13 +150,38 @@ class EquationSystem(System):
                 size = abs(guess) or doses.get(name) or float(np.exp(np.log(sizes).mean()))
                 guess = guess if initial is not None else float(np.mean(scaler.mean))
             self.scale[state], self.centre[state] = size, guess / size
+        z = torch.cat([self.guess(self.constant(outputs)), features], 1)
         if len(self.terms):
-            self._calibrate_terms(torch.cat([self.guess(self.constant(outputs)), features], 1))
+            self._calibrate_terms(z)
+        if any(self.unknowns.sizeless):
+            self._calibrate_parameters(z)
+
+    def _gains(self, evaluate: Callable[[list[Formula]], Tensor], probe: Tensor) -> Tensor:
+        """For each column of the probe, the change that moves a scaled rate or output by about 1."""
+        factor = torch.cat([self.scales.time / self.scale, 1 / self.constant(self.scales.outputs.scale)])
+        sizes = probe.new_zeros(probe.shape[1])
+        with torch.enable_grad():
+            effects = (evaluate([*self.formulas.rates, *self.formulas.outputs]) * factor).sum(0)
+            for effect in effects if effects.requires_grad else []:
+                (slopes,) = torch.autograd.grad(effect, probe, retain_graph=True, materialize_grads=True)
+                sizes = sizes.maximum(slopes.nan_to_num(0.0, 0.0, 0.0).square().mean(0))
+        return torch.where(sizes > 0, sizes**-0.5, 1.0)
+
+    def _calibrate_parameters(self, z: Tensor) -> None:
+        """One parameter in far too large a unit would take all of the optimiser's damping."""
+        unknowns = self.unknowns
+        unknowns.units.fill_(1)
+        probe = z.new_zeros(len(z), len(unknowns.raw)).requires_grad_()
+
+        def weights(tensor: Tensor) -> Tensor:
+            return probe if tensor is unknowns.raw else tensor
+
+        gains = self._gains(lambda formulas: self._evaluator(weights, formulas)(z), probe)
+        unknowns.units.copy_(gains.where(self.constant(unknowns.sizeless) > 0, 1.0))
 
     def _calibrate_terms(self, z: Tensor) -> None:
-        """A network's gain makes an output of 1 change the scaled rates or outputs by about 1."""
         names, terms = list(self.formulas.arities), list[Any](self.terms)
-        probes = [z.new_zeros(len(z), 1).requires_grad_() for _ in names]
+        probes = z.new_zeros(len(z), len(names)).requires_grad_()
 
         def probe(term: Term, value: Tensor) -> Function:
             def apply(*arguments: Any) -> Tensor:
@@ -168,18 +193,12 @@ class EquationSystem(System):
 
             return Function(apply, len(term.mean))
 
-        networks = {name: probe(term, value) for name, term, value in zip(names, terms, probes, strict=True)}
-        formulas = [*self.formulas.rates, *self.formulas.outputs]
-        factor = torch.cat([self.scales.time / self.scale, 1 / self.constant(self.scales.outputs.scale)])
-        with torch.enable_grad():
-            effects = (self._evaluator(shared, formulas, networks)(z) * factor).sum(0)
-            for term, value in zip(terms, probes, strict=True):
-                slopes = [
-                    torch.autograd.grad(effect, value, retain_graph=True, materialize_grads=True)[0]
-                    for effect in (effects if effects.requires_grad else [])
-                ]
-                size = max((float(s.nan_to_num(0.0, 0.0, 0.0).square().mean()) for s in slopes), default=0)
-                term.gain.fill_(size**-0.5 if size else 1.0)
+        def evaluate(formulas: list[Formula]) -> Tensor:
+            networks = dict(zip(names, map(probe, terms, probes.split(1, 1)), strict=True))
+            return self._evaluator(shared, formulas, networks)(z)
+
+        for term, gain in zip(terms, self._gains(evaluate, probes), strict=True):
+            term.gain.copy_(gain)
 
     def redraw_networks(self) -> None:
         for term in list[Any](self.terms):
