@@ -164,6 +164,8 @@ def console() -> NoReturn:
         gc.set_threshold(*gc.get_threshold()[:2], 200)
     elif sys.argv[1:2] != ["sweep"]:
         gc.disable()
+    # Configs and CSV are UTF-8 even where the locale is not.
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     code = main()
     gc.freeze()
     sys.exit(code)

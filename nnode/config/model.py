@@ -204,6 +204,5 @@ class CustomSettings(Settings):
 
 
 Family = MLPSettings | ResNetSettings | NeuralODESettings
-ModelSettings = Annotated[Family, Field(discriminator="kind")]
 MapSettings = Annotated[Family | CustomSettings, Field(discriminator="kind")]
 """The models of a task that asks only for a map."""

@@ -58,7 +58,7 @@ def parse_date(cell: str, day_first: bool) -> tuple[float, float]:
                 return (moment - _EPOCH).total_seconds(), 0.0
             seconds = moment.replace(tzinfo=UTC).timestamp()
             return seconds, round(seconds - moment.timestamp())
-    match = _MOMENT.fullmatch(cell.lower().replace("\u202f", " ")) if len(cell) < 60 else None
+    match = _MOMENT.fullmatch(" ".join(cell.lower().split())) if len(cell) < 60 else None
     if match is None:
         return math.nan, 0.0
     clock = _seconds(match) if match["hour"] else 0.0

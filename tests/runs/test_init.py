@@ -1,9 +1,16 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 import yaml
 
 import nnode
+
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize(
@@ -97,3 +104,12 @@ def test_a_setting_settles_an_ambiguity(tmp_path, command):
     text = command("init", tmp_path / "a.csv", "data.decimal=,").out
     assert "1.1 to 1.129" in text
     assert yaml.safe_load(text)["data"]["decimal"] == ","
+
+
+def test_any_space_may_stand_in_a_date_and_any_locale_gets_utf_8(tmp_path):
+    lines = ["month,größe", *(f"Jan\xa0{year},{year % 7}" for year in range(1990, 2020))]
+    (tmp_path / "a.csv").write_text("\n".join(lines), encoding="utf-8")
+    line = [sys.executable, "-m", "nnode", "init", tmp_path / "a.csv"]
+    text = subprocess.check_output(line, env=os.environ | {"PYTHONIOENCODING": "ascii"}, cwd=ROOT).decode()
+    assert "dates, 1990-01-01 to 2019-01-01" in text
+    assert yaml.safe_load(text)["data"]["target"] == "größe"

@@ -35,7 +35,7 @@ class Eager:
         self.observer = problem.settings.observer
         self.known_slope: Tensor | None = None
         """The first slope, if choosing the executor already took it."""
-        self.evaluations = self.pullbacks = self.commits = 0
+        self.evaluations = self.pullbacks = 0
         self.pending: list[tuple[int, Tensor]] = []
         self.log: list[np.ndarray] | None = None
         """The measurements of a stretch that may be repeated."""
@@ -193,7 +193,6 @@ class Eager:
             taken = self.mask("taken")
             after, first = torch.where(taken, after, self.y), torch.where(taken, first, self.k[0])
         self.y, self.k[0] = after, first
-        self.commits += 1
         self.pullbacks += self.scheme.stages - self.control.reuses
 
     def discard(self) -> None:
