@@ -30,7 +30,10 @@ def standard_errors(fit: Fit) -> dict[str, float]:
         for _, rows in residual_blocks(solution, term, sample):
             curvature.addmm_(rows.double().T, rows.double())
     curvature.diagonal().add_(RIDGE * curvature.diagonal().max())
-    slopes = [torch.autograd.grad(one.sum(), trained, materialize_grads=True) for one in values.values()]
+    slopes = [
+        torch.autograd.grad(one.sum(), trained, retain_graph=True, materialize_grads=True)
+        for one in values.values()
+    ]
     responses = torch.linalg.solve_ex(curvature, torch.stack([flat(one) for one in slopes], 1).double())[0]
     variances = responses.new_zeros(len(values))
     for term in measured:
