@@ -43,8 +43,17 @@ class Clock(Struct):
     error: float
     spread: float
     gap: float
+    rate: float
+    """How fast the field changes with the state, near the step's start."""
     level: float
     """The event function at the step's end. It is positive before the event."""
+    # Steps whose error says nothing of the gradient's.
+    span: float
+    wary: int
+    asks: int
+    """Whether `rate` is wanted for this step."""
+    safe: float
+    """The longest step that follows small disturbances, or 0 if that is not known."""
     # Newton's method.
     correction: float
     diverged: int
@@ -58,8 +67,8 @@ class Clock(Struct):
 
 
 MARK_BYTES = Clock.status.offset  # type: ignore[attr-defined]
-ERROR_SLOT, SPREAD_SLOT, GAP_SLOT, LEVEL_SLOT = (
-    getattr(Clock, name).offset // 8 for name in ("error", "spread", "gap", "level")
+ERROR_SLOT, SPREAD_SLOT, GAP_SLOT, RATE_SLOT, LEVEL_SLOT = (
+    getattr(Clock, name).offset // 8 for name in ("error", "spread", "gap", "rate", "level")
 )
 """Where an executor writes a measurement, counted in doubles from the start of the clock."""
 CLOCK_DOUBLES = len(Clock._fields_)

@@ -2,19 +2,32 @@
 
 The first step, the error test and the stiffness test follow Hairer, Nørsett and Wanner, Solving Ordinary
 Differential Equations I and II. Both executors run the compiled form of these methods.
+
+The gradient is that of the steps taken, so they must also suit a small disturbance of the state. A state at
+or near rest has no error whatever the step. There the controller turns wary, and asks how fast the field
+changes.
 """
 
 import math
 from typing import Annotated, Any
 
 from nnode.ode.clock import EVENT, EXHAUSTED, FINISHED, NOT_FINITE, RUNNING, STIFF_VOTES, UNDERFLOW, Clock
-from nnode.ode.native.struct import Doubles, Struct, entry, struct
+from nnode.ode.native.struct import Doubles, Struct, entry, inlined, struct
 
 _LONGEST_STREAK = 80
 _NEWTON_ITERATIONS = 10
 _NEWTON_TOLERANCE = 0.02
+_BLIND_ERROR, _TELLING_ERROR = 1e-4, 0.03
+_STEPS_AT_REST, _MOST_WARY_STEPS = 32, 20_000
 _STABILITY_EDGE = 3.0
 """Just inside the largest h·|λ| that the fifth-order methods bear."""
+RELATIVE_DISTURBANCE = 1e-3
+
+
+@inlined
+def disturbance(feature: Any) -> Any:
+    """Uneven, so that it stirs every mode, and positive, so that it suits a state that must be."""
+    return 1 - 0.9 * (0.6180339887 * feature % 1)
 
 
 @struct
@@ -61,6 +74,10 @@ class Control(Struct):
     """How far, relatively, a stage keeps from a stop, so that it sees its own side of a jump."""
     perturbed: int
     precision: float
+    guarded: int
+    """Whether a gradient may be taken."""
+    tolerance: float
+    least_disturbance: float
     # The rows in hand.
     clocks: Annotated[Any, Clock]
     count: int
@@ -113,6 +130,9 @@ class Control(Struct):
         for index in range(self.count):
             clock = self.clocks[index]
             clock.t = clock.end = clock.reached = self.stop_time(index, 0)
+            for stop in range(self.stop_count * self.guarded):
+                if self.stop_time(index, stop) < math.inf:
+                    clock.span = self.stop_time(index, stop) - clock.t
             self.cover(index)
             clock.first = clock.last
             clock.status = RUNNING if self.stop_time(index, 1) > clock.t else FINISHED
@@ -150,6 +170,7 @@ class Control(Struct):
             slope, bend = clock.spread, clock.error / (self.fractions[1] * clock.h * clock.h)
             if clock.status == RUNNING and bend > 0:
                 rate = bend / slope
+                clock.wary = self.guarded and slope * self.tolerance < 0.01 * rate
                 smooth = (allowance * rate / slope) ** (1 / self.order) / rate if slope > 0 else 0.0
                 clock.wish = min(clock.wish, max(smooth, 1 / math.sqrt(bend), 1e-6 * clock.wish))
         return 0
@@ -215,6 +236,30 @@ class Control(Struct):
             self.iteration = 0
         return again
 
+    @entry
+    def doubt(self) -> int:
+        """Whether any row wants its `rate`."""
+        wanted = 0
+        for index in range(self.count):
+            clock = self.clocks[index]
+            if clock.status == RUNNING and clock.error < _BLIND_ERROR:
+                clock.wary = 1
+            due = not clock.safe or clock.accepted % 8 == 7
+            clock.asks = clock.status == RUNNING and clock.wary and due and not self.implicit
+            wanted |= clock.asks
+        return wanted
+
+    def wary_step(self, index: int) -> float:
+        """One for which a disturbance has about the error allowed. A long rest gets somewhat longer ones."""
+        clock = self.clocks[index]
+        if clock.asks:
+            bold = 5.5 * (0.1 * self.tolerance) ** (1 / (self.order + 1))
+            longest = min(max(bold, 0.05) * (1 + clock.accepted / 100), 1.5) / clock.rate
+            clock.safe = max(longest, clock.span / _MOST_WARY_STEPS) if longest > 0 else math.inf
+        safe = clock.safe or math.inf
+        # Nothing shows how the field's derivatives by its weights change with time.
+        return min(safe, clock.span / _STEPS_AT_REST) if clock.span and not clock.error else safe
+
     def refuse(self, index: int, factor: float, failure: int) -> None:
         clock = self.clocks[index]
         clock.rejected += 1
@@ -252,9 +297,15 @@ class Control(Struct):
         if clock.error > 1 and clock.h > self.min_step:
             self.refuse(index, min(factor, 0.9), UNDERFLOW)
             return False
+        safe = self.wary_step(index) if clock.wary else math.inf
+        if clock.h > max(1.5 * safe, self.min_step):
+            self.refuse(index, safe / clock.h, UNDERFLOW)
+            return False
+        if clock.error > _TELLING_ERROR:
+            clock.wary, clock.safe, safe = 0, 0.0, math.inf
         # A step that a stop cut short is no reason to be timid after it.
         largest = max(clock.h * (1.0 if clock.streak else self.growth), clock.wish)
-        clock.wish = min(clock.h * factor, largest)
+        clock.wish = min(clock.h * factor, largest, safe)
         if self.suspicious:
             clock.votes = clock.votes + 1 if clock.spread > _STABILITY_EDGE * clock.gap else clock.votes // 2
             clock.stiff = clock.stiff or clock.votes >= STIFF_VOTES
@@ -281,7 +332,9 @@ class Control(Struct):
         self.cover(index)
         clock.accepted += 1
         clock.streak = 0
-        clock.spent = 0 if clock.landed or clock.last > clock.first else clock.spent + 1
+        # Wary steps have a bound of their own, and a solve must not fail for needing a gradient.
+        counted = not (clock.wary and clock.span)
+        clock.spent = 0 if clock.landed or clock.last > clock.first else clock.spent + counted
         if clock.ending:
             return
         if clock.landed and math.isnan(self.stop_time(index, clock.stop + 2)):

@@ -69,9 +69,16 @@ class _Subject:
     """A copy of the model and the batch, so that the user's keep their gradients and running statistics."""
 
     def __init__(self, model: Any, batch: Any, t: Any, loss: Any, wide: bool) -> None:
-        self.model, self.t, self.loss = copy.deepcopy(model), t, loss
-        self.batch = tree_map_only(Tensor, lambda x: _widened(x.detach()) if wide else x.detach(), batch)
-        self.wanted = []
+        def prepared(x: Tensor) -> Tensor:
+            return _widened(x.detach()) if wide else x.detach()
+
+        # A module's plain tensor attributes may hang on a graph, which cannot be copied.
+        modules = model.modules() if isinstance(model, nn.Module) else ()
+        copies = {
+            id(x): prepared(x).clone() for m in modules for x in vars(m).values() if isinstance(x, Tensor)
+        }
+        self.model, self.t, self.loss = copy.deepcopy(model, copies), t, loss
+        self.batch, self.wanted = tree_map_only(Tensor, prepared, batch), []
         if isinstance(model, nn.Module):
             self.model._apply(_widened if wide else lambda x: x)
             self.wanted = [x for x in self.model.parameters() if x.requires_grad]
@@ -126,7 +133,14 @@ def diagnose(
     for gradient in gradients:
         choice("gradient method", gradient, GRADIENTS)
     with imposing(Imposed("checkpoint", REFERENCE_TOLERANCE)), tally() as counts:
-        reference = _Subject(model, batch, t, loss, wide=True).run()
+        try:
+            reference = _Subject(model, batch, t, loss, wide=True).run()
+        except RuntimeError as error:
+            if isinstance(error, NnodeError):
+                raise
+            raise UsageError(
+                f"The model does not run in float64 ({error}). Give a module that holds all of its tensors."
+            ) from error
     if not counts.solves:
         raise UsageError("The model makes no solve with nnode. For a bare field, give its times as t=.")
     subject, rows = _Subject(model, batch, t, loss, wide=False), []

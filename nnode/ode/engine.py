@@ -8,7 +8,7 @@ from nnode.errors import UsageError
 from nnode.ode.clock import NOT_FINITE
 from nnode.ode.eager.running import mixes_rows, run_eagerly
 from nnode.ode.failures import failure
-from nnode.ode.fused.choice import choose, obstacle
+from nnode.ode.fused.choice import choose, obstacle, shows_mixing
 from nnode.ode.fused.running import run_fused
 from nnode.ode.problem import CLOCK, Outcome, Problem
 from nnode.ode.stats import Stats
@@ -43,12 +43,12 @@ def _execute(problem: Problem, stats: Stats) -> Outcome:
     if verdict.program and not stats.reason:
         stats.executor = "fused"
         return run_fused(verdict.program, problem, recording, stats)
-    del recording
     rows, needed = problem.packing.rows, problem.needs_own_steps()
     useful = problem.independent and rows > 1 and (problem.scheme.tableau.adaptive or settings.persists)
     if (needed or useful) and verdict.mixes_rows is None:
         slope = slope.clone()
-        verdict.mixes_rows = mixes_rows(problem, stats)
+        verdict.mixes_rows = shows_mixing(problem, recording) or mixes_rows(problem, stats)
+    del recording
     if needed and verdict.mixes_rows:
         raise UsageError(
             "The field mixes the rows of the batch, so they cannot have their own times or events."

@@ -26,6 +26,9 @@ class Executor(Protocol):
     def watch(self, stage: int) -> None:
         """Puts the event function at the point, which `stage` was just evaluated at, into each clock."""
 
+    def disturb(self) -> None:
+        """Puts √(|J²v|/|v|) into each clock, by differences, for the Jacobian J at y and a fixed vector v."""
+
     def report(self) -> None:
         """Waits until the clocks hold all that was asked for."""
 
@@ -111,6 +114,9 @@ def _try_step(executor: Executor, control: Control) -> None:
     if control.watching:
         executor.watch(stages - 1)
     executor.report()
+    if control.guarded and control.doubt():
+        executor.disturb()
+        executor.report()
 
 
 @inlined

@@ -85,13 +85,17 @@ class Problem:
             return torch.full(self.time_shape, times[0], dtype=self.time_dtype, device=self.y0.device)
         return torch.tensor(times, dtype=self.time_dtype, device=self.y0.device).view(self.time_shape)
 
+    def first_state(self) -> Tensor:
+        """y0 as a new tensor object. A view made without gradients would claim to have a graph."""
+        return self.y0.view(self.y0.shape) if torch.is_grad_enabled() else self.y0.detach()
+
     def arguments(self) -> tuple[Tensor, ...]:
         """Those of the field's first call, each a new tensor object."""
         start = self.schedule.outputs[:, 0]
         if self.settings.perturbed:
             start = start + _EPSILON[self.time_dtype] * np.maximum(abs(start), 1e-30)
         t = self.time(self.schedule.sign * start)
-        y, levels = self.y0.view(self.y0.shape), self.forcing.levels
+        y, levels = self.first_state(), self.forcing.levels
         return (t, y) if levels is None else (t, y, levels[0])
 
     def phase_slack(self) -> float:
@@ -103,6 +107,7 @@ class Problem:
         """The controller, still without clocks. It points into this problem's arrays."""
         tableau, schedule, settings = self.scheme.tableau, self.schedule, self.settings
         stops, outputs = schedule.stops, schedule.outputs
+        rtol, atol = (x if type(x) is float else float(x.min()) for x in (settings.rtol, settings.atol))  # type: ignore[union-attr]
         return Control(
             stages=self.scheme.stages,
             order=tableau.order,
@@ -134,6 +139,9 @@ class Problem:
             phase_slack=self.phase_slack(),
             nudge=_EPSILON[self.time_dtype] if tableau.adaptive or settings.perturbed else 0.0,
             perturbed=settings.perturbed,
+            guarded=tableau.adaptive and torch.is_grad_enabled(),
+            tolerance=rtol or atol,
+            least_disturbance=min(1e3 * atol, 1e-3) or 1e-12,
             precision=_EPSILON[self.y0.dtype],
         )
 

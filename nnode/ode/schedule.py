@@ -87,6 +87,12 @@ class Schedule:
     def addresses(self) -> tuple[int, int]:
         return self.outputs.ctypes.data, self.stops.ctypes.data
 
+    @property
+    def inside(self) -> np.ndarray:
+        """For each row, a time well within its span."""
+        first = self.outputs[:, :1]
+        return (first + 0.37 * np.nan_to_num(last_of(self.outputs) - first, posinf=1.0))[:, 0]
+
     @cached_property
     def _crowding(self) -> float:
         """The size of the times in units of their mean spacing, in the worst row."""

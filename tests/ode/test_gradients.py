@@ -1,5 +1,6 @@
 """Gradients that adjoint solvers are known to get wrong."""
 
+import math
 from math import e, log, sin
 
 import pytest
@@ -308,3 +309,44 @@ def test_steps_past_the_budget_are_repeated(monkeypatch, method):
         solution.ys.sum().backward()
         stats.append(solution.stats.backward_evaluations / solution.stats.evaluations)
     assert stats[0] <= 1 < 1.7 < stats[1]
+
+
+@pytest.mark.parametrize(("start", "level"), [(0, 0), (1e-12, 0), (1, 5), (1 + 1e-6, 5)])
+def test_a_state_at_rest_has_its_gradient(integrate, start, level):
+    u, y0 = torch.tensor(float(level), requires_grad=True), torch.tensor([[start], [3.0]])
+    ys = integrate(lambda t, y: u - 5 * y, y0, torch.tensor([0, 0.3, 10]))
+    found = [grad(ys[index, 0, 0], u, retain_graph=True)[0].item() for index in (1, 2)]
+    assert found == pytest.approx([(1 - math.exp(-1.5)) / 5, 0.2], rel=1e-4)
+
+
+def test_an_oscillator_at_rest_has_its_gradient(integrate, tiny_budget):
+    y0 = torch.zeros(1, 2, requires_grad=True)
+    ys = integrate(lambda t, y: torch.stack([y[:, 1], -100 * y[:, 0]], 1), y0, torch.tensor([0.0, 2]))
+    assert grad(ys[-1, 0, 0], y0)[0][0].tolist() == pytest.approx([math.cos(20), math.sin(20) / 10], rel=1e-3)
+
+
+def test_a_weight_of_zero_on_a_changing_term_has_its_gradient(integrate):
+    w = torch.zeros((), requires_grad=True)
+    ys = integrate(lambda t, y: w * y * torch.sin(20 * t), torch.ones(1, 1), torch.tensor([0.0, 1]))
+    assert grad(ys[-1].sum(), w)[0].item() == pytest.approx((1 - math.cos(20)) / 20, rel=1e-4)
+
+
+def test_a_field_may_use_torch_func(integrate):
+    w = torch.tensor(1.0, requires_grad=True)
+    ys = integrate(
+        lambda t, y: torch.func.grad(lambda x: -(w * x * x).sum() / 2)(y),
+        torch.ones(1),
+        torch.tensor([0.0, 3]),
+    )
+    assert grad(ys[-1].sum(), w)[0].item() == pytest.approx(-3 * math.exp(-3), rel=1e-5)
+
+
+def test_a_field_may_call_autograd_on_a_learned_start_without_gradients(integrate):
+    def field(t, y):
+        with torch.enable_grad():
+            y = y if y.requires_grad else y.requires_grad_()
+            return grad(-(y * y).sum() / 2, y, create_graph=True)[0]
+
+    with torch.no_grad():
+        ys = integrate(field, torch.ones(1, requires_grad=True), torch.tensor([0.0, 1]))
+    assert ys[-1].item() == pytest.approx(1 / math.e, rel=1e-5)

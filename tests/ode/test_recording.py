@@ -100,6 +100,12 @@ def with_integers(net, t, y):
     return slope
 
 
+def clamped_in_place(net, t, y):
+    slope = 1.5 * y
+    slope.data.clamp_(-4, 4)
+    return slope
+
+
 def interpolated(net, t, y):
     edges = torch.tensor([-0.1, 0.3, 0.6, 1.1])
     index = torch.searchsorted(edges, t, right=True) - 1
@@ -122,6 +128,13 @@ FIELDS = {
     ),
     "integers written in": (with_integers, None),
     "a gradient that does not exist": (with_an_unused_input, "does not exist"),
+    "a slice up to t": (
+        lambda net, t, y: net.bias[: (t.max() >= torch.tensor([0, 0.5, 0.9])).sum()].sum() * y,
+        "slices",
+    ),
+    "vmap": (lambda net, t, y: torch.vmap(net)(y), "vmap"),
+    "a write through data": (clamped_in_place, "in place"),
+    "a period of the grid": (lambda net, t, y: (t % 0.2 + (-t) % 0.3) * net(y), None),
     "a column chosen by t": (lambda net, t, y: net(y)[:, (2.7 * t).long(), None] - y, None),
     "a branch on t": (lambda net, t, y: net(y) if t < 0.45 else -y, "reads"),
     "a branch on y": (lambda net, t, y: net(y) if y.sum() > 0 else -net(y), "reads"),

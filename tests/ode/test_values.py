@@ -5,6 +5,7 @@ from math import cos, e, exp, log2, nan
 import numpy as np
 import pytest
 import torch
+import torchdiffeq
 from pytest import approx
 from scipy.integrate import solve_ivp
 from torch.autograd import grad
@@ -288,3 +289,17 @@ def test_a_solve_that_turns_stiff_says_so(solve):
     assert solve(
         lambda t, y: -rates * (y - t.cos()), torch.ones(3, 1), [0, 1], rtol=1e-3
     ).stats.stiff.tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("name", ["mean", "time"])
+def test_rows_that_mix_share_their_steps_even_if_no_value_shows_it(name):
+    w = torch.zeros(())
+    fields = {
+        "mean": lambda t, y: w * (y.mean(0) - y) - y**3,
+        "time": lambda t, y: (5 * t.mean()).cos() * y**2,
+    }
+    y0, t = torch.tensor([[0.1], [2.0]]), torch.tensor([0.0, 1])
+    for value in (0, 1):
+        w.fill_(value)
+        found = nnode.solve(fields[name], y0, t, executor="torch").ys
+        torch.testing.assert_close(found, torchdiffeq.odeint(fields[name], y0, t), rtol=1e-3, atol=0)

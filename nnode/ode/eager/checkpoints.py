@@ -96,7 +96,7 @@ class _Stretch(_Saved):
 
     def _repeat(self) -> Any:
         executor, saved = Eager(self.problem, len(self.clocks)), _Saved()
-        executor.clocks[:] = self.clocks
+        executor.clocks[:], executor.control.guarded = self.clocks, self.control.guarded
         executor.control.running, executor.control.fresh, executor.control.trials = self.progress
         executor.y, executor.k[0], executor.final = (x.detach().requires_grad_(on) for x, on in self.states)
         executor.log, executor.replaying, executor.observer = self.log[::-1], True, None
@@ -122,7 +122,15 @@ def advance_within_budget(executor: Eager, stats: Stats) -> None:
     advance(executor, executor.control, 1)  # its first slope was taken before, so it is no measure
     if not executor.control.running:
         return
-    stretch = _Stretch(executor, 1, stats, loaded)
+    try:
+        stretch = _Stretch(executor, 1, stats, loaded)
+    except RuntimeError as error:
+        if "saved tensor hooks" not in str(error):
+            raise
+        # The field uses torch.func, whose activations cannot be dropped.
+        executor.log = None
+        advance(executor, executor.control, -1)
+        return
     steps = ACTIVATION_BUDGET // 8 // max(stretch.bytes, 1)
     for eighth in range(5 if steps else 0):
         advance(executor, executor.control, steps)

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nnode.ode.clock import CLOCK_DOUBLES, ERROR_SLOT, LEVEL_SLOT, Clock
+from nnode.ode.clock import CLOCK_DOUBLES, ERROR_SLOT, LEVEL_SLOT, RATE_SLOT, Clock
+from nnode.ode.control import RELATIVE_DISTURBANCE, disturbance
 from nnode.ode.eager.implicit import ImplicitStages, keep_phase
 from nnode.ode.eager.outputs import Outputs
 from nnode.ode.problem import CLOCK, Problem, address
@@ -26,7 +27,7 @@ class Eager:
         self.moment_tensor = torch.from_numpy(self.moments if problem.time_shape else self.moments[:, 0])
         self.control = control = problem.control()
         control.clocks, control.count, control.moments = address(self.clocks), count, address(self.moments)
-        self.y = self.point = problem.y0.view(problem.y0.shape)
+        self.y = self.point = problem.first_state()
         self.final = problem.y0
         self.k: list[Any] = [None] * self.scheme.stages
         self.column = (count, *[1] * (self.y.ndim - 1)) if count > 1 else ()
@@ -142,6 +143,17 @@ class Eager:
             with torch.no_grad():
                 level = self.problem.event(self.times[stage], self.point).to(self.y.dtype)
             self.pending.append((LEVEL_SLOT, level.reshape(-1) if self.count > 1 else level.min()))
+
+    def disturb(self) -> None:
+        y, slope = (x.detach().reshape(self.problem.packing.rows, -1) for x in (self.y, self.k[0]))
+        size = (RELATIVE_DISTURBANCE * y.abs().amax(1, True)).clamp(min=self.control.least_disturbance)
+        v, rate = y.new_tensor(disturbance(np.arange(y.shape[1]))), torch.ones_like(size)
+        for _ in range(2):
+            v = self.field(0, (y + size * v).view(self.y.shape)).detach().reshape(y.shape) - slope
+            largest = v.nan_to_num(0, 0, 0).abs().amax(1, True)
+            v, rate = v / (largest + 1e-37), rate * (largest / size).sqrt()
+        if not self.replaying:
+            self.pending.append((RATE_SLOT, rate[:, 0] if self.count > 1 else rate.max()))
 
     def report(self) -> None:
         if self.replaying and self.log:

@@ -19,9 +19,14 @@ def mixes_rows(problem: Problem, stats: Stats) -> bool:
     moved = torch.from_numpy(np.random.default_rng(0).permutation(len(y)) % 2 == 0).to(y.device)
     other = torch.where(moved.view(-1, *[1] * (y.ndim - 1)), 1.5 * y + 0.3 * y.abs().max() + 0.1, y)
     surroundings, slopes = Surroundings(y.device), []
-    for state in (y, other):
+    later = (
+        torch.where(moved.view(t.shape), problem.time(problem.schedule.sign * problem.schedule.inside), t)
+        if t.ndim
+        else t
+    )
+    for time, state in ((t, y), (later, other)):
         with surroundings.restored(), Reach(problem.f).keeping_buffers():
-            slopes.append(problem.field(t, state, *inputs).detach()[~moved].nan_to_num())
+            slopes.append(problem.field(time, state, *inputs).detach()[~moved].nan_to_num())
     stats.evaluations += 2
     return not torch.equal(*slopes)
 
@@ -35,6 +40,8 @@ def run_eagerly(problem: Problem, count: int, stats: Stats, first_slope: Tensor 
     executor.outputs.open(executor.clocks)
     if running:
         start(executor, executor.control)
+        executor.control.guarded &= executor.y.requires_grad or executor.k[0].requires_grad
+        executor.clocks["wary"] *= executor.control.guarded
         # torch.func has its own graph, and allows no hooks on it.
         transformed = torch._C._are_functorch_transforms_active()
         if problem.settings.gradient == "checkpoint" and torch.is_grad_enabled() and not transformed:

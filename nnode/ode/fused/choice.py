@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from nnode.ode.fused.builder import Unfusable
+from nnode.ode.fused.builder import MixesRows, Unfusable
 from nnode.ode.fused.program import Program, translate
 from nnode.ode.fused.recording import OffScript, Recording
 from nnode.ode.fused.running import run_fused
 from nnode.ode.problem import Problem, Settings
 from nnode.ode.reach import Reach
-from nnode.ode.schedule import Schedule, last_of
+from nnode.ode.schedule import Schedule
 from nnode.ode.scheme import scheme_named
 from nnode.ode.signals import Forcing
 from nnode.ode.stats import Stats
@@ -152,6 +152,17 @@ def _program(problem: Problem, recording: Recording, inputs: int) -> Program:
     return program
 
 
+def shows_mixing(problem: Problem, recording: Recording) -> bool:
+    """Whether the recorded ops mix rows, which values need not show at any one point."""
+    if recording.reason or not problem.y0.is_cpu:
+        return False
+    try:
+        translate(recording, len(problem.arguments()), problem.packing.rows, problem.packing.groups, True)
+    except Unfusable as refusal:
+        return isinstance(refusal, MixesRows)
+    return False
+
+
 def _generators() -> Any:
     return random.getstate(), np.random.get_state(legacy=False)["state"]["pos"]
 
@@ -162,8 +173,7 @@ def _verify(program: Program, problem: Problem, recording: Recording) -> None:
     This catches what leaves no trace in a recording, such as a number from `random` or TorchScript.
     """
     schedule, y0 = problem.schedule, problem.y0.detach()
-    first = schedule.outputs[:, :1]
-    start = first + 0.37 * np.nan_to_num(last_of(schedule.outputs) - first, posinf=1.0)
+    start = schedule.inside[:, None]
     # One long Euler step, in which the slope drowns the state.
     times = np.concatenate([start, start + 2.0**40], 1)
     noise = torch.rand(2, *y0.shape, generator=torch.Generator().manual_seed(0), dtype=y0.dtype)

@@ -74,6 +74,7 @@ OPS: dict[str, tuple[Rule | None, ...]] = {
         lambda z, a, b: b / (a * a + b * b),
         lambda z, a, b: -a / (a * a + b * b),
     ),
+    "fmod": (lambda a, b: a.each("fmod", b), lambda *_: 1, lambda z, a, b: (z - a) / b),
     "erf": (fn.erf, lambda z, x: 2 / math.sqrt(math.pi) * _op("exp", -x * x)),
     "tanh": (fn.tanh, lambda z, x: 1 - z * z),
     "sigmoid": (fn.sigmoid, lambda z, x: z * (1 - z)),

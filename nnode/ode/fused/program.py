@@ -121,11 +121,21 @@ class _Translation:
                 self.untouched.append((codes, codes.clone()))
                 self.marked.add(id(codes))
 
+    def _refuse_computed_bounds(self, name: str, args: list[Any], keywords: dict[str, Any]) -> None:
+        """Torch would take their codes for their values."""
+        leaves = tree_leaves((args[1:], keywords))
+        bounds = [x for each in leaves if type(each) is slice for x in (each.start, each.stop, each.step)]
+        for real in map(self._real, bounds if name in INDEXING else leaves):
+            if real is not None and real.dtype in _INTEGERS:
+                raise Unfusable("it slices by a value that depends on t or y; an index fuses")
+
     def _call(self, name: str, func: Any, rule: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
         if func is torch.autograd.grad:
             return self._gradients(*args, **keywords)
         if name == "requires_grad_":
             return args[0]
+        if rule is None or name == "__setitem__":
+            self._refuse_computed_bounds(name, args, keywords)
         if name in INDEXING:
             index = args[1] if len(args) > 1 and type(args[1]) is tuple else tuple(args[1:2])
             others = () if name == "__setitem__" else tree_leaves((args[2:], keywords))
@@ -172,6 +182,9 @@ class _Translation:
             if real.dtype == torch.bool and rule and name not in _COMPARISONS:
                 return result.copy_(b.apply("ne", x, 0)) if in_place else b.apply("ne", x, 0)
         self._mark(len(self.values), codes)
+        if name in ("detach", "data"):
+            # In torch the two share their memory, and here they do not.
+            self.untouched += [(x.view(x.shape), x.clone()) for x in (args[0], result)]
         return result
 
     def program(self, groups: Sequence[int]) -> Program:
@@ -179,7 +192,7 @@ class _Translation:
         self._mark(0, self.values)
         results = play(recording.calls, recording.results, self.tables, self._apply)
         if not all(torch.equal(*pair) for pair in self.untouched):
-            raise Unfusable("it changes its arguments in place")
+            raise Unfusable("it changes an argument, or a detached value, in place")
         slope_at, *level_at = (b.operand(b.by_row(result))[0] for result in results)
         # Whole vectors are read, so a read may run past the last register.
         b.registers(b.width, False)
@@ -246,7 +259,7 @@ def translate(
     except MixesRows:
         try:
             return _Translation(recording, rows, False, inputs).program(widths)
-        except Unfusable:
+        except MixesRows:
             if separable or y.numel() > _MOST_COUPLED:
-                raise MixesRows from None
+                raise
     return _Translation(recording, 1, False, inputs).program(widths * rows)

@@ -104,6 +104,9 @@ class Recording(TorchFunctionMode):
                 found = self.slots.get(id(item))
                 if found is not None and found.kind == VALUE:
                     return True
+            elif kind is slice:
+                if self._is_live((item.start, item.stop, item.step)):
+                    return True
             elif (kind is tuple or kind is list) and self._is_live(item):
                 return True
         return False
@@ -141,6 +144,8 @@ class Recording(TorchFunctionMode):
         name = name_of(func)
         if name in _METADATA:
             return func(*args, **kwargs) if kwargs else func(*args)
+        if torch._C._are_functorch_transforms_active():
+            self.reason = self.reason or "it uses torch.func or vmap"
         if not (self._is_live(args) or (kwargs and self._is_live(kwargs.values())) or name in _BLANKS):
             result = func(*args, **kwargs) if kwargs else func(*args)
             self._check_static(name, args, kwargs, result)

@@ -120,7 +120,9 @@ def _diff(b: Builder, x: Tensor, dim: int = -1) -> Tensor:
 
 
 def _remainder(b: Builder, x: Any, other: Any) -> Tensor:
-    return b.apply("sub", x, b.apply("mul", b.apply("floor", b.apply("div", x, other)), other))
+    rest = b.apply("fmod", x, other)
+    opposed = b.apply("lt", b.apply("mul", b.apply("sign", rest), other), 0)
+    return b.apply("where", opposed, b.apply("add", rest, other), rest)
 
 
 def _op(name: str) -> Rule:

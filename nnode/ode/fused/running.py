@@ -57,7 +57,7 @@ class _Run:
         settings, scheme, y0, dtype = problem.settings, problem.scheme, problem.y0, program.dtype
         self.layout = layout = Layout.from_buffer_copy(program.layout)
         self.control = problem.control()
-        self.control.timed = program.timed
+        self.control.timed, self.control.guarded = program.timed, taping and scheme.tableau.adaptive
         self.data: list[Any] = [None if x is None else x.contiguous().data for x in data]
         layout.y0, layout.levels, layout.slopes, layout.kicks = _addresses(self.data)
         numbers = torch.frombuffer(array(_TYPECODES[dtype], self.numbers + program.literals), dtype=dtype)

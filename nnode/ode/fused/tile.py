@@ -4,7 +4,7 @@ import math
 from typing import Annotated, Any
 
 from nnode.ode.clock import CLOCK_DOUBLES, ERROR_SLOT, MARK_BYTES
-from nnode.ode.control import Control
+from nnode.ode.control import RELATIVE_DISTURBANCE, Control, disturbance
 from nnode.ode.fused import newton
 from nnode.ode.fused.blocks import accumulate, blend, clear, combination, copy, square_in_tolerances
 from nnode.ode.fused.interpreter import run_backward, run_forward
@@ -181,6 +181,33 @@ class Tile(Struct):
         levels = self.operand(self.job.level_at, self.frame(stage), self.statics)
         for lane in range(self.control.count):
             self.control.clocks[lane].level = levels[lane]
+
+    def disturb(self) -> None:
+        """`bars` serves as the frame, and `k_bar` holds each lane's size of the disturbance."""
+        job, control, frame, v, sizes = self.job, self.control, self.bars, self.spare, self.k_bar
+        lanes = job.lanes
+        for lane in range(control.count):
+            largest = 0.0
+            for d in range(job.size):
+                largest = max(largest, abs(self.y[d * lanes + lane]))
+                v[d * lanes + lane] = disturbance(d)
+            sizes[lane] = max(RELATIVE_DISTURBANCE * largest, control.least_disturbance)
+            control.clocks[lane].rate = 1.0
+        for _ in range(2):
+            copy(frame, self.y, job.block)
+            for lane in range(control.count):
+                for d in range(job.size):
+                    frame[d * lanes + lane] += sizes[lane] * v[d * lanes + lane]
+            slope = self.field(frame, 0)
+            for lane in range(control.count):
+                largest = 0.0
+                for d in range(job.size):
+                    largest = max(largest, abs(slope[d * lanes + lane] - self.k[d * lanes + lane]))
+                for d in range(job.size):
+                    v[d * lanes + lane] = (slope[d * lanes + lane] - self.k[d * lanes + lane]) / (
+                        largest + 1e-37
+                    )
+                control.clocks[lane].rate *= math.sqrt(largest / sizes[lane])
 
     def report(self) -> None:
         pass
