@@ -13,7 +13,10 @@ from nnode.data.table import Table, folded, number_label, to_dates
 from nnode.errors import DataError
 
 MOST_DAMAGED_TEXTS = 10
-_ID = re.compile(r"\b(id|uuid|rownames|index)$|^id\b|^(sample|row|serial|record|case) (number|no\.?)$")
+_ID = re.compile(
+    r"(.*\W)?(id|uuid|index|idx|rownames?|rowid)|id\b.*|(row|sample|record|case|serial) ?(number|no\.?)"
+    r"|row|unnamed.*"
+)
 _TIME = re.compile(
     r"(t|times?|time ?stamp|clock|elapsed( time)?|zeit|year|days?|week|seconds|minutes|hours)"
     r"( ?[(\[].*| (s|ms|sec|min|h))?"
@@ -86,6 +89,10 @@ def find_calendar(table: Table) -> list[str]:
     return parts if is_ordered and duplicate_codes(table, parts).max() + 1 == len(table) else []
 
 
+def is_named_as_id(name: str) -> bool:
+    return bool(_ID.fullmatch(folded(re.sub(r"(?<=[a-z])(?=I[dD]$)", " ", name))))
+
+
 def is_dose(table: Table, name: str) -> bool:
     """Named like one, and empty or zero in most rows."""
     return (
@@ -136,7 +143,7 @@ def _useless(table: Table, name: str) -> str | None:
         return None
     if labels is None and len(values) == len(table) and values[0] in (0, 1) and (np.diff(values) == 1).all():
         return "counts the rows, like an ID"
-    if _ID.search(folded(re.sub(r"(?<=[a-z])(?=I[dD]$)", " ", name))):
+    if is_named_as_id(name):
         return "is named like an ID"
     if labels is not None and len(labels) > max(20, 0.7 * len(values)):
         return "is different in most rows, like an ID or free text"

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from nnode.ode.fused.batches import Batch
 from nnode.ode.fused.builder import Unfusable
 from nnode.ode.fused.layout import Layout
-from nnode.ode.fused.program import Program, translate
+from nnode.ode.fused.program import DTYPE_NAMES, Program, translate
 from nnode.ode.fused.recording import Recording
 from nnode.ode.native.library import library
 from nnode.ode.problem import address
@@ -21,7 +21,6 @@ from nnode.ode.stats import tally
 MOST_WEIGHTS = 80_000
 MOST_WORK = 1_000_000
 """Vector operations in a forward pass. Past these two, torch's matrix products and threads are as fast."""
-_NAMES = {torch.float32: "float32", torch.float64: "float64"}
 
 
 def _record(network: nn.Module, x: Tensor) -> tuple[Recording, Tensor]:
@@ -52,7 +51,7 @@ class FusedNetwork:
     """
 
     def __init__(self, network: nn.Module, x: Tensor, values: Tensor, gradient: Tensor) -> None:
-        if not values.is_cpu or values.dtype not in _NAMES or x.dtype != values.dtype or x.ndim < 2:
+        if not values.is_cpu or values.dtype not in DTYPE_NAMES or x.dtype != values.dtype or x.ndim < 2:
             raise Unfusable("it does not take rows of float32 or float64 on the CPU")
         if len(values) > MOST_WEIGHTS or x.numel() > MOST_WORK:
             raise Unfusable("it is so large that torch is as fast")
@@ -140,7 +139,10 @@ class FusedNetwork:
             self.output[0].numel(),
             **{name: tensor.data_ptr() for name, tensor in self._own.items()},
         )
-        self._address, self._native = ctypes.addressof(self._batch), library(Batch, _NAMES[program.dtype])
+        self._address, self._native = (
+            ctypes.addressof(self._batch),
+            library(Batch, DTYPE_NAMES[program.dtype]),
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         """The outputs, in a tensor that the next call writes over."""

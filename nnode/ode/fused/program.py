@@ -20,6 +20,7 @@ from nnode.ode.native.vectors import VECTOR_BYTES
 from nnode.ode.packing import members
 from nnode.ode.problem import address
 
+DTYPE_NAMES = {torch.float32: "float32", torch.float64: "float64"}
 _MOST_COUPLED = 2048
 _INTEGERS = (torch.int64, torch.int32)
 _EXACT = {

@@ -14,7 +14,7 @@ from nnode.ode.eager.running import run_eagerly
 from nnode.ode.fused import arenas, threads
 from nnode.ode.fused.job import Job
 from nnode.ode.fused.layout import Layout
-from nnode.ode.fused.program import Program
+from nnode.ode.fused.program import DTYPE_NAMES, Program
 from nnode.ode.fused.recording import Recording, play
 from nnode.ode.native.library import library
 from nnode.ode.problem import CLOCK, Outcome, Problem, address
@@ -23,7 +23,6 @@ from nnode.ode.stats import Stats
 
 _WORTH_A_THREAD = 30_000
 """Vector operations in a solve."""
-_NAMES = {torch.float32: "float32", torch.float64: "float64"}
 _PAIR = ctypes.c_double * 2
 _TYPECODES = {torch.float32: "f", torch.float64: "d"}
 _flatten, _unflatten = torch._C._nn.flatten_dense_tensors, torch._C._nn.unflatten_dense_tensors
@@ -37,7 +36,7 @@ def _outputs(count: int, y0: Tensor) -> Tensor:
     """NumPy asks for huge pages, and faults on small ones would take longer than a large solve."""
     if count * y0.nbytes < 2**22:
         return y0.new_empty(count, *y0.shape)
-    return torch.from_numpy(np.empty((count, *y0.shape), _NAMES[y0.dtype]))
+    return torch.from_numpy(np.empty((count, *y0.shape), DTYPE_NAMES[y0.dtype]))
 
 
 class _Run:
@@ -48,7 +47,7 @@ class _Run:
     def __init__(self, program: Program, problem: Problem, recording: Recording, stats: Stats) -> None:
         self.program, self.problem, self.stats = program, problem, stats
         self.calls, self.results, self.numbers = recording.calls, recording.results, recording.numbers
-        self.native = library(Job, _NAMES[program.dtype])
+        self.native = library(Job, DTYPE_NAMES[program.dtype])
 
     def forward(
         self, data: Sequence[Tensor | None], captured: Sequence[Tensor], taping: bool

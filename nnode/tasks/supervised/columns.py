@@ -1,7 +1,6 @@
 """Inputs that are the columns of a table, and the default network and training for them."""
 
 import logging
-import re
 from collections import OrderedDict
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from nnode.config.model import CustomSettings, FlowSettings
 from nnode.data import Encoder, Table, read_table, split
 from nnode.data.encoding import CategoryFeature, NumberFeature
+from nnode.data.survey import is_named_as_id
 from nnode.data.table import folded
 from nnode.errors import ConfigError, DataError
 from nnode.nn.families import build_map
@@ -36,9 +36,6 @@ MOST_RAMPED_COLUMNS = 24
 ROWS_PER_RAMPED_COLUMN = 50
 SELECTION = 0.15
 """Under weight decay an input's weights also shrink as a group, as fast as a weight of this size does."""
-ID_NAME = re.compile(
-    r"(.*\W)?(id|index|idx|rownames?|rowid)|(row|sample|record|case|serial) ?(number|no\.?)|row|unnamed.*"
-)
 
 
 class Columns(Inputs):
@@ -57,7 +54,7 @@ class Columns(Inputs):
         data = config.data
         names = candidates(table, data)
         # An ID would tell apart rows that are otherwise the same, and so let them fall on both sides.
-        compared = data.features or [name for name in names if not _named_as_id(name)]
+        compared = data.features or [name for name in names if not is_named_as_id(name)]
         stratify = data.target[0] if stratified else None
         parts = split(table, data, time=data.time, group=data.group, stratify=stratify, features=compared)
         tables = {
@@ -136,13 +133,9 @@ def candidates(table: Table, data: Any) -> list[str]:
     return data.features or [name for name in table.names if name not in roles]
 
 
-def _named_as_id(name: str) -> bool:
-    return bool(ID_NAME.fullmatch(folded(re.sub(r"(?<=[a-z])(?=I[Dd]$)", " ", name))))
-
-
 def is_id(table: Table, name: str) -> bool:
     """In a file sorted by its target, a row's number gives the answer away."""
-    if not _named_as_id(name) or table.kind(name) != "number":
+    if not is_named_as_id(name) or table.kind(name) != "number":
         return False
     values = table.values(name, missing=True)
     return bool(np.all(values == np.round(values))) and len(np.unique(values)) > len(values) / 2
