@@ -1,5 +1,42 @@
 """The errors that nnode raises on purpose. Each carries one message that a user can act on."""
 
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+MAX_LISTED_NAMES = 40
+
+
+def closest_name(word: object, known: Iterable[str]) -> str | None:
+    """Return the name in `known` of which `word` is most likely a misspelling, or None. Case is ignored."""
+    by_lower_case = {name.lower(): name for name in known}
+    # The comparison takes quadratic time, so a long text that is no name at all is cut short.
+    matches = get_close_matches(str(word).lower()[:100], by_lower_case, n=1)
+    return by_lower_case[matches[0]] if matches else None
+
+
+def did_you_mean(word: object, known: Iterable[str]) -> str:
+    """Return a sentence that suggests the name in `known` closest to `word`, or lists them if none is close.
+
+    >>> did_you_mean("rleu", ["relu", "tanh"])
+    'Did you mean relu?'
+    >>> did_you_mean("sine", ["relu", "tanh"])
+    'Choose from relu, tanh.'
+    """
+    names = list(dict.fromkeys(known))
+    if closest := closest_name(word, names):
+        return f"Did you mean {closest}?"
+    listed = ", ".join(names[:MAX_LISTED_NAMES]) + (", .." if len(names) > MAX_LISTED_NAMES else "")
+    return f"Choose from {listed}." if names else "There is none to choose from."
+
+
+def not_one_of(word: object, what: str, known: Iterable[str]) -> str:
+    """Return the message for a `word` that is not among the `known` names.
+
+    >>> not_one_of("rleu", "an activation", ["relu", "tanh"])
+    "'rleu' is not an activation. Did you mean relu?"
+    """
+    return f"{word!r} is not {what}. {did_you_mean(word, known)}"
+
 
 class NnodeError(Exception):
     """A mistake or failure that the command line reports without a traceback."""

@@ -8,8 +8,7 @@ from importlib import import_module
 from math import isfinite, pi, sqrt
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from nnode.config.messages import not_one_of
-from nnode.errors import ModelError
+from nnode.errors import ModelError, not_one_of
 
 if TYPE_CHECKING:
     from torch import Tensor

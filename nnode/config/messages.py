@@ -2,15 +2,14 @@
 
 import re
 import reprlib
-from collections.abc import Iterable, Iterator
-from difflib import get_close_matches
+from collections.abc import Iterator
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from nnode.config.document import Key, dotted
-from nnode.errors import ConfigError
+from nnode.errors import ConfigError, did_you_mean
 
 _EXPECTED = {
     "int_type": "a whole number",
@@ -28,17 +27,6 @@ _COUNTERPARTS = {"target": "outputs", "outputs": "target", "features": "inputs",
 
 class UnknownSetting(ConfigError):
     """A key that its section does not have."""
-
-
-def hint(word: object, known: Iterable[str]) -> str:
-    names = list(dict.fromkeys(known))
-    near = get_close_matches(str(word).lower()[:100], names, n=1)
-    return f"Did you mean {near[0]}?" if near else f"Choose from {', '.join(names)}."
-
-
-def not_one_of(name: object, what: str, known: Iterable[str]) -> str:
-    """The message for an unknown name, with the nearest known one."""
-    return f"{name!r} is not {what}. {hint(name, known)}"
 
 
 def sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
@@ -93,7 +81,7 @@ def _unknown(root: type[BaseModel], path: Key, data: Any) -> ConfigError:
     word = str(path[-1])
     owner = parent.get("kind") or dotted(path[:-1]) or parent.get("task")
     known = [key for section in sections for key in _keys(section)]
-    advice = hint(_COUNTERPARTS[word] if _COUNTERPARTS.get(word) in known else word, known)
+    advice = did_you_mean(_COUNTERPARTS[word] if _COUNTERPARTS.get(word) in known else word, known)
     if not advice.startswith("Did"):
         for name, annotation in _keys(root).items():
             if name not in path[:1] and any(word in _keys(section) for section in sections_in(annotation)):
@@ -131,7 +119,9 @@ def explain(failure: ValidationError, root: type[BaseModel], data: Any) -> Confi
     if error["type"].startswith("union_tag"):
         kinds = [kind for section in _sections_at(root, path, data)[0] for kind in kinds_of(section)]
         problem = f"cannot be {context['tag']!r} here" if "tag" in context else "is missing"
-        return ConfigError(f"{key}.kind {problem}. {hint(context.get('tag', ''), kinds)}", f"{key}.kind")
+        return ConfigError(
+            f"{key}.kind {problem}. {did_you_mean(context.get('tag', ''), kinds)}", f"{key}.kind"
+        )
     text = str(cause or error["msg"])
     if not re.match(r"must be |\w+ should be ", text) and error["type"] not in _EXPECTED:
         joint = " " if re.match(r"(must|takes|needs|is|has|cannot) ", text) else ": "
@@ -146,6 +136,6 @@ def explain(failure: ValidationError, root: type[BaseModel], data: Any) -> Confi
     choices = [
         name for error in errors for name in re.findall(r"'(\w+)'", error.get("ctx", {}).get("expected", ""))
     ]
-    if choices and (advice := hint(value, choices)).startswith("Did"):
+    if choices and (advice := did_you_mean(value, choices)).startswith("Did"):
         message += f" {advice}"
     return ConfigError(message, key)

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from nnode.config.activations import parse_activation
 from nnode.config.base import Count, NonNegative, Positive, Settings, Whole
 from nnode.config.code import Code
-from nnode.config.messages import not_one_of
+from nnode.errors import not_one_of
 from nnode.methods import METHODS
 
 Variant = Literal["plain", "momentum", "reversible", "hamiltonian", "antisymmetric", "highway", "equilibrium"]

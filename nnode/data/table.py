@@ -1,6 +1,5 @@
 """A table that remembers where each cell came from, so that an error can name its line and column."""
 
-import difflib
 import hashlib
 import unicodedata
 from collections import Counter
@@ -12,7 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import DTypeLike
 
-from nnode.errors import DataError
+from nnode.errors import DataError, closest_name, did_you_mean
 
 Kind = Literal["number", "date", "text"]
 
@@ -51,8 +50,7 @@ def to_dates(seconds: np.ndarray) -> pd.DatetimeIndex:
 
 def no_column(source: str, name: str, names: list[str]) -> DataError:
     shown = ", ".join(other[:80] for other in names[:30]) + (", ..." if len(names) > 30 else "")
-    close = difflib.get_close_matches(name, names, n=1)
-    hint = f" Did you mean {close[0]}?" if close else ""
+    hint = f" {did_you_mean(name, names)}" if closest_name(name, names) else ""
     return DataError(f"{source} has no column {name}.{hint} Its columns are: {shown}.")
 
 

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from difflib import get_close_matches
 from typing import Any
 
-from nnode.errors import FormulaError
+from nnode.errors import FormulaError, did_you_mean
 
 CONSTANTS = {"pi": math.pi, "e": math.e}
 """Known everywhere, unless the caller has a value of the same name."""
@@ -131,11 +130,7 @@ class Formula:
 
 
 def _suggest(name: str, known: Collection[str]) -> str:
-    by_lower_case = {other.lower(): other for other in known}
-    if close := get_close_matches(name.lower(), by_lower_case, n=1):
-        return f"Did you mean {_quoted(by_lower_case[close[0]])}?"
-    listed = [_quoted(other) for other in list(known)[:40]]
-    return f"Known here: {', '.join(listed) or 'none'}{', ...' if len(known) > len(listed) else '.'}"
+    return did_you_mean(_quoted(name), map(_quoted, known))
 
 
 def _quoted(name: str) -> str:

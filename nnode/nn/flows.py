@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from nnode import ode
-from nnode.config.messages import not_one_of
-from nnode.errors import ModelError
+from nnode.errors import ModelError, not_one_of
 from nnode.methods import METHODS
 from nnode.nn.fields import (
     Fields,

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nnode.config.messages import not_one_of
-from nnode.errors import ModelError
+from nnode.errors import ModelError, not_one_of
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 

@@ -2,8 +2,7 @@
 
 from torch import Tensor, nn
 
-from nnode.config.messages import not_one_of
-from nnode.errors import ModelError
+from nnode.errors import ModelError, not_one_of
 
 _CELLS = {"rnn": nn.RNN, "gru": nn.GRU}
 

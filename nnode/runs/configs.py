@@ -9,9 +9,8 @@ from nnode import tasks
 from nnode.config.base import IN_MEMORY, is_frame
 from nnode.config.code import IMPORT_PATH, Code
 from nnode.config.loading import Draft, leaves, within
-from nnode.config.messages import hint
 from nnode.config.run import RunConfig
-from nnode.errors import ConfigError
+from nnode.errors import ConfigError, did_you_mean
 
 if TYPE_CHECKING:
     from nnode.contract import Task
@@ -49,7 +48,7 @@ def _config_class(draft: Draft, allow_code: bool) -> type[RunConfig]:
         _consent(draft, "task", code, allow_code)
         return task_class(code).Config
     problem = "is missing" if task is None else f"cannot be {str(task)[:50]!r}"
-    raise ConfigError(f"task {problem}. {hint(task or '', tasks.names())}", "task")
+    raise ConfigError(f"task {problem}. {did_you_mean(task or '', tasks.names())}", "task")
 
 
 def _default_kind(draft: Draft, section: type[RunConfig]) -> None:
@@ -79,7 +78,7 @@ def _check_source(key: str, value: Any) -> None:
         raise ConfigError(f"{key} was a DataFrame. Pass it again from Python, as {{{key!r}: frame}}.", key)
     if isinstance(value, Path) and not value.exists():
         beside = [path.name for path in value.parent.glob("*")]
-        advice = hint(value.name, beside)
+        advice = did_you_mean(value.name, beside)
         if not advice.startswith("Did"):
             advice = "A path in a config is relative to the config, and one in an override to the shell."
         raise ConfigError(f"{key} names {value}, which does not exist. {advice}", key)

@@ -9,10 +9,9 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel
 
-from nnode.config.model import not_one_of
 from nnode.data import Table
 from nnode.data.table import folded, number_label
-from nnode.errors import ConfigError, DataError
+from nnode.errors import ConfigError, DataError, not_one_of
 
 log = logging.getLogger(__name__)
 

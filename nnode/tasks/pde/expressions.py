@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from nnode.config.code import Code
-from nnode.config.messages import hint
-from nnode.errors import ConfigError, FormulaError, NnodeError
+from nnode.errors import ConfigError, FormulaError, NnodeError, did_you_mean
 from nnode.formula import Function, elementwise, parse
 
 
@@ -64,7 +63,9 @@ class Expression:
                 arguments |= {name: value(name) for name in names}
             elif parameter.default is parameter.empty:
                 if name not in functions:
-                    raise FormulaError(f"{self.source} takes {name}, which is unknown. {hint(name, names)}")
+                    raise FormulaError(
+                        f"{self.source} takes {name}, which is unknown. {did_you_mean(name, names)}"
+                    )
                 arguments[name] = functions[name].apply
         try:
             return function(**arguments)

@@ -9,8 +9,7 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from nnode.config.messages import hint
-from nnode.errors import ConfigError
+from nnode.errors import ConfigError, did_you_mean
 from nnode.tasks.pde.expressions import Expression
 from nnode.tasks.pde.region import Level, crossings
 from nnode.tasks.pde.settings import Condition, Problem, Span
@@ -207,7 +206,7 @@ class Domain:
         names = ["boundary", "interior", *(name for name in self.levels if isinstance(name, str))]
         if name not in names:
             raise ConfigError(
-                f"{key} cannot be {name!r}. {hint(name, names)} Or give coordinates: {{x: 0}}.", key
+                f"{key} cannot be {name!r}. {did_you_mean(name, names)} Or give coordinates: {{x: 0}}.", key
             )
         pieces: list[Patch | Edge] = [
             Edge(space, level, [other for other in levels if other is not level])

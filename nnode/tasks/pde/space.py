@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from nnode.config.messages import hint
-from nnode.errors import ConfigError
+from nnode.errors import ConfigError, did_you_mean
 from nnode.formula import parse
 from nnode.tasks.pde.expressions import FUNCTIONS, Expression, located
 from nnode.tasks.pde.settings import Condition, Number, Problem
@@ -78,12 +77,12 @@ class Space:
 
     def axis(self, name: str, key: str) -> int:
         if name not in self.axes:
-            raise ConfigError(f"{key}: {name} is not a coordinate. {hint(name, self.axes)}", key)
+            raise ConfigError(f"{key}: {name} is not a coordinate. {did_you_mean(name, self.axes)}", key)
         return self.axes.index(name)
 
     def unknown(self, name: str, key: str) -> int:
         if name not in self.unknowns:
-            raise ConfigError(f"{key}: {name} is not an unknown. {hint(name, self.unknowns)}", key)
+            raise ConfigError(f"{key}: {name} is not an unknown. {did_you_mean(name, self.unknowns)}", key)
         return self.unknowns.index(name)
 
     def by_unknown(self, given: object, key: str) -> dict[int, Expression]:

@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from nnode.config.model import not_one_of
-from nnode.errors import ConfigError, FormulaError
+from nnode.errors import ConfigError, FormulaError, not_one_of
 from nnode.formula import Formula, Function, elementwise, parse
 from nnode.formula.program import Name
 from nnode.tasks.dynamics.records import Layout
