@@ -14,35 +14,46 @@ from nnode.data.table import Table, folded
 from nnode.errors import DataError
 
 MOST_CATEGORIES = 100
+ROUNDING_ERROR = 1e-14
+"""A standard deviation below this share of the largest value is within 50 units in the last place."""
 
 
-def _moments(values: np.ndarray) -> tuple[float, float]:
-    """The mean and standard deviation of what is not NaN. A deviation that is only rounding is 0."""
-    known = values[~np.isnan(values)].astype(np.float64, copy=False)
-    largest = float(np.abs(known).max(initial=0))
-    if largest == 0:
-        return 0.0, 0.0
-    known /= largest  # Squares of 1e200 or 1e-200 would leave the range of float64.
-    deviation = float(known.std())
-    return float(known.mean()) * largest, deviation * largest if deviation > 1e-14 else 0.0
+def mean_and_std(values: np.ndarray) -> np.ndarray:
+    """Return the mean and standard deviation of each column of `[..., columns]`, as `[2, columns]`.
+
+    NaN is ignored. A deviation that is only rounding error is 0, as are both for an empty column.
+    """
+    moments = np.zeros((2, values.shape[-1]))
+    for position, column in enumerate(np.moveaxis(values, -1, 0)):
+        known = column[~np.isnan(column)].astype(np.float64, copy=False)
+        if largest := np.abs(known).max(initial=0):
+            known /= largest  # Squares of 1e200 or 1e-200 would leave the range of float64.
+            std = known.std()
+            moments[:, position] = known.mean() * largest, std * largest * (std > ROUNDING_ERROR)
+    return moments
 
 
 class Scaler(BaseModel, frozen=True):
-    """Brings each column of an array to mean 0 and standard deviation 1."""
+    """Standardises the columns of an array: `(values - mean) / scale`, with one entry for each column.
+
+    `nnode.nn.standardize.Standardize(scaler.mean, scaler.scale)` does the same inside a torch model.
+    """
 
     mean: list[float]
     scale: list[float]
 
     @classmethod
     def fit(cls, values: np.ndarray) -> Self:
-        """Learn from `[..., columns]`, ignoring NaN. A constant column is only shifted."""
-        moments = [_moments(values[..., column]) for column in range(values.shape[-1])]
-        return cls(mean=[mean for mean, _ in moments], scale=[scale or 1.0 for _, scale in moments])
+        """Fit to `[..., columns]`, ignoring NaN. The scale is the standard deviation, or 1 if that is 0."""
+        mean, std = mean_and_std(values)
+        return cls(mean=mean.tolist(), scale=np.where(std > 0, std, 1.0).tolist())
 
     def transform(self, values: np.ndarray) -> np.ndarray:
+        """Return `[..., columns]` standardised, in float64."""
         return (values - np.array(self.mean)) / np.array(self.scale)
 
     def inverse(self, values: np.ndarray) -> np.ndarray:
+        """Return standardised `[..., columns]` in their original units, in float64."""
         return values * np.array(self.scale) + np.array(self.mean)
 
 
@@ -62,7 +73,7 @@ class NumberFeature(BaseModel, frozen=True):
     def fit(cls, table: Table, name: str) -> Self:
         values = table.values(name, missing=True)
         empty = np.isnan(values)
-        mean, scale = _moments(values)
+        mean, scale = mean_and_std(values[:, None])[:, 0].tolist()
         return cls(
             kind="date" if table.kind(name) == "date" else "number",
             name=name,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from nnode.data.encoding import mean_and_std
 from nnode.errors import ModelError
 from nnode.nn.families import build_map
 from nnode.nn.recurrent import Recurrent
@@ -86,9 +87,9 @@ class Bounded(nn.Module):
     def fit(self, values: Tensor) -> None:
         if values.numel():
             values = values.flatten(0, -2)
-            low, high, spread = values.amin(0), values.amax(0), values.std(0, correction=0)
-            scale = torch.where(spread > 1e-6, spread, 1)
-            self.statistics.copy_(torch.stack([low - spread, high + spread, values.mean(0), scale]))
+            mean, std = values.new_tensor(mean_and_std(values.cpu().numpy()))
+            scale = torch.where(std > 1e-6, std, 1)
+            self.statistics.copy_(torch.stack([values.amin(0) - std, values.amax(0) + std, mean, scale]))
 
     def forward(self, values: Tensor) -> Tensor:
         low, high, mean, scale = self.statistics

@@ -13,6 +13,7 @@ from nnode.contract import Loss, Plot
 from nnode.data import Scaler, Table
 from nnode.errors import ConfigError, DataError
 from nnode.nn import losses
+from nnode.nn.standardize import Standardize
 from nnode.tasks.linear import fit_linear
 from nnode.tasks.metrics import regression_metrics
 from nnode.tasks.regression.plots import fit_plots
@@ -37,9 +38,7 @@ class Errors(Objective):
         self.loss, self.scaler, self.dtype = loss, task.scaler, task.dtype
         self.least_squares = loss in SQUARES and any(link.name == "lm" for link in task.config.train.chain)
         self.has_gaps = any(np.isnan(part.truth).any() for name, part in task.parts.items() if name != "test")
-        self.mean, self.scale = torch.tensor(
-            [self.scaler.mean, self.scaler.scale], dtype=task.dtype, device=task.device
-        )
+        self.to_user_units = task.decoder()[0].to(task.device, task.dtype)
 
     def encode(self, truth: np.ndarray) -> Tensor:
         if self.loss is losses.log_mse and (truth <= 0).any():
@@ -50,7 +49,7 @@ class Errors(Objective):
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Loss:
         if self.loss not in STANDARDISED:
-            outputs = outputs * self.scale + self.mean
+            outputs = self.to_user_units(outputs)
         if self.has_gaps:
             # Both sides of a gap become 1, where every loss is defined, is least and passes no gradient.
             gaps = targets.isnan()
@@ -62,19 +61,6 @@ class Errors(Objective):
 
     def divisor(self, targets: Tensor) -> float | None:
         return losses.DIVISORS[self.loss](targets) if self.loss in SQUARES and not self.has_gaps else None
-
-
-class Unscale(nn.Module):
-    mean: Tensor
-    scale: Tensor
-
-    def __init__(self, scaler: Scaler) -> None:
-        super().__init__()
-        self.register_buffer("mean", torch.tensor(scaler.mean, dtype=torch.float64))
-        self.register_buffer("scale", torch.tensor(scaler.scale, dtype=torch.float64))
-
-    def forward(self, outputs: Tensor) -> Tensor:
-        return outputs * self.scale + self.mean
 
 
 class Regression(Supervised):
@@ -111,7 +97,7 @@ class Regression(Supervised):
         return Errors(loss, self)
 
     def decoder(self) -> tuple[nn.Module, list[str]]:
-        return Unscale(self.scaler), self.targets
+        return Standardize(self.scaler.mean, self.scaler.scale, inverse=True), self.targets
 
     def scores(self, truth: np.ndarray, predictions: np.ndarray) -> dict[str, Any]:
         return regression_metrics(truth, predictions, self.targets)

@@ -11,6 +11,7 @@ from nnode.config.train import Train
 from nnode.contract import Portable, Results, Stage, Task
 from nnode.data import Scaler, read_table
 from nnode.errors import ConfigError, DataError
+from nnode.nn.standardize import Standardize
 from nnode.tasks.steady_states import plots
 from nnode.tasks.steady_states.network import SolutionNetwork, height, widths
 from nnode.tasks.steady_states.observations import (
@@ -168,17 +169,14 @@ class SteadyStates(Task):
 class SolutionFunction(nn.Module):
     """The networks' outputs at rows of (parameters, state) in the user's units, without the search."""
 
-    shift: Tensor
-    scale: Tensor
-
     def __init__(self, task: SteadyStates) -> None:
         super().__init__()
         self.network, self.split = task.network, len(task.scaler.mean)
-        self.register_buffer("shift", task._tensor(np.array(task.scaler.mean + task.box.mean)))
-        self.register_buffer("scale", task._tensor(np.array(task.scaler.scale + task.box.scale)))
+        mean, scale = task.scaler.mean + task.box.mean, task.scaler.scale + task.box.scale
+        self.standardize = Standardize(mean, scale).to(task.device, task.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = (x - self.shift) / self.scale
+        x = self.standardize(x)
         parameters, states = x[:, : self.split], x[:, None, self.split :]
         y = self.network.products(self.network.parameter_features(parameters)[0], states)[:, 0]
         return torch.cat(

@@ -1,7 +1,7 @@
 """A stopping rule: at each date but the last, a score of the state that is positive where it stops."""
 
 from abc import ABC, abstractmethod
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from nnode.data import Scaler
+from nnode.nn.standardize import Standardize
 from nnode.tasks.stopping.payoff import Payoff
 
 NETWORK_ROWS = 2048
@@ -88,22 +89,19 @@ class PortableRule(nn.Module):
     """A `NetworkRule` in torch alone: from rows of (date, state) to the logistic output, above ½ to stop."""
 
     times: Tensor
-    mean: Tensor
-    scale: Tensor
 
     def __init__(self, rule: NetworkRule) -> None:
         super().__init__()
         self.networks, self.payoff, self.features = rule.networks, rule.payoff, rule.features
         weight = next(rule.networks.parameters())
-        constants: dict[str, Any] = {"times": rule.payoff.times, **rule.features.scaler.model_dump()}
-        for name, values in constants.items():
-            self.register_buffer(name, torch.tensor(values).to(weight))
+        self.register_buffer("times", torch.tensor(rule.payoff.times).to(weight))
+        self.standardize = Standardize(rule.features.scaler.mean, rule.features.scaler.scale).to(weight)
 
     def forward(self, x: Tensor) -> Tensor:
         dates, states = x[:, :1].round().long().clamp(0, len(self.networks)), x[:, 1:]
         rewards = self.payoff.on(torch, self.times[dates], states).to(x.dtype)
         values = torch.cat([states.sort(1).values if self.features.sorts else states, rewards], 1)
-        inputs = (values - self.mean) / self.scale
+        inputs = self.standardize(values)
         outputs = torch.cat([network(inputs) for network in self.networks], 1).sigmoid()
         if self.features.waits_at_zero:
             outputs = outputs * (rewards != 0)

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from nnode.data import Encoder
 from nnode.data.encoding import CategoryFeature, NumberFeature
+from nnode.nn.standardize import Standardize
 from nnode.tasks.supervised.inputs import EXAMPLE_ROWS
 
 
@@ -17,8 +18,6 @@ class Encoding(nn.Module):
     source: Tensor
     is_category: Tensor
     is_flag: Tensor
-    centre: Tensor
-    scale: Tensor
     median: Tensor
 
     def __init__(self, encoder: Encoder, dtype: torch.dtype) -> None:
@@ -32,15 +31,16 @@ class Encoding(nn.Module):
                 outputs.append((source, False, False, feature.mean, feature.scale, feature.median))
             if feature.flagged:
                 outputs.append((source, False, True, 0, 1, 0))
-        names = ("source", "is_category", "is_flag", "centre", "scale", "median")
-        kinds = (torch.long, torch.bool, torch.bool, dtype, dtype, dtype)
-        for name, kind, values in zip(names, kinds, zip(*outputs, strict=True), strict=True):
-            self.register_buffer(name, torch.tensor(values, dtype=kind))
+        sources, is_category, is_flag, mean, scale, median = zip(*outputs, strict=True)
+        self.standardize = Standardize(mean, scale).to(dtype)
+        self.register_buffer("median", torch.tensor(median, dtype=dtype))
+        for name, values in (("source", sources), ("is_category", is_category), ("is_flag", is_flag)):
+            self.register_buffer(name, torch.tensor(values))
 
     def forward(self, x: Tensor) -> Tensor:
         cells = x.index_select(1, self.source)
         empty = cells.isnan()
-        numbers = (torch.where(empty, self.median, cells) - self.centre) / self.scale
+        numbers = self.standardize(torch.where(empty, self.median, cells))
         encoded = torch.where(self.is_category, (numbers == 0).to(x.dtype), numbers)
         return torch.where(self.is_flag, empty.to(x.dtype), encoded)
 

@@ -17,21 +17,6 @@ GROUPS = 8
 WINDOW = (3, 3)
 
 
-class Standardise(nn.Module):
-    """Brings each channel of the training images to mean 0 and standard deviation 1."""
-
-    mean: Tensor
-    scale: Tensor
-
-    def __init__(self, mean: Sequence[float], scale: Sequence[float]) -> None:
-        super().__init__()
-        for name, values in (("mean", mean), ("scale", scale)):
-            self.register_buffer(name, torch.tensor(values, dtype=torch.float64)[:, None, None], False)
-
-    def forward(self, images: Tensor) -> Tensor:
-        return (images - self.mean) / self.scale
-
-
 def _normalised(channels: int, activation: Any) -> list[nn.Module]:
     # BatchNorm would make an image's flow depend on the others in its batch.
     return [nn.GroupNorm(math.gcd(channels, GROUPS), channels), Activation(activation)]

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from nnode.config.model import FlowSettings
 from nnode.contract import Draw
-from nnode.data import Table
+from nnode.data import Scaler, Table
 from nnode.errors import ConfigError, DataError
 from nnode.nn.families import build_map
+from nnode.nn.standardize import Standardize
 from nnode.tasks.classification.images import sources
-from nnode.tasks.classification.images.network import Standardise, convolutional, moved
+from nnode.tasks.classification.images.network import convolutional, moved
 from nnode.tasks.supervised.columns import candidates
 from nnode.tasks.supervised.inputs import EXAMPLE_ROWS, Budget, Examples, Inputs, Prepared
 
@@ -57,8 +58,7 @@ class Pixels(Inputs):
         about = {
             "shape": list(train.shape[1:]),
             "columns": columns,
-            "mean": sample.mean(axis=(0, 2, 3)).tolist(),
-            "scale": [scale or 1.0 for scale in sample.std(axis=(0, 2, 3)).tolist()],
+            **Scaler.fit(np.moveaxis(sample, 1, -1)).model_dump(),
             "largest": float(np.abs(sample).max()),
         }
         for examples in parts.values():
@@ -75,7 +75,8 @@ class Pixels(Inputs):
 
     def network(self, outputs: int) -> nn.Sequential:
         model = self.config.model
-        layers: dict[str, nn.Module] = {"standardise": Standardise(self.about["mean"], self.about["scale"])}
+        mean, scale = np.reshape([self.about["mean"], self.about["scale"]], (2, -1, 1, 1))
+        layers: dict[str, nn.Module] = {"standardise": Standardize(mean, scale)}
         if isinstance(model, FlowSettings):
             layers["model"] = convolutional(model, self.shape, outputs)
         else:
