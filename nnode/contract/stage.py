@@ -9,6 +9,7 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from nnode.contract.draw import Draw
+from nnode.leastsq import LocalModel
 
 
 @dataclass(slots=True)
@@ -39,7 +40,7 @@ class Stage(ABC):
     goal: float = -math.inf
     """The stage is over once its validation loss is this low."""
     least_squares: bool = False
-    """Whether `loss` gives residuals. Without them `lm` is refused before training."""
+    """Whether `lm` may run: `loss` gives residuals, or `jacobian` gives a gradient and a curvature."""
     starts_fitted: bool = False
     """Whether the initial weights are a model already, so that keeping them is no cause for a warning."""
     rowwise: bool = False
@@ -47,8 +48,6 @@ class Stage(ABC):
     whose residuals come in that order. The trainer then splits it for `lm`."""
     may_fail: bool = False
     """Whether training goes on to `end` and the next stage if this one diverges, as a restart may."""
-    strides: Tensor | None = None
-    """For each weight, the most that one step of `lm` may change it by."""
 
     @abstractmethod
     def parameters(self) -> Iterable[Tensor]:
@@ -65,10 +64,13 @@ class Stage(ABC):
         A non-finite total or a `SolverError` makes the trainer step back and try again.
         """
 
-    def jacobian(self, batch: Any) -> Iterable[tuple[Tensor, Tensor]] | None:
-        """Blocks of (residuals [n], Jacobian [n, weights]) that together cover `Loss.residuals`.
+    def jacobian(self, batch: Any) -> LocalModel | None:
+        """Linearise the loss for `lm`. The default, None, leaves it to autograd, which is slower.
 
-        Columns follow `parameters()`, each flattened. None leaves it to autograd, which is slower.
+        Yield pairs (residuals [n], Jacobian [n, weights]) that together cover `Loss.residuals`, with columns
+        that follow `parameters()`, each flattened. A loss that is no sum of squares has no residuals, and
+        yields its gradient and curvature as `nnode.leastsq.Quadratic`s. A `nnode.leastsq.StepLimit` among
+        the parts bounds the step.
         """
         return None
 

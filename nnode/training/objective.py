@@ -1,7 +1,7 @@
 """A stage's loss on one batch, as a function of the flat weights, averaged over the processes."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from nnode.contract import Draw, Loss, NetworkStage, Stage
 from nnode.errors import SolverError
-from nnode.training import jacobian
+from nnode.leastsq import LocalModel, NormalEquations, Quadratic, flat_gradients
 from nnode.training.fusing import Fusing
+from nnode.training.jacobian import autograd_jacobian, residuals_of
 from nnode.training.processes import Processes
 from nnode.training.weights import FlatWeights
 
@@ -52,7 +53,7 @@ class Objective:
         if value == math.inf:
             return value
         if self.processes.count > 1:
-            self.processes.sum(gradient.mul_(self.share))
+            self._mean(gradient)
         self.gradient_norm = math.sqrt(gradient.dot(gradient))
         if not math.isfinite(self.gradient_norm):
             self.cause = "The gradient is not finite."
@@ -92,27 +93,40 @@ class Objective:
         self.cause = cause
         return math.inf
 
-    def jacobian(self) -> Iterable[tuple[Tensor, Tensor]]:
-        """This process's blocks of residuals and their Jacobian."""
-        blocks = self.stage.jacobian(self.batch)
-        return jacobian.blocks(self.stage, self.batch, self.weights.parameters) if blocks is None else blocks
+    def normal_equations(self) -> NormalEquations:
+        """Linearise the loss at the present weights. The result is not finite after a failed solve."""
 
-    def transposed(self) -> Callable[[Tensor], Tensor]:
-        """The product of Jᵀ with a vector like the residuals, summed over the processes; NaN after a failure.
+        def parts() -> LocalModel:
+            try:
+                own = self.stage.jacobian(self.batch)
+                yield from (
+                    autograd_jacobian(self.stage, self.batch, self.weights.parameters) if own is None else own
+                )
+                self.cause = "The Jacobian is not finite."
+            except SolverError as error:
+                self.cause = str(error)
+                yield Quadratic(torch.full_like(self.weights.values, math.nan))
+
+        return NormalEquations(parts(), self.weights.values, self._mean if self.processes.count > 1 else None)
+
+    def transposed_jacobian(self) -> Callable[[Tensor | None], Tensor]:
+        """Return v ↦ Jᵀv for a v like the residuals, averaged over the processes; NaN after a failed solve.
 
         It may be called only while the weights have the values that they have now.
         """
         residuals = torch.empty(0)
         with suppress(SolverError):
-            residuals = jacobian.residuals_of(self.stage, self.batch)
+            residuals = residuals_of(self.stage, self.batch)
 
-        def multiply(vector: Tensor) -> Tensor:
+        def multiply(vector: Tensor | None) -> Tensor:
             product = torch.full_like(self.weights.values, math.nan, dtype=torch.float64)
             with suppress(SolverError):
-                if residuals.requires_grad and vector.numel() == len(residuals):
-                    product[:] = jacobian.pull_back(residuals.dot(vector.flatten()), self.weights.parameters)[
-                        0
-                    ]
-            return self.processes.sum(product.mul_(self.share))
+                if residuals.requires_grad and vector is not None and vector.numel() == len(residuals):
+                    product[:] = flat_gradients(residuals.dot(vector.flatten()), self.weights.parameters)
+            return self._mean(product)
 
         return multiply
+
+    def _mean(self, values: Tensor) -> Tensor:
+        """Replace `values` by their mean over the processes, each weighted by its part of the batch."""
+        return self.processes.sum(values.mul_(self.share))

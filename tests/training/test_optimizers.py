@@ -123,8 +123,8 @@ def test_lm_is_refused_for_a_loss_that_is_not_least_squares():
 
 @pytest.mark.parametrize("rows", [4, 24])
 def test_an_lm_step_solves_the_damped_normal_equations(rows, monkeypatch):
-    monkeypatch.setattr("nnode.training.levenberg.PANEL_COLUMNS", 3)
-    monkeypatch.setattr("nnode.training.levenberg.BLOCK_ROWS", 3)
+    monkeypatch.setattr("nnode.leastsq.normal.PANEL_COLUMNS", 3)
+    monkeypatch.setattr("nnode.leastsq.normal.BLOCK_ROWS", 3)
     _, x, y = problem(rows)
     x = torch.cat([(k * x).sin() for k in range(1, 8)], 1)
     model = nn.Linear(21, 1, bias=False).double()
@@ -160,5 +160,5 @@ def test_lm_bends_its_steps_along_a_narrow_valley(monkeypatch):
         return sum(entry["train/loss"] > 1e-16 for entry in record.history)
 
     bent = steps()
-    monkeypatch.setattr("nnode.training.levenberg.MAX_BEND", 0)
+    monkeypatch.setattr("nnode.leastsq.levenberg.MAX_CORRECTION", 0)
     assert bent < steps() / 2

@@ -68,7 +68,7 @@ def _refine(shooting: Shooting) -> Tensor:
     nodes = shooting.settle(system.guess(shooting.windows.outputs[0].nanmean(1)), 1)
     error, damping = shooting.residuals(nodes).square().sum(), 1e-4
     for _ in range(ROUNDS):
-        parts = [part.projected() for part in shooting.linearise(nodes, parameters)]
+        parts = [part.eliminate() for part in shooting.linearise(nodes, parameters)]
         residuals, jacobian, move, follow = map(torch.cat, zip(*parts, strict=True))
         start, curvature = parameters_to_vector(parameters), jacobian.T @ jacobian
         ridge = curvature.diagonal().max() * torch.eye(len(start)).to(start)

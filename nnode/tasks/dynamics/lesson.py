@@ -1,7 +1,6 @@
 """One stage of multiple shooting: one attempt, at one horizon, under one penalty."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nnode.contract import Draw, Loss, Stage
+from nnode.leastsq import LocalModel, StepLimit
 from nnode.tasks.dynamics.records import Records
 from nnode.tasks.dynamics.shooting import Shooting
 
@@ -57,7 +57,6 @@ class Lesson(Stage):
         self.name = plan.name
         self.share, self.may_fail, self.least_squares = plan.share, not plan.last, course.loss is None
         self.optimizers = "all" if plan.competes or plan.last else "first"
-        self.strides = course.strides
         # An error of the field adds up along a window, so longer ones need smaller steps.
         swings = max(min(plan.horizon, course.longest) / course.shortest, 1.0) if course.flexible else 1.0
         self.lr_scale = (0.3 if plan.last else 1.0) / min(swings, MOST_SLOWING)
@@ -220,14 +219,15 @@ class Lesson(Stage):
         return Loss(residuals.square().sum(), residuals=residuals, count=shooting.count)
 
     @torch.no_grad()
-    def jacobian(self, batch: Tensor | None) -> Iterator[tuple[Tensor, Tensor]]:
+    def jacobian(self, batch: Tensor | None) -> LocalModel:
         shooting, scratch, moves, follows = self.shooting, self.scratch, [], []
         scale, restraints, flat = shooting.count**-0.5, self._restraints(), self._flat()
         if self._resting:
-            yield 0 * flat, 0 * flat.diag()
             return
+        if self.course.strides is not None:
+            yield StepLimit(self.course.strides)
         for part in shooting.linearise(scratch["nodes"], self.course.weights):
-            residuals, jacobian, move, follow = part.projected()
+            residuals, jacobian, move, follow = part.eliminate()
             moves.append(move)
             follows.append(follow)
             yield residuals * scale, jacobian.mul_(scale)

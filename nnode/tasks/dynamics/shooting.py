@@ -7,57 +7,19 @@ Golub and Pereyra 1973). The optimiser then sees only the model's parameters, ho
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from nnode.leastsq import BlockJacobian, minimise_blocks
 from nnode.tasks.dynamics.misfit import FAILED, Misfit
 from nnode.tasks.dynamics.simulation import Trajectory, sensitivities, simulate
 from nnode.tasks.dynamics.systems.base import System
 from nnode.tasks.dynamics.windows import Windows
 
 CHUNK_CELLS = 2**20
-RIDGE = 1e-11
-"""Keeps a node where it is in the directions of which the observations say nothing."""
-PROGRESS, SETTLED = 1e-9, 1e-4
-"""Parts of a window's error: the least fall that counts, and the least that is worth another round."""
-
-
-@dataclass(frozen=True)
-class Linearised:
-    """Some windows near their nodes. The first axis is the window."""
-
-    windows: slice
-    residuals: Tensor
-    by_node: Tensor
-    by_weight: Tensor
-
-    def regress(self, targets: Tensor, damping: Tensor | float = 0.0) -> Tensor:
-        """The change of each node that best cancels each column of `targets`."""
-        slopes = self.by_node.double()
-        curvature = slopes.mT @ slopes
-        diagonal = curvature.diagonal(dim1=1, dim2=2)
-        diagonal += (damping + RIDGE) * diagonal.amax(1, keepdim=True) + RIDGE**2
-        change = torch.linalg.solve_ex(curvature, -slopes.mT @ targets.double())[0]
-        return change.to(targets).nan_to_num(0.0, 0.0, 0.0)
-
-    def projected(self) -> "Projected":
-        change = self.regress(torch.cat([self.residuals[..., None], self.by_weight], 2))
-        move, follow = change[..., 0], change[..., 1:]
-        jacobian = torch.baddbmm(self.by_weight, self.by_node, follow)
-        return Projected(self.residuals.flatten(), jacobian.flatten(0, 1), move, follow)
-
-
-class Projected(NamedTuple):
-    """The residuals, and their Jacobian by the weights when the nodes follow the weights."""
-
-    residuals: Tensor
-    jacobian: Tensor
-    move: Tensor
-    """[windows, states]: the Gauss-Newton step of the nodes alone."""
-    follow: Tensor
-    """[windows, states, weights]"""
+PROGRESS = 1e-9
+"""The least fall that counts, as a part of a window's error."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +64,7 @@ class Shooting:
         """[windows, ·]: the errors of each window, then the pull on its node."""
         return self._rows(self.misfit(self.run(nodes).outputs, self.windows.outputs)[0], nodes)
 
-    def linearise(self, nodes: Tensor, parameters: list[Tensor]) -> Iterator[Linearised]:
+    def linearise(self, nodes: Tensor, parameters: list[Tensor]) -> Iterator[BlockJacobian]:
         system, size = self.system, self.system.size
         columns = size + sum(parameter.numel() for parameter in parameters)
         whole = self.run(nodes)
@@ -115,7 +77,7 @@ class Shooting:
             place = rows[:, :-size].unflatten(1, errors[:, 0].shape).transpose(0, 1)
             torch.mul(slopes[..., None], jacobian[:, :, None], out=place).nan_to_num_(0.0, 0.0, 0.0)
             rows[:, -size:, :size] = self._pulls().diag()
-            yield Linearised(part, self._rows(errors, nodes[part]), rows[..., :size], rows[..., size:])
+            yield BlockJacobian(part, self._rows(errors, nodes[part]), rows[..., :size], rows[..., size:])
 
     def variance(self, nodes: Tensor, failures: bool = True) -> float:
         """The squared error for each observation that the nodes leave over, with or without failed ones."""
@@ -127,8 +89,8 @@ class Shooting:
         """How many successive errors are worth one independent error, from their correlation."""
         errors = self.misfit(self.run(nodes).outputs, self.windows.outputs)[0]
         errors = errors.where(errors < FAILED, 0.0)
-        correlation = float((errors[1:] * errors[:-1]).sum() / errors.square().sum().clamp(min=RIDGE**2))
-        return max((1 + correlation) / max(1 - correlation, RIDGE), 1.0)
+        correlation = float((errors[1:] * errors[:-1]).sum() / errors.square().sum().clamp(min=1e-22))
+        return max((1 + correlation) / max(1 - correlation, 1e-11), 1.0)
 
     @property
     def fitted_states(self) -> int:
@@ -161,16 +123,9 @@ class Shooting:
     def settle(self, nodes: Tensor, rounds: int) -> Tensor:
         """The nodes that fit their windows best, by damped Gauss-Newton steps from these."""
         free = self.system.free(self.windows)
-        damping = nodes.new_full((len(nodes), 1), 1e-8)
-        for _ in range(rounds if free.any() else 0):
-            moves, promising = [], False
-            for part in self.linearise(nodes, []):
-                move = part.regress(part.residuals[..., None], damping[part.windows])
-                gain = (part.by_node @ move).square().sum((1, 2))
-                promising |= bool((gain > SETTLED * part.residuals.square().sum(1) + RIDGE**2).any())
-                moves.append(move[..., 0])
-            if not promising:
-                break
-            nodes, better = self.improved(nodes, torch.cat(moves) * free)
-            damping = torch.where(better[:, None], damping / 10, (damping * 30).clamp(min=1e-3))
-        return nodes
+        return minimise_blocks(
+            nodes,
+            lambda nodes: self.linearise(nodes, []),
+            lambda nodes, step: self.improved(nodes, step * free),
+            rounds if free.any() else 0,
+        )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nnode import ode
 from nnode.errors import SolverError
+from nnode.leastsq import RowCopies
 from nnode.tasks.dynamics.systems.base import Field, System, Weights, shared
 from nnode.tasks.dynamics.windows import Windows
 
@@ -100,35 +101,6 @@ def simulate(system: System, windows: Windows, nodes: Tensor) -> Trajectory:
     return Trajectory(states, outputs, signal, stiff[None, :, None])
 
 
-class _PerRow:
-    """A copy of the parameters for each row, so that one backward pass gives every row's own gradient."""
-
-    def __init__(self, parameters: list[Tensor], x: Tensor) -> None:
-        self.x = x.detach().requires_grad_()
-        self.copies = {
-            id(parameter): parameter.detach().expand(len(x), *parameter.shape).requires_grad_()
-            for parameter in parameters
-        }
-
-    def __call__(self, parameter: Tensor) -> Tensor:
-        return self.copies.get(id(parameter), parameter.detach())
-
-    def jacobian(self, result: Tensor) -> Tensor:
-        """[rows, results, states + weights]. A slope that is not finite, as at √0, counts as zero."""
-        leaves = [self.x, *self.copies.values()]
-        sizes = [leaf.shape[1:].numel() for leaf in leaves]
-        jacobian = result.new_zeros(*result.shape, sum(sizes))
-        for column in range(result.shape[1] if result.requires_grad else 0):
-            # Given a cotangent instead of a scalar, autograd would import sympy, which takes 0.3 s.
-            slopes = torch.autograd.grad(
-                result[:, column].sum(), leaves, retain_graph=True, allow_unused=True
-            )
-            for place, slope in zip(jacobian[:, column].split(sizes, 1), slopes, strict=True):
-                if slope is not None:
-                    place.copy_(slope.flatten(1))
-        return jacobian.nan_to_num_(0.0, 0.0, 0.0)
-
-
 def _nudge(system: System) -> Tensor:
     """A small step off the slow path of a stiff system.
 
@@ -152,14 +124,14 @@ def sensitivities(
     alive = ~run.states[..., 0].isnan()
     states, signal = run.states.where(alive[..., None], system.centre), run.features
 
-    w = _PerRow(parameters, nodes)
-    first = w.jacobian(_first_state(system, w, windows, w.x, signal))
+    w = RowCopies(parameters, nodes)
+    first = w.jacobian(_first_state(system, w, windows, w.inputs, signal))
     total = first.new_zeros(*shape, *first.shape[1:])
     total[0] = first
     if (ends := alive[1:]).any():
-        w = _PerRow(parameters, (states + run.stiff * _nudge(system))[:-1][ends])
+        w = RowCopies(parameters, (states + run.stiff * _nudge(system))[:-1][ends])
         time, inputs = (torch.stack([part[:-1][ends], part[1:][ends]]) for part in (windows.time, signal))
-        after = integrate(system, system.field(w), w.x, time, inputs)[0][1]
+        after = integrate(system, system.field(w), w.inputs, time, inputs)[0][1]
         if system.data.impulses:
             after = after + system.jump(w, windows.doses[1:][ends])
         total[1:][ends] = w.jacobian(after)
@@ -169,8 +141,8 @@ def sensitivities(
         for earlier, later, matrix in zip(steps, steps[1:], by_state[1:].unbind(), strict=False):
             later.baddbmm_(matrix, earlier)
 
-    w = _PerRow(parameters, states.flatten(0, 1))
-    slopes = w.jacobian(system.observe(w, w.x, signal.flatten(0, 1)))
+    w = RowCopies(parameters, states.flatten(0, 1))
+    slopes = w.jacobian(system.observe(w, w.inputs, signal.flatten(0, 1)))
     by_state = slopes[..., :size].clone()
     slopes[..., :size] = 0
     return slopes.baddbmm_(by_state, total.flatten(0, 1)).unflatten(0, shape)

@@ -57,8 +57,6 @@ def test_the_jacobian_equals_finite_differences(untrained, name):
             return shooting.residuals(nodes + step * shift)
 
         differences = (residuals(1e-5, 1e-5) - residuals(-1e-5, -2e-5)) / 2e-5
-    slopes = (part.by_node @ shift[..., None])[..., 0] + part.by_weight @ torch.cat(
-        [t.flatten() for t in turns]
-    )
+    slopes = (part.local @ shift[..., None])[..., 0] + part.shared @ torch.cat([t.flatten() for t in turns])
     assert differences.abs().max() > 0.1
     torch.testing.assert_close(slopes, differences, rtol=1e-5, atol=1e-5)

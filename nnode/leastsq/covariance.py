@@ -1,0 +1,58 @@
+"""Standard errors at a least-squares minimum. To first order, noise ε moves the weights by −(JᵀJ)⁻¹Jᵀε."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from nnode.leastsq.blocks import BlockJacobian
+
+CUTOFF = 1e-6
+"""A combination of weights whose effect is this small, next to that of each weight alone, has none."""
+MIN_COMPONENT = 1e-3
+"""A weight is undetermined if its axis reaches this far into the combinations that have no effect."""
+
+
+class Covariance:
+    """The pseudo-inverse of JᵀJ, taken with J's columns scaled alike so that units do not matter.
+
+    Args:
+        jacobians: The rows of J in blocks [n, weights], the rows of any prior included. They are read once.
+            The local unknowns of a `BlockJacobian` are eliminated, so the errors allow for them.
+        cutoff: Singular values of the scaled J count as zero below this, or below the rounding error of J.
+
+    Attributes:
+        undetermined: [weights], whether each weight can change, with others, and leave the fit as it is.
+    """
+
+    def __init__(self, jacobians: Iterable[Tensor | BlockJacobian], cutoff: float = CUTOFF) -> None:
+        curvature = uneliminated = torch.zeros((), dtype=torch.float64)
+        for rows in jacobians:
+            if isinstance(rows, BlockJacobian):
+                # If local unknowns can stand in for a weight, rounding is all that is left of its column.
+                # Scaled by its length before the elimination, it stays small.
+                uneliminated = uneliminated + rows.shared.double().square().sum((0, 1))
+                rows = rows.eliminate().jacobian
+            cutoff, rows = max(cutoff, 100 * torch.finfo(rows.dtype).eps), rows.detach().double()
+            curvature = curvature + rows.T @ rows
+        norms = (curvature.diagonal() + uneliminated).sqrt().clamp(min=1e-150)
+        eigenvalues, directions = torch.linalg.eigh(curvature / norms / norms[:, None])
+        null = eigenvalues < cutoff**2
+        self.undetermined = directions[:, null].norm(dim=1) > MIN_COMPONENT
+        self._root = directions[:, ~null] / eigenvalues[~null].sqrt() / norms[:, None]
+
+    def standard_errors(self, gradients: Tensor, variance: float) -> Tensor:
+        """Return the standard errors [k] of k functions of the weights, if every residual has one variance.
+
+        `gradients` is [k, weights]. Directions without effect are left out, so check `undetermined` too.
+        """
+        return (gradients.double() @ self._root).norm(dim=1) * variance**0.5
+
+    def sandwich_errors(self, gradients: Tensor, noisy: Iterable[tuple[float, Tensor]]) -> Tensor:
+        """The same, if only some residuals are noisy, or some more than others.
+
+        `noisy` has pairs of a variance and the rows [n, weights] of J that have it. Other rows are exact.
+        """
+        responses = self._root @ (gradients.double() @ self._root).T
+        parts = [variance * (rows.double() @ responses).square().sum(0) for variance, rows in noisy]
+        return torch.stack(parts).sum(0).sqrt()
