@@ -5,7 +5,7 @@ The rules are written with tensor methods, so that a config is checked without i
 
 from collections.abc import Callable, Mapping
 from importlib import import_module
-from math import isfinite, pi, sqrt
+from math import comb, inf, isfinite, pi, sqrt
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nnode.errors import ModelError, not_one_of
@@ -23,6 +23,13 @@ class Rule(NamedTuple):
     """The parameters."""
     signed: tuple[str, ...] = ()
     """Those that may be zero or negative."""
+    smoothness: float = inf
+    """How many of its derivatives are continuous at the default parameters; −1 if φ itself jumps."""
+    next_derivative: "Callable[..., Tensor] | None" = None
+    """A recurrence: takes [φ, φ', ..., φ⁽ⁿ⁾] for n ≥ 1 and the parameters, and returns φ⁽ⁿ⁺¹⁾.
+
+    It only saves time. Without it, derivatives past the first come from autograd.
+    """
 
 
 def _functional() -> Any:
@@ -49,26 +56,37 @@ def _heaviside_surrogate(z: "Tensor", _: "Tensor", surrogate_slope: float) -> "T
     return surrogate_slope * smooth * (1 - smooth)
 
 
+def _next_tanh_derivative(lower: "list[Tensor]") -> "Tensor":
+    """Leibniz's rule on φ' = 1 − φ² gives φ⁽ⁿ⁺¹⁾ = −Σₖ C(n, k) φ⁽ᵏ⁾ φ⁽ⁿ⁻ᵏ⁾. Terms k and n − k are equal."""
+    n = len(lower) - 1
+    first, *rest = (-comb(n, k) * (2 - (2 * k == n)) * lower[k] * lower[n - k] for k in range(n // 2 + 1))
+    return sum(rest, first)
+
+
 ACTIVATIONS = {
     "identity": Rule(lambda z: z, lambda z, _: 0 * z + 1),
-    "relu": Rule(lambda z: z.relu(), lambda z, _: _positive(z)),
+    "relu": Rule(lambda z: z.relu(), lambda z, _: _positive(z), smoothness=0),
     "leaky_relu": Rule(
         lambda z, slope: _functional().leaky_relu(z, slope),
         lambda z, _, slope: slope + (1 - slope) * _positive(z),
         {"slope": 0.01},
         signed=("slope",),
+        smoothness=0,
     ),
-    "tanh": Rule(lambda z: z.tanh(), lambda _, value: 1 - value * value),
+    "tanh": Rule(
+        lambda z: z.tanh(), lambda _, value: 1 - value * value, next_derivative=_next_tanh_derivative
+    ),
     "sigmoid": Rule(
         lambda z, slope: _times(slope, z).sigmoid(),
         lambda _, value, slope: _times(slope, value * (1 - value)),
         {"slope": 1.0},
     ),
-    "heaviside": Rule(_heaviside, _heaviside_surrogate, {"surrogate_slope": 4.0}),
+    "heaviside": Rule(_heaviside, _heaviside_surrogate, {"surrogate_slope": 4.0}, smoothness=-1),
     "piecewise_linear": Rule(
         lambda z, alpha: (z / alpha).clamp(-1.0, 1.0),
         lambda z, _, alpha: (z.abs() <= alpha).to(z.dtype) / alpha,
         {"alpha": 1.0},
+        smoothness=0,
     ),
     # At torch's own threshold of 20, sp(z) − sp(−z) = z would hold to only 2e-9.
     "softplus": Rule(lambda z: _functional().softplus(z, threshold=40), lambda z, _: z.sigmoid()),
@@ -87,13 +105,15 @@ ACTIVATIONS = {
         lambda z, alpha: _functional().elu(z, alpha),
         lambda z, value, alpha: (value + alpha).where(z <= 0, 1.0),
         {"alpha": 1.0},
+        smoothness=1,
     ),
     "sine": Rule(
         lambda z, frequency: _times(frequency, z).sin(),
         lambda z, _, frequency: _times(frequency, _times(frequency, z).cos()),
         {"frequency": 1.0},
+        next_derivative=lambda lower, frequency: -(frequency**2) * lower[-2],
     ),
-    "relu3": Rule(lambda z: z.relu() ** 3, lambda z, _: 3 * z.relu() ** 2),
+    "relu3": Rule(lambda z: z.relu() ** 3, lambda z, _: 3 * z.relu() ** 2, smoothness=2),
 }
 
 

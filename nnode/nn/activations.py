@@ -34,6 +34,23 @@ class Activation(nn.Module):
         """φ'(z), written out. Passing `value` = φ(z) saves computing it again."""
         return ACTIVATIONS[self.name].derivative(z, self(z) if value is None else value, **self.constants)
 
+    def derivatives(self, z: Tensor, order: int) -> list[Tensor]:
+        """Return [φ(z), φ'(z), ...] up to the derivative of that `order`, each in the shape of z."""
+        recurrence = ACTIVATIONS[self.name].next_derivative
+        needs_autograd = order > 1 and recurrence is None
+        if needs_autograd and not z.requires_grad:
+            z = z.detach().requires_grad_()
+        with torch.set_grad_enabled(needs_autograd or torch.is_grad_enabled()):
+            found = [self(z)]
+            while len(found) <= order:
+                if len(found) == 1:
+                    found.append(self.derivative(z, found[0]))
+                elif recurrence is not None:
+                    found.append(recurrence(found, **self.constants))
+                else:
+                    found += torch.autograd.grad(found[-1].sum(), z, create_graph=True)
+        return found
+
     def extra_repr(self) -> str:
         return ", ".join([self.name, *(f"{key}={value:g}" for key, value in self.constants.items())])
 

@@ -37,6 +37,14 @@ def test_value_and_derivative(name):
     torch.testing.assert_close(activation.derivative(z), torch.autograd.grad(value.sum(), z)[0])
 
 
+@pytest.mark.parametrize("name", ["tanh", "sine", "silu", "gaussian"])
+def test_higher_derivatives_equal_differences_of_the_lower_ones(name):
+    activation, z, h = Activation(name, **DEFINITIONS[name][0]), torch.tensor(X), 1e-5
+    with torch.no_grad():
+        below, found, above = (torch.stack(activation.derivatives(z + shift, 6)) for shift in (-h, 0, h))
+    torch.testing.assert_close(found[1:], (above - below)[:-1] / (2 * h), rtol=1e-6, atol=1e-6)
+
+
 def test_the_sigmoid_gives_tanh_and_tends_to_heaviside():
     z = torch.tensor(X)
     torch.testing.assert_close(2 * Activation("sigmoid", slope=2)(z) - 1, z.tanh())

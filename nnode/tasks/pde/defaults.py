@@ -7,7 +7,7 @@ from nnode.tasks.pde.settings import MLP, Model, Problem
 
 MANY_AXES = 5
 PICARD_STEPS = 30
-MOST_WEIGHTS = 5000
+MAX_LM_WEIGHTS = 5000
 """Beyond these a step of Levenberg-Marquardt takes many seconds, and Adam then L-BFGS is the default."""
 
 
@@ -36,12 +36,12 @@ def points(problem: Problem) -> int:
     return 2048 if axes == 2 or problem.energy is not None else 4096
 
 
-def training(problem: Problem, train: Train, takes_lm: bool, evolves: bool) -> dict[str, Any]:
+def training(problem: Problem, train: Train, takes_lm: bool, has_time: bool) -> dict[str, Any]:
     """`train.*` defaults, for the user's optimiser or else for ours."""
     first_order = {"steps": 10_000, "batch_size": min(points(problem), 512), "lr": 5e-3}
     if train.given("optimizer") and any(link.name != "lm" for link in train.chain):
-        only_polishes = [link.name for link in train.chain] == ["lbfgs"]
-        return first_order | {"steps": 3000} if only_polishes else first_order
+        only_lbfgs = [link.name for link in train.chain] == ["lbfgs"]
+        return first_order | {"steps": 3000} if only_lbfgs else first_order
     if not takes_lm:
         chain = [{"name": "adam", "steps": 3000}, {"name": "lbfgs", "steps": 1000}]
         return (
@@ -56,5 +56,5 @@ def training(problem: Problem, train: Train, takes_lm: bool, evolves: bool) -> d
     elif len(problem.unknowns) > 1 or _axes(problem) > 2:
         steps = 100 if _axes(problem) >= MANY_AXES else 160
     else:
-        steps = 300 if evolves else 120
+        steps = 300 if has_time else 120
     return {"optimizer": "lm", "steps": steps, "validate_every": 4 if problem.energy is None else 20}

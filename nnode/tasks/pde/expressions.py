@@ -1,4 +1,4 @@
-"""A formula and a Python function, evaluated alike: both ask for their values by name."""
+"""One interface to a formula and to a user's Python function. Both receive their arguments by name."""
 
 import inspect
 import math
@@ -14,6 +14,7 @@ from nnode.formula import Function, elementwise, parse
 
 
 def _atan2(y: Any, x: Any) -> Any:
+    """atan2 of floats or tensors. Adding 0 times the other argument turns a lone float into a tensor."""
     if isinstance(y, float) and isinstance(x, float):
         return math.atan2(y, x)
     return torch.atan2(y + 0 * x, x + 0 * y)
@@ -23,11 +24,12 @@ FUNCTIONS = elementwise(torch) | {
     "atan2": Function(_atan2, 2),
     "erf": Function(lambda x: math.erf(x) if isinstance(x, float) else torch.erf(x)),
 }
+"""The functions of every formula in a problem. `Scope` adds the differential operators."""
 
 
 @contextmanager
 def located(key: str) -> Iterator[None]:
-    """Make a formula's error one of the setting `key`."""
+    """Re-raise a `FormulaError` from the body as a `ConfigError` about the setting `key`."""
     try:
         yield
     except FormulaError as error:
@@ -35,6 +37,14 @@ def located(key: str) -> Iterator[None]:
 
 
 class Expression:
+    """A number, formula or Python function from a config.
+
+    Args:
+        source: the setting's value. A formula is parsed at once; a function is imported when it is first
+            used.
+        key: the setting's dotted name, for error messages.
+    """
+
     def __init__(self, source: object, key: str) -> None:
         self.source, self.key = source, key
         with located(key):
@@ -43,7 +53,13 @@ class Expression:
     def evaluate(
         self, names: Collection[str], value: Callable[[str], Any], functions: Mapping[str, Function]
     ) -> Any:
-        """The result. `value` is asked only for those of `names` that are used."""
+        """Return the expression's value. Raise `ConfigError` if it uses an unknown name, or fails.
+
+        Args:
+            names: the names that it may use.
+            value: returns the value of a name. It is called only for the names that are used.
+            functions: the functions and operators that it may use.
+        """
         with located(self.key):
             if self.formula is None:
                 return self._call(names, value, functions)
@@ -54,6 +70,7 @@ class Expression:
     def _call(
         self, names: Collection[str], value: Callable[[str], Any], functions: Mapping[str, Function]
     ) -> Any:
+        """Call the user's function, filling each argument with the value or function of that name."""
         assert isinstance(self.source, Code)
         function, arguments = self.source.load(self.key), {}
         for name, parameter in inspect.signature(function).parameters.items():

@@ -1,94 +1,90 @@
-"""Partial derivatives carried forward through a network's layers.
+"""A network's partial derivatives in its inputs, by Taylor-mode automatic differentiation.
 
-A jet is a tensor [derivatives, points, features]. Its first axis follows a tuple of indices, in which `()`
-is the value and `(0, 0, 1)` is ∂³/∂x₀²∂x₁. Affine maps act on every derivative alike, and activations by
-Faà di Bruno's formula. A second-order residual then costs a few forward passes, where nested autograd
-costs dozens, and one backward pass gives every point's own gradient.
+A jet is a tensor [derivatives, points, features]. Its first axis follows a tuple of multi-indices, in which
+`()` is the value and `(0, 0, 1)` is ∂³/∂x₀²∂x₁. Linear maps act on every derivative alike, and activations by
+Faà di Bruno's formula. A second-order residual then costs a few forward passes, where nested autograd costs
+dozens, and one backward pass gives every point's own gradient in the weights.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from functools import cache, reduce
+from copy import copy
+from functools import cache, partial, reduce
 from itertools import combinations
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from nnode.methods import METHODS
 from nnode.nn import MLP, Activation, ODEBlock, ResNet
 
 Index = tuple[int, ...]
-"""The coordinates of a partial derivative, sorted."""
+"""One partial derivative, as the sorted numbers of the coordinates that it is taken in."""
 Indices = tuple[Index, ...]
 
 
-def closure(wanted: Iterable[Index]) -> Indices:
-    """These derivatives and all that they are built from, by rising order."""
+def with_lower_orders(wanted: Iterable[Index]) -> Indices:
+    """Return the `wanted` derivatives and all that the chain rule needs for them, by rising order.
+
+    For example, `[(0, 1)]` gives `((), (0,), (1,), (0, 1))`.
+    """
     found = {part for index in wanted for size in range(len(index)) for part in combinations(index, size + 1)}
     return ((), *sorted(found, key=lambda index: (len(index), index)))
 
 
 def _partitions(index: Index) -> Iterator[Indices]:
+    """Yield each way to split the entries of `index` into non-empty blocks."""
     if not index:
         yield ()
         return
     for blocks in _partitions(index[1:]):
         yield (index[:1], *blocks)
-        for place, block in enumerate(blocks):
-            yield (*blocks[:place], index[:1] + block, *blocks[place + 1 :])
+        for position, block in enumerate(blocks):
+            yield (*blocks[:position], index[:1] + block, *blocks[position + 1 :])
 
 
 @cache
 def _chain_rule(indices: Indices) -> list[Counter[tuple[int, ...]]]:
-    """For each derivative of φ(z), the products of z's derivatives in it, and how often each occurs."""
+    """Return the terms of Faà di Bruno's formula for each derivative of φ(z) in `indices[1:]`.
+
+    A term is φ⁽ᵏ⁾(z) times k derivatives of z. Each counter maps the positions in `indices` of those k
+    factors to the term's coefficient.
+    """
     return [
         Counter(tuple(sorted(map(indices.index, blocks))) for blocks in _partitions(index))
         for index in indices[1:]
     ]
 
 
-def _slopes(activation: Activation, z: Tensor, order: int) -> list[Tensor]:
-    """φ(z), φ'(z), ... up to `order`."""
-    slopes = [activation(z)]
-    if order:
-        slopes.append(activation.derivative(z, slopes[0]))
-    if order > 1 and activation.name == "tanh":
-        slopes.append(-2 * slopes[0] * slopes[1])
-    if order > 1 and activation.name == "sine":
-        while len(slopes) <= order:
-            slopes.append(-(activation.constants["frequency"] ** 2) * slopes[-2])
-    if len(slopes) <= order:
-        with torch.enable_grad():
-            z = z if z.requires_grad else z.detach().requires_grad_()
-            slopes = _slopes(activation, z, 1)
-            while len(slopes) <= order:
-                slopes += torch.autograd.grad(slopes[-1].sum(), z, create_graph=True)
-    return slopes
+def add_constant(jet: Tensor, constant: Tensor) -> Tensor:
+    """Add `constant` [features] to the jet's value, in place. Its derivatives do not change."""
+    return jet.add_(F.pad(constant[None, None], (0, 0, 0, 0, 0, len(jet) - 1)))
 
 
-def activate(activation: Activation, jet: Tensor, indices: Indices, bias: Tensor | None = None) -> Tensor:
-    """The jet of activation(z + bias) from the jet of z."""
-    z = list(jet.unbind())
-    if bias is not None:
-        z[0] = z[0] + bias
+def activate(activation: Activation, jet: Tensor, indices: Indices) -> Tensor:
+    """Return the jet of activation(z), given the jet of z, by Faà di Bruno's formula."""
     if activation.name == "identity":
-        return torch.stack(z)
-    slopes = _slopes(activation, z[0], len(indices[-1]))
-    result = slopes[:1]
+        return jet
+    z = jet.unbind()
+    outer = activation.derivatives(z[0], len(indices[-1]))
+    result = outer[:1]
     for products in _chain_rule(indices):
         terms = []
         for factors, count in products.items():
-            term = reduce(torch.mul, (z[factor] for factor in factors), slopes[len(factors)])
+            term = reduce(torch.mul, (z[factor] for factor in factors), outer[len(factors)])
             terms.append(term if count == 1 else count * term)
         result.append(reduce(torch.add, terms))
     return torch.stack(result)
 
 
-IDENTITY = Activation("identity")
+class JetTape:
+    """Runs a network on jets, and records each linear layer so that per-point weight gradients follow.
 
-
-class Tape:
-    """One forward pass of jets, which remembers what entered and left each affine map."""
+    Args:
+        indices: the derivatives that the jets hold, as `with_lower_orders` returns them.
+    """
 
     def __init__(self, indices: Indices) -> None:
         self.indices = indices
@@ -96,34 +92,38 @@ class Tape:
         self.inputs: list[Tensor] = []
         self.outputs: list[Tensor] = []
 
-    def push(self, module: nn.Module, jet: Tensor) -> Tensor:
-        """The jet of the module's output, for a module of which `carries` holds."""
-        if isinstance(module, nn.Linear):
-            return self._layer(module, IDENTITY, jet)
-        if isinstance(module, Activation):
-            return activate(module, jet, self.indices)
-        if isinstance(module, MLP):
-            return reduce(lambda jet, pair: self._layer(pair[0], pair[1], jet), module.pairs(), jet)
-        if isinstance(module, nn.Sequential):
-            return reduce(lambda jet, part: self.push(part, jet), module, jet)
-        flow = module.to_resnet() if isinstance(module, ODEBlock) else module
-        assert isinstance(flow, ResNet)
-        # A Runge-Kutta step is linear in its slopes, so the jet of a step is the step of the jets.
-        fields = [_Pushed(self, field) for field in flow.fields]
-        return ResNet(fields, flow.depth, method=flow.method, duration=flow.duration)(jet)
+    def on_jets(self, module: Any) -> nn.Module:
+        """Return a view of `module`, sharing its weights, that maps a jet to the jet of its output.
 
-    def _layer(self, layer: nn.Linear, activation: Activation, jet: Tensor) -> Tensor:
-        z = jet @ layer.weight.T
-        if z.requires_grad:
+        Only the linear layers and activations are replaced, and the module's own `forward` joins them. That
+        is right where `supports_jets` holds: all else that such a module does, such as the sums of a
+        Runge-Kutta step, is linear, and so acts on each derivative as it does on the value.
+        """
+        view: Any = module.to_resnet() if isinstance(module, ODEBlock) else copy(module)
+        view._modules = {name: self.on_jets(child) for name, child in view._modules.items()}
+        if isinstance(module, nn.Linear):
+            view.forward = partial(self._linear, module)
+        elif isinstance(module, Activation):
+            view.forward = partial(activate, module, indices=self.indices)
+        return view
+
+    def _linear(self, layer: nn.Linear, jet: Tensor) -> Tensor:
+        output = add_constant(jet @ layer.weight.T, layer.bias)
+        if output.requires_grad:
             self.layers.append(layer)
             self.inputs.append(jet.detach())
-            self.outputs.append(z)
-        return activate(activation, z, self.indices, layer.bias)
+            self.outputs.append(output)
+        return output
 
-    def fill(self, cotangents: Iterable[Tensor | None], rows: dict[Tensor, Tensor]) -> None:
-        """Add each point's gradient to `rows`, zeroed [weights, points] tensors, one for each parameter.
+    def add_weight_gradients(self, cotangents: Iterable[Tensor | None], rows: dict[Tensor, Tensor]) -> None:
+        """Add each point's own gradient in the weights to `rows`.
 
-        `cotangents` are those of `outputs`.
+        Points do not interact, so one backward pass of a sum over points gives each point's cotangent at each
+        layer. That point's weight gradient is the outer product of the cotangent and the layer's input.
+
+        Args:
+            cotangents: the gradient of that sum in each of `self.outputs`, or None where it is zero.
+            rows: for each parameter, a tensor [its entries, points] to add to.
         """
         for layer, jet, cotangent in zip(self.layers, self.inputs, cotangents, strict=True):
             if cotangent is None:
@@ -131,33 +131,31 @@ class Tape:
             # With the points last, each product runs along contiguous memory.
             jet, cotangent = jet.mT.contiguous(), cotangent.mT.contiguous()
             weight = rows[layer.weight].unflatten(0, layer.weight.shape)
-            for entering, leaving in zip(jet, cotangent, strict=True):
-                weight.addcmul_(leaving[:, None], entering)
+            for inputs, output_gradient in zip(jet, cotangent, strict=True):
+                weight.addcmul_(output_gradient[:, None], inputs)
             rows[layer.bias] += cotangent[0]
 
 
-class _Pushed(nn.Module):
-    def __init__(self, tape: Tape, field: nn.Module) -> None:
-        super().__init__()
-        self.tape, self.field = tape, field
+def supports_jets(module: nn.Module) -> bool:
+    """Return whether `JetTape` can run this module.
 
-    def forward(self, jet: Tensor) -> Tensor:
-        return self.tape.push(self.field, jet)
-
-
-def carries(module: nn.Module) -> bool:
-    """Whether a `Tape` can push jets through this module."""
+    It runs MLPs, plain ResNets and fixed-step ODE blocks, if they have no time input, no augmentation and no
+    frozen weights. Subclasses are excluded, since their `forward` may do anything.
+    """
     if type(module) is nn.Sequential:
-        return all(map(carries, module))
+        return all(map(supports_jets, module))
     if type(module) is ResNet or (type(module) is ODEBlock and not METHODS[module.method].adaptive):
-        return not module.augment and all(map(carries, module.fields))
+        return not module.augment and all(map(supports_jets, module.fields))
     if type(module) is nn.Linear:
         return module.bias is not None and module.weight.requires_grad and module.bias.requires_grad
-    return type(module) is Activation or (type(module) is MLP and all(map(carries, module.layers)))
+    return type(module) is Activation or (type(module) is MLP and all(map(supports_jets, module.layers)))
 
 
 def by_autograd(outputs: Tensor, points: Tensor, indices: Indices) -> Tensor:
-    """The jet of `outputs` [points, features] by nested autograd, which serves any module."""
+    """Return the jet of any module's `outputs` [points, features] by nested autograd.
+
+    `points` [points, coordinates] must require a gradient, and each row of `outputs` depend on its own only.
+    """
     columns = []
     for column in outputs.unbind(1):
         known: dict[Index, Tensor] = {(): column}

@@ -1,7 +1,8 @@
-"""An initial-value problem is learned in the order of its time.
+"""Time marching: an initial-value problem is fitted on a window of time that grows from its start.
 
-Fitted everywhere at once, a network settles late times before the initial condition has reached them,
-usually on a trivial solution. So the points stay within a horizon, which moves on as the residual falls.
+Fitted everywhere at once, a network fits late times before the initial condition has propagated to them,
+usually with a trivial solution. So the collocation points stay below a horizon, which advances as the
+residual falls. Times here are relative: 0 at the initial condition, and 1 at the other end.
 """
 
 from dataclasses import dataclass
@@ -9,54 +10,76 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-SETTLED = 0.03
-"""The scaled residual, gathered over time, up to which the solution counts as found."""
-TRUSTED = 0.1
-"""The gathered residual from which later points lose weight."""
+SOLVED_RESIDUAL = 0.03
+"""The solution counts as found up to the time at which the cumulative scaled residual reaches this."""
+CAUSAL_RESIDUAL = 0.1
+"""The cumulative scaled residual at which the weight of later points is halved."""
 DEADLINE = 0.6
-"""The part of the steps after which the horizon is at the end in any case."""
+"""The part of the steps after which the window is the whole domain, whatever the residual."""
 BINS = 256
+"""The number of equal intervals of time in which residuals are summed."""
 
 
 @dataclass(frozen=True)
-class March:
-    axis: int
-    start: float
-    end: float
-    """Below `start` for a terminal condition."""
-    stride: float
-    """The time over which the solution changes, as a part of the whole."""
+class TimeMarching:
+    """The direction of time in an initial-value problem, and the rule that advances the horizon."""
 
-    def progress(self, points: Tensor) -> Tensor:
-        """From 0 at the start to 1 at the end."""
+    axis: int
+    """The number of the time coordinate."""
+    start: float
+    """The time of the initial or terminal condition."""
+    end: float
+    """The other end of the time interval, which is below `start` for a terminal condition."""
+    time_scale: float
+    """The relative time over which the solution changes appreciably."""
+
+    def relative_time(self, points: Tensor) -> Tensor:
+        """Return the relative time of each of `points` [points, coordinates]."""
         return (points[:, self.axis] - self.start) / (self.end - self.start)
 
-    def front(self, points: Tensor, residuals: Tensor, initial: float, spent: float, last: float) -> "Front":
-        """The front after the part `spent` of the steps, given the horizon before.
+    def window(
+        self, points: Tensor, residuals: Tensor, initial: float, progress: float, last_horizon: float
+    ) -> "TimeWindow":
+        """Return the window that reaches one time scale past what is solved, or past what the deadline asks.
 
-        `residuals` are at even points of the whole domain, and `initial` is the start's squared misfit.
+        Args:
+            points: uniform points of the whole domain, [points, coordinates].
+            residuals: the norm of the equation's scaled residual at each, [points].
+            initial: the mean squared scaled residual of the initial conditions.
+            progress: the part of the training steps that is done.
+            last_horizon: the previous window's horizon. The window never shrinks.
         """
-        squares = residuals.square().nan_to_num(1e30, 1e30) / (self.stride * len(points))
-        gathered = squares.new_zeros(BINS).index_add_(0, self.bins(points), squares).cumsum(0)
-        settled = (initial + gathered < SETTLED**2).sum().item() / BINS
-        if settled == 1 or spent >= DEADLINE:
-            return Front(self, 1.0, torch.ones_like(gathered))
-        horizon = min(max(settled, spent / DEADLINE) + self.stride, 1 - 1 / BINS)
-        return Front(self, max(horizon, last), 1 / (1 + (gathered - gathered[0]) / TRUSTED**2))
+        squares = residuals.square().nan_to_num(1e30, 1e30) / (self.time_scale * len(points))
+        cumulative = squares.new_zeros(BINS).index_add_(0, self.bins(points), squares).cumsum(0)
+        solved = (initial + cumulative < SOLVED_RESIDUAL**2).sum().item() / BINS
+        if solved == 1 or progress >= DEADLINE:
+            return TimeWindow(self, 1.0, torch.ones_like(cumulative))
+        horizon = min(max(solved, progress / DEADLINE) + self.time_scale, 1 - 1 / BINS)
+        return TimeWindow(
+            self, max(horizon, last_horizon), 1 / (1 + (cumulative - cumulative[0]) / CAUSAL_RESIDUAL**2)
+        )
 
     def bins(self, points: Tensor) -> Tensor:
-        return (self.progress(points) * BINS).long().clamp(0, BINS - 1)
+        """Return the number of the time bin that each point lies in."""
+        return (self.relative_time(points) * BINS).long().clamp(0, BINS - 1)
 
 
 @dataclass(frozen=True)
-class Front:
-    march: March
-    horizon: float
-    trust: Tensor
-    """Weights over time, so that a poor late part costs less than giving up the early part would."""
+class TimeWindow:
+    """The relative times from 0 to `horizon`, to which the collocation points are limited."""
 
-    def reaches(self, points: Tensor) -> Tensor:
-        return self.march.progress(points) <= self.horizon
+    marching: TimeMarching
+    horizon: float
+    causal_weights: Tensor
+    """A loss weight for each time bin, which falls as the residual before it grows.
+
+    Giving up a good fit at early times then costs more than it gains at late ones.
+    """
+
+    def contains(self, points: Tensor) -> Tensor:
+        """Return whether each point lies in the window."""
+        return self.marching.relative_time(points) <= self.horizon
 
     def weights(self, points: Tensor) -> Tensor:
-        return self.trust[self.march.bins(points)]
+        """Return each point's causal weight."""
+        return self.causal_weights[self.marching.bins(points)]

@@ -6,21 +6,22 @@ from torch import Tensor
 
 from nnode.data import Table, read_table, split
 from nnode.errors import DataError
-from nnode.tasks.pde.places import Domain, Sample
+from nnode.tasks.pde.geometry import Domain, Sample
 from nnode.tasks.pde.settings import Measurements
-from nnode.tasks.pde.space import Space
 from nnode.tasks.pde.terms import Equation, Term, named
+from nnode.tasks.pde.variables import Variables
 
 WEIGHT = 0.1
-"""Measurements are noisy and the equation is not, so it weighs more."""
+"""The weight of the measurements in the loss, where the equation's is 1. They are noisy, and it is not."""
 
 
-def points_of(table: Table, space: Space) -> Tensor:
-    return torch.from_numpy(table.numbers(space.axes))
+def points_of(table: Table, variables: Variables) -> Tensor:
+    """Return the table's coordinates as [rows, coordinates]."""
+    return torch.from_numpy(table.numbers(variables.axes))
 
 
 def measured_names(table: Table, names: list[str]) -> list[str]:
-    """Those of `names` that the table has columns for."""
+    """Return those of `names` that are columns of the table. Raise `DataError` if none is."""
     found = [name for name in names if name in table]
     if not found:
         columns = ", ".join(table.names[:30])
@@ -28,33 +29,35 @@ def measured_names(table: Table, names: list[str]) -> list[str]:
     return found
 
 
-class Measured:
+class MeasuredData:
+    """The table of `data`, split into `parts` by name. A training row outside `domain` is a `DataError`."""
+
     def __init__(self, settings: Measurements, domain: Domain) -> None:
-        space = domain.space
-        self.settings, self.space = settings, space
-        table = read_table(settings.file, settings).matching([*space.axes, *space.unknowns])
+        variables = domain.variables
+        self.settings, self.variables = settings, variables
+        table = read_table(settings.file, settings).matching([*variables.axes, *variables.unknowns])
         self.reading = dict(table.reading)
-        self.names = measured_names(table, space.unknowns)
+        self.names = measured_names(table, variables.unknowns)
         table.numbers(self.names, missing=True)
-        parts = split(table, settings, features=space.axes)
+        parts = split(table, settings, features=variables.axes)
         self.parts = {name: part for name, part in vars(parts).items() if len(part)}
-        outside = ~domain.contains(points_of(parts.train, space), slack=1e-3)
+        outside = ~domain.contains(points_of(parts.train, variables), tolerance=1e-3)
         if outside.any():
-            place = parts.train.where(int(outside.nonzero()[0]))
+            location = parts.train.where(int(outside.nonzero()[0]))
             raise DataError(
-                f"{place}: this point is outside the domain ({int(outside.sum()):,} in all). "
+                f"{location}: this point is outside the domain ({int(outside.sum()):,} in all). "
                 "Widen problem.domain, or remove such rows."
             )
 
     def terms(self) -> list[Term]:
-        """One for each measured unknown, on the training rows that have it."""
+        """Return a term for each measured unknown, on the training rows that have a value of it."""
         terms, weight = [], WEIGHT * self.settings.weight
-        for unknown, name in enumerate(self.space.unknowns):
+        for unknown, name in enumerate(self.variables.unknowns):
             if sample := self._sample("train", unknown):
                 terms.append(
                     Term(f"data_{name}", "data", "data", sample, [Equation(named(name, "data"))], weight)
                 )
-                terms[-1].held_out = (
+                terms[-1].validation = (
                     self._sample("validation", unknown) if "validation" in self.parts else None
                 )
         if not terms:
@@ -63,17 +66,19 @@ class Measured:
         return terms
 
     def _sample(self, part: str, unknown: int) -> Sample:
-        points, truth = self.compared(part)
+        """Return the rows of a part in which `unknown` was measured, with the values as targets."""
+        points, truth = self.observations(part)
         targets = torch.from_numpy(truth[:, unknown])
         return Sample(points, torch.ones_like(targets), targets=targets)[targets.isfinite()]
 
-    def compared(self, part: str) -> tuple[Tensor, np.ndarray]:
-        """A part's points, and its values of all unknowns, NaN where there is none."""
-        return observed(self.parts[part], self.space)
+    def observations(self, part: str) -> tuple[Tensor, np.ndarray]:
+        """Return `observed` of the part `train`, `validation` or `test`."""
+        return observed(self.parts[part], self.variables)
 
 
-def observed(table: Table, space: Space) -> tuple[Tensor, np.ndarray]:
-    names = measured_names(table, space.unknowns)
-    truth = np.full((len(table), len(space.unknowns)), np.nan)
-    truth[:, [space.unknowns.index(name) for name in names]] = table.numbers(names, missing=True)
-    return points_of(table, space), truth
+def observed(table: Table, variables: Variables) -> tuple[Tensor, np.ndarray]:
+    """Return the table's points [rows, coordinates] and values [rows, unknowns], NaN where unmeasured."""
+    names = measured_names(table, variables.unknowns)
+    truth = np.full((len(table), len(variables.unknowns)), np.nan)
+    truth[:, [variables.unknowns.index(name) for name in names]] = table.numbers(names, missing=True)
+    return points_of(table, variables), truth

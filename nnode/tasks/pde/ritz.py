@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from nnode.contract import Draw, Loss
-from nnode.tasks.pde.fit import Batch, Fit, residual_blocks, sharded
-from nnode.tasks.pde.places import Place, Sample
-from nnode.tasks.pde.solution import Linearisation, flat
-from nnode.tasks.pde.terms import Term, slopes
+from nnode.tasks.pde.geometry import Sample, Subdomain
+from nnode.tasks.pde.solution import PointwiseJacobian, flat
+from nnode.tasks.pde.stage import Batch, ProblemStage, residual_blocks, sharded
+from nnode.tasks.pde.terms import Term, gradients
 
 PENALTY = (10.0, 1000.0)
 """At the first and the last step. The error is of order 1/penalty, but a high one early stalls the fit."""
@@ -36,30 +36,30 @@ class Quadrature:
     seed: int = 0
 
 
-class Ritz(Fit):
+class Ritz(ProblemStage):
     def weighted(self, term: Term, sample: Sample) -> Sample:
         """Energies keep their measure, relative to the domain's."""
         if not term.is_energy:
             return super().weighted(term, sample)
-        interior = self.terms[0].place
-        assert isinstance(interior, Place)
-        return sample.times(term.weight / interior.volume).to(self.solution.network.low)
+        interior = self.terms[0].subdomain
+        assert isinstance(interior, Subdomain)
+        return sample.reweighted(term.weight / interior.volume).to(self.solution.network.low)
 
     def batch(self, draw: Draw) -> Quadrature:
-        spent = draw.step / max(draw.steps - 1, 1)
-        penalty = PENALTY[0] * (PENALTY[1] / PENALTY[0]) ** spent
+        progress = draw.step / max(draw.steps - 1, 1)
+        penalty = PENALTY[0] * (PENALTY[1] / PENALTY[0]) ** progress
         if not draw.second_order:
-            return Quadrature(self.fresh(draw), penalty)
+            return Quadrature(self.minibatch(draw), penalty)
         rng, samples = draw.rng(), {}
         for term in self.terms:
-            count = self.count(term, self.points) * (QUADRATURE if term.is_energy else 1)
+            count = self.point_count(term, self.points) * (QUADRATURE if term.is_energy else 1)
             samples[term] = self.weighted(term, term.sample(count, rng))
-        return Quadrature(sharded(samples, draw), penalty, LAST_STEP**spent, int(rng.integers(2**63)))
+        return Quadrature(sharded(samples, draw), penalty, LAST_STEP**progress, int(rng.integers(2**63)))
 
     def loss(self, batch: Quadrature) -> Loss:
         terms = {}
         for term, sample in batch.samples.items():
-            columns = self.solution.columns(term, sample)
+            columns = self.solution.scaled_values(term, sample)
             density = columns[:, 0] if term.is_energy else batch.penalty * columns.square().sum(1)
             terms[term.name] = (sample.weights * density).sum()
         total = torch.stack(list(terms.values())).sum()
@@ -73,13 +73,15 @@ class Ritz(Fit):
         gradient = torch.zeros_like(flat(weights))
         for term, sample in batch.samples.items():
             if not term.is_energy:
-                yield from residual_blocks(self.solution, term, sample.times(batch.penalty))
+                yield from residual_blocks(self.solution, term, sample.reweighted(batch.penalty))
                 continue
             for part in sample.split(GRADIENT_POINTS):
-                energy = part.weights @ self.solution.columns(term, part)[:, 0]
+                energy = part.weights @ self.solution.scaled_values(term, part)[:, 0]
                 gradient += flat(torch.autograd.grad(energy, weights, materialize_grads=True))
             few = sample[: -(-len(sample) // QUADRATURE)]
-            for block in self.solution.linearised(term, few.times(len(sample) / len(few) / batch.step)):
+            for block in self.solution.jacobian_blocks(
+                term, few.reweighted(len(sample) / len(few) / batch.step)
+            ):
                 yield (
                     torch.zeros_like(block.sample.weights),
                     block.jacobian(_root_of_curvature(block, generator)),
@@ -89,19 +91,19 @@ class Ritz(Fit):
 
     def validate(self) -> dict[str, float]:
         """The last weights are the best: the penalty has risen, and the noise has been averaged out."""
-        return {"energy": self.loss(Quadrature(self.unseen(), 0.0)).total.item()}
+        return {"energy": self.loss(Quadrature(self.validation_batch(), 0.0)).total.item()}
 
 
-def _root_of_curvature(block: Linearisation, generator: torch.Generator) -> Tensor:
+def _root_of_curvature(block: PointwiseJacobian, generator: torch.Generator) -> Tensor:
     """At each point, v·symbols for a random v whose vvᵀ is on average half of the weighted |Hessian|."""
     symbols = [value for symbol, value in block.scope.symbols.items() if not symbol.previous]
     weights = block.sample.weights
 
     def gradient(value: Tensor) -> list[Tensor]:
-        found = slopes(value, symbols, create_graph=True)
-        return [torch.zeros_like(weights) if slope is None else slope for slope in found]
+        found = gradients(value, symbols, create_graph=True)
+        return [torch.zeros_like(weights) if gradient is None else gradient for gradient in found]
 
-    hessian = torch.stack([torch.stack(gradient(force), 1) for force in gradient(block.columns[0])], 1)
+    hessian = torch.stack([torch.stack(gradient(partial), 1) for partial in gradient(block.values[0])], 1)
     values, vectors = torch.linalg.eigh(hessian.detach().nan_to_num(0, 0, 0))
     signs = 2 * torch.randint(2, values.shape, generator=generator).to(values) - 1
     lengths = signs * (values.abs() * weights[:, None] / 2).sqrt()

@@ -1,4 +1,4 @@
-"""How well a solution meets its equation, its conditions and the truth, in numbers and in words."""
+"""The metrics of a solution, and the sentences that sum them up."""
 
 import math
 from itertools import pairwise
@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from nnode.tasks.metrics import regression_metrics
-from nnode.tasks.pde.fit import Batch
-from nnode.tasks.pde.places import Place
+from nnode.tasks.pde.geometry import Subdomain
 from nnode.tasks.pde.solution import Solution
+from nnode.tasks.pde.stage import Batch
 
 UNSOLVED = 0.02
 """The scaled residual above which the verdict says that the problem is not solved."""
@@ -19,7 +19,10 @@ RESOLVED = 1e-4
 
 
 def errors(truth: np.ndarray, prediction: np.ndarray, names: list[str]) -> dict[str, Any]:
-    """The usual scores, with the relative L² error and the largest error. NaN in `truth` is not scored."""
+    """Return the regression metrics with `relative_l2` and `max_error`, overall and for each unknown.
+
+    `truth` and `prediction` are [points, unknowns], and `names` the unknowns. NaN in `truth` is not scored.
+    """
 
     def extra(columns: slice) -> dict[str, float]:
         seen = ~np.isnan(truth[:, columns])
@@ -33,24 +36,26 @@ def errors(truth: np.ndarray, prediction: np.ndarray, names: list[str]) -> dict[
     return scores
 
 
-def misfits(solution: Solution, batch: Batch) -> dict[str, float]:
-    """`residual` or `energy`, and `conditions`, in the user's units; and the scaled whole as `loss`.
+def residual_scores(solution: Solution, batch: Batch) -> dict[str, float]:
+    """Return how well `solution` meets its terms on `batch`.
 
-    `scaled_residual` is the root of the part of that which is not energy or measurements.
+    `residual` and `conditions` are root mean squares, and `energy` an integral, all in the user's units.
+    `loss` is the scaled objective. `scaled_residual` is the root of the summed mean squares of the scaled
+    equations and conditions, without their weights.
     """
     scores: dict[str, float] = {"loss": 0.0}
     conditions, scaled = [], 0.0
-    interior = next(iter(batch)).place
-    assert isinstance(interior, Place)
+    interior = next(iter(batch)).subdomain
+    assert isinstance(interior, Subdomain)
     for term, sample in batch.items():
-        columns, gains = solution.columns(term, sample), sample.weights.new_tensor(term.gains)
+        columns, scales = solution.scaled_values(term, sample), sample.weights.new_tensor(term.scales)
         loss = (sample.weights @ (columns[:, 0] if term.is_energy else columns.square().sum(1))).item()
         scores["loss"] += loss
         if term.is_energy:
-            scores["energy"] = scores.get("energy", 0.0) + loss * term.gains[0] * interior.volume
+            scores["energy"] = scores.get("energy", 0.0) + loss * term.scales[0] * interior.volume
         elif term.role != "data":
             scaled += loss / term.weight
-            square = (sample.weights @ (columns * gains).square().mean(1)).item() / term.weight
+            square = (sample.weights @ (columns * scales).square().mean(1)).item() / term.weight
             if term.role == "equation":
                 scores["residual"] = math.sqrt(square)
             else:
@@ -61,7 +66,11 @@ def misfits(solution: Solution, batch: Batch) -> dict[str, float]:
 
 
 def contraction(changes: torch.Tensor) -> dict[str, Any]:
-    """Picard's changes, their typical ratio q, and Banach's bound q/(1 − q) times the last change."""
+    """Summarise a Picard iteration from the largest change of each iterate, [iterations].
+
+    `contraction` is the median ratio q of successive changes. If the iteration converges, `error_bound` is
+    Banach's bound, q/(1 − q) times the last change.
+    """
     sizes = changes.tolist()
     ratios = [after / before for before, after in pairwise(sizes) if before > RESOLVED * max(sizes)]
     summary: dict[str, Any] = {"iterations": len(sizes), "changes": sizes}
@@ -74,6 +83,7 @@ def contraction(changes: torch.Tensor) -> dict[str, Any]:
 
 
 def verdict(metrics: dict[str, Any], has_exact: bool) -> str:
+    """Return the report's summary of `metrics`. `has_exact` says whether there was an exact solution."""
     test, sentences = metrics["test"], []
     if has_exact:
         kind, key = ("relative L²", "relative_l2") if "relative_l2" in test else ("largest", "max_error")

@@ -13,7 +13,7 @@ from nnode.config.run import RunConfig
 
 Number = float | str
 """A number, or a formula of constants such as `2*pi`."""
-Statement = Annotated[float | Code | str, Field(union_mode="left_to_right")]
+FormulaOrFunction = Annotated[float | Code | str, Field(union_mode="left_to_right")]
 """A formula, or a Python function whose arguments are named as in a formula."""
 Interval = Annotated[list[Number], Field(min_length=2, max_length=2)]
 
@@ -33,15 +33,15 @@ class Condition(Settings):
     """What holds at a place. Any other key is a quantity with its value there, as in `u: 0`."""
 
     model_config = ConfigDict(extra="allow")
-    __pydantic_extra__: dict[str, Statement]
+    __pydantic_extra__: dict[str, FormulaOrFunction]
 
     where: str | dict[str, Span | OneOrMore[Number]] | None = None
     """`boundary`, `interior`, a named part of `region`, or each coordinate's value, values or range."""
-    when: Statement | None = None
+    when: FormulaOrFunction | None = None
     """An inequality that keeps only a part of that place."""
-    residual: OneOrMore[Statement] = Field(default_factory=list)
+    residual: OneOrMore[FormulaOrFunction] = Field(default_factory=list)
     """What is zero there."""
-    energy: Statement | None = None
+    energy: FormulaOrFunction | None = None
     """An energy density that is integrated over that place, in the energy form."""
     periodic: OneOrMore[str] = Field(default_factory=list)
     """Coordinates in which the solution is periodic. It stands alone in its condition."""
@@ -57,6 +57,7 @@ class Condition(Settings):
 
     @property
     def values(self) -> dict[str, Any]:
+        """The quantities that this condition prescribes, such as `u` or `dn(u)`, with their values."""
         return self.model_extra or {}
 
 
@@ -76,27 +77,27 @@ class Problem(Settings):
     """The coordinate that is time, if the domain has it. `boundary` and `laplace` leave it out."""
     family: Annotated[dict[str, Interval], Field(max_length=MAX_COORDINATES)] = Field(default_factory=dict)
     """Intervals of coefficients that are inputs too, so that one network solves the whole family."""
-    region: dict[str, Statement] | OneOrMore[Statement] = Field(default_factory=list)
+    region: dict[str, FormulaOrFunction] | OneOrMore[FormulaOrFunction] = Field(default_factory=list)
     """Inequalities that cut the domain from its box. With names, conditions can refer to their edges."""
     unknowns: Annotated[OneOrMore[str], Field(min_length=1, max_length=100)] = Field(["u"])
     """The functions to solve for."""
-    residual: OneOrMore[Statement] = Field(default_factory=list)
+    residual: OneOrMore[FormulaOrFunction] = Field(default_factory=list)
     """What is zero throughout the domain: one formula for each equation."""
-    energy: Statement | None = None
+    energy: FormulaOrFunction | None = None
     """The density whose integral the solution minimises, in place of `residual`."""
     conditions: Annotated[list[Condition], Field(max_length=1000)] = Field(default_factory=list)
     """Boundary, initial and periodic conditions."""
     constants: dict[str, Number] = Field(default_factory=dict)
     """Known numbers by name."""
-    define: Annotated[dict[str, Statement], Field(max_length=100)] = Field(default_factory=dict)
+    define: Annotated[dict[str, FormulaOrFunction], Field(max_length=100)] = Field(default_factory=dict)
     """Named formulas, which may use each other and the unknowns."""
     parameters: dict[str, UnknownOrNumber] = Field(default_factory=dict)
     """Unknown constants, which are fitted to the measurements in `data`."""
-    ansatz: dict[str, Statement] = Field(default_factory=dict)
+    ansatz: dict[str, FormulaOrFunction] = Field(default_factory=dict)
     """An unknown as a formula of the coordinates and of `net`, its network, with conditions built in."""
-    exact: dict[str, Statement] | Statement | None = None
+    exact: dict[str, FormulaOrFunction] | FormulaOrFunction | None = None
     """The true solution, for scoring only."""
-    guess: dict[str, Statement] | Statement | None = None
+    guess: dict[str, FormulaOrFunction] | FormulaOrFunction | None = None
     """A function that training starts from, which picks among the solutions of a nonlinear problem."""
     picard: Picard | None = None
     """Solve by fixed-point iteration."""

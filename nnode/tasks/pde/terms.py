@@ -1,4 +1,4 @@
-"""A problem as a list of terms: what must be zero, or least, and where."""
+"""A problem as a list of loss terms, each with its equations and the subdomain on which they hold."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,8 +10,8 @@ from torch import Tensor
 
 from nnode.errors import ConfigError
 from nnode.tasks.pde.expressions import Expression
+from nnode.tasks.pde.geometry import Domain, Sample, Subdomain
 from nnode.tasks.pde.jets import Indices
-from nnode.tasks.pde.places import Domain, Place, Sample
 from nnode.tasks.pde.scope import Scope, Symbol
 from nnode.tasks.pde.settings import Condition, Problem
 
@@ -20,58 +20,70 @@ Role = Literal["equation", "condition", "data", "guess"]
 
 @dataclass(frozen=True)
 class Equation:
-    """left − right, or `left` alone."""
+    """The residual `left` − `right`, or `left` alone."""
 
     left: Expression
     right: Expression | None = None
 
     def column(self, scope: Scope) -> Tensor:
+        """Return the residual at the scope's points, [points]."""
         value = scope.column(self.left)
         return value if self.right is None else value - scope.column(self.right)
 
 
 @dataclass(eq=False)
 class Term:
-    """Equations that share their points, or one energy density."""
+    """Equations that share their points, or one energy density. `trace` fills in what it depends on."""
 
     name: str
+    """Its name in the log and in checkpoints."""
     key: str
+    """The setting that it comes from, for error messages."""
     role: Role
-    place: Place | Sample
+    subdomain: Subdomain | Sample
+    """Where it holds: a set to draw points from, or the fixed points of measurements."""
     equations: list[Equation]
     weight: float = 1.0
     is_energy: bool = False
-    held_out: Sample | None = None
-    """Measurements for validation."""
+    validation: Sample | None = None
+    """The measurements that are held out for validation."""
     symbols: list[set[Symbol]] = field(default_factory=list)
-    """What each equation depends on."""
+    """For each equation, the derivatives of the unknowns that it depends on."""
     parameters: set[str] = field(default_factory=set)
+    """The names of the fitted constants that it depends on."""
     indices: Indices = ((),)
-    """The derivatives that evaluating it needs."""
-    previous: Indices = ()
-    """The same for the previous iterate, if it reads that."""
-    gains: list[float] = field(default_factory=list)
-    """The size of each equation, by which it is divided."""
+    """The derivatives of the network that evaluating it needs."""
+    previous_indices: Indices = ()
+    """The same for the previous Picard iterate; empty if it does not read that."""
+    scales: list[float] = field(default_factory=list)
+    """The typical size of each equation, by which the loss divides it."""
 
     def sample(self, count: int, rng: Generator) -> Sample:
-        return self.place if isinstance(self.place, Sample) else self.place.sample(count, rng)
+        """Return about `count` points of the subdomain, or all the measurements."""
+        return self.subdomain if isinstance(self.subdomain, Sample) else self.subdomain.sample(count, rng)
 
-    def columns(self, scope: Scope, sample: Sample) -> list[Tensor]:
+    def evaluate(self, scope: Scope, sample: Sample) -> list[Tensor]:
+        """Return each equation's unscaled residual, or the energy density, at the sample: each [points]."""
         with torch.enable_grad():
             columns = [equation.column(scope) for equation in self.equations]
             return columns if sample.targets is None else [columns[0] - sample.targets]
 
     @property
     def used(self) -> set[Symbol]:
+        """The symbols that any of its equations depends on."""
         return set().union(*self.symbols)
 
     @property
     def order(self) -> int:
+        """The order of its highest derivative of the present iterate."""
         return max((len(symbol.index) for symbol in self.used if not symbol.previous), default=0)
 
 
-def slopes(value: Tensor, inputs: Iterable[Tensor], create_graph: bool = False) -> list[Tensor | None]:
-    """The gradient of the sum of `value`, with None for an input that it does not depend on."""
+def gradients(value: Tensor, inputs: Iterable[Tensor], create_graph: bool = False) -> list[Tensor | None]:
+    """Return the gradient of `value.sum()` in each input, or None where it does not depend on that.
+
+    The graph is kept. With `create_graph`, the results can be differentiated again.
+    """
     inputs = list(inputs)
     if not (inputs and value.requires_grad):
         return [None] * len(inputs)
@@ -87,6 +99,7 @@ def _equations(sources: list, key: str) -> list[Equation]:
 
 
 def _condition_terms(condition: Condition, number: int, domain: Domain) -> list[Term]:
+    """Return a condition's terms: one for its equations and one for its energy, where it has them."""
     key, name = f"problem.conditions.{number}", f"condition_{number}"
     equations = _equations(condition.residual, f"{key}.residual") + [
         Equation(Expression(quantity, f"{key}.{quantity}"), Expression(value, f"{key}.{quantity}"))
@@ -95,27 +108,27 @@ def _condition_terms(condition: Condition, number: int, domain: Domain) -> list[
     if condition.periodic:
         return []
     if not equations and condition.energy is None:
-        example = f"{domain.space.unknowns[0]}: 0"
+        example = f"{domain.variables.unknowns[0]}: 0"
         raise ConfigError(f"{key} does not say what holds there. Add a value, as in {example}.", key)
-    place = domain.place(condition, key)
-    terms = [Term(name, key, "condition", place, equations, condition.weight)] if equations else []
+    subdomain = domain.subdomain(condition, key)
+    terms = [Term(name, key, "condition", subdomain, equations, condition.weight)] if equations else []
     if condition.energy is not None:
         density = _equations([condition.energy], f"{key}.energy")
         terms.append(
-            Term(f"energy_{number}", f"{key}.energy", "equation", place, density, condition.weight, True)
+            Term(f"energy_{number}", f"{key}.energy", "equation", subdomain, density, condition.weight, True)
         )
     return terms
 
 
-def stated_terms(problem: Problem, domain: Domain) -> list[Term]:
-    """The equation first, then the conditions and the guess."""
+def problem_terms(problem: Problem, domain: Domain) -> list[Term]:
+    """Return the problem's terms, not yet traced: the equation first, then the conditions and the guess."""
     is_energy = problem.energy is not None
     name = "energy" if is_energy else "residual"
     equations = _equations(problem.residual or [problem.energy], f"problem.{name}")
     terms = [Term(name, f"problem.{name}", "equation", domain.interior, equations, is_energy=is_energy)]
     for number, condition in enumerate(problem.conditions):
         terms += _condition_terms(condition, number, domain)
-    if guesses := domain.space.by_unknown(problem.guess, "problem.guess"):
+    if guesses := domain.variables.by_unknown(problem.guess, "problem.guess"):
         equations = [
             Equation(named(problem.unknowns[unknown], one.key), one) for unknown, one in guesses.items()
         ]
@@ -124,5 +137,5 @@ def stated_terms(problem: Problem, domain: Domain) -> list[Term]:
 
 
 def named(name: str, key: str) -> Expression:
-    """The value of one name, whatever letters it holds."""
+    """Return the expression that is just `name`, quoted so that any characters are allowed in it."""
     return Expression(f"`{name}`", key)

@@ -10,7 +10,7 @@ from nnode.tasks.pde.expressions import Expression
 from nnode.tasks.pde.scope import Scope
 from nnode.tasks.pde.settings import Problem
 from nnode.tasks.pde.solution import flat
-from nnode.tasks.pde.space import Space
+from nnode.tasks.pde.variables import Variables
 
 SYSTEM = {
     "domain": {"x": [-1, 3], "y": [0, 1], "t": [0, 2]},
@@ -33,10 +33,10 @@ MODELS = [
 @pytest.mark.parametrize("model", MODELS, ids=str)
 def test_carried_derivatives_equal_nested_autograd(build, model):
     network = build(SYSTEM, model=model | {"width": 4}).solution.network
-    indices = jets.closure([(0, 0, 1, 2), (1, 1, 1)])
+    indices = jets.with_lower_orders([(0, 0, 1, 2), (1, 1, 1)])
     points = torch.rand(5, 3, dtype=torch.float64, requires_grad=True)
     with torch.no_grad():
-        carried = network.push(points, jets.Tape(indices))
+        carried = network.propagate_jet(points, jets.JetTape(indices))
     torch.testing.assert_close(carried, jets.by_autograd(network(points), points, indices))
 
 
@@ -85,7 +85,7 @@ def test_the_energy_blocks_hold_its_gradient_and_its_curvature(build):
     ],
 )
 def test_d_is_the_total_derivative_of_any_expression(formula, expected):
-    space = Space(Problem(domain={"x": [0, 1], "y": [0, 1]}, residual="u", define={"flux": "x*u"}))
+    variables = Variables(Problem(domain={"x": [0, 1], "y": [0, 1]}, residual="u", define={"flux": "x*u"}))
     points = torch.rand(6, 2, dtype=torch.float64)
     x, y = points.T
 
@@ -94,7 +94,7 @@ def test_d_is_the_total_derivative_of_any_expression(formula, expected):
             y + symbol.index.count(1) * np.pi / 2
         )
 
-    scope = Scope(space, points, derivative)
+    scope = Scope(variables, points, derivative)
     torch.testing.assert_close(*(scope.column(Expression(text, "key")) for text in (formula, expected)))
 
 

@@ -1,4 +1,4 @@
-"""The names of a problem and the box that its coordinates span."""
+"""A problem's coordinates with their ranges, its unknowns, and its other names."""
 
 import math
 from collections.abc import Iterator
@@ -12,13 +12,27 @@ from nnode.tasks.pde.settings import Condition, Number, Problem
 
 
 def _declared(problem: Problem) -> Iterator[tuple[str, str]]:
+    """Yield each name that the problem declares, with the setting that declares it."""
     for section in ("domain", "family", "unknowns", "constants", "parameters", "define"):
         for name in getattr(problem, section):
             yield name, f"problem.{section}"
 
 
-class Space:
-    """All that a trained network needs of its problem. Making one calls none of the user's code."""
+class Variables:
+    """The names of a problem, checked and numbered. Building this calls none of the user's code.
+
+    Attributes:
+        axes: the coordinates' names, those of `domain` and then those of `family`.
+        low, high: the ends of their ranges, [coordinates].
+        time: the number of the time coordinate, or None.
+        spatial: the numbers of the coordinates of `domain` other than time.
+        periodic: the numbers of the periodic coordinates.
+        unknowns: the names of the functions to solve for.
+        constants, definitions: `problem.constants` as numbers and `problem.define` as expressions, by name.
+        ansatz: the expressions of `problem.ansatz`, by the unknown's number.
+
+    Each method's `key` is the setting that a `ConfigError` blames.
+    """
 
     def __init__(self, problem: Problem) -> None:
         self._check_names(problem)
@@ -38,7 +52,7 @@ class Space:
         if problem.time is not None and (problem.time != "t" or "t" in problem.domain):
             self.time = self.axis(problem.time, "problem.time")
         self.spatial = [axis for axis in range(len(problem.domain)) if axis != self.time]
-        self.evolving = 0 if len(problem.domain) == 1 else self.time
+        self.evolution_axis = 0 if len(problem.domain) == 1 else self.time
         """The axis along which the equation may be an initial-value problem."""
         self.periodic = sorted(
             {
@@ -63,6 +77,7 @@ class Space:
             seen[name] = key
 
     def number(self, value: Number, key: str) -> float:
+        """Evaluate a number, or a formula of constants such as `2*pi`, which must be finite."""
         with located(key):
             number = parse(value).evaluate(self.constants, FUNCTIONS)
         if not math.isfinite(number):
@@ -70,23 +85,26 @@ class Space:
         return number
 
     def interval(self, start: Number, end: Number, key: str) -> tuple[float, float]:
+        """Evaluate the two ends of an interval, which must increase."""
         low, high = self.number(start, key), self.number(end, key)
         if not 0 < high - low < math.inf:
             raise ConfigError(f"{key} must go from a lower to a higher number, not {low:g} to {high:g}.", key)
         return low, high
 
     def axis(self, name: str, key: str) -> int:
+        """Return the number of the coordinate `name`."""
         if name not in self.axes:
             raise ConfigError(f"{key}: {name} is not a coordinate. {did_you_mean(name, self.axes)}", key)
         return self.axes.index(name)
 
     def unknown(self, name: str, key: str) -> int:
+        """Return the number of the unknown `name`."""
         if name not in self.unknowns:
             raise ConfigError(f"{key}: {name} is not an unknown. {did_you_mean(name, self.unknowns)}", key)
         return self.unknowns.index(name)
 
     def by_unknown(self, given: object, key: str) -> dict[int, Expression]:
-        """A setting that holds a formula for some of the unknowns, or a bare one for the only unknown."""
+        """Return expressions by the unknown's number, from a mapping by name, a single formula, or None."""
         if given is None:
             return {}
         if isinstance(given, dict):

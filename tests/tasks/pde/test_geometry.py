@@ -6,17 +6,17 @@ import numpy as np
 import pytest
 import torch
 
-from nnode.tasks.pde.places import Domain
+from nnode.tasks.pde.geometry import Domain
 from nnode.tasks.pde.settings import Condition, Problem
-from nnode.tasks.pde.space import Space
+from nnode.tasks.pde.variables import Variables
 
 SQUARE = {"x": [-1, 1], "y": [-1, 1]}
 
 
 def sample(condition, domain=SQUARE, **problem):
     problem = Problem(domain=domain, residual="u", **problem)
-    place = Domain(problem, Space(problem)).place(Condition(**condition), "key")
-    return place.sample(4096, np.random.default_rng(0))
+    subdomain = Domain(problem, Variables(problem)).subdomain(Condition(**condition), "key")
+    return subdomain.sample(4096, np.random.default_rng(0))
 
 
 @pytest.mark.parametrize(
