@@ -43,7 +43,7 @@ PROBLEMS = {
 PARTS = {
     "reading": "nnode.runs.job.Job.__init__",
     "training": "nnode.training.loop.Loop.run",
-    "validation": "nnode.training.descent.Descent.validate",
+    "validation": "nnode.training.phase.PhaseRunner.validate",
     "logging": "nnode.training.loop.Loop._log",
     "checkpoints": "nnode.training.loop.Loop._checkpoint",
     "scoring": "nnode.runs.outputs.write_results",

@@ -17,34 +17,49 @@ def _shuffled(seed: int, stage: int, epoch: int, rows: int) -> Tensor:
 
 @dataclass(slots=True)
 class Draw:
-    """One step's place in training, and its random numbers."""
+    """One step's place in training, and its random numbers. `Stage.batch` receives it.
+
+    Attributes:
+        seed: The run's seed.
+        stage: The stage's index.
+        step: Counts from 0 within the stage, through all of its optimisers.
+        steps: The stage's planned steps.
+        batch_size: `train.batch_size`, or None for every row. Always None under a second-order optimiser.
+        second_order: Whether the optimiser is `lbfgs` or `lm`. These need the same batch from step to step,
+            apart from a rare redraw.
+        replacement: Whether `rows` draws with replacement, and not from a shuffled epoch.
+        rank: This process, from 0.
+        processes: How many processes train together.
+        weight: The part of the batch that `shard` last left to this process.
+    """
 
     seed: int = 0
     stage: int = 0
     step: int = 0
-    """Counts from 0 within the stage, through all of its optimisers."""
     steps: int = 1
-    """The stage's length."""
     batch_size: int | None = None
-    """`train.batch_size`, or None for everything. Always None under a second-order optimiser."""
     second_order: bool = False
-    """Such an optimiser needs the same batch from step to step, apart from a rare redraw."""
     replacement: bool = False
     rank: int = 0
     processes: int = 1
     weight: float = 1.0
-    """The part of the batch that `shard` last left to this process."""
 
     def rng(self, step: int | None = None) -> np.random.Generator:
-        """The random numbers of this step, or of another. Each call starts them afresh."""
+        """Return a generator for this step, or for `step`. Each call gives the same numbers again."""
         return np.random.default_rng([self.seed, self.stage, _STEP, self.step if step is None else step])
 
     def generator(self, step: int | None = None) -> torch.Generator:
-        """The same as `rng`, for torch's sampling functions on the CPU."""
+        """Return the counterpart of `rng` for torch's sampling functions on the CPU."""
         return torch.Generator().manual_seed(int(self.rng(step).integers(2**63)))
 
     def rows(self, count: int, size: int | None = None, step: int | None = None) -> Tensor:
-        """The rows among `count` of this step or another, already sharded. `size` replaces `batch_size`."""
+        """Return the indices of this process's rows of a mini-batch, as int64 on the CPU.
+
+        Args:
+            count: The rows to choose from.
+            size: The rows in a batch. Default: `batch_size`.
+            step: The step whose batch it is. Default: this one.
+        """
         size, step = size or self.batch_size, self.step if step is None else step
         if size is not None and self.replacement:
             return self.shard(torch.from_numpy(self.rng(step).integers(count, size=size)))
@@ -57,7 +72,7 @@ class Draw:
         return self.shard(order[index * count // batches : (index + 1) * count // batches])
 
     def shard(self, batch: Tensor) -> Tensor:
-        """This process's rows of a batch. A stage that never shards is still right, only no faster."""
+        """Return this process's rows of `batch` [rows, ...]. Without it, every process does all the work."""
         if self.processes == 1 or len(batch) < self.processes:
             return batch
         part = batch[self.rank :: self.processes]

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Series:
+    """A curve, a set of points or a set of bars, with one `y` for each `x`."""
+
     label: str
     """The legend's entry, if not empty. Series with the same label share a colour and one entry."""
     x: "ArrayLike"
@@ -23,6 +25,8 @@ class Series:
 
 @dataclass(frozen=True)
 class Heatmap:
+    """A grid of coloured cells. `label` names the colour bar."""
+
     values: "ArrayLike"
     """[len(y), len(x)]"""
     x: "ArrayLike"
@@ -43,6 +47,8 @@ class Arrows:
 
 @dataclass(frozen=True)
 class Plot:
+    """One figure of the report and of TensorBoard. With `log_y`, its vertical axis is logarithmic."""
+
     title: str
     x_label: str
     y_label: str
@@ -53,6 +59,8 @@ class Plot:
 
 @dataclass(frozen=True)
 class Results:
+    """What `Task.results` returns, for metrics.json, the verdict, predictions.csv and the report."""
+
     metrics: dict[str, Any]
     """In the user's units: `train`, `validation` and `test` where they exist, each a dict of scores;
     `baselines`, a dict of such dicts; and `parameters`. NumPy numbers are fine; NaN is stored as null."""
@@ -73,6 +81,7 @@ class Portable:
     inputs: list[str]
     """What the input's columns hold."""
     outputs: list[str]
+    """What the output's columns hold."""
     exact: "Callable[[Tensor], Tensor] | None" = None
     """The run's own model, if `module` takes fixed steps in place of an adaptive solve. `ODEBlock`s in
     `module` need none: export replaces them itself."""

@@ -1,6 +1,5 @@
-"""One objective, optimised for a number of steps."""
+"""A stage: one objective, optimised for a number of steps."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -14,54 +13,70 @@ from nnode.leastsq import LocalModel
 
 @dataclass(slots=True)
 class Loss:
+    """What `Stage.loss` returns. Only `total` is needed: `Loss(error.square().mean())`.
+
+    Attributes:
+        total: The scalar to minimise, a mean over the batch.
+        terms: Named scalars to log as `train/NAME`. Default: none.
+        residuals: For `lm`: a tensor of any shape whose squares sum to `total`. Default: None.
+        count: What the mean divides by, such as the observed cells. The losses of several processes are
+            weighted by it. The default, None, weights them by their rows.
+    """
+
     total: Tensor
-    """The scalar to minimise: a mean over the batch."""
     terms: dict[str, Tensor] = field(default_factory=dict)
-    """Named scalars, for the log."""
     residuals: Tensor | None = None
-    """For least squares: any shape, scaled so that its squares sum to `total`. Only `lm` reads it."""
     count: float | None = None
-    """What the mean divides by, if not the rows: observed cells, say. It weighs the processes."""
 
 
 class Stage(ABC):
-    """A task has one stage per horizon, restart, date or refit. Each starts with a fresh optimiser.
+    """One objective of a task, such as that of one horizon, restart, exercise date or refit.
 
+    A subclass needs `parameters`, `batch` and `loss`. The trainer calls `begin`; then `batch` and `loss` for
+    each step, and `validate` now and then; then `end`. Each stage starts with a fresh optimiser.
     For exact resume, whatever a stage changes must live in the task's parameters, buffers or `scratch`.
+
+    Attributes:
+        name: Shown in the progress bar and in errors. Default: "fit".
+        share: Each optimiser's steps are divided among its stages in proportion to this. Default: 1.
+        optimizers: Which of a list such as `[adam, lm]` run in this stage: "all" (the default), the "first"
+            or the "last". A single optimiser runs in every stage.
+        lr_scale: Multiplies the learning rate. Default: 1.
+        may_fail: Whether training goes on to `end` and the next stage if this one diverges, as one of
+            several restarts may. Default: False.
+        starts_fitted: Whether `begin` leaves a usable model, so that the user is not warned if no step
+            improves on it. Default: False.
+        least_squares: Whether `lm` may run: `loss` gives residuals, or `jacobian` gives a gradient and a
+            curvature. Default: False.
+        rowwise: Whether a batch is a tuple of tensors with a row for each example, which `loss` treats one by
+            one and whose residuals come in that order. `lm` then splits it, which is faster. Default: False.
     """
 
     name: str = "fit"
     share: float = 1.0
-    """Each optimiser's steps are divided among its stages in proportion to this. All get at least one."""
     optimizers: Literal["all", "first", "last"] = "all"
-    """Which links of a chain such as `[adam, lm]` run in this stage. A single optimiser runs in all."""
     lr_scale: float = 1.0
-    """Multiplies the learning rate."""
-    goal: float = -math.inf
-    """The stage is over once its validation loss is this low."""
-    least_squares: bool = False
-    """Whether `lm` may run: `loss` gives residuals, or `jacobian` gives a gradient and a curvature."""
-    starts_fitted: bool = False
-    """Whether the initial weights are a model already, so that keeping them is no cause for a warning."""
-    rowwise: bool = False
-    """Whether a batch is a tuple of tensors with a row for each example, which `loss` treats one by one and
-    whose residuals come in that order. The trainer then splits it for `lm`."""
     may_fail: bool = False
-    """Whether training goes on to `end` and the next stage if this one diverges, as a restart may."""
+    starts_fitted: bool = False
+    least_squares: bool = False
+    rowwise: bool = False
 
     @abstractmethod
     def parameters(self) -> Iterable[Tensor]:
-        """What this stage trains. Change these in place only: the trainer keeps them in one flat vector."""
+        """Return the tensors to train. Change them in place only: they are views of one flat vector."""
 
     @abstractmethod
     def batch(self, draw: Draw) -> Any:
-        """The step's batch. Called once per step, in order."""
+        """Return a step's batch, in any form that `loss` takes, with all of its randomness from `draw`.
+
+        It is called once for each step, in order.
+        """
 
     @abstractmethod
     def loss(self, batch: Any) -> Loss:
-        """Second-order optimisers call this several times per batch, some under `no_grad`.
+        """Return the loss on `batch`. Second-order optimisers call it several times, some under `no_grad`.
 
-        A non-finite total or a `SolverError` makes the trainer step back and try again.
+        A total that is not finite, or a `SolverError`, makes the trainer step back and try again.
         """
 
     def jacobian(self, batch: Any) -> LocalModel | None:
@@ -75,35 +90,50 @@ class Stage(ABC):
         return None
 
     def decay(self, rate: float) -> None:  # noqa: B027
-        """Shrink weights in place, beyond what `adamw` does before each update, at lr × weight_decay."""
+        """Take the proximal step of a penalty of the stage's own, such as a lasso, in place.
+
+        `adamw` calls it before each update, with `rate` = lr × weight_decay. The default does nothing.
+        """
 
     def validate(self) -> dict[str, float]:
-        """Scores on validation data, under `no_grad` and in eval mode; empty where there is none.
+        """Return scores on validation data, or the default, {}. It runs under `no_grad` and in eval mode.
 
         The stage ends on the weights with the least `"loss"`, those that it began with included.
         Without that key it ends on its last weights, and the other scores are only logged.
         """
         return {}
 
+    def converged(self, validation_loss: float) -> bool:
+        """Return whether to skip the stage's remaining steps. By default it takes them all.
+
+        `validation_loss` is the least `"loss"` of `validate` so far, or infinity. This is asked after every
+        step, so it must be cheap, and it must give the same answer on every process.
+        """
+        return False
+
     def begin(self) -> None:  # noqa: B027
-        """Called once, under `no_grad`, before the first step. It is not called again on resume."""
+        """Prepare the first step, under `no_grad`. It is not called again on resume."""
 
     def end(self) -> None:  # noqa: B027
-        """Called once, under `no_grad` and in eval mode, after the best weights are restored."""
+        """Use the result, under `no_grad` and in eval mode, after the best weights have been restored."""
 
 
 class NetworkStage(Stage):
-    """A loss of one network's outputs, on batches of (inputs, targets). A small one then trains fused."""
+    """A loss of the outputs of one `network`, on batches of (inputs, targets).
+
+    A subclass sets `network` and writes `compare` in place of `loss`. The trainer can then run the passes of
+    a small network as compiled code.
+    """
 
     rowwise = True
     network: nn.Module
 
     @abstractmethod
     def compare(self, outputs: Tensor, batch: tuple[Tensor, ...]) -> Loss:
-        """The loss, given the network's outputs."""
+        """Return the loss, given the network's `outputs` [rows, ...] for `batch`."""
 
     def divisor(self, targets: Tensor) -> float | None:
-        """If the loss is the summed squares of outputs − targets over a number, that number."""
+        """Return c if the loss is ‖outputs − targets‖²/c, which is then compiled too. The default is None."""
         return None
 
     def loss(self, batch: tuple[Tensor, ...]) -> Loss:

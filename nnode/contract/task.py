@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def device_named(name: str) -> torch.device:
-    """The device that `train.device` names."""
+    """Return the device that `train.device` names. `auto` is CUDA if there is one, else the CPU."""
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
@@ -31,9 +31,10 @@ def device_named(name: str) -> torch.device:
 
 
 class Task(nn.Module, ABC):
-    """A run is `from_data`, `defaults`, `stages`, the trainer, then `results`.
+    """A learning problem: its networks, scalers, data, objectives and scores.
 
-    A stored run is `cls(config, fitted)` and `load_state_dict`, then `predict` or `evaluate`.
+    To train, nnode calls `from_data`, `defaults` and `stages`, optimises the stages, and calls `results`.
+    To open a stored run, it calls `cls(config, fitted)` and `load_state_dict`, then `predict` or `evaluate`.
     torch's global generator is seeded before `from_data`, and is part of a checkpoint.
     Whatever the package logs as a warning is shown to the user, and kept among the run's notes.
     """
@@ -46,8 +47,13 @@ class Task(nn.Module, ABC):
     def __init__(self, config: RunConfig, fitted: dict[str, Any], dtype: str = "float32") -> None:
         """Subclasses take (config, fitted), and build every parameter and buffer from those alone.
 
-        `dtype` is the task's default, which `train.dtype` overrides. Networks and data must be made in
-        `self.dtype`. The task is moved to `self.device` afterwards, but its plain attributes are not.
+        Make networks and data in `self.dtype`. The parameters and buffers are moved to `self.device`
+        afterwards, but plain attributes are not.
+
+        Args:
+            config: The validated settings, an instance of `Config`.
+            fitted: What `from_data` learned from the data, as JSON values: columns, categories, shapes.
+            dtype: The task's precision unless `train.dtype` is set. Default: "float32".
         """
         super().__init__()
         self.config: Any = config
@@ -67,7 +73,7 @@ class Task(nn.Module, ABC):
         """Read, check and split the data, fit scalers on the training part, and keep it all for training."""
 
     def defaults(self) -> dict[str, Any]:
-        """This task's `train.*` defaults, from its data and model. What the user set overrides them.
+        """Return this task's `train.*` defaults by key, such as {"lr": 0.01}. The user's settings win.
 
         They may depend on the user's choices: see `self.config.train.given`.
         """
@@ -75,29 +81,38 @@ class Task(nn.Module, ABC):
 
     @abstractmethod
     def stages(self, train: Train) -> list[Stage]:
-        """The stages in order, given the final settings, which `self.config.train` now holds too.
+        """Return the stages in order, given the final settings, which `self.config.train` holds too.
 
-        Making them changes nothing: that is for `Stage.begin`. A wrong `train.loss` is refused here.
+        This is called on resume as well, so leave any change to the model to `Stage.begin`. Raise a
+        `ConfigError` here for a `train.loss` that the task does not know.
         """
 
     @abstractmethod
     def results(self) -> Results:
-        """Score the trained model and its baselines. Like the next two, in eval mode under `no_grad`."""
+        """Score the trained model and its baselines. It runs in eval mode under `no_grad`."""
 
     @abstractmethod
     def predict(self, source: Any) -> "pd.DataFrame":
-        """Predictions for a `Path` or a DataFrame, without the training data."""
+        """Predict for a `Path` or a DataFrame, in eval mode under `no_grad`, without the training data."""
 
     @abstractmethod
     def evaluate(self, source: Any) -> dict[str, Any]:
-        """Scores on a `Path` or a DataFrame, in the form of `metrics["test"]`."""
+        """Score the predictions for a `Path` or a DataFrame, in the form of `metrics["test"]`."""
+
+    def save_scratch(self) -> dict[str, Tensor]:
+        """Return the training state for a checkpoint: `scratch`, unless the task keeps it in another form."""
+        return self.scratch
+
+    def load_scratch(self, tensors: dict[str, Tensor]) -> None:
+        """Take back what `save_scratch` returned, on resume. The tensors are on the task's device."""
+        self.scratch.update(tensors)
 
     def sample(self, count: int, seed: int = 0) -> "pd.DataFrame":
-        """New rows drawn from the model."""
+        """Draw `count` new rows from the model, the same for the same `seed`. The default refuses."""
         raise RunError(f"Only a density model can be sampled, and this one is of task {self.config.task}.")
 
     def portable(self) -> Portable:
-        """The model in the form that `nnode export` writes."""
+        """Return the model in the form that `nnode export` writes. The default refuses."""
         raise RunError(
             f"A {self.config.task} model of this kind cannot be exported. Use nnode.load to run it."
         )

@@ -53,10 +53,10 @@ class Job:
         train = resolve(config.train, defaults, task.rows)
         self.config = task.config = task.config.model_copy(update={"train": train})
         phases = plan(task.stages(train), train)
-        self.loop = Loop(task, phases, train, config.seed, processes, lambda: task.scratch)
+        self.loop = Loop(task, phases, train, config.seed, processes)
         self.data_hash = data_hash(config)
         mark = float(int(self.data_hash[:12], 16))
-        if processes.leaders([mark]) != [mark]:
+        if processes.broadcast([mark]) != [mark]:
             raise DataError(
                 f"Process {processes.rank} reads other data than process 0. Give them the same files."
             )

@@ -10,8 +10,8 @@ from nnode.runs import figures, report, storage
 from nnode.runs.configs import as_data
 from nnode.runs.folder import RunFolder
 from nnode.runs.job import Job
-from nnode.training.board import Board
-from nnode.training.descent import evaluating
+from nnode.training.phase import evaluating
+from nnode.training.tensorboard_writer import TensorBoardWriter
 
 PARTS = ("train", "validation", "test")
 
@@ -44,7 +44,7 @@ def _set(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def write_results(
-    job: Job, folder: RunFolder, board: Board, about: dict[str, Any], notes: list[str]
+    job: Job, folder: RunFolder, board: TensorBoardWriter, about: dict[str, Any], notes: list[str]
 ) -> dict[str, Any]:
     """Write the model, scores, predictions, figures and report. Returns what run.json gains."""
     with evaluating(job.task):

@@ -67,7 +67,7 @@ def resume(run: str | Path | Run, overrides: Overrides = None, *, allow_code: bo
 
 
 def _check_effect(job: "Job", changed: list[str]) -> None:
-    links = [phase.link for phase in job.loop.phases[job.loop.record.phase :]]
+    links = [phase.optimizer for phase in job.loop.phases[job.loop.record.phase :]]
     if "train.lr" in changed and all(link.second_order or link.lr for link in links):
         raise ConfigError("train.lr would change nothing, as no optimiser that is still to run reads it.")
 
@@ -90,7 +90,7 @@ def _restore(job: "Job", folder: RunFolder, about: dict[str, Any]) -> None:
         except (RuntimeError, ValueError, LookupError, TypeError) as error:
             raise RunError(f"{folder.checkpoint} does not fit this run's model or stages. {again}") from error
     steps_taken = float(job.loop.record.steps)
-    if job.loop.processes.leaders([steps_taken]) != [steps_taken]:
+    if job.loop.processes.broadcast([steps_taken]) != [steps_taken]:
         raise RunError(
             f"The processes see different checkpoints in {folder.path}. Share that folder between them."
         )

@@ -18,9 +18,9 @@ from nnode.runs import outputs, storage
 from nnode.runs.configs import as_data, settings_hash
 from nnode.runs.folder import FORMAT, RunFolder
 from nnode.runs.job import Job
-from nnode.training.bar import Bar
-from nnode.training.board import Board
 from nnode.training.loop import Loop
+from nnode.training.progress_bar import ProgressBar
+from nnode.training.tensorboard_writer import TensorBoardWriter
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ def conduct(job: Job, folder: RunFolder, notes: list[str]) -> None:
         with ExitStack() as stack:
             # The curve is rewritten from the checkpoint, so steps that are taken again appear once.
             shutil.rmtree(folder.tensorboard, ignore_errors=True)
-            board = stack.enter_context(closing(Board(folder.tensorboard)))
+            board = stack.enter_context(closing(TensorBoardWriter(folder.tensorboard)))
             for entry in loop.record.history:
                 board.scalars(
                     {name: value for name, value in entry.items() if name != "step"}, int(entry["step"])
@@ -92,7 +92,10 @@ def conduct(job: Job, folder: RunFolder, notes: list[str]) -> None:
             loop.save = lambda snapshot: storage.write_tensors(
                 folder.checkpoint, snapshot.tensors, snapshot.state
             )
-            with closing(Bar(sum(loop.record.lengths), loop.record.steps)) as bar, _stopping_gently(loop):
+            with (
+                closing(ProgressBar(sum(loop.record.lengths), loop.record.steps)) as bar,
+                _stopping_gently(loop),
+            ):
                 loop.observers = [board, bar, *job.config.train.callbacks]
                 loop.run()
             about |= _outcome(loop)

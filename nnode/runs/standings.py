@@ -74,7 +74,7 @@ def _crown(path: Path, winner: str) -> None:
 def _choose_columns(path: Path, runs: list[str], searched: list[str], column: str) -> None:
     """Left to itself, TensorBoard's table lists every setting and scalar, most of them the same in all."""
     from nnode.runs.outputs import hparams
-    from nnode.training.board import Board
+    from nnode.training.tensorboard_writer import TensorBoardWriter
 
     settings = [hparams(Draft(RunFolder(path / run).config).data) for run in runs]
     columns = {key: [own.get(key) for own in settings] for each in settings for key in each}
@@ -84,5 +84,5 @@ def _choose_columns(path: Path, runs: list[str], searched: list[str], column: st
         if len(set(values)) > 1 and any(within(key, other) for other in searched)
     }
     shutil.rmtree(path / "tensorboard", ignore_errors=True)
-    with closing(Board(path / "tensorboard")) as board:
+    with closing(TensorBoardWriter(path / "tensorboard")) as board:
         board.experiment(varying, [f"final/{column}", f"final/{column.replace('validation', 'train', 1)}"])

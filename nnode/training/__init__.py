@@ -1,1 +1,1 @@
-"""How weights are optimised. Nothing here asks which task or model it has."""
+"""The trainer. `plan` divides the steps into phases, `loop` runs them, and `phase` takes their steps."""

@@ -8,11 +8,20 @@ from torch import Tensor
 from nnode.training.optimizer import Optimizer
 
 MEMORY = 50
+"""The pairs of a step and its change of gradient that are kept."""
 MAX_TRIALS = 25
+"""Evaluations in one line search."""
 DECREASE, CURVATURE = 1e-4, 0.9
+"""The constants c₁ and c₂ of the Wolfe conditions."""
 
 
 class LBFGS(Optimizer):
+    """Its state is the latest steps (`moves`) and `changes` of the gradient, each [pairs, weights].
+
+    A failed line search clears them. If it fails along the gradient too, that loss is kept as `stalled`, and
+    no step is tried until the loss changes with the batch.
+    """
+
     def initial_state(self) -> dict[str, Tensor]:
         none = self.values.new_zeros(0, len(self.values))
         return {
@@ -50,16 +59,16 @@ class LBFGS(Optimizer):
 
     def _search(self, start: Tensor, value: float, direction: Tensor) -> bool:
         """Move along `direction` to a point of lower loss, leaving its gradient. False if there is none."""
-        slope = self.gradient.dot(direction).item()
-        if not slope < 0:
+        derivative = self.gradient.dot(direction).item()
+        if not derivative < 0:
             return False
         low, high, length = 0.0, math.inf, 1.0
         for _ in range(MAX_TRIALS):
             torch.add(start, direction, alpha=length, out=self.values)
             trial = self.objective.differentiate()
-            if not (trial < value and trial <= value + DECREASE * length * slope):
+            if not (trial < value and trial <= value + DECREASE * length * derivative):
                 high = length
-            elif self.gradient.dot(direction).item() < CURVATURE * slope:
+            elif self.gradient.dot(direction).item() < CURVATURE * derivative:
                 low = length
             else:
                 return True
@@ -68,12 +77,13 @@ class LBFGS(Optimizer):
             elif low:
                 length = (low + high) / 2
             else:
-                parabola = -slope * length / (2 * (trial - value - slope * length) or 1)
+                parabola = -derivative * length / (2 * (trial - value - derivative * length) or 1)
                 length *= min(max(parabola, 0.1), 0.5)
         torch.add(start, direction, alpha=low, out=self.values)
         return low > 0 and self.objective.differentiate() < value
 
     def _remember(self, move: Tensor, change: Tensor) -> None:
+        """Keep the pair if its curvature is positive, which keeps the inverse Hessian positive definite."""
         if move.dot(change) > 1e-10 * move.norm() * change.norm():
             for name, row in (("moves", move), ("changes", change)):
                 self.state[name] = torch.cat([self.state[name][1 - MEMORY :], row[None]])

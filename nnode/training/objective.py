@@ -18,7 +18,15 @@ from nnode.training.weights import FlatWeights
 
 
 class Objective:
-    """A failed solve is an infinite value here, on every process, and `cause` says why."""
+    """What an optimiser minimises. After a failed solve it is infinite everywhere, and `cause` says why.
+
+    Args:
+        stage: Gives the batches and the loss.
+        weights: The stage's parameters.
+        processes: The processes to average over.
+        autocast: Whether to compute the loss in bfloat16 where torch can.
+        fuses: Whether the gradient of a `NetworkStage` may come from compiled code.
+    """
 
     def __init__(
         self, stage: Stage, weights: FlatWeights, processes: Processes, autocast: bool, fuses: bool
@@ -39,15 +47,17 @@ class Objective:
         self.cause = ""
 
     def draw(self, draw: Draw) -> None:
+        """Take the next step's batch from the stage."""
         self.batch = self.stage.batch(draw)
         self._rows = draw.weight
 
     def value(self) -> float:
+        """Return the loss without a gradient, and keep its `terms` and `residuals`."""
         with torch.no_grad():
             return self._evaluate(backward=False)
 
     def differentiate(self) -> float:
-        """The value, with its gradient left in `weights.gradient`. Infinite if either is not finite."""
+        """Return the loss, and leave its gradient in `weights.gradient`. Infinite if either is not finite."""
         gradient = self.weights.gradient.zero_()
         value = self._evaluate(backward=True)
         if value == math.inf:

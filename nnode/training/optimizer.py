@@ -16,16 +16,19 @@ from nnode.training.objective import Objective
 
 
 class Optimizer(ABC):
+    """Minimises `objective` by changing its flat weights in place, under the settings in `train`."""
+
     def __init__(self, objective: Objective, train: Train) -> None:
         self.objective = objective
         self.train = train
         self.values = objective.weights.values
         self.gradient = objective.weights.gradient
         self.state: dict[str, Tensor] = self.initial_state()
-        """All that it remembers between steps."""
+        """All that it remembers between steps. A checkpoint stores it."""
 
     @abstractmethod
-    def initial_state(self) -> dict[str, Tensor]: ...
+    def initial_state(self) -> dict[str, Tensor]:
+        """Return `state` as it is before the first step."""
 
     @abstractmethod
     def step(self, lr: float) -> float:
@@ -33,7 +36,10 @@ class Optimizer(ABC):
 
 
 class FirstOrder(Optimizer):
+    """Takes the gradient, clips it and applies weight decay. Subclasses write the `update`."""
+
     decoupled_decay = False
+    """Whether weight decay shrinks the weights directly, and is not added to the gradient."""
 
     def __init__(self, objective: Objective, train: Train) -> None:
         super().__init__(objective, train)
@@ -54,10 +60,13 @@ class FirstOrder(Optimizer):
         return value
 
     @abstractmethod
-    def update(self, lr: float) -> None: ...
+    def update(self, lr: float) -> None:
+        """Change `values` in place, from `gradient` and the learning rate `lr`."""
 
 
 class SGD(FirstOrder):
+    """Gradient descent, with heavy-ball momentum if `train.momentum` is set."""
+
     def initial_state(self) -> dict[str, Tensor]:
         return {"velocity": torch.zeros_like(self.values)} if self.train.momentum else {}
 
@@ -69,6 +78,8 @@ class SGD(FirstOrder):
 
 
 class Adam(FirstOrder):
+    """Adam (Kingma and Ba 2015) with the usual constants, as one call of torch's fused kernel."""
+
     def initial_state(self) -> dict[str, Tensor]:
         count = torch.zeros((), dtype=torch.float32, device=self.values.device)
         self.one = count + 1
@@ -94,4 +105,6 @@ class Adam(FirstOrder):
 
 
 class AdamW(Adam):
+    """Adam with decoupled weight decay (Loshchilov and Hutter 2019)."""
+
     decoupled_decay = True

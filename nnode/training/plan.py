@@ -15,7 +15,9 @@ log = logging.getLogger(__name__)
 DEFAULT_STEPS = 1000
 DEFAULT_LM_STEPS = 200
 SECOND_ORDER_SHARE = 1 / 19
+"""In a list, a second-order optimiser gets 1 step in 20, since each of its steps sees every row."""
 MAX_LM_WEIGHTS = 12_000
+"""JᵀJ and its factor then take over 2 GB."""
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,13 @@ class Phase:
     stage: Stage
     number: int
     """The stage's place among the stages."""
-    link: Link
+    optimizer: Link
+    """The optimiser's entry in `train.optimizer`."""
     steps: int
 
 
 def apportion(total: int, shares: list[float]) -> list[int]:
-    """Whole parts in proportion to `shares`, each at least 1, that sum to `total` where they can."""
+    """Split `total` into whole parts in proportion to `shares`. Each is at least 1, even if that is more."""
     spare = max(total - len(shares), 0)
     exact = [max(total * share / sum(shares) - 1, 0) for share in shares]
     edges = [round(spare * edge / (sum(exact) or 1)) for edge in accumulate(exact, initial=0.0)]
@@ -38,14 +41,20 @@ def apportion(total: int, shares: list[float]) -> list[int]:
 
 
 def resolve(given: Train, defaults: dict[str, Any], rows: int | None) -> Train:
-    """The user's settings over the task's defaults, with the length stated in steps."""
+    """Return the final `train.*` settings, with the length stated in steps and not in epochs.
+
+    Args:
+        given: The user's settings. Those that were set override the defaults.
+        defaults: The task's defaults, by key.
+        rows: The training rows in an epoch. None refuses `train.epochs`.
+    """
     chosen = {key: getattr(given, key) for key in Train.model_fields if given.given(key)}
     own_length = given.given("steps") or given.given("epochs")
     inherited = {
         key: value for key, value in defaults.items() if not own_length or key not in ("steps", "epochs")
     }
     train = Train.model_validate(inherited | chosen)
-    fixed = [link.steps for link in train.chain if link.steps]
+    fixed = [entry.steps for entry in train.chain if entry.steps]
     steps = _epoch_steps(train, rows) if train.epochs else train.steps
     if not own_length and given.given("optimizer"):
         steps = steps or DEFAULT_STEPS
@@ -62,23 +71,22 @@ def _epoch_steps(train: Train, rows: int | None) -> int:
         raise ConfigError(
             "This task has no rows to pass over. Set train.steps, not train.epochs.", "train.epochs"
         )
-    whole = train.batch_size == "all" or all(link.second_order for link in train.chain)
+    whole = train.batch_size == "all" or all(entry.second_order for entry in train.chain)
     return (train.epochs or 1) * (1 if whole else math.ceil(rows / int(train.batch_size)))
 
 
-def _link_steps(train: Train) -> list[int]:
+def _optimizer_steps(train: Train) -> list[int]:
+    """Divide `train.steps` among the entries of `train.optimizer`."""
     total, chain = train.steps or DEFAULT_STEPS, train.chain
-    fixed = [link.steps for link in chain if link.steps]
+    fixed = [entry.steps for entry in chain if entry.steps]
     if len(fixed) == len(chain):
         return apportion(total, [float(steps) for steps in fixed])
     if sum(fixed) >= total:
-        message = (
-            f"The links of train.optimizer take {sum(fixed)} of the {total} steps and leave none to the rest."
-        )
+        message = f"train.optimizer fixes {sum(fixed)} of the {total} steps and leaves none to the rest."
         raise ConfigError(f"{message} Raise train.steps.", "train.optimizer")
-    shares = [SECOND_ORDER_SHARE if link.second_order else 1.0 for link in chain if not link.steps]
+    shares = [SECOND_ORDER_SHARE if entry.second_order else 1.0 for entry in chain if not entry.steps]
     rest = iter(apportion(total - sum(fixed), shares))
-    return [link.steps or next(rest) for link in chain]
+    return [entry.steps or next(rest) for entry in chain]
 
 
 def _check_least_squares(stage: Stage) -> None:
@@ -92,16 +100,16 @@ def _check_least_squares(stage: Stage) -> None:
 
 
 def plan(stages: list[Stage], train: Train) -> list[Phase]:
-    """Every phase in order."""
+    """Return the phases in order: stage by stage, and within a stage optimiser by optimiser."""
     chain, phases = train.chain, []
-    for place, (link, steps) in enumerate(zip(chain, _link_steps(train), strict=True)):
+    for place, (entry, steps) in enumerate(zip(chain, _optimizer_steps(train), strict=True)):
         runs = {"all": True, "first": place == 0, "last": place == len(chain) - 1}
         users = [(number, stage) for number, stage in enumerate(stages) if runs[stage.optimizers]]
         lengths = apportion(steps, [stage.share for _, stage in users])
         for (number, stage), length in zip(users, lengths, strict=True):
-            if link.name == "lm":
+            if entry.name == "lm":
                 _check_least_squares(stage)
-            phases.append(Phase(stage, number, link, length))
+            phases.append(Phase(stage, number, entry, length))
     total = sum(phase.steps for phase in phases)
     if train.steps and total > train.steps:
         log.warning(f"Training takes {total} steps, not {train.steps}: every stage needs at least one.")

@@ -14,16 +14,18 @@ from nnode.errors import NnodeError
 
 @dataclass(frozen=True)
 class Processes:
+    """This process's `rank`, from 0, among the `count` that train together. The default is one alone."""
+
     rank: int = 0
     count: int = 1
 
     @property
     def leads(self) -> bool:
-        """Only the leader writes and prints."""
+        """Whether this is process 0, the only one that writes and prints."""
         return self.rank == 0
 
     def sum(self, values: Tensor) -> Tensor:
-        """`values` summed in place over the processes."""
+        """Sum `values` over the processes in place, and return it. Every process must call this."""
         if self.count > 1:
             try:
                 distributed.all_reduce(values)
@@ -33,8 +35,8 @@ class Processes:
                 ) from error
         return values
 
-    def leaders(self, values: list[float]) -> list[float]:
-        """The leader's `values`, so that every process takes the same decision."""
+    def broadcast(self, values: list[float]) -> list[float]:
+        """Return process 0's `values`, so that every process takes the same decision."""
         if self.count == 1:
             return values
         own = torch.tensor(values, dtype=torch.float64)
@@ -43,7 +45,7 @@ class Processes:
 
 @contextmanager
 def joined() -> Iterator[Processes]:
-    """Join the process group that the environment describes, if there is one."""
+    """Join the process group that `torchrun` describes in the environment, if any, and yield its size."""
     starts = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized()
     if starts:
         if torch.cuda.is_available():

@@ -1,36 +1,46 @@
 """What training has done so far, in a form that JSON holds."""
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict, dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Self
 
 from torch import nn
 
 if TYPE_CHECKING:
     from nnode.ode import Tally
 
+STORED_NAMES = {"validated": "selects", "since_best": "stale", "backoffs": "trouble"}
+"""The fields of `PhaseState` that format 1 stores under another name."""
+
 
 @dataclass(frozen=True)
 class Progress:
-    """What a callback receives, a few hundred times in a run."""
+    """What a callback receives at each log entry, a few hundred times in a run.
+
+    Attributes:
+        step: The steps taken so far.
+        steps: The steps planned in all. Stages that end early leave some of them out.
+        stage: The name of the current stage.
+        scalars: As in TensorBoard: `train/loss`, `validation/loss` if there was a validation, and so on.
+        model: The module in training.
+    """
 
     step: int
-    """Steps taken so far."""
     steps: int
-    """Steps planned in all."""
     stage: str
     scalars: dict[str, float]
-    """As in TensorBoard: `train/loss`, `validation/loss` where there was a validation, and so on."""
     model: nn.Module
 
 
 @dataclass
 class Record:
-    """The whole run."""
+    """What training has done, over all phases. `Trainer.fit` returns it."""
 
     lengths: list[int]
     """The planned steps of each phase."""
     phase: int = 0
+    """The index of the current phase."""
     steps: int = 0
+    """The steps taken."""
     skipped: int = 0
     """Steps lost to a non-finite loss or a failed solve."""
     fused: bool = False
@@ -45,10 +55,12 @@ class Record:
 
     @property
     def executor(self) -> str:
+        """`fused` if every solve, or without solves the network, ran as compiled code; else `torch`."""
         fused = self.solver["executors"] == ["fused"] if self.solver else self.fused
         return "fused" if fused else "torch"
 
     def count_solves(self, counts: "Tally") -> None:
+        """Add the solver's counts over some steps to the totals in `solver`."""
         solver = self.solver
         for name in ("solves", "evaluations", "backward_evaluations", "steps", "rejected"):
             solver[name] = solver.get(name, 0) + int(getattr(counts, name))
@@ -58,18 +70,29 @@ class Record:
 
 
 @dataclass
-class Position:
-    """The current phase."""
+class PhaseState:
+    """How far the current phase has come."""
 
     step: int = 0
     best: float | None = None
+    """The least loss so far, at `best_step`."""
     best_step: int = 0
-    selects: bool = False
+    validated: bool = False
     """Whether `best` is a validation loss. If not, it is a training loss, used only after a failure."""
-    stale: int = 0
-    trouble: float = 0.0
-    """Recent failures. Each halves the learning rate, and good steps wear it off."""
+    since_best: int = 0
+    """Validations without improvement, for early stopping."""
+    backoffs: float = 0.0
+    """How often the learning rate is halved. A failed step adds 1, and each successful one takes some off."""
     first_loss: float | None = None
     last_loss: float | None = None
     sums: dict[str, float] = field(default_factory=dict)
     """Totals since the last log entry."""
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the fields under the names that a checkpoint gives them."""
+        return {STORED_NAMES.get(name, name): value for name, value in asdict(self).items()}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        """Read what `to_json` returned."""
+        return cls(**{one.name: stored[STORED_NAMES.get(one.name, one.name)] for one in fields(cls)})

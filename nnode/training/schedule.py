@@ -13,7 +13,10 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 
 
 def factor(schedule: str, warmup: float, step: int, steps: int) -> float:
-    """The factor at `step`, counted from 0, of `steps`."""
+    """Return the factor on the learning rate at `step`, counted from 0, of `steps`.
+
+    It rises linearly over the part `warmup` of the steps, and then follows the `schedule` of that name.
+    """
     rising = int(warmup * steps)
     if step < rising:
         return (step + 1) / rising

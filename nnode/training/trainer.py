@@ -17,40 +17,42 @@ from nnode.contract import Draw, Loss, NetworkStage
 from nnode.contract.task import device_named
 from nnode.errors import ConfigError, DataError, ModelError
 from nnode.nn.losses import DIVISORS, get_loss
-from nnode.training.bar import Bar
 from nnode.training.loop import Loop
 from nnode.training.plan import plan, resolve
 from nnode.training.processes import joined
+from nnode.training.progress_bar import ProgressBar
 from nnode.training.record import Record
 
 Batch = tuple[Tensor, ...]
 Data = tuple[Any, ...] | list[Any] | TensorDataset | DataLoader
 VALIDATION_ROWS = 4096
-AHEAD_STEPS, AHEAD_CELLS = 64, 2**17
+"""Rows that are validated at once."""
+PREFETCH_STEPS, PREFETCH_CELLS = 64, 2**17
+"""The most batches, and the most numbers in them, that are gathered at once."""
 
 
 class Supervised(NetworkStage):
-    """`loss(model(*inputs), target)` on tensors or on a DataLoader's batches."""
+    """The stage of `Trainer.fit`: `loss(model(*inputs), target)` on tensors or a DataLoader's batches."""
 
     def __init__(self, model: nn.Module, data: Data, validation: Data | None, loss: Any) -> None:
         self.network, self.function = model, get_loss(loss)
-        self.scale = DIVISORS.get(self.function) if isinstance(loss, str) else None
-        self.least_squares = self.scale is not None
+        self.divisor_of = DIVISORS.get(self.function) if isinstance(loss, str) else None
+        self.least_squares = self.divisor_of is not None
         self.like = next(model.parameters())
-        # The user's own loss may give a gap a meaning.
-        self.refuses_gaps = isinstance(loss, str)
+        # The user's own loss may give NaN a meaning.
+        self.refuses_nan = isinstance(loss, str)
         self.data = self._source(data)
-        self.held = None if validation is None else self._source(validation)
-        self.stream: Iterator[Batch] = self._endless()
-        self.ahead: dict[int, Batch] = {}
-        self.squares = False
+        self.validation = None if validation is None else self._source(validation)
+        self.stream: Iterator[Batch] = self._cycle()
+        self.prefetched: dict[int, Batch] = {}
+        self.needs_residuals = False
 
     def _source(self, data: Data) -> Batch | DataLoader:
         if isinstance(data, DataLoader):
             return data
         tensors = self._tensors(data.tensors if isinstance(data, TensorDataset) else data)
-        for tensor in tensors if self.refuses_gaps else ():
-            # The sum finds a gap without a copy of the data.
+        for tensor in tensors if self.refuses_nan else ():
+            # The sum finds a NaN without a copy of the data.
             if not tensor.sum().isfinite() and len(places := (~tensor.isfinite()).nonzero()):
                 part = "targets" if tensor is tensors[-1] else "inputs"
                 raise DataError(f"Row {places[0, 0]} of the {part} holds NaN or infinity. Fill or drop it.")
@@ -69,7 +71,7 @@ class Supervised(NetworkStage):
             )
         return tuple(t.to(self.like) if t.is_floating_point() else t.to(self.like.device) for t in tensors)
 
-    def _endless(self) -> Iterator[Batch]:
+    def _cycle(self) -> Iterator[Batch]:
         while True:
             batch = None
             for batch in self.data:
@@ -81,55 +83,63 @@ class Supervised(NetworkStage):
         return self.network.parameters()
 
     def batch(self, draw: Draw) -> Batch:
-        self.squares = draw.second_order and self.least_squares
+        self.needs_residuals = draw.second_order and self.least_squares
         if isinstance(self.data, DataLoader):
             if not draw.second_order:
                 return tuple(draw.shard(tensor) for tensor in next(self.stream))
             self.data = tuple(map(torch.cat, zip(*map(self._tensors, self.data), strict=True)))
         if draw.batch_size is None and draw.processes == 1:
             return self.data
-        if draw.step not in self.ahead or draw.second_order:
+        if draw.step not in self.prefetched or draw.second_order:
             # Gathering many small batches at once takes a fraction of the time.
-            cells = (draw.batch_size or AHEAD_CELLS) * sum(tensor[0].numel() for tensor in self.data)
-            count = min(max(AHEAD_CELLS // cells, 1), AHEAD_STEPS) if draw.processes == 1 else 1
+            cells = (draw.batch_size or PREFETCH_CELLS) * sum(tensor[0].numel() for tensor in self.data)
+            count = min(max(PREFETCH_CELLS // cells, 1), PREFETCH_STEPS) if draw.processes == 1 else 1
             steps, size = range(draw.step, draw.step + count), len(self.data[0])
             rows = [draw.rows(size, step=step) for step in steps]
             sizes, index = [part.numel() for part in rows], torch.cat(rows)
             parts = (tensor.index_select(0, index.to(tensor.device)).split(sizes) for tensor in self.data)
-            self.ahead = dict(zip(steps, zip(*parts, strict=True), strict=True))
-        return self.ahead[draw.step]
+            self.prefetched = dict(zip(steps, zip(*parts, strict=True), strict=True))
+        return self.prefetched[draw.step]
 
     def loss(self, batch: Batch) -> Loss:
         return self.compare(self.network(*batch[:-1]), batch)
 
     def divisor(self, targets: Tensor) -> float | None:
-        return self.scale(targets) if self.scale else None
+        return self.divisor_of(targets) if self.divisor_of else None
 
     def compare(self, outputs: Tensor, batch: Batch) -> Loss:
         target = batch[-1]
         loss = Loss(self.function(outputs, target))
         if not isinstance(loss.total, Tensor) or loss.total.numel() != 1:
             raise ModelError("The loss must return one number, as a tensor.")
-        if self.squares and self.scale:
+        if self.needs_residuals and self.divisor_of:
             error = outputs - target.reshape(outputs.shape)
-            loss.residuals = error / math.sqrt(self.scale(error))
+            loss.residuals = error / math.sqrt(self.divisor_of(error))
         return loss
 
     def validate(self) -> dict[str, float]:
-        if self.held is None:
+        if self.validation is None:
             return {}
-        if isinstance(self.held, DataLoader):
-            batches: Iterable[Batch] = map(self._tensors, self.held)
+        if isinstance(self.validation, DataLoader):
+            batches: Iterable[Batch] = map(self._tensors, self.validation)
         else:
-            batches = zip(*(tensor.split(VALIDATION_ROWS) for tensor in self.held), strict=True)
+            batches = zip(*(tensor.split(VALIDATION_ROWS) for tensor in self.validation), strict=True)
         scored = [(self.loss(batch).total.item(), len(batch[0])) for batch in batches]
         return {"loss": sum(loss * rows for loss, rows in scored) / sum(rows for _, rows in scored)}
 
 
 class Trainer:
-    """Trains any module in place. Takes the `train.*` keys of a config: `Trainer(steps=2000, lr=1e-3)`.
+    """Trains any torch module in place, without a config or a run folder.
 
-    `log_dir` is a folder for TensorBoard. The model keeps its device and dtype unless those keys are given.
+    Args:
+        seed: Decides the batches, and dropout. Default: 0.
+        log_dir: A folder to write TensorBoard events to. Default: None, for no log.
+        progress: Whether to show progress on standard error. Default: True.
+        **train: Any `train.*` keys of a config. The defaults are 1,000 steps of Adam on batches of 64 rows,
+            at a learning rate of 0.003. The model keeps its device and dtype unless those keys are given.
+
+    Example:
+        >>> record = Trainer(steps=2000, lr=1e-3).fit(model, (x, y), "mae", validation=(x_val, y_val))
     """
 
     def __init__(
@@ -145,10 +155,19 @@ class Trainer:
     def fit(
         self, model: nn.Module, data: Data, loss: str | Callable | None = None, validation: Data | None = None
     ) -> Record:
-        """Minimise `loss(model(x), y)`, by default the MSE, over `(x, y)` or a DataLoader.
+        """Minimise `loss(model(x), y)`.
 
-        With `validation` in either form, the model ends on the weights that did best there.
-        Returns the `history` of logged scalars, the `steps` and `seconds` taken, and the `solver` counts.
+        Args:
+            model: The module to train. It is called with every tensor of a batch but the last.
+            data: `(x, y)` as tensors or arrays with a row for each example, a `TensorDataset`, or a
+                `DataLoader` of such batches.
+            loss: The name of a loss, or a function of (prediction, target) that returns a scalar tensor.
+                Default: the `loss` that the trainer was given, or else "mse".
+            validation: Data in the same form. The model then ends on the weights that did best on it.
+                With the default, None, it ends on its last weights.
+
+        Returns:
+            A `Record`: the `history` of logged scalars, the `steps` and `seconds` taken, and `solver` counts.
         """
         given = self.settings
         if next(model.parameters(), None) is None:
@@ -183,8 +202,8 @@ class Trainer:
 
     def _observers(self, stack: ExitStack, steps: int) -> Iterator[Callable]:
         if self.progress:
-            yield stack.enter_context(closing(Bar(steps)))
+            yield stack.enter_context(closing(ProgressBar(steps)))
         if self.log_dir is not None:
-            from nnode.training.board import Board
+            from nnode.training.tensorboard_writer import TensorBoardWriter
 
-            yield stack.enter_context(closing(Board(Path(self.log_dir))))
+            yield stack.enter_context(closing(TensorBoardWriter(Path(self.log_dir))))

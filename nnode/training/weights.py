@@ -9,7 +9,10 @@ from nnode.errors import ModelError
 
 
 class FlatWeights:
-    """Until `release`, the parameters are views of `values` and their gradients are views of `gradient`."""
+    """Those of `parameters` that require a gradient, as the vectors `values` and `gradient`, each [weights].
+
+    Until `release`, each parameter is a view of `values`, and its `.grad` is a view of `gradient`.
+    """
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         self.parameters = [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
@@ -28,11 +31,12 @@ class FlatWeights:
             parameter.grad = gradient.view(parameter.shape)
 
     def matrix_mask(self) -> Tensor:
-        """1 for the entries of weight matrices; 0 for biases, gains and physical constants."""
+        """Return [weights]: 1 for entries of matrices, and 0 for biases, gains and physical constants."""
         parts = [self.values.new_full((p.numel(),), float(p.ndim > 1)) for p in self.parameters]
         return torch.cat(parts)
 
     def release(self) -> None:
+        """Give each parameter its own memory again, and no gradient."""
         for parameter in self.parameters:
             parameter.data = parameter.data.clone()
             parameter.grad = None

@@ -114,7 +114,7 @@ def test_a_diverging_run_says_so_and_keeps_usable_weights(toy, command):
 
 
 def test_a_stage_ends_at_its_goal(toy, monkeypatch):
-    monkeypatch.setattr("tests.toy.Fit.goal", 0.2)
+    monkeypatch.setattr("tests.toy.Fit.converged", lambda _, loss: loss <= 0.2)
     run = nnode.train(toy, {"train.steps": 2000, "train.optimizer": ["adam", "lm"]}, allow_code=True)
     assert (run.about["steps"] < 500, run.about["notes"]) == (True, [])
     assert 0.01 < run.metrics["validation"]["rmse"] ** 2 <= 0.2

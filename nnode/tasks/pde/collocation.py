@@ -41,6 +41,11 @@ class Collocation(ProblemStage):
     """For an initial-value problem, what limits the points to a growing window of time."""
     resample_every = 4
     """Steps of a second-order optimiser on the same points."""
+    goal = -1.0
+    """The stage is over once its validation loss is this low."""
+
+    def converged(self, validation_loss: float) -> bool:
+        return validation_loss <= self.goal
 
     def batch(self, draw: Draw) -> Batch:
         """Return this process's points for the step, resampling them first if that is due."""

@@ -14,7 +14,9 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from nnode.training.record import Progress
 
 
-class Board:
+class TensorBoardWriter:
+    """Writes one new event file in `folder`. As an observer of training, it logs each entry's scalars."""
+
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         path = folder / f"events.out.tfevents.{time.time():.6f}.nnode.{os.getpid()}"
@@ -25,20 +27,23 @@ class Board:
         self.scalars(progress.scalars, progress.step)
 
     def scalars(self, scalars: dict[str, float], step: int) -> None:
+        """Log numbers by their tags."""
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
         self._write(Event(step=step, summary=Summary(value=values)))
 
     def image(self, tag: str, png: bytes, step: int) -> None:
+        """Log the contents of a PNG file, whose header holds its size."""
         width, height = int.from_bytes(png[16:20]), int.from_bytes(png[20:24])
         image = Summary.Image(width=width, height=height, colorspace=4, encoded_image_string=png)
         self._write(Event(step=step, summary=Summary(value=[Summary.Value(tag=tag, image=image)])))
 
     def text(self, tag: str, text: str, step: int) -> None:
-        """TensorBoard reads Markdown, in which an indented block stays text."""
+        """Log plain text. TensorBoard reads Markdown, in which an indented block stays as it is."""
         block = "".join(f"    {line}\n" for line in text.splitlines())
         self._write(Event(step=step, summary=text_pb(tag, block)))
 
     def hparams(self, settings: dict[str, bool | float | str], name: str) -> None:
+        """Add a row called `name`, with these settings, to the HParams table."""
         session = plugin_data_pb2.SessionStartInfo(group_name=name, start_time_secs=time.time())
         for key, value in settings.items():
             kind = {bool: "bool_value", str: "string_value"}.get(type(value), "number_value")
@@ -46,7 +51,7 @@ class Board:
         self._hparams_entry(metadata.SESSION_START_INFO_TAG, session_start_info=session)
 
     def experiment(self, settings: dict[str, list[Any]], tags: list[str]) -> None:
-        """The columns of the hparams table: settings, each with the values that it takes, and scalars."""
+        """Declare the columns of the HParams table: settings with their values, and scalars' tags."""
         experiment = api_pb2.Experiment()
         for key, values in settings.items():
             numeric = all(value is None or type(value) in (int, float) for value in values)
@@ -66,4 +71,5 @@ class Board:
         self.records.flush()
 
     def close(self) -> None:
+        """Close the file."""
         self.records.close()

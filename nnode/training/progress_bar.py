@@ -9,7 +9,9 @@ from nnode.training.record import Progress
 SHOWN = {"train/loss": "loss", "validation/loss": "validation"}
 
 
-class Bar:
+class ProgressBar:
+    """An observer that shows the progress of `steps` steps, of which `start` were taken before a resume."""
+
     def __init__(self, steps: int, start: int = 0) -> None:
         self.bar = tqdm(
             total=steps, initial=start, unit="step", leave=False, disable=None, dynamic_ncols=True
@@ -35,4 +37,5 @@ class Bar:
             )
 
     def close(self) -> None:
+        """Remove the bar from the terminal."""
         self.bar.close()
