@@ -15,14 +15,16 @@ if TYPE_CHECKING:
 
 
 class Rule(NamedTuple):
+    """An entry of `ACTIVATIONS`: an elementwise function φ, with what is known of its derivatives."""
+
     value: "Callable[..., Tensor]"
-    """Takes z and the parameters."""
+    """Takes z and the parameters by keyword, and returns φ(z)."""
     derivative: "Callable[..., Tensor]"
-    """Takes z, the value there and the parameters."""
+    """Takes z, φ(z) and the parameters, and returns φ'(z)."""
     defaults: Mapping[str, float] = {}
-    """The parameters."""
+    """The parameters' names and default values."""
     signed: tuple[str, ...] = ()
-    """Those that may be zero or negative."""
+    """The parameters that may be zero or negative. The others must be positive."""
     smoothness: float = inf
     """How many of its derivatives are continuous at the default parameters; −1 if φ itself jumps."""
     next_derivative: "Callable[..., Tensor] | None" = None
@@ -33,10 +35,12 @@ class Rule(NamedTuple):
 
 
 def _functional() -> Any:
+    """Import `torch.nn.functional` on first use."""
     return import_module("torch.nn.functional")
 
 
 def _times(factor: float, z: "Tensor") -> "Tensor":
+    """Return factor·z, with no operation if the factor is 1."""
     return z if factor == 1 else factor * z
 
 
@@ -118,7 +122,10 @@ ACTIVATIONS = {
 
 
 def parse_activation(spec: object) -> tuple[str, dict[str, float]]:
-    """The name and all parameters of an activation given as `tanh` or `{name: sigmoid, slope: 2}`."""
+    """Return the name and all parameters of an activation given as `tanh` or `{name: sigmoid, slope: 2}`.
+
+    Raise `ModelError` for an unknown name or parameter, or a value out of range.
+    """
     given: dict[str, Any] = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
     if "name" not in given:
         raise ModelError("An activation with parameters needs a name, as in {name: sigmoid, slope: 2}.")

@@ -30,9 +30,10 @@ _SAME_IN_BOTH = (
 
 
 def elementwise(library: ModuleType) -> dict[str, Function]:
-    """The standard table for arrays of `library`, which is `numpy` or `torch`. Add your own entries to it.
+    """Return the standard operators and functions by name, for arrays of `library`: `numpy` or `torch`.
 
-    Arguments may be floats. Floats alone give a float by the rules of arrays, so 1/0 is infinite.
+    Pass the table to `Formula.evaluate`, with any entries of your own added. Arguments may be arrays or
+    floats. Floats alone give a float by IEEE rules, so 1/0 is infinite and raises nothing.
     """
     import numpy as np
 
@@ -50,6 +51,8 @@ def elementwise(library: ModuleType) -> dict[str, Function]:
 
 
 def _table(library: ModuleType) -> dict[str, Function]:
+    """Return the table for `library`. Each entry needs at least one array among its arguments."""
+
     def compare(relation: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
         # 1 or 0 in the operands' dtype, and missing where an operand is.
         zero = library.clip(a - b, 0.0, 0.0)

@@ -34,6 +34,8 @@ _HINTS = {
 
 
 class Token(NamedTuple):
+    """A number, name or symbol, with the offset in the formula at which it starts."""
+
     kind: str
     """`number`, `name`, `end`, or the symbol itself."""
     text: str
@@ -41,7 +43,11 @@ class Token(NamedTuple):
 
 
 def parse(source: str | float) -> Formula:
-    """Parse a formula, or raise `FormulaError` with a caret under the fault."""
+    """Parse text such as `"a*sin(x)^2"`, or a number, into a `Formula`.
+
+    A syntax error raises `FormulaError`, with a caret under its position. Names are not looked up until
+    `Formula.check` or `Formula.evaluate`.
+    """
     text = str(source)
     if len(text) > MAX_LENGTH:
         raise FormulaError(f"A formula has at most {MAX_LENGTH:,} characters, and this has {len(text):,}.")
@@ -64,6 +70,8 @@ def _tokens(text: str) -> Iterator[Token]:
 
 
 class _Parser:
+    """Reads tokens with one of lookahead, `next`, and appends instructions to `program` in postfix order."""
+
     def __init__(self, text: str) -> None:
         self.text = text
         self.tokens = _tokens(text)
@@ -90,6 +98,7 @@ class _Parser:
                 raise self.error(self.next, "Comparisons do not chain. Write (a < x)*(x < b).")
 
     def operand(self, depth: int) -> None:
+        """Read a number, a name, a call, a signed operand or an expression in brackets."""
         token = self.take()
         if token.kind == "number":
             if math.isinf(float(token.text)):
@@ -111,6 +120,7 @@ class _Parser:
             raise self.error(token, f"Expected a number, a name or a bracket, but {found}.")
 
     def arguments(self, depth: int) -> int:
+        """Read a call's bracketed arguments, and return how many there are."""
         opening, count = self.take(), 0
         while self.next.kind == "," if count else self.next.kind != ")":
             if count:
@@ -121,6 +131,7 @@ class _Parser:
         return count
 
     def close(self, opening: Token) -> None:
+        """Read the bracket that closes `opening`."""
         if self.next.kind == "end":
             hint = "In YAML, put a formula that holds a comma in quotes."
             raise self.error(opening, f"This bracket is never closed. {hint}")
@@ -129,11 +140,13 @@ class _Parser:
         self.take()
 
     def take(self) -> Token:
+        """Consume the next token and return it."""
         token = self.next
         self.next = next(self.tokens, token)
         return token
 
     def unexpected(self) -> FormulaError:
+        """Return the error for a token that follows a complete expression."""
         if self.next.kind == ")":
             return self.error(self.next, "This bracket closes nothing.")
         if self.next.kind == ",":

@@ -15,27 +15,35 @@ _CONTEXT = 40
 
 @dataclass(frozen=True)
 class Function:
-    """An entry of a table of functions. Operators stand in the table under their symbols."""
+    """An entry of a table of functions. An operator's key is its symbol, and negation's is `"unary -"`."""
 
     apply: Callable[..., Any]
+    """Called with the arguments' values. A `FormulaError` that it raises is shown at the call's position."""
     arguments: int = 1
+    """How many arguments it needs."""
     optional: float = 0
     """How many more arguments it accepts; `math.inf` for any number."""
 
 
 @dataclass(frozen=True)
 class Literal:
+    """An instruction that pushes a known value on the stack."""
+
     value: Any
 
 
 @dataclass(frozen=True)
 class Name:
+    """An instruction that pushes the value of `name`. `position` is its offset in the text."""
+
     name: str
     position: int
 
 
 @dataclass(frozen=True)
 class Call:
+    """An instruction that replaces the top `arguments` values by the function or operator `name` of them."""
+
     name: str
     arguments: int
     position: int
@@ -45,7 +53,7 @@ Instruction = Literal | Name | Call
 
 
 def error_at(text: str, position: int, message: str) -> FormulaError:
-    """The message, then the formula around the position with a caret under it."""
+    """Return an error with the message, then the text around the offset `position` with a caret under it."""
     start, end = max(position - _CONTEXT, 0), position + _CONTEXT
     before = ("..." if start else "") + text[start:position]
     after = text[position:end] + ("..." if end < len(text) else "")
@@ -55,6 +63,13 @@ def error_at(text: str, position: int, message: str) -> FormulaError:
 
 @dataclass(frozen=True)
 class Formula:
+    """A parsed formula, as `parse` returns it: the `text`, and a `program` of instructions in postfix order.
+
+    Example:
+        >>> parse("a*x^2").evaluate({"a": 2.0, "x": numpy.arange(3.0)}, elementwise(numpy))
+        array([0., 2., 8.])
+    """
+
     text: str
     program: tuple[Instruction, ...]
 
@@ -69,7 +84,7 @@ class Formula:
         return tuple(item for item in self.program if isinstance(item, Call))
 
     def check(self, names: Collection[str], functions: Mapping[str, Function]) -> None:
-        """Raise `FormulaError` at an unknown name, an unknown function or a wrong number of arguments."""
+        """Raise `FormulaError` for a name not in `names`, a call not in `functions`, or a wrong arity."""
         for item in self.program:
             if isinstance(item, Name) and item.name not in names and item.name not in CONSTANTS:
                 if item.name in functions:
@@ -79,14 +94,20 @@ class Formula:
                 self._check_call(item, names, functions)
 
     def evaluate(self, values: Mapping[str, Any], functions: Mapping[str, Function]) -> Any:
-        """The value. Numbers in the text reach the functions as floats."""
+        """Check the formula and return its value.
+
+        Args:
+            values: the value of each name. `pi` and `e` need none.
+            functions: the operators and functions, such as `elementwise(numpy)`. Numbers in the text reach
+                them as floats.
+        """
         self.check(values, functions)
         (result,) = self.bind(CONSTANTS | dict(values), functions).program
         assert isinstance(result, Literal)
         return result.value
 
     def bind(self, values: Mapping[str, Any], functions: Mapping[str, Function]) -> "Formula":
-        """The formula with every part that depends only on `values` worked out now."""
+        """Return the formula with `values` substituted, and each part that depends on them alone evaluated."""
         program: list[Instruction] = []
         for item in self.program:
             if isinstance(item, Name) and item.name in values:

@@ -1,4 +1,4 @@
-"""Networks as plain torch modules."""
+"""Networks as plain torch modules: MLPs, ResNets and their variants, ODE blocks and normalising flows."""
 
 from nnode.nn.activations import Activation, inverse_softplus
 from nnode.nn.equilibrium import ContractiveEquilibrium, Equilibrium

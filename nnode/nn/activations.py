@@ -1,4 +1,4 @@
-"""An activation as a module. The rules themselves stand in `nnode.config.activations`."""
+"""Activations as modules. Their formulas are in the table `nnode.config.activations.ACTIVATIONS`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,9 +10,13 @@ from nnode.config.activations import ACTIVATIONS, parse_activation
 
 
 class Activation(nn.Module):
-    """An activation by name: `Activation("tanh")`, `Activation("sigmoid", slope=2)`.
+    """An elementwise activation function φ, chosen by name.
 
-    It also takes the form of a config, `{"name": "sigmoid", "slope": 2}`, or another `Activation`.
+    Args:
+        spec: a name such as `"tanh"`, a mapping such as `{"name": "sigmoid", "slope": 2}`, or another
+            `Activation`. The names are identity, relu, leaky_relu, tanh, sigmoid, heaviside,
+            piecewise_linear, softplus, gaussian, silu, gelu, elu, sine and relu3.
+        **constants: its parameters, as in `Activation("sigmoid", slope=2)`. They are not trained.
     """
 
     def __init__(self, spec: "ActivationLike", **constants: float) -> None:
@@ -31,7 +35,7 @@ class Activation(nn.Module):
         return ACTIVATIONS[self.name].value(z, **self.constants)
 
     def derivative(self, z: Tensor, value: Tensor | None = None) -> Tensor:
-        """φ'(z), written out. Passing `value` = φ(z) saves computing it again."""
+        """Return φ'(z) from its formula, without autograd. Pass `value` = φ(z) to save computing it."""
         return ACTIVATIONS[self.name].derivative(z, self(z) if value is None else value, **self.constants)
 
     def derivatives(self, z: Tensor, order: int) -> list[Tensor]:
@@ -59,5 +63,5 @@ ActivationLike = str | Mapping[str, Any] | Activation
 
 
 def inverse_softplus(y: Tensor) -> Tensor:
-    """ln(eʸ − 1), in a form that does not overflow."""
+    """Return ln(eʸ − 1), the x with softplus(x) = y, for y > 0. It does not overflow for large y."""
     return y + torch.log(-torch.expm1(-y))

@@ -7,31 +7,35 @@ import torch
 from torch import Tensor, nn
 
 from nnode.errors import ModelError, SolverError
-from nnode.nn.fields import same_shape
+from nnode.nn.fields import checked_shape
 from nnode.nn.variants import apply_kernel, random_kernel
 
 Map = Callable[[Tensor], Tensor]
 
+CONTRACTION = 0.8
+"""The largest norm of `ContractiveEquilibrium`'s W. Each iteration shrinks the error by this factor."""
 
-def _largest(z: Tensor) -> Tensor:
+
+def _max_norm(z: Tensor) -> Tensor:
+    """Return each sample's largest absolute entry, [batch]."""
     return z.abs().reshape(len(z), -1).amax(1)
 
 
-def _iterate(update: Map, start: Tensor, tolerance: float, limit: int, what: str) -> Tensor:
-    """Repeat `update` until every sample has settled, each relative to its own size."""
-    z = same_shape(update(start), start)
+def _iterate(update: Map, start: Tensor, tolerance: float, max_iterations: int, what: str) -> Tensor:
+    """Repeat `update` until each sample's change is within `tolerance` of its size."""
+    z = checked_shape(update(start), start)
     if not z.numel():
         return z
-    first = _largest(z)
-    for _ in range(limit):
+    first = _max_norm(z)
+    for _ in range(max_iterations):
         z, before = update(z), z
-        change = _largest(z - before)
+        change = _max_norm(z - before)
         if not change.isfinite().all():
             break
-        if (change <= tolerance * torch.maximum(first, _largest(z))).all():
+        if (change <= tolerance * torch.maximum(first, _max_norm(z))).all():
             return z
     raise SolverError(
-        f"The equilibrium's {what} did not settle within {limit} iterations. "
+        f"The equilibrium's {what} did not converge within {max_iterations} iterations. "
         "Make f a contraction in z, for example with smaller weights, or raise max_iterations."
     )
 
@@ -40,8 +44,8 @@ class _Implicit(torch.autograd.Function):
     """The identity, whose backward pass turns a cotangent g into the fixed point of u = g + uᵀ∂f/∂z."""
 
     @staticmethod
-    def forward(ctx: Any, z: Tensor, f: Map, tolerance: float, limit: int) -> Tensor:
-        ctx.tolerance, ctx.limit = tolerance, limit
+    def forward(ctx: Any, z: Tensor, f: Map, tolerance: float, max_iterations: int) -> Tensor:
+        ctx.tolerance, ctx.max_iterations = tolerance, max_iterations
         with torch.enable_grad():
             ctx.z = z.detach().requires_grad_()
             ctx.image = f(ctx.z)
@@ -53,26 +57,32 @@ class _Implicit(torch.autograd.Function):
             raise ModelError("An equilibrium layer has first derivatives only. Leave create_graph off.")
 
         def update(u: Tensor) -> Tensor:
-            (pulled,) = torch.autograd.grad(ctx.image, ctx.z, u, retain_graph=True, materialize_grads=True)
-            return cotangent + pulled
+            (vjp,) = torch.autograd.grad(ctx.image, ctx.z, u, retain_graph=True, materialize_grads=True)
+            return cotangent + vjp
 
-        return _iterate(update, cotangent, ctx.tolerance, ctx.limit, "gradient"), None, None, None
+        return _iterate(update, cotangent, ctx.tolerance, ctx.max_iterations, "gradient"), None, None, None
 
 
-def _fixed_point(f: Map, start: Tensor, tolerance: float | None = None, limit: int = 1000) -> Tensor:
+def _fixed_point(f: Map, start: Tensor, tolerance: float | None = None, max_iterations: int = 1000) -> Tensor:
+    """Return the z with z = f(z). Only one last call of f is in the graph, and `_Implicit` does the rest."""
     tolerance = tolerance or torch.finfo(start.dtype).eps ** 0.75
     with torch.no_grad():
-        z = _iterate(f, start, tolerance, limit, "state")
+        z = _iterate(f, start, tolerance, max_iterations, "state")
     z = f(z)
-    return _Implicit.apply(z, f, tolerance, limit) if z.requires_grad else z
+    return _Implicit.apply(z, f, tolerance, max_iterations) if z.requires_grad else z
 
 
 class Equilibrium(nn.Module):
-    """The z with z = cell(z, x), found by iteration from zero. The first axis is the batch.
+    """A deep equilibrium layer: maps x [batch, ...] to the z with z = cell(z, x), by iteration from zero.
 
-    The gradient is a second fixed point, so memory does not grow with the iterations. z has the shape of x,
-    or `size` features. The cell must be deterministic. If it is no contraction in z, expect `SolverError`.
-    `tolerance` bounds the last relative change, by default at 6e-6 in float32 and 2e-12 in float64.
+    The gradient is found by a second fixed-point iteration, so memory does not grow with the iterations.
+    Second derivatives are refused. An iteration that does not converge raises `SolverError`.
+
+    Args:
+        cell: a deterministic module called as `cell(z, x)`, which is a contraction in z.
+        size: the features or channels of z. By default z has the shape of x.
+        tolerance: the relative change at which to stop; by default 6e-6 in float32 and 2e-12 in float64.
+        max_iterations: the most iterations of each pass, 1000 by default.
     """
 
     def __init__(
@@ -92,9 +102,12 @@ class Equilibrium(nn.Module):
 
 
 class ContractiveEquilibrium(nn.Module):
-    """The z with z = tanh(Wz + injection(x)). W is held to norm 0.8, so that z exists whatever training does.
+    """Maps x to the z with z = tanh(Wz + injection(x)). W is scaled to norm ≤ 0.8, so z always exists.
 
-    `injection` returns `size` features or channels. A `window` such as (3, 3) makes W a convolution.
+    Args:
+        injection: a module from x [batch, ...] to [batch, size, ...].
+        size: the features or channels of z.
+        window: a kernel size such as (3, 3), which makes W a convolution. By default W is a matrix.
     """
 
     def __init__(self, injection: nn.Module, size: int, window: tuple[int, ...] = ()) -> None:
@@ -107,8 +120,8 @@ class ContractiveEquilibrium(nn.Module):
         taps = self.kernel.reshape(*self.kernel.shape[:2], -1).movedim(2, 0)
         if not taps.isfinite().all():
             raise SolverError("The equilibrium's weights are not finite.")
-        kernel = self.kernel * (0.8 / torch.linalg.matrix_norm(taps, 2).sum().clamp(min=0.8))
-        # Under autocast the iterates would be too coarse to settle.
+        kernel = self.kernel * (CONTRACTION / torch.linalg.matrix_norm(taps, 2).sum().clamp(min=CONTRACTION))
+        # Under autocast the iterates would be too coarse to converge.
         injected = self.injection(x).to(kernel.dtype)
         with torch.autocast(x.device.type, enabled=False):
             return _fixed_point(

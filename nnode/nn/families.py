@@ -1,4 +1,4 @@
-"""A model family builds the shape that a task asks for: a map, a block or a field."""
+"""Building modules from a config's `model` section: a whole model, a residual block, or a vector field."""
 
 from collections.abc import Callable
 from functools import partial
@@ -29,7 +29,7 @@ AnySettings = TypeVar("AnySettings", bound=NetworkSettings)
 
 
 def _hidden_weights(settings: NetworkSettings) -> int:
-    """The weights that a model has whatever its inputs and outputs."""
+    """Estimate the number of weights, leaving out those that depend on the numbers of inputs and outputs."""
     assert settings.width and settings.depth
     inner = max(settings.affine_maps - 2, 0) * settings.width**2
     if not isinstance(settings, FlowSettings):
@@ -40,7 +40,10 @@ def _hidden_weights(settings: NetworkSettings) -> int:
 
 
 def resolved(settings: AnySettings) -> AnySettings:
-    """The settings with general defaults for whatever the user and the task left unset."""
+    """Return the settings with unset sizes filled in: width 64, `silu`, and depth 3, or 2 for a Neural ODE.
+
+    Raise `ConfigError` if the model would have more than `MAX_WEIGHTS` weights.
+    """
     depth = 2 if isinstance(settings, NeuralODESettings) else 3
     settings = settings.with_defaults(width=64, depth=depth, activation="silu")
     if (weights := _hidden_weights(settings)) > MAX_WEIGHTS:
@@ -53,11 +56,14 @@ def resolved(settings: AnySettings) -> AnySettings:
 
 
 def _dense(settings: NetworkSettings, inputs: int, outputs: int, last: str | dict | None = None) -> MLP:
+    """Return an MLP of the settings' width and activation, with `last` as its output activation."""
     assert settings.width and settings.activation is not None
     return MLP([inputs, *[settings.width] * (settings.affine_maps - 1), outputs], settings.activation, last)
 
 
 class _Pad(nn.Module):
+    """Appends `zeros` features that are zero."""
+
     def __init__(self, zeros: int) -> None:
         super().__init__()
         self.zeros = zeros
@@ -67,9 +73,10 @@ class _Pad(nn.Module):
 
 
 def build_field(settings: NetworkSettings, inputs: int, outputs: int) -> MLP:
-    """The network of a vector field that the task integrates itself, with `settings.solve_options()`.
+    """Return an MLP from `inputs` to `outputs` features, as the vector field of a task that solves it itself.
 
-    The task lays out the inputs: the state, and any signals or time.
+    The task decides what the inputs are, such as the state, signals and the time, and passes
+    `settings.solve_options()` to the solver. Residual variants other than `plain` raise `ConfigError`.
     """
     if isinstance(settings, ResNetSettings) and settings.variant != "plain":
         raise ConfigError(
@@ -84,19 +91,23 @@ def build_block(
     make_field: MakeField,
     window: tuple[int, ...] = (),
 ) -> nn.Module:
-    """The family's map of a state with `size` features or channels to another of that shape.
+    """Return the ResNet, residual variant or ODE block that maps a state to another of the same shape.
 
-    `make_field(inputs, outputs)` returns a new module of one argument between those numbers of features.
-    For images, `window` is the kernel size of the variants that bring their own linear maps.
+    Args:
+        settings: the `model` section.
+        size: the features or channels of the state.
+        make_field: called as `make_field(inputs, outputs)`; returns a new module between those numbers of
+            features or channels.
+        window: for images, the kernel size of the variants that have linear maps of their own.
     """
     settings = resolved(settings)
-    timed = bool(settings.time_dependent)
+    time_dependent = bool(settings.time_dependent)
 
     def field() -> nn.Module:
-        return TimeInput(make_field(size + 1, size)) if timed else make_field(size, size)
+        return TimeInput(make_field(size + 1, size)) if time_dependent else make_field(size, size)
 
     if isinstance(settings, NeuralODESettings):
-        return ODEBlock(field(), time_dependent=timed, **settings.solve_options())
+        return ODEBlock(field(), time_dependent=time_dependent, **settings.solve_options())
     assert settings.width and settings.depth and settings.solver.method and settings.activation
     depth, method = settings.depth, settings.solver.method
     blocks = range(1 if settings.tied else depth)
@@ -104,7 +115,7 @@ def build_block(
     gamma: dict[str, Any] = {} if settings.gamma is None else {"gamma": settings.gamma}
     match settings.variant:
         case "plain":
-            return ResNet([field() for _ in blocks], depth, method=method, time_dependent=timed)
+            return ResNet([field() for _ in blocks], depth, method=method, time_dependent=time_dependent)
         case "antisymmetric":
             fields = [AntisymmetricField(size, activation=activation, window=window, **gamma) for _ in blocks]
             return ResNet(fields, depth, method=method)
@@ -129,6 +140,7 @@ def build_block(
 
 
 def _custom(settings: CustomSettings, inputs: int, outputs: int) -> nn.Module:
+    """Call the user's `model.module` to build the model."""
     make = settings.module.load()
     try:
         model = make(inputs, outputs, **settings.arguments)
@@ -142,9 +154,10 @@ def _custom(settings: CustomSettings, inputs: int, outputs: int) -> nn.Module:
 
 
 def build_map(settings: Family | CustomSettings, inputs: int, outputs: int) -> nn.Module:
-    """A map of [batch, inputs] to [batch, outputs].
+    """Return the model that `settings` describe, from [batch, inputs] to [batch, outputs].
 
-    A ResNet or Neural ODE lifts the inputs to its state, moves that, and reads it out by an affine map.
+    A ResNet or Neural ODE is a `Sequential` of `lift`, an affine map or zero padding to the state; `flow`,
+    from `build_block`; and `readout`, an affine map to the outputs.
     """
     if isinstance(settings, CustomSettings):
         return _custom(settings, inputs, outputs)

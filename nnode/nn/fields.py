@@ -1,4 +1,4 @@
-"""Fields, the modules that residual blocks and flows are made of, and the checks that they share."""
+"""Helpers for vector fields: the modules f in a residual block x + f(x) or in a flow x' = f(t, x)."""
 
 from collections.abc import Sequence
 from inspect import signature
@@ -13,26 +13,26 @@ Fields = nn.Module | Sequence[nn.Module]
 
 
 def feature_axis(module: nn.Module, x: Tensor) -> int:
-    """A dense layer acts on the last axis. Anything else has its channels on the axis after the batch."""
+    """Return the axis of x that holds features: the last if `module` starts with a dense layer, else 1."""
     while isinstance(module, TimeInput | nn.Sequential) and list(module.children()):
         module = next(module.children())
     return x.ndim - 1 if isinstance(module, MLP | nn.Linear) else 1
 
 
 def column_shape(x: Tensor) -> tuple[int, ...]:
-    """The shape of one number for each sample that broadcasts against x."""
+    """Return (batch, 1, ...), the shape of one number for each sample that broadcasts against x."""
     return (x.shape[0], *[1] * (x.ndim - 1))
 
 
 def pad_with_zeros(x: Tensor, count: int, axis: int = 1) -> Tensor:
-    """x with `count` more features, all zero."""
+    """Return x with `count` zeros appended along `axis`."""
     shape = list(x.shape)
     shape[axis] = count
     return torch.cat([x, x.new_zeros(shape)], axis) if count else x
 
 
 def as_list(fields: Fields) -> nn.ModuleList:
-    """One field or several, as a list that is not empty."""
+    """Return one module, or a non-empty sequence of them, as a `ModuleList`."""
     listed = list(fields) if isinstance(fields, Sequence | nn.ModuleList) else [fields]
     if not listed or not all(isinstance(field, nn.Module) for field in listed):
         raise ModelError("A field must be a torch module, or a list of one or more.")
@@ -40,7 +40,7 @@ def as_list(fields: Fields) -> nn.ModuleList:
 
 
 def checked_depth(depth: int | None, fields: int) -> int:
-    """The number of blocks, among which the fields must divide evenly."""
+    """Return the number of blocks: `depth`, which must be a multiple of `fields`, or by default `fields`."""
     if depth is None:
         return fields
     if depth < 1 or depth % fields:
@@ -49,13 +49,16 @@ def checked_depth(depth: int | None, fields: int) -> int:
     return depth
 
 
-def by_block(fields: nn.ModuleList, depth: int) -> list[nn.Module]:
-    """The field of each block."""
+def field_per_block(fields: nn.ModuleList, depth: int) -> list[nn.Module]:
+    """Return the field of each of `depth` blocks. Each field serves an equal number of consecutive blocks."""
     return [field for field in fields for _ in range(depth // len(fields))]
 
 
-def same_shape(change: Tensor, x: Tensor) -> Tensor:
-    """`change`, once it is known to fit the state x. A field with one output would broadcast silently."""
+def checked_shape(change: Tensor, x: Tensor) -> Tensor:
+    """Return a field's output `change`. Raise `ModelError` unless it has the shape of the state x.
+
+    Without this check, a field with one output would broadcast silently.
+    """
     if change.shape != x.shape:
         raise ModelError(
             f"A field must return the shape of its state, {list(x.shape)}, not {list(change.shape)}."
@@ -64,7 +67,11 @@ def same_shape(change: Tensor, x: Tensor) -> Tensor:
 
 
 class TimeInput(nn.Module):
-    """The field f(t, x) = network(x with t as one more, last, feature or channel)."""
+    """The field f(t, x) = network([x, t]): the time is appended to x as its last feature or channel.
+
+    `network` has one more input than x has features. t is one number, or one for each sample as [batch, 1,
+    ...].
+    """
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
@@ -79,7 +86,7 @@ class TimeInput(nn.Module):
 
 
 def takes_time(field: nn.Module) -> bool:
-    """Whether the module is written as `forward(t, x)`."""
+    """Return whether the module's `forward` needs two arguments, (t, x), and not x alone."""
     if isinstance(field, torch.jit.ScriptModule):
         return len(field.forward.schema.arguments) > 2  # type: ignore[attr-defined]
     required = [
@@ -90,8 +97,11 @@ def takes_time(field: nn.Module) -> bool:
     return len(required) > 1
 
 
-def timed(field: nn.Module, time_dependent: bool) -> nn.Module:
-    """The field as f(t, x) if it is `time_dependent`, once its sizes are known to allow that."""
+def with_time_input(field: nn.Module, time_dependent: bool) -> nn.Module:
+    """Return `field` as a module of (t, x) if `time_dependent`, and else unchanged.
+
+    Raise `ModelError` if its signature, or an MLP's sizes, contradict `time_dependent`.
+    """
     if isinstance(field, MLP) and field.sizes[0] != field.sizes[-1] + time_dependent:
         takes = "one input more than it has outputs" if time_dependent else "as many inputs as outputs"
         hint = " If its last input is the time, pass time_dependent=True."

@@ -15,12 +15,12 @@ from nnode.nn.fields import (
     Fields,
     as_list,
     checked_depth,
+    checked_shape,
     column_shape,
     feature_axis,
     pad_with_zeros,
-    same_shape,
     takes_time,
-    timed,
+    with_time_input,
 )
 from nnode.nn.probing import needs_scalar_time
 
@@ -41,7 +41,7 @@ _OPTIONS = (
 
 
 def checked_options(solver: dict[str, Any]) -> dict[str, Any]:
-    """Keywords for `nnode.solve`. A misspelt one is refused here, not at the first call."""
+    """Return the keywords for `nnode.solve`. A wrong one raises `ModelError` now, not at the first call."""
     for key in solver:
         if key not in _OPTIONS:
             raise ModelError(not_one_of(key, "a solver option", _OPTIONS))
@@ -49,7 +49,7 @@ def checked_options(solver: dict[str, Any]) -> dict[str, Any]:
 
 
 class Flow(nn.Module):
-    """What `ResNet` and `ODEBlock` share: fields that each rule an equal span of [0, duration]."""
+    """The base of `ResNet` and `ODEBlock`: fields that each apply on an equal part of [0, duration]."""
 
     def __init__(self, field: Fields, duration: float, time_dependent: bool | None, augment: int) -> None:
         super().__init__()
@@ -59,47 +59,60 @@ class Flow(nn.Module):
         if time_dependent is None:
             time_dependent = any(map(takes_time, given))
         self.duration, self.time_dependent, self.augment = duration, time_dependent, augment
-        self.fields = nn.ModuleList(timed(module, time_dependent) for module in given)
+        self.fields = nn.ModuleList(with_time_input(module, time_dependent) for module in given)
 
     def velocity(self, t: float, x: Tensor) -> Tensor:
-        """f(t, x): the field that rules at time t, applied to a batch of states."""
+        """Return f(t, x) for states x [batch, ...], from the field that applies at the time t."""
         count = len(self.fields)
-        # The slack keeps a layer's own starting time from rounding down into the layer before.
+        # The 1e-9 keeps a field's own start time from rounding down into the span before.
         index = min(max(floor(t / self.duration * count + 1e-9), 0), count - 1)
-        field, _ = self._piece(index, x)
-        return field(self._column(t, x), x)
+        field, _ = self._field_function(index, x)
+        return field(self._time_column(t, x), x)
 
-    def _piece(self, index: int, x: Tensor) -> tuple[Field, bool]:
-        """One field as f(t, x) with a column of times, and whether those may differ from row to row."""
+    def _field_function(self, index: int, x: Tensor) -> tuple[Field, bool]:
+        """Return field `index` as f(times [batch, 1, ...], x), and whether rows may differ in t."""
         field = self.fields[index]
         if not self.time_dependent:
-            return lambda _, y: same_shape(field(y), y), True
-        if needs_scalar_time(field, x, (self._edge(index), self._edge(index + 1))):
-            return lambda t, y: same_shape(field(t.flatten()[0], y), y), False
-        return lambda t, y: same_shape(field(t, y), y), True
+            return lambda _, y: checked_shape(field(y), y), True
+        if needs_scalar_time(field, x, (self._start_time(index), self._start_time(index + 1))):
+            return lambda t, y: checked_shape(field(t.flatten()[0], y), y), False
+        return lambda t, y: checked_shape(field(t, y), y), True
 
-    def _edge(self, index: int) -> float:
+    def _start_time(self, index: int) -> float:
+        """Return the time from which field `index` applies."""
         return self.duration * (index / len(self.fields))
 
-    def _start(self, x: Tensor) -> Tensor:
+    def _augmented(self, x: Tensor) -> Tensor:
         return pad_with_zeros(x, self.augment, feature_axis(self.fields[0], x))
 
     @staticmethod
-    def _column(t: float, x: Tensor) -> Tensor:
-        """The time as the solver hands it to a field: one for each sample, broadcasting against x."""
+    def _time_column(t: float, x: Tensor) -> Tensor:
+        """Return the time as the solver gives it to a field: [batch, 1, ...], which broadcasts against x."""
         return x.new_full(column_shape(x), t)
 
-    def _shared(self) -> dict[str, Any]:
+    def _flow_arguments(self) -> dict[str, Any]:
         return {"duration": self.duration, "time_dependent": self.time_dependent, "augment": self.augment}
 
 
 class ResNet(Flow):
-    """`depth` steps of a fixed-step method across [0, duration]. With Euler, a block is x + h·f(x).
+    """A residual network: `depth` fixed steps of x' = f(t, x) across [0, duration].
 
-    One field gives a weight-tied network, and a list gives each block its own. A field is any module that
-    keeps the shape of the state. It is written as `forward(x)` or `forward(t, x)`. With `time_dependent`, one
-    of the first form gets t as one more input. `augment` pads the state with that many zero features, which
-    stay in the output.
+    With Euler's method a block is x + h·f(x), where h = duration/depth. The input and the output are [batch,
+    ...], or one vector.
+
+    Args:
+        field: a module that keeps the shape of the state, with `forward(x)` or `forward(t, x)`. One module
+            ties the weights of all blocks. The modules of a list each serve an equal share of the blocks.
+        depth: the number of blocks, a multiple of the number of fields. By default, one for each field.
+        method: `"euler"` by default, or another fixed-step method such as `"midpoint"` or `"rk4"`.
+        duration: the final time, 1 by default.
+        time_dependent: True appends t to the input of a `forward(x)` field, as in `MLP([3, 16, 2])` for two
+            states. By default it is True only if a field has `forward(t, x)`.
+        augment: how many zero features are appended to the input, 0 by default. They stay in the output.
+
+    Example:
+        >>> ResNet(MLP([2, 16, 2]), depth=8)(torch.zeros(5, 2)).shape
+        torch.Size([5, 2])
     """
 
     def __init__(
@@ -120,54 +133,72 @@ class ResNet(Flow):
 
     def _block(self, index: int, x: Tensor) -> Tensor:
         h = self.duration / self.depth
-        field, _ = self._piece(index * len(self.fields) // self.depth, x)
-        return ode.step(field, self._column(index * h, x), x, h, self.method)
+        field, _ = self._field_function(index * len(self.fields) // self.depth, x)
+        return ode.step(field, self._time_column(index * h, x), x, h, self.method)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim == 1:
             return self.forward(x[None])[0]
-        x = self._start(x)
+        x = self._augmented(x)
         for index in range(self.depth):
             x = self._block(index, x)
         return x
 
     def trajectory(self, x: Tensor) -> Tensor:
-        """The state before the first block and after each: [depth + 1, batch, ...]."""
-        states = [self._start(x)]
+        """Return the state before the first block and after each, [depth + 1, batch, ...]."""
+        states = [self._augmented(x)]
         for index in range(self.depth):
             states.append(self._block(index, states[-1]))
         return torch.stack(states)
 
     def to_ode(self, method: str | None = None, **solver: Any) -> "ODEBlock":
-        """The flow of the same fields, sharing their weights.
+        """Return an `ODEBlock` on the same fields, sharing their weights.
 
-        By default it keeps this network's method and steps, and so its values. An adaptive `method` gives the
-        flow that the network tends to as it is refined.
+        Args:
+            method: by default this network's method and steps, which give the same values. An adaptive one,
+                such as `"tsit5"`, gives the limit of the network as its depth grows.
+            **solver: further options of `ODEBlock`.
         """
         method = method or self.method
         if method in METHODS and not METHODS[method].adaptive:
             solver.setdefault("steps", self.depth // len(self.fields))
-        return ODEBlock(self.fields, method=method, **self._shared(), **solver).train(self.training)
+        return ODEBlock(self.fields, method=method, **self._flow_arguments(), **solver).train(self.training)
 
     def refine(self) -> "ResNet":
-        """An independent copy with twice the depth and half the step, closer to the same flow.
+        """Return an independent copy with twice the depth and half the step, which is closer to the flow.
 
-        Tied weights stay tied. Otherwise each field becomes two, which training can then move apart.
+        Tied weights stay tied. Otherwise each field becomes two equal ones, which are trained separately.
         """
         copies = 1 if len(self.fields) == 1 else 2
         fields = [deepcopy(field) for field in self.fields for _ in range(copies)]
-        return ResNet(fields, 2 * self.depth, method=self.method, **self._shared()).train(self.training)
+        return ResNet(fields, 2 * self.depth, method=self.method, **self._flow_arguments()).train(
+            self.training
+        )
 
     def extra_repr(self) -> str:
         return f"depth={self.depth}, method={self.method}, duration={self.duration:g}"
 
 
 class ODEBlock(Flow):
-    """The solution at t = duration of x' = f(t, x), started from the input.
+    """A Neural ODE layer: maps x(0) to x(duration), where x' = f(t, x).
 
-    `field`, `time_dependent` and `augment` are as in `ResNet`. Several fields rule one after another. The
-    other keywords (`rtol`, `atol`, `steps`, `gradient`, `backend`, ...) go to `nnode.solve`, for each field.
-    Each row has its own steps, unless the field mixes rows, as BatchNorm does, or needs t as one number.
+    The input and the output are [batch, ...], or one vector. Each row has its own step sizes, unless the
+    field mixes rows, as BatchNorm does in training, or needs t as one number.
+
+    Args:
+        field: a module that keeps the shape of the state, with `forward(x)` or `forward(t, x)`. The modules
+            of a list apply one after another, each for an equal time.
+        method: the solver's method, `"tsit5"` by default.
+        duration: the final time, 1 by default.
+        time_dependent: True appends t to the input of a `forward(x)` field. By default it is True only if a
+            field has `forward(t, x)`.
+        augment: how many zero features are appended to the input, 0 by default. They stay in the output.
+        **solver: passed to `nnode.solve` for each field: `rtol`, `atol`, `steps`, `gradient`, `backend`,
+            `executor`, `independent`, `max_steps` and `on_failure`.
+
+    Example:
+        >>> ODEBlock(MLP([2, 16, 2]), rtol=1e-4)(torch.zeros(5, 2)).shape
+        torch.Size([5, 2])
     """
 
     def __init__(
@@ -188,25 +219,25 @@ class ODEBlock(Flow):
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim == 1:
             return self.forward(x[None])[0]
-        x = self._start(x)
+        x = self._augmented(x)
         for index in range(len(self.fields)):
             x = self._solve(index, x, [])[-1]
         return x
 
     def trajectory(self, x: Tensor, times: Sequence[float] | Tensor) -> Tensor:
-        """The state at each of the increasing `times` within [0, duration]: [times, batch, ...].
+        """Return the state at each of the increasing `times` within [0, duration], [times, batch, ...].
 
-        A fixed-step method takes its `steps` between each two of them.
+        A fixed-step method takes `steps` steps between each two of them.
         """
         wanted = [float(t) for t in times]
-        # The slack admits a last time that is the duration rounded to float32.
+        # The 1e-6 admits a last time that is the duration rounded to float32.
         if not wanted or wanted != sorted(wanted) or wanted[0] < 0 or wanted[-1] > self.duration * (1 + 1e-6):
             raise ModelError(f"The times must increase within [0, {self.duration:g}].")
         wanted = [min(t, self.duration) for t in wanted]
-        x = self._start(x)
+        x = self._augmented(x)
         pieces = []
         for index in range(len(self.fields)):
-            inside = [t for t in wanted if t <= self._edge(index + 1)]
+            inside = [t for t in wanted if t <= self._start_time(index + 1)]
             wanted = wanted[len(inside) :]
             states = self._solve(index, x, inside)
             pieces.append(states[1:-1])
@@ -214,27 +245,29 @@ class ODEBlock(Flow):
         return torch.cat(pieces)
 
     def _solve(self, index: int, x: Tensor, inside: list[float]) -> Tensor:
-        """The states at the field's first time, at the times `inside`, and at its last time."""
-        wanted = [self._edge(index), *inside, self._edge(index + 1)]
-        times, places = torch.tensor(wanted, dtype=torch.float64, device=x.device), slice(None)
+        """Solve field `index`. Return the states at its start, at the times `inside`, and at its end."""
+        wanted = [self._start_time(index), *inside, self._start_time(index + 1)]
+        times, positions = torch.tensor(wanted, dtype=torch.float64, device=x.device), slice(None)
         if inside:
-            times, places = times.unique(return_inverse=True)
-        field, independent = self._piece(index, x)
+            times, positions = times.unique(return_inverse=True)
+        field, independent = self._field_function(index, x)
         options: dict[str, Any] = {"method": self.method, "independent": independent} | self.solver
-        return ode.solve(field, x, times, **options).ys[places]
+        return ode.solve(field, x, times, **options).ys[positions]
 
     def to_resnet(self, depth: int | None = None, method: str | None = None) -> ResNet:
-        """`depth` steps of `method` on the same fields, sharing their weights.
+        """Return a `ResNet` of `depth` steps of `method` on the same fields, sharing their weights.
 
-        A fixed-step block gives its own method and steps by default. An adaptive one needs a depth, and
-        gives Euler steps by default.
+        For a fixed-step block, both default to the block's own. An adaptive block needs a `depth`, and
+        `method` defaults to `"euler"`.
         """
         if not METHODS[self.method].adaptive:
             method = method or self.method
             depth = (self.solver.get("steps") or 1) * len(self.fields) if depth is None else depth
         elif depth is None:
             raise ModelError(f"{self.method} chooses its own steps, so give the ResNet a depth.")
-        return ResNet(self.fields, depth, method=method or "euler", **self._shared()).train(self.training)
+        return ResNet(self.fields, depth, method=method or "euler", **self._flow_arguments()).train(
+            self.training
+        )
 
     def extra_repr(self) -> str:
         options = {"method": self.method, "duration": self.duration, **self.solver}

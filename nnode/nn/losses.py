@@ -1,4 +1,7 @@
-"""Losses by name. Each takes a prediction and a target whose first axis is the sample."""
+"""Losses by name. Each maps a prediction and a target, [samples, ...], to a scalar.
+
+A target of shape [n] may be given for a prediction of shape [n, 1], and the reverse.
+"""
 
 from collections.abc import Callable
 
@@ -12,7 +15,7 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 def _matched(prediction: Tensor, target: Tensor) -> Tensor:
-    """The target in the prediction's shape. Left to broadcasting, [n] against [n, 1] compares all pairs."""
+    """Return the target in the prediction's shape. Broadcasting [n] with [n, 1] would compare all pairs."""
     if target.shape != prediction.shape:
         if (*target.shape, 1) != prediction.shape and target.shape != (*prediction.shape, 1):
             raise ModelError(
@@ -63,8 +66,8 @@ def sup(prediction: Tensor, target: Tensor) -> Tensor:
 def log_mse(prediction: Tensor, target: Tensor) -> Tensor:
     """The mean squared error of the logarithms, for positive targets.
 
-    Below a thousandth of its target, a prediction's logarithm goes on as a straight line, so that a negative
-    prediction has a finite loss and is pulled back.
+    Below a thousandth of the target, the logarithm is continued by its tangent, so that a zero or negative
+    prediction has a finite loss and a gradient.
     """
     target = _matched(prediction, target)
     if (target <= 0).any():
@@ -75,9 +78,10 @@ def log_mse(prediction: Tensor, target: Tensor) -> Tensor:
 
 
 def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
-    """The mean of −Σ p·ln softmax(logits), for class numbers or rows of probabilities p.
+    """The mean of −Σ p·ln softmax(logits), for `logits` [samples, classes].
 
-    A single logit is the log-odds of class 1.
+    `target` holds class numbers, [samples], or probabilities p, [samples, classes]. With one output, the
+    logit is the log-odds of class 1.
     """
     if logits.ndim == 1 or logits.shape[1] == 1:
         return F.binary_cross_entropy_with_logits(logits, _matched(logits, target))
@@ -91,7 +95,10 @@ def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
 
 
 def kl(logits: Tensor, target: Tensor) -> Tensor:
-    """The mean Kullback-Leibler divergence Σ p·ln(p/q) of q = softmax(logits) from the target p."""
+    """The mean Kullback-Leibler divergence Σ p·ln(p/q), where q = softmax(logits).
+
+    The arguments are those of `cross_entropy`.
+    """
     if logits.ndim == 1 or logits.shape[1] == 1:
         p = _matched(logits, target)
         entropy = (torch.special.entr(p) + torch.special.entr(1 - p)).mean()
@@ -108,7 +115,7 @@ LOSSES: dict[str, Loss] = {
 
 
 def get_loss(name: str | Loss) -> Loss:
-    """The loss of that name. A function is its own loss."""
+    """Return the loss that `LOSSES` has under `name`, or `name` itself if it is a function."""
     if callable(name):
         return name
     if name not in LOSSES:

@@ -12,10 +12,17 @@ from nnode.nn.activations import Activation, ActivationLike
 
 
 class MLP(nn.Module):
-    """Affine maps between layers of the given `sizes`, input and output included.
+    """A multilayer perceptron from [..., sizes[0]] to [..., sizes[-1]].
 
-    `activation` follows every affine map but the last. It is one for all hidden layers, or a list with one
-    for each. `MLP([8, 64])` is a single affine map.
+    Args:
+        sizes: the units in each layer, input and output included. `[8, 64]` is a single affine map.
+        activation: what follows each affine map but the last, `"tanh"` by default: anything that `Activation`
+            takes, or a list with one for each hidden layer.
+        output_activation: what follows the last affine map; nothing by default.
+
+    Example:
+        >>> MLP([3, 16, 1], "relu")(torch.zeros(5, 3)).shape
+        torch.Size([5, 1])
     """
 
     def __init__(
@@ -44,7 +51,14 @@ class MLP(nn.Module):
         activation: ActivationLike | Sequence[ActivationLike] = "relu",
         output_activation: ActivationLike | None = None,
     ) -> Self:
-        """The network with copies of these matrices, each [outputs, inputs], and biases."""
+        """Return the MLP with copies of these weights, in their dtype.
+
+        Args:
+            weights: each affine map's matrix, [outputs, inputs], first to last.
+            biases: each map's bias, [outputs].
+            activation: as in the constructor, but `"relu"` by default.
+            output_activation: as in the constructor.
+        """
         if not weights or len(weights) != len(biases) or any(weight.ndim != 2 for weight in weights):
             raise ModelError("A network needs one or more matrices, and as many biases.")
         sizes = [weights[0].shape[1], *(len(weight) for weight in weights)]
@@ -63,7 +77,7 @@ class MLP(nn.Module):
         return network
 
     def pairs(self) -> Iterator[tuple[nn.Linear, Activation]]:
-        """Each affine map with the activation after it. The last activation is the output's."""
+        """Iterate over (affine map, the activation after it). The last activation is the output's."""
         return cast(Iterator[tuple[nn.Linear, Activation]], zip(self.layers, self.activations, strict=True))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -82,14 +96,17 @@ class MLP(nn.Module):
 
     @property
     def weights(self) -> list[Tensor]:
+        """The matrices, each [outputs, inputs], first to last. They are the parameters, not copies."""
         return [layer.weight for layer, _ in self.pairs()]
 
     @property
     def biases(self) -> list[Tensor]:
+        """The biases, first to last. They are the parameters, not copies."""
         return [layer.bias for layer, _ in self.pairs()]
 
     @property
     def sizes(self) -> list[int]:
+        """The units in each layer, input and output included."""
         return [self.weights[0].shape[1], *(len(weight) for weight in self.weights)]
 
     @property

@@ -1,4 +1,4 @@
-"""A recurrent network that reads a window and answers once."""
+"""A recurrent network from a sequence to one output vector."""
 
 from torch import Tensor, nn
 
@@ -8,9 +8,14 @@ _CELLS = {"rnn": nn.RNN, "gru": nn.GRU}
 
 
 class Recurrent(nn.Module):
-    """Maps [batch, time, inputs] to [batch, outputs] by an affine map of the last hidden state.
+    """Maps [batch, time, inputs] to [batch, outputs], by an affine map of the last hidden state.
 
-    The cell `rnn` is h ← tanh(Ah + Bu + b), and `gru` is the gated one. `depth` cells are stacked.
+    Args:
+        inputs: the features at each time.
+        width: the size of the hidden state.
+        outputs: the features of the result.
+        cell: `"gru"`, the default, or `"rnn"` for h ← tanh(Ah + Bu + b).
+        depth: the number of stacked cells, 1 by default.
     """
 
     def __init__(self, inputs: int, width: int, outputs: int, cell: str = "gru", depth: int = 1) -> None:

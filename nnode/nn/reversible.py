@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from nnode.errors import ModelError
 from nnode.nn.activations import Activation, ActivationLike
-from nnode.nn.fields import Fields, as_list, by_block, checked_depth, same_shape
+from nnode.nn.fields import Fields, as_list, checked_depth, checked_shape, field_per_block
 from nnode.nn.variants import apply_kernel, random_kernel, transposed
 
 
 class _Shear(NamedTuple):
-    """One half of the state gains scale·field(the other half)."""
+    """An additive coupling: half number `half` of the state gains scale·field(the other half)."""
 
     half: int
     field: nn.Module
@@ -24,17 +24,18 @@ class _Shear(NamedTuple):
 def _apply(shears: Sequence[_Shear], x: Tensor) -> Tensor:
     halves = list(x.tensor_split(2, dim=1))
     for half, field, scale in shears:
-        halves[half] = halves[half] + scale * same_shape(field(halves[1 - half]), halves[half])
+        halves[half] = halves[half] + scale * checked_shape(field(halves[1 - half]), halves[half])
     return torch.cat(halves, dim=1)
 
 
 def _gradients(output: Tensor, inputs: Sequence[Tensor], cotangent: Tensor, graph: bool = False) -> list:
+    """Return the vector-Jacobian product in each input, or None for one that requires no gradient."""
     wanted = [tensor for tensor in inputs if tensor.requires_grad]
     found = iter(torch.autograd.grad(output, wanted, cotangent, create_graph=graph, materialize_grads=True))
     return [next(found) if tensor.requires_grad else None for tensor in inputs]
 
 
-def _sweep_back(shears: Sequence[_Shear], y: Tensor, cotangent: Tensor) -> tuple[Tensor, Tensor, dict]:
+def _reverse_pass(shears: Sequence[_Shear], y: Tensor, cotangent: Tensor) -> tuple[Tensor, Tensor, dict]:
     """Undo the shears one by one. Returns the rebuilt input, its gradient, and that of each weight."""
     halves, cotangents = list(y.detach().tensor_split(2, dim=1)), list(cotangent.tensor_split(2, dim=1))
     totals: dict[Tensor, Tensor] = {}
@@ -43,10 +44,10 @@ def _sweep_back(shears: Sequence[_Shear], y: Tensor, cotangent: Tensor) -> tuple
         other = halves[1 - half].detach().requires_grad_()
         with torch.enable_grad():
             change = scale * field(other)
-        to_other, *to_weights = _gradients(change, [other, *weights], cotangents[half])
+        other_gradient, *weight_gradients = _gradients(change, [other, *weights], cotangents[half])
         halves[half] = halves[half] - change
-        cotangents[1 - half] = cotangents[1 - half] + to_other
-        for weight, gradient in zip(weights, to_weights, strict=True):
+        cotangents[1 - half] = cotangents[1 - half] + other_gradient
+        for weight, gradient in zip(weights, weight_gradients, strict=True):
             totals[weight] = totals[weight] + gradient if weight in totals else gradient
     return torch.cat(halves, dim=1), torch.cat(cotangents, dim=1), totals
 
@@ -67,8 +68,8 @@ def _set_random_state(device: torch.device, state: Tensor) -> None:
 
 
 @contextmanager
-def _leaving_no_trace(network: nn.Module, device: torch.device) -> Iterator[None]:
-    """Running the fields again must move neither the random stream nor any running statistics."""
+def _preserving_state(network: nn.Module, device: torch.device) -> Iterator[None]:
+    """Restore the random state and the network's buffers, so that a recomputation changes neither."""
     state, buffers = _random_state(device), [buffer.clone() for buffer in network.buffers()]
     try:
         yield
@@ -78,37 +79,46 @@ def _leaving_no_trace(network: nn.Module, device: torch.device) -> Iterator[None
             buffer.data.copy_(before)
 
 
-class _WithoutActivations(torch.autograd.Function):
+class _ReversibleBackprop(torch.autograd.Function):
+    """Stores only the network's input and output. The backward pass rebuilds the states between them."""
+
     @staticmethod
     def forward(ctx: Any, network: "ReversibleResNet", x: Tensor, *weights: Tensor) -> Tensor:
         ctx.network, ctx.shears, ctx.random_state = network, network.shears(), _random_state(x.device)
         y = _apply(ctx.shears, x)
         ctx.save_for_backward(x, y, *weights)
-        # The next layer may work in place, and the sweep needs y as it is now.
+        # The next layer may work in place, and the backward pass needs y as it is now.
         return y.clone()
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         x, y, *weights = ctx.saved_tensors
         higher_order = torch.is_grad_enabled()
-        with _leaving_no_trace(ctx.network, x.device):
+        with _preserving_state(ctx.network, x.device):
             if not higher_order:
-                rebuilt, to_x, totals = _sweep_back(ctx.shears, y, cotangent)
+                rebuilt, x_gradient, totals = _reverse_pass(ctx.shears, y, cotangent)
                 if (rebuilt - x).norm() <= torch.finfo(x.dtype).eps ** (2 / 3) * x.norm():
-                    return None, to_x, *(totals.get(weight) for weight in weights)
-            # Dropout, or rounding that the inverse amplified, led elsewhere: go forwards from the true input.
+                    return None, x_gradient, *(totals.get(weight) for weight in weights)
+            # Second derivatives are wanted, or the rebuilt input is wrong because of dropout or amplified
+            # rounding. Recompute the forward pass from the stored input, and use ordinary autograd.
             _set_random_state(x.device, ctx.random_state)
             with torch.enable_grad():
                 return None, *_gradients(_apply(ctx.shears, x), [x, *weights], cotangent, higher_order)
 
 
 class ReversibleResNet(nn.Module):
-    """Blocks y₁ = x₁ + step·F(x₂); y₂ = x₂ + step·G(y₁), on the two halves of the features or channels.
+    """A RevNet: blocks y₁ = x₁ + step·F(x₂); y₂ = x₂ + step·G(y₁), on [batch, features, ...].
 
-    `f` and `g` are each one module, for tied weights, or a list. Of an odd count, x₁ is the larger half.
-    The backward pass rebuilds each block's input from its output, so memory does not grow with depth. If that
-    does not lead back to the true input, the gradient is computed again in the ordinary way. Gradients reach
-    the input and the fields' parameters, and no other tensor that a field may hold.
+    x₁ and x₂ are the halves of the features or channels; of an odd number, x₁ is the larger. The backward
+    pass rebuilds each block's input from its output, so memory does not grow with depth. If dropout or
+    rounding makes that inexact, the gradient is recomputed by ordinary autograd. Gradients reach the input
+    and the fields' parameters, and no other tensor that a field holds.
+
+    Args:
+        f: the module F, from x₂ to the shape of x₁, or a list. One module ties the weights of all blocks.
+        g: the same for G, from y₁ to the shape of x₂.
+        depth: the number of blocks, a multiple of the number of modules. By default, one for each.
+        step: the factor on F and G, 1 by default.
     """
 
     def __init__(self, f: Fields, g: Fields, depth: int | None = None, *, step: float = 1.0) -> None:
@@ -119,7 +129,8 @@ class ReversibleResNet(nn.Module):
         self.depth, self.step = checked_depth(depth, len(self.f)), step
 
     def shears(self) -> list[_Shear]:
-        blocks = zip(by_block(self.f, self.depth), by_block(self.g, self.depth), strict=True)
+        """Return the network as a list of additive couplings, first to last."""
+        blocks = zip(field_per_block(self.f, self.depth), field_per_block(self.g, self.depth), strict=True)
         return [shear for f, g in blocks for shear in self._block(f, g)]
 
     def _block(self, f: nn.Module, g: nn.Module) -> list[_Shear]:
@@ -135,14 +146,14 @@ class ReversibleResNet(nn.Module):
         )
         if functional or not torch.is_grad_enabled():
             return _apply(self.shears(), x)
-        return _WithoutActivations.apply(self, x, *weights)
+        return _ReversibleBackprop.apply(self, x, *weights)
 
     def inverse(self, y: Tensor) -> Tensor:
-        """The input that gives the output y."""
+        """Return the input that gives the output y, exactly up to rounding."""
         return _apply([shear._replace(scale=-shear.scale) for shear in reversed(self.shears())], y)
 
 
-class _Gradient(nn.Module):
+class _EnergyGradient(nn.Module):
     """Kᵀσ(Kx + b), which is the gradient of the energy Σ S(Kx + b), where S' = σ."""
 
     def __init__(self, size: int, width: int, activation: ActivationLike, window: tuple[int, ...]) -> None:
@@ -156,10 +167,19 @@ class _Gradient(nn.Module):
 
 
 class HamiltonianResNet(ReversibleResNet):
-    """Verlet steps across [0, duration] of q' = ∇T(p), p' = −∇V(q), on a state (q, p) of even `size`.
+    """Störmer-Verlet steps of q' = ∇T(p), p' = −∇V(q), on a state (q, p) of shape [batch, size, ...].
 
-    Both energies are learned, with `width` units each. The map is symplectic, and so keeps volume.
-    A `window` such as (3, 3) makes the layers convolutions.
+    Both energies are learned, each with the gradient Kᵀσ(Kx + b). The map is symplectic, so it preserves
+    volume, and it has the `inverse` and the constant memory of `ReversibleResNet`.
+
+    Args:
+        size: the features or channels of the state, an even number.
+        width: the hidden units of each energy.
+        depth: the number of steps.
+        activation: σ, `"tanh"` by default.
+        tied: whether all steps share their energies; False by default.
+        duration: the total time, 1 by default.
+        window: a kernel size such as (3, 3), which makes K a convolution. By default K is a matrix.
     """
 
     def __init__(
@@ -179,7 +199,7 @@ class HamiltonianResNet(ReversibleResNet):
             )
         count = 1 if tied else depth
         kinetic, potential = (
-            [_Gradient(size // 2, width, activation, window) for _ in range(count)] for _ in range(2)
+            [_EnergyGradient(size // 2, width, activation, window) for _ in range(count)] for _ in range(2)
         )
         super().__init__(kinetic, potential, depth)
         self.step = duration / depth

@@ -8,24 +8,28 @@ from torch.nn import functional as F
 
 from nnode.errors import ModelError
 from nnode.nn.activations import Activation, ActivationLike
-from nnode.nn.fields import Fields, as_list, by_block, checked_depth, same_shape
+from nnode.nn.fields import Fields, as_list, checked_depth, checked_shape, field_per_block
 
 
 def random_kernel(outputs: int, inputs: int, window: tuple[int, ...]) -> nn.Parameter:
-    """A matrix, or with a `window` such as (3, 3) the kernel of a convolution that keeps the image's size."""
+    """Return a random matrix [outputs, inputs], or a convolution kernel [outputs, inputs, *window].
+
+    Its entries have variance 1/fan-in. The sides of a `window` such as (3, 3) must be odd.
+    """
     if min(inputs, outputs) < 1 or len(window) > 3 or any(side % 2 == 0 for side in window):
         raise ModelError(f"Sizes must be positive and a window's sides odd, not {inputs, outputs, window}.")
     return nn.Parameter(torch.randn(outputs, inputs, *window) / sqrt(inputs * prod(window)))
 
 
 def apply_kernel(kernel: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Apply a matrix to the last axis of x, or a convolution kernel to its channels with "same" padding."""
     if kernel.ndim == 2:
         return F.linear(x, kernel, bias)
     return (F.conv1d, F.conv2d, F.conv3d)[kernel.ndim - 3](x, kernel, bias, padding="same")
 
 
 def transposed(kernel: Tensor) -> Tensor:
-    """The kernel of the transposed linear map."""
+    """Return the kernel of the transposed linear map."""
     swapped = kernel.transpose(0, 1)
     return swapped if kernel.ndim == 2 else swapped.flip(tuple(range(2, kernel.ndim)))
 
@@ -33,8 +37,14 @@ def transposed(kernel: Tensor) -> Tensor:
 class AntisymmetricField(nn.Module):
     """The field σ((K − Kᵀ − γI)x + b), for a `ResNet` or an `ODEBlock`.
 
-    With γ = 0 and an increasing σ its Jacobian has imaginary eigenvalues, so the flow neither forgets nor
-    amplifies. A small γ offsets the growth that Euler steps add. A `window` makes K a convolution.
+    With γ = 0 and an increasing σ its Jacobian has imaginary eigenvalues, so perturbations and gradients
+    neither vanish nor explode with depth.
+
+    Args:
+        size: the features or channels of x.
+        gamma: the damping γ ≥ 0, 0.01 by default. It offsets the growth that Euler steps add.
+        activation: σ, `"tanh"` by default.
+        window: a kernel size such as (3, 3), which makes K a convolution. By default K is a matrix.
     """
 
     def __init__(
@@ -57,7 +67,13 @@ class AntisymmetricField(nn.Module):
 
 
 class MomentumResNet(nn.Module):
-    """Blocks v ← γv + (1 − γ)f(x); x ← x + v, from v = 0. `field` and `depth` are as in `ResNet`."""
+    """A residual network with blocks v ← γv + (1 − γ)f(x); x ← x + v, starting from v = 0.
+
+    Args:
+        field: a module f that keeps the shape of x, or a list. One module ties the weights of all blocks.
+        depth: the number of blocks, a multiple of the number of fields. By default, one for each field.
+        gamma: the momentum γ, between 0 and 1; 0.9 by default.
+    """
 
     def __init__(self, field: Fields, depth: int | None = None, *, gamma: float = 0.9) -> None:
         super().__init__()
@@ -70,24 +86,28 @@ class MomentumResNet(nn.Module):
         return self.advance(x, torch.zeros_like(x))[0]
 
     def advance(self, x: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """The position and the velocity after the last block."""
-        for field in by_block(self.fields, self.depth):
-            v = self.gamma * v + (1 - self.gamma) * same_shape(field(x), x)
+        """Return (x, v) after the last block, from a state x and a velocity v of the same shape."""
+        for field in field_per_block(self.fields, self.depth):
+            v = self.gamma * v + (1 - self.gamma) * checked_shape(field(x), x)
             x = x + v
         return x, v
 
     def inverse(self, x: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Undoes `advance`, in closed form. Rounding errors grow by about 1/γ in each block."""
-        for field in reversed(by_block(self.fields, self.depth)):
+        """Return the (x, v) that `advance` maps to these. Rounding errors grow by about 1/γ in each block."""
+        for field in reversed(field_per_block(self.fields, self.depth)):
             x = x - v
             v = (v - (1 - self.gamma) * field(x)) / self.gamma
         return x, v
 
 
 class Highway(nn.Module):
-    """Blocks T·H(x) + (1 − T)·x, with H from `transform` and T = sigmoid(gate(x) + gate_bias).
+    """A highway network: blocks T·H(x) + (1 − T)·x, where T = sigmoid(gate(x) + gate_bias).
 
-    Each is one module, for tied weights, or a list. The default bias starts the gates mostly closed.
+    Args:
+        transform: a module H that keeps the shape of x, or a list. One module ties the weights of all blocks.
+        gate: as many modules as `transform`, whose outputs broadcast against x.
+        depth: the number of blocks, a multiple of the number of modules. By default, one for each.
+        gate_bias: −1 by default, so that each block starts closer to the identity than to H.
     """
 
     def __init__(
@@ -100,8 +120,10 @@ class Highway(nn.Module):
         self.depth, self.gate_bias = checked_depth(depth, len(self.gates)), gate_bias
 
     def forward(self, x: Tensor) -> Tensor:
-        blocks = zip(by_block(self.transforms, self.depth), by_block(self.gates, self.depth), strict=True)
+        blocks = zip(
+            field_per_block(self.transforms, self.depth), field_per_block(self.gates, self.depth), strict=True
+        )
         for transform, gate in blocks:
             opening = torch.sigmoid(gate(x) + self.gate_bias)
-            x = opening * same_shape(transform(x), x) + (1 - opening) * x
+            x = opening * checked_shape(transform(x), x) + (1 - opening) * x
         return x

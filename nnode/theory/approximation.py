@@ -1,4 +1,4 @@
-"""What every construction returns, and the checks that they share."""
+"""The result of an approximation, and the helpers that evaluate a user's function and check arguments."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -19,6 +19,8 @@ Function = Callable[..., Any]
 
 @dataclass(frozen=True)
 class Approximation:
+    """A network built to approximate a function, with its proven and its measured error."""
+
     network: MLP
     """In float64, which the smaller errors need."""
     bound: float | None
@@ -34,7 +36,7 @@ class Approximation:
 def measured(
     network: MLP, x: Tensor, y: Tensor, bound: float | None, estimated: bool = False
 ) -> Approximation:
-    """The network with its errors against y [points] at x [points, inputs]."""
+    """Return `network` as an `Approximation`, with its errors against y [points] at x [points, inputs]."""
     with torch.no_grad():
         errors = torch.cat([network(part)[:, 0] for part in x.split(1 + 2**20 // network.width)]) - y
     return Approximation(
@@ -43,12 +45,14 @@ def measured(
 
 
 def checked_error(error: float) -> float:
+    """Return `error`. Raise `ModelError` unless it is positive and finite."""
     if not (error > 0 and isfinite(error)):
         raise ModelError(f"The error must be a positive number, not {error}.")
     return error
 
 
 def checked_interval(interval: Sequence[float]) -> tuple[float, float]:
+    """Return the interval's two ends. Raise `ModelError` unless they are finite and increase."""
     ends = torch.as_tensor(interval, dtype=torch.float64)
     if ends.shape != (2,) or not ends.isfinite().all() or ends[0] >= ends[1]:
         raise ModelError(f"An interval is two finite numbers, the smaller first, not {interval}.")
@@ -56,10 +60,12 @@ def checked_interval(interval: Sequence[float]) -> tuple[float, float]:
 
 
 def grid(low: float, high: float, points: int) -> Tensor:
+    """Return equally spaced float64 points from `low` to `high`, both included."""
     return torch.linspace(low, high, points, dtype=torch.float64)
 
 
 def _evaluated(function: Function, x: Tensor) -> Any:
+    """Call the function on all of x, else with an argument for each input, else on one point at a time."""
     if isinstance(function, nn.Module):
         with torch.no_grad():
             return function(x.reshape(len(x), -1).to(next(function.parameters(), x), copy=True))
@@ -83,9 +89,10 @@ def _evaluated(function: Function, x: Tensor) -> Any:
 
 
 def values_of(function: Function, x: Tensor) -> Tensor:
-    """The function at each point of x, which is [points] or [points, inputs].
+    """Return the function's values [points] at x, which is [points] or [points, inputs].
 
-    It may take all of x, an argument for each input, or one point at a time, as `math.sin` does.
+    It may take all of x, an argument for each input, or one point at a time, as `math.sin` does. Raise
+    `ModelError` if none of these works, or if a value is not finite.
     """
     values = _evaluated(function, x)
     y = torch.as_tensor(values, dtype=torch.float64).detach()

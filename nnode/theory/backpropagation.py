@@ -12,22 +12,30 @@ from nnode.theory.layers import layers_of
 
 @dataclass(frozen=True)
 class Backpropagation:
-    """Each list has one entry for each affine map, first to last."""
+    """The intermediate values of `backpropagate`. Each list has an entry for each affine map, in order."""
 
     z: list[Tensor]
     """The pre-activations, [samples, units]."""
     a: list[Tensor]
     """The activations φ(z). The last is the network's output."""
     delta: list[Tensor]
-    """The derivative of each sample's own loss by z."""
+    """The derivative of each sample's own loss in z, [samples, units]."""
     weight_gradients: list[Tensor]
+    """The gradient of `loss` in each matrix, [outputs, inputs]."""
     bias_gradients: list[Tensor]
+    """The gradient of `loss` in each bias, [outputs]."""
     loss: Tensor
     """The quadratic cost: the mean over samples of ½‖y − F(x)‖². The gradients are of this mean."""
 
 
 def backpropagate(network: MLP, x: Tensor, y: Tensor) -> Backpropagation:
-    """One forward and one backward pass, for one sample or for a batch. The network is left as it is."""
+    """Differentiate the cost ½‖y − F(x)‖², averaged over samples, by the δ recursion.
+
+    Args:
+        network: the MLP F. Its weights and their `grad` are not changed.
+        x: the inputs, [samples, inputs], or [inputs] for one sample.
+        y: the targets, [samples, outputs], or [outputs] for one sample, or [samples] for one output.
+    """
     layers = layers_of(network)
     x, y = (torch.atleast_2d(torch.as_tensor(data).detach().to(layers[0].weight)) for data in (x, y))
     inputs, outputs = network.sizes[0], network.sizes[-1]

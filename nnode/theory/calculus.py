@@ -1,4 +1,9 @@
-"""Networks made from networks, within the size bounds of Elbrächter, Perekrestenko, Grohs and Bölcskei."""
+"""Networks built exactly from others, with known sizes.
+
+The size bounds are those of Elbrächter, Perekrestenko, Grohs and Bölcskei. L is a network's depth, W its
+width and M its connectivity, the number of nonzero weights and biases. Operands must be MLPs without an
+output activation, and each result has its own copies of the weights.
+"""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -14,6 +19,7 @@ from nnode.theory.layers import LINEAR, Layer, assemble, layers_of
 
 
 def _operands(networks: Sequence[MLP]) -> list[list[Layer]]:
+    """Return each network's layers, checked and converted to a common dtype."""
     if isinstance(networks, MLP) or not networks:
         raise ModelError("This operation needs a list of at least one network.")
     listed = [layers_of(network) for network in networks]
@@ -23,7 +29,8 @@ def _operands(networks: Sequence[MLP]) -> list[list[Layer]]:
     return [[Layer(w.to(dtype), b.to(dtype), a) for w, b, a in layers] for layers in listed]
 
 
-def _joined(inner: list[Layer], outer: list[Layer]) -> list[Layer]:
+def _composed(inner: list[Layer], outer: list[Layer]) -> list[Layer]:
+    """Return the layers of outer(inner(x)), with inner's last and outer's first affine map merged."""
     last, first = inner[-1], outer[0]
     if len(last.weight) != first.weight.shape[1]:
         raise ModelError(
@@ -34,22 +41,22 @@ def _joined(inner: list[Layer], outer: list[Layer]) -> list[Layer]:
     return [*inner[:-1], merged, *outer[1:]]
 
 
-def _odd_slope(activation: Activation) -> float:
-    """The k in φ(x) − φ(−x) = kx."""
-    slopes = {"relu": 1.0, "softplus": 1.0, "silu": 1.0, "gelu": 1.0, "identity": 2.0}
+def _identity_factor(activation: Activation) -> float:
+    """Return the k ≠ 0 with φ(x) − φ(−x) = kx. Raise `ModelError` if there is none."""
+    factors = {"relu": 1.0, "softplus": 1.0, "silu": 1.0, "gelu": 1.0, "identity": 2.0}
     if activation.name == "leaky_relu":
-        slopes["leaky_relu"] = 1 + activation.constants["slope"]
-    if not slopes.get(activation.name):
+        factors["leaky_relu"] = 1 + activation.constants["slope"]
+    if not factors.get(activation.name):
         raise ModelError(
             f"No exact identity can be built from {activation.extra_repr()}, as φ(x) − φ(−x) is no nonzero "
             "multiple of x. Use relu, leaky_relu, softplus, silu or gelu."
         )
-    return slopes[activation.name]
+    return factors[activation.name]
 
 
-def _carrier(size: int, depth: int, activation: Activation, like: torch.Tensor) -> list[Layer]:
-    """Layers that hand on x as φ(x) and φ(−x)."""
-    slope = _odd_slope(activation)
+def _identity_layers(size: int, depth: int, activation: Activation, like: torch.Tensor) -> list[Layer]:
+    """Return `depth` layers that compute the identity, holding x as φ(x) and φ(−x) in between."""
+    factor = _identity_factor(activation)
     if not (isinstance(size, Integral) and isinstance(depth, Integral)):
         raise ModelError(f"A size and a depth are whole numbers, not {size} and {depth}.")
     if depth > MAX_DEPTH or 4 * size**2 * depth > MAX_WEIGHTS:
@@ -60,7 +67,7 @@ def _carrier(size: int, depth: int, activation: Activation, like: torch.Tensor) 
     eye = torch.eye(size).to(like)
     if depth == 1:
         return [Layer(eye, eye.new_zeros(size), LINEAR)]
-    split, join = torch.cat([eye, -eye]), torch.cat([eye, -eye], dim=1) / slope
+    split, join = torch.cat([eye, -eye]), torch.cat([eye, -eye], dim=1) / factor
     # A ReLU leaves its own output alone, so the two parts need not be joined and split again.
     middle = torch.block_diag(eye, eye) if activation.name == "relu" else split @ join
     hidden = [
@@ -70,36 +77,51 @@ def _carrier(size: int, depth: int, activation: Activation, like: torch.Tensor) 
 
 
 def _own_activation(*networks: list[Layer]) -> Activation:
-    """The last hidden activation of the first network that has one."""
+    """Return the last hidden activation of the first network that has one, or else ReLU."""
     return next((layers[-2].activation for layers in networks if len(layers) > 1), Activation("relu"))
 
 
 def identity(
     size: int, depth: int = 2, activation: ActivationLike = "relu", dtype: torch.dtype | None = None
 ) -> MLP:
-    """x ↦ x on `size` inputs. With ReLU and a depth of 2 or more, its connectivity is 2·size·depth."""
+    """Return an MLP that computes x ↦ x. With ReLU and depth ≥ 2, its connectivity is 2·size·depth.
+
+    Args:
+        size: the number of inputs.
+        depth: the number of affine maps, 2 by default.
+        activation: `"relu"` by default, or leaky_relu, softplus, silu or gelu.
+        dtype: that of the weights; torch's default if None.
+    """
     if size < 1 or depth < 1:
         raise ModelError(f"An identity needs a positive size and depth, not {size} and {depth}.")
-    return assemble(_carrier(size, depth, Activation(activation), torch.empty(0, dtype=dtype)))
+    return assemble(_identity_layers(size, depth, Activation(activation), torch.empty(0, dtype=dtype)))
 
 
 def compose(*networks: MLP) -> MLP:
-    """`compose(f, g)` is x ↦ f(g(x)). The affine maps that meet are merged, so the depth is L₁ + L₂ − 1."""
-    layers = reduce(_joined, reversed(_operands(networks)))
+    """Return the composition of the networks: `compose(f, g)` is x ↦ f(g(x)).
+
+    Adjacent affine maps are multiplied into one, so the depth is L₁ + L₂ − 1.
+    """
+    layers = reduce(_composed, reversed(_operands(networks)))
     return assemble(layers)
 
 
 def sparse_compose(outer: MLP, inner: MLP) -> MLP:
-    """x ↦ outer(inner(x)) through an identity layer: depth L₁ + L₂ and connectivity at most 2M₁ + 2M₂."""
+    """Return x ↦ outer(inner(x)), joined by an identity layer.
+
+    The depth is L₁ + L₂, and with ReLU the connectivity is at most 2M₁ + 2M₂, for which `compose` has no
+    bound.
+    """
     second, first = _operands([outer, inner])
-    bridge = _carrier(len(first[-1].weight), 2, _own_activation(first, second), first[-1].weight)
-    return assemble(_joined(_joined(first, bridge), second))
+    bridge = _identity_layers(len(first[-1].weight), 2, _own_activation(first, second), first[-1].weight)
+    return assemble(_composed(_composed(first, bridge), second))
 
 
 def pad(network: MLP, depth: int, activation: ActivationLike | None = None) -> MLP:
-    """The same function at a greater depth K. The new layers take `activation`, by default the network's.
+    """Return an MLP that computes the same function with `depth` affine maps, by adding identity layers.
 
-    With ReLU and d outputs, the connectivity is at most M + dW + 2d(K − L).
+    The new layers have `activation`, by default the network's last hidden one. With ReLU and d outputs, the
+    connectivity is at most M + dW + 2d(depth − L).
     """
     (layers,) = _operands([network])
     if depth < len(layers):
@@ -107,18 +129,20 @@ def pad(network: MLP, depth: int, activation: ActivationLike | None = None) -> M
     if depth == len(layers):
         return assemble(layers)
     weight, bias, _ = layers[-1]
-    carried = Activation(activation) if activation else _own_activation(layers)
-    tail = _carrier(len(bias), depth - len(layers) + 1, carried, weight)
-    # The bias waits for the last map. Doubled along with the matrix, it would break the bound by d.
+    new_activation = Activation(activation) if activation else _own_activation(layers)
+    tail = _identity_layers(len(bias), depth - len(layers) + 1, new_activation, weight)
+    # The bias moves to the last map. Left here it would be doubled with the matrix, and exceed the bound.
     tail[-1] = tail[-1]._replace(bias=bias)
-    return assemble(_joined([*layers[:-1], Layer(weight, torch.zeros_like(bias), LINEAR)], tail))
+    return assemble(_composed([*layers[:-1], Layer(weight, torch.zeros_like(bias), LINEAR)], tail))
 
 
-def _side_by_side(networks: Sequence[MLP], shared_input: bool) -> list[Layer]:
+def _parallel_layers(networks: Sequence[MLP], shared_input: bool) -> list[Layer]:
     operands = _operands(networks)
     depths, inputs = [len(layers) for layers in operands], [layers[0].weight.shape[1] for layers in operands]
     if len(set(depths)) > 1:
-        raise ModelError(f"The networks have depths {depths}. Use pad(network, {max(depths)}) to level them.")
+        raise ModelError(
+            f"The networks have depths {depths}. Use pad(network, {max(depths)}) to make them equal."
+        )
     if shared_input and len(set(inputs)) > 1:
         raise ModelError(f"Networks with {inputs} inputs cannot share one. Pass shared_input=False.")
     stacked = []
@@ -133,15 +157,26 @@ def _side_by_side(networks: Sequence[MLP], shared_input: bool) -> list[Layer]:
 
 
 def parallel(networks: Sequence[MLP], *, shared_input: bool = True) -> MLP:
-    """x ↦ (f₁(x), f₂(x), ...), or (f₁(x₁), f₂(x₂), ...) without a shared input. The connectivity is ΣMᵢ."""
-    return assemble(_side_by_side(networks, shared_input))
+    """Return x ↦ (f₁(x), f₂(x), ...), with connectivity ΣMᵢ.
+
+    Args:
+        networks: MLPs with the same depth and activations. `pad` makes depths equal.
+        shared_input: True by default. With False, the input is (x₁, x₂, ...) and fᵢ reads xᵢ.
+    """
+    return assemble(_parallel_layers(networks, shared_input))
 
 
 def linear_combination(
     networks: Sequence[MLP], coefficients: Sequence[float], *, shared_input: bool = True
 ) -> MLP:
-    """x ↦ Σcᵢfᵢ(x), or Σcᵢfᵢ(xᵢ) without a shared input. The connectivity is at most ΣMᵢ."""
-    layers = _side_by_side(networks, shared_input)
+    """Return x ↦ Σcᵢfᵢ(x), with connectivity at most ΣMᵢ.
+
+    Args:
+        networks: MLPs with the same depth, activations and number of outputs.
+        coefficients: a number cᵢ for each.
+        shared_input: True by default. With False, the input is (x₁, x₂, ...) and fᵢ reads xᵢ.
+    """
+    layers = _parallel_layers(networks, shared_input)
     outputs = [network.sizes[-1] for network in networks]
     if len(coefficients) != len(networks):
         raise ModelError(f"{len(networks)} networks need as many coefficients, not {len(coefficients)}.")
@@ -149,4 +184,4 @@ def linear_combination(
         raise ModelError(f"Networks with {outputs} outputs cannot be added.")
     eye = torch.eye(outputs[0]).to(layers[0].weight)
     total = Layer(torch.cat([float(c) * eye for c in coefficients], dim=1), eye.new_zeros(len(eye)), LINEAR)
-    return assemble(_joined(layers, [total]))
+    return assemble(_composed(layers, [total]))

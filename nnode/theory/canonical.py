@@ -1,4 +1,4 @@
-"""One representative for all the networks that the symmetries turn into each other."""
+"""A canonical form of an MLP under the symmetries in `symmetries`, and a test of equivalence built on it."""
 
 import torch
 from torch import Tensor
@@ -10,28 +10,31 @@ from nnode.theory.symmetries import DEGREES, reflection, select_units
 
 
 def _tolerance(tolerance: float | None, *networks: MLP) -> float:
+    """Return `tolerance`, or by default eps^¾ of the least precise of the networks' dtypes."""
     coarsest = max(torch.finfo(layers_of(network)[0].weight.dtype).eps for network in networks)
     return coarsest**0.75 if tolerance is None else tolerance
 
 
 def _rows(layer: Layer) -> Tensor:
+    """Return each unit's incoming weights and bias as a row, [units, inputs + 1]."""
     return torch.column_stack([layer.weight, layer.bias])
 
 
 def _column_scales(rows: Tensor) -> Tensor:
-    """Inputs may differ in scale by many orders, so a weight is compared with those of the same input."""
+    """Return each column's largest magnitude. Inputs may differ in scale, so tolerances are by column."""
     scales = rows.abs().amax(0)
     return torch.where(scales > 0, scales, 1.0)
 
 
 def _add_to_bias(layer: Layer, terms: Tensor, tolerance: float) -> None:
+    """Add the row sums of `terms` to the bias in place, and set to zero what cancels to within `tolerance`."""
     size = layer.bias.abs() + terms.abs().sum(1)
     layer.bias.add_(terms.sum(1))
     layer.bias[layer.bias.abs() <= tolerance * size] = 0
 
 
-def _drop_idle_units(layers: list[Layer], index: int, tolerance: float) -> None:
-    """Remove units that nothing reads, and fold those with a constant output into the next bias."""
+def _drop_dead_units(layers: list[Layer], index: int, tolerance: float) -> None:
+    """Remove units without outgoing weights, and move the output of constant units into the next bias."""
     (weight, bias, activation), after = layers[index], layers[index + 1]
     constant = ~weight.any(1)
     rectified = ("relu", "relu3")
@@ -67,9 +70,10 @@ def _normalise_units(layers: list[Layer], index: int, tolerance: float) -> None:
 
 
 def _sort_and_merge_units(layers: list[Layer], index: int, tolerance: float) -> None:
+    """Sort a hidden layer's units, and merge duplicates by adding their outgoing weights."""
     rows = _rows(layers[index])
     rows = rows / _column_scales(rows)
-    # Along a direction that no one would choose by hand, only equal units tie, and they become neighbours.
+    # Sort by the projection on a generic direction: only equal units tie, so duplicates become neighbours.
     direction = torch.arange(1, rows.shape[1] + 1).to(rows).square().sin()
     order = (rows @ direction).argsort(stable=True)
     select_units(layers, index, order)
@@ -83,6 +87,7 @@ def _sort_and_merge_units(layers: list[Layer], index: int, tolerance: float) -> 
 
 
 def _canonical(network: MLP, tolerance: float) -> list[Layer]:
+    """Return the layers of the canonical form, in float64 on the CPU."""
     layers = [Layer(w.cpu().double(), b.cpu().double(), a) for w, b, a in layers_of(network)]
     if not all(_rows(layer).isfinite().all() for layer in layers):
         raise ModelError("A network with infinite or NaN weights has no canonical form.")
@@ -91,24 +96,26 @@ def _canonical(network: MLP, tolerance: float) -> list[Layer]:
     while before != (counts := [(len(w), int(w.count_nonzero())) for w, _, _ in layers]):
         before = counts
         for index in range(len(layers) - 1):
-            _drop_idle_units(layers, index, tolerance)
+            _drop_dead_units(layers, index, tolerance)
             _normalise_units(layers, index, tolerance)
             _sort_and_merge_units(layers, index, tolerance)
     return layers
 
 
 def canonical_form(network: MLP, tolerance: float | None = None) -> MLP:
-    """The same function with no dead or duplicate units, and with the others scaled, signed and sorted.
+    """Return an MLP of the same function, without dead or duplicate units, and normalised and sorted.
 
-    Weights within the relative `tolerance` count as equal: by default 6e-6 in float32 and 2e-12 in float64.
+    Networks that differ by `permute`, `rescale`, `negate`, `duplicate_unit` or `add_dead_unit` have the same
+    form. Weights within the relative `tolerance` count as equal: by default 6e-6 in float32 and 2e-12 in
+    float64.
     """
     return assemble(_canonical(network, _tolerance(tolerance, network))).to(network.weights[0])
 
 
 def equivalent(first: MLP, second: MLP, tolerance: float | None = None) -> bool:
-    """Whether the symmetries turn one network into the other, so that both compute the same function.
+    """Return whether two MLPs have the same `canonical_form` within `tolerance`, and so the same function.
 
-    False does not prove two functions different: a padded network, say, is not related by a symmetry.
+    False does not prove that the functions differ: a padded network, say, has another canonical form.
     """
     from scipy.spatial import KDTree
 

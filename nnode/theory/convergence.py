@@ -19,23 +19,26 @@ MAX_STEPS = 1_000_000
 
 @dataclass(frozen=True)
 class Convergence:
-    """How far the quadratic cost is above its minimum, and the rates read from that."""
+    """The result of `measure_convergence`. A gap is the cost less its minimum."""
 
     gaps: dict[str, NDArray]
-    """Before each step, for `gradient descent`, `constant step`, `half the step` and `falling step`."""
+    """The gap before each step, by method.
+
+    The keys are `gradient descent`, and for SGD `constant step`, `half the step` and `falling step`.
+    """
     lr: float
-    """The constant step, from which the falling one starts."""
+    """The constant learning rate, from which the falling one starts."""
     linear_rate: float
     """The factor by which a step of gradient descent shrinks the gap, late in the run."""
     predicted_linear_rate: float
-    """(1 − lr·μ)², with μ the least curvature. No step does worse."""
+    """The theory's bound on that factor, (1 − lr·μ)², where μ is the Hessian's least eigenvalue."""
     plateau_ratio: float
     """The level at which SGD stalls, over that with half the step. It tends to 2 as the step shrinks."""
     decay_exponent: float
     """The slope of ln(gap) against ln(k) under the falling step. It tends to −1."""
 
     def plot(self, path: str | Path | None = None) -> "Figure":
-        """The gaps against the step, saved to `path` if one is given."""
+        """Return a figure of the gaps against the step, and save it to `path` if one is given."""
         from matplotlib.figure import Figure
 
         figure = Figure(figsize=(5.5, 3.5), layout="constrained")
@@ -53,7 +56,10 @@ class Convergence:
 def _sgd(
     features: NDArray, noise: NDArray, start: NDArray, rates: NDArray, runs: int, rng: np.random.Generator
 ) -> NDArray:
-    """Mean gaps [schedules, steps] for `rates` [steps, schedules]. The weights count from the minimiser."""
+    """Return the gaps [schedules, steps], averaged over `runs`, for learning rates [steps, schedules].
+
+    `start` is the initial weights less the minimiser, and `noise` the residuals at the minimiser.
+    """
     hessian = features.T @ features / len(features)
     weights = np.tile(start, (rates.shape[1], runs, 1))
     gaps = np.empty_like(rates)
@@ -68,10 +74,18 @@ def _sgd(
 def measure_convergence(
     x: Tensor, y: Tensor, *, lr: float | None = None, steps: int | None = None, runs: int = 64, seed: int = 0
 ) -> Convergence:
-    """Fit an affine map from x [samples, inputs] to y [samples] in four ways, each from zero weights.
+    """Fit an affine map by gradient descent and three schedules of SGD, and measure their convergence.
 
-    SGD draws one sample a step, uniformly and with replacement, and its gap is the mean of `runs` runs. The
-    falling step is lr/(1 + lr·μ·k/2). By default `lr` is safe for any sample, and `steps` is 100/(lr·μ).
+    Each starts from zero weights. SGD draws one sample a step, uniformly and with replacement. Its learning
+    rates at step k are lr, lr/2 and lr/(1 + lr·μ·k/2), where μ is the Hessian's least eigenvalue.
+
+    Args:
+        x: the inputs, [samples, inputs], with linearly independent columns.
+        y: the targets, [samples], which must not be exactly affine in x.
+        lr: the learning rate. By default 1/(2·max(‖x‖² + 1)), which is stable for every sample.
+        steps: the length of each run, 100/(lr·μ) by default.
+        runs: the number of SGD runs whose gaps are averaged, 64 by default.
+        seed: for the order of the samples, 0 by default.
     """
     inputs, target = (torch.as_tensor(data).detach().cpu().double().numpy() for data in (x, y))
     if inputs.ndim != 2 or target.size != len(inputs) or not np.isfinite(inputs.sum() + target.sum()):
@@ -84,7 +98,7 @@ def measure_convergence(
     safe = 1 / np.square(features).sum(1).max()
     lr = safe / 2 if lr is None else lr
     if not 0 < lr < 2 * safe:
-        raise ModelError(f"lr must lie between 0 and {2 * safe:.3g}, or one sample can throw SGD off.")
+        raise ModelError(f"lr must lie between 0 and {2 * safe:.3g}, or the step on some sample is unstable.")
     steps = round(100 / (lr * least)) if steps is None else steps
     if not 20 <= steps <= MAX_STEPS or runs < 1:
         raise ModelError(

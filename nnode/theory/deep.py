@@ -25,13 +25,14 @@ MAX_LEVELS = 23
 MAX_DEGREE = 100
 
 
-def _gap(levels: int) -> float:
+def _square_error(levels: int) -> float:
+    """Return the supremum error of `_square(levels)` on [0, 1]."""
     return 2.0 ** (-2 * levels - 2)
 
 
 def _levels_for(error: float, scale: float = 1.0, rounding: float = 0.0) -> int:
     """The fewest levels m with scale·2^(−2m−2) + rounding ≤ error."""
-    least = scale * _gap(MAX_LEVELS) + rounding
+    least = scale * _square_error(MAX_LEVELS) + rounding
     if checked_error(error) < least:
         raise ModelError(f"An error of {error:g} is too small to build: float64 holds this to {least:.2g}.")
     if scale / 4 + rounding <= error:
@@ -40,19 +41,24 @@ def _levels_for(error: float, scale: float = 1.0, rounding: float = 0.0) -> int:
 
 
 def _square(levels: int) -> MLP:
-    """x − Σ g∘ˢ(x)/4ˢ. Three units of each layer make the next tooth g, and the fourth carries the sum."""
+    """Return x − Σₛ gₛ(x)/4ˢ, where gₛ is the hat function composed with itself s times.
+
+    Three units of each layer compute the next gₛ, and the fourth holds the sum so far.
+    """
     if levels == 0:
         return relu_network(([[1.0]], [0.0]))
-    tooth, knees = [2.0, -4.0, 2.0, 0.0], [0.0, -0.5, -1.0, 0.0]
+    tooth, biases = [2.0, -4.0, 2.0, 0.0], [0.0, -0.5, -1.0, 0.0]
     sums = [[-2 / 4**s, 4 / 4**s, -2 / 4**s, 1.0] for s in range(1, levels + 1)]
-    middle = [([tooth, tooth, tooth, total], knees) for total in sums[:-1]]
-    return relu_network(([[1.0]] * 4, knees), *middle, ([sums[-1]], [0.0]))
+    middle = [([tooth, tooth, tooth, total], biases) for total in sums[:-1]]
+    return relu_network(([[1.0]] * 4, biases), *middle, ([sums[-1]], [0.0]))
 
 
 def square(error: float | None = None, *, levels: int | None = None) -> Approximation:
-    """x² on [0, 1], to a given `error` or with a given number m of `levels`.
+    """Return a ReLU network of width 4 for x² on [0, 1]. Give exactly one of the two arguments.
 
-    The network has width 4 and depth m + 1, and its supremum error is exactly 2^(−2m−2).
+    Args:
+        error: the largest error allowed.
+        levels: the number m of hidden layers, from 0 to 23. The supremum error is exactly 2^(−2m−2).
     """
     if levels is None and error is not None:
         levels = _levels_for(error)
@@ -64,10 +70,11 @@ def square(error: float | None = None, *, levels: int | None = None) -> Approxim
         )
     # The error peaks in the middle of every piece.
     x = torch.cat([grid(0, 1, 4097), grid(0, 2.0**-levels, 3)])
-    return measured(_square(levels), x[:, None], x**2, _gap(levels))
+    return measured(_square(levels), x[:, None], x**2, _square_error(levels))
 
 
 def _affine(*rows: Sequence[float], bias: float = 0.0) -> MLP:
+    """Return the affine map whose matrix has these rows, with the same `bias` on each output."""
     return relu_network((rows, [bias] * len(rows)))
 
 
@@ -79,7 +86,7 @@ def _product(levels: int) -> MLP:
 
 
 def product(error: float, radius: float = 1.0) -> Approximation:
-    """(x, y) ↦ xy on [−radius, radius]², with width 8."""
+    """Return a ReLU network of width 8 within `error` of (x, y) ↦ xy on [−radius, radius]²."""
     if not 1e-100 < radius < 1e100:
         raise ModelError(f"The radius must lie between 1e-100 and 1e100, not {radius}.")
     scale = radius**2
@@ -87,13 +94,19 @@ def product(error: float, radius: float = 1.0) -> Approximation:
     levels = _levels_for(error, scale, rounding)
     network = compose(_affine([scale]), _product(levels), _affine([1 / radius, 0], [0, 1 / radius]))
     x = torch.cartesian_prod(grid(-radius, radius, 101), grid(-radius, radius, 103))
-    return measured(network, x, x.prod(1), scale * _gap(levels) + rounding)
+    return measured(network, x, x.prod(1), scale * _square_error(levels) + rounding)
 
 
 def polynomial(
     coefficients: Sequence[float], error: float, interval: Sequence[float] = (0.0, 1.0)
 ) -> Approximation:
-    """Σ coefficients[k]·xᵏ on `interval`, with width 12 and one product for each power past the first."""
+    """Return a ReLU network of width 12 for a polynomial, with one product for each power past the first.
+
+    Args:
+        coefficients: those of 1, x, x², ..., up to degree 100.
+        error: the largest error allowed on the interval.
+        interval: its two ends, (0, 1) by default.
+    """
     (low, high), given = checked_interval(interval), np.asarray(coefficients, dtype=float)
     if given.ndim != 1 or not 1 <= len(given) <= MAX_DEGREE + 1 or not np.isfinite(given).all():
         raise ModelError(f"A polynomial is 1 to {MAX_DEGREE + 1} finite coefficients, the constant first.")
@@ -119,4 +132,4 @@ def polynomial(
     network = compose(_affine([0, 0, 1], bias=constant), *reversed(chain))
     x = grid(low, high, 4001)
     y = torch.from_numpy(Polynomial(given)(x.numpy()))
-    return measured(network, x[:, None], y, scale * _gap(levels) + rounding)
+    return measured(network, x[:, None], y, scale * _square_error(levels) + rounding)

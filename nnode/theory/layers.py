@@ -13,13 +13,15 @@ LINEAR = Activation("identity")
 
 
 class Layer(NamedTuple):
+    """The map x ↦ activation(weight @ x + bias)."""
+
     weight: Tensor
     bias: Tensor
     activation: Activation
 
 
 def layers_of(network: MLP) -> list[Layer]:
-    """Copies of the network's layers, free to change."""
+    """Return copies of the network's layers, which may be changed in place."""
     if not isinstance(network, MLP):
         raise ModelError(f"This takes an nnode.nn.MLP, not a {type(network).__name__}.")
     return [
@@ -29,6 +31,7 @@ def layers_of(network: MLP) -> list[Layer]:
 
 
 def assemble(layers: Sequence[Layer]) -> MLP:
+    """Return the MLP with these layers. It undoes `layers_of`."""
     weights, biases, activations = zip(*layers, strict=True)
     return MLP.from_weights(weights, biases, activations[:-1], activations[-1])
 

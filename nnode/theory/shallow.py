@@ -27,10 +27,12 @@ _SAMPLES = 2**18 + 1
 
 
 def _interpolant(knots: Tensor, values: Tensor) -> MLP:
-    """A unit switches on at each knot, and adds the change of slope there."""
+    """Return the ReLU network that interpolates linearly: each knot's unit adds the change of slope there."""
     slopes = values.diff() / knots.diff()
-    bends = slopes.diff(prepend=slopes.new_zeros(1))
-    return MLP.from_weights([torch.ones_like(bends)[:, None], bends[None]], [-knots[:-1], values[:1]], "relu")
+    slope_changes = slopes.diff(prepend=slopes.new_zeros(1))
+    return MLP.from_weights(
+        [torch.ones_like(slope_changes)[:, None], slope_changes[None]], [-knots[:-1], values[:1]], "relu"
+    )
 
 
 def _staircase(knots: Tensor, values: Tensor) -> MLP:
@@ -55,11 +57,19 @@ def approximate(
     lipschitz: float | None = None,
     curvature: float | None = None,
 ) -> Approximation:
-    """A shallow network within `error` of a function of one variable, everywhere on `interval`.
+    """Return a network with one hidden layer that is within `error` of `function` on all of `interval`.
 
-    With pieces of length h, the bound for `relu` is the lesser of h²·curvature/8 and lipschitz·h/2. For
-    `sigmoid` it is 0.6·lipschitz·h. `lipschitz` bounds |f'|, and `curvature` bounds |f''|. If neither is
-    given, they are estimated from 262,145 samples, which can miss a narrower feature.
+    With pieces of length h, the error bound for `relu` is the lesser of h²·curvature/8 and lipschitz·h/2. For
+    `sigmoid` it is 0.6·lipschitz·h. If the constants that it needs are not given, they are estimated from
+    262,145 samples, which can miss a narrower feature. More than 100,000 units raise `ModelError`.
+
+    Args:
+        function: a function of one variable, written with torch, NumPy or `math`.
+        error: the largest error allowed.
+        interval: its two ends, (0, 1) by default.
+        activation: `"relu"`, the default, interpolates linearly. `"sigmoid"` builds a smoothed staircase.
+        lipschitz: an upper bound on |f'|.
+        curvature: an upper bound on |f''|. Only `relu` uses it.
     """
     (low, high), error = checked_interval(interval), checked_error(error)
     if activation not in ("relu", "sigmoid"):
@@ -83,8 +93,8 @@ def approximate(
     first = inf if lipschitz is None else (0.5 if smooth else 0.6) * lipschitz * length
     second = inf if curvature is None or not smooth else curvature * length**2 / 8
 
-    slope = y.diff().abs().max().item() * (_SAMPLES - 1) / length
-    rounding = 64 * EPSILON * (y.abs().max().item() + slope * max(abs(low), abs(high)))
+    steepest = y.diff().abs().max().item() * (_SAMPLES - 1) / length
+    rounding = 64 * EPSILON * (y.abs().max().item() + steepest * max(abs(low), abs(high)))
     if error <= 2 * rounding:
         raise ModelError(
             f"An error of {error:g} is too small to build: rounding alone may reach {rounding:.1g}."
@@ -102,10 +112,11 @@ def approximate(
     values = values_of(function, knots)
     network = _interpolant(knots, values) if smooth else _staircase(knots, values)
 
-    # Every sample through every unit would take minutes. Take a spread, and where the function bends most.
-    misfit = (y - torch.from_numpy(np.interp(x, knots, values))).abs()
+    # Evaluating the network at every sample would take minutes. Take evenly spaced ones, and those at which
+    # linear interpolation is worst.
+    interpolation_error = (y - torch.from_numpy(np.interp(x, knots, values))).abs()
     stride = max(15, units // 200) | 1
-    checked = torch.cat([torch.arange(0, _SAMPLES, stride), misfit.topk(32).indices])
+    checked = torch.cat([torch.arange(0, _SAMPLES, stride), interpolation_error.topk(32).indices])
     result = measured(network, x[checked, None], y[checked], bound, estimated)
     if result.error > bound:
         cause = "rougher than its samples showed" if estimated else "rougher than lipschitz or curvature says"
@@ -123,11 +134,18 @@ def sample_features(
     activation: ActivationLike = "tanh",
     seed: int = 0,
 ) -> Approximation:
-    """A shallow network for a function of several variables, on a box with one interval for each.
+    """Return a random-feature network, with one hidden layer, for a function of several variables.
 
-    The function takes [points, inputs], or an argument for each input. Each hidden unit is a ridge of random
-    direction through a random point, and least squares gives the outer weights. The error is measured on
-    10,000 fresh points.
+    Each hidden unit has a random direction and is centred on a random point. Least squares gives the output
+    weights, and held-out points choose among three scales of the hidden ones. There is no error bound; the
+    error is measured on 10,000 new points.
+
+    Args:
+        function: takes [points, inputs], or an argument for each input.
+        domain: a (low, high) interval for each input.
+        units: the number of hidden units, at most 4,096.
+        activation: theirs, `"tanh"` by default.
+        seed: for the units and the points, 0 by default.
     """
     if not len(domain) or not 1 <= units <= MAX_SAMPLED_UNITS:
         raise ModelError(f"This takes one interval or more and 1 to {MAX_SAMPLED_UNITS} units, not {units}.")

@@ -30,13 +30,15 @@ _MAX_DEGREE = 32
 
 @dataclass(frozen=True)
 class Study:
+    """The result of `error_against_size`: the networks of each kind, in the order of the errors asked for."""
+
     shallow: list[Approximation]
     deep: list[Approximation]
     skipped: list[str]
     """For each network that could not be built, the reason."""
 
     def plot(self, path: str | Path | None = None) -> "Figure":
-        """Measured error against connectivity, saved to `path` if one is given."""
+        """Return a figure of measured error against connectivity, and save it to `path` if one is given."""
         from matplotlib.figure import Figure
 
         figure = Figure(figsize=(5.5, 3.5), layout="constrained")
@@ -80,10 +82,15 @@ def error_against_size(
     interval: Sequence[float] = (0.0, 1.0),
     errors: Sequence[float] = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8),
 ) -> Study:
-    """Build a shallow and a deep ReLU network of a function of one variable, for each of the `errors`.
+    """Build a shallow and a deep ReLU network for each error, to compare how their sizes grow.
 
-    The shallow one interpolates. The deep one computes a polynomial close to the function, so it needs a
-    smooth function.
+    The shallow one interpolates linearly. The deep one computes a Chebyshev interpolant, so it needs a smooth
+    function.
+
+    Args:
+        function: a function of one variable, written with torch, NumPy or `math`.
+        interval: its two ends, (0, 1) by default.
+        errors: the largest errors allowed; by default 1e-1, 1e-2, ..., 1e-8.
     """
     values_of(function, grid(*checked_interval(interval), 4001))
     study = Study([], [], [])

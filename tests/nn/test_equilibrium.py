@@ -37,7 +37,7 @@ def test_a_tiny_cotangent_is_solved_as_accurately_as_a_large_one():
 
 
 @pytest.mark.parametrize(("window", "shape"), [((), (2, 3)), ((3, 3), (1, 3, 2, 2))])
-def test_the_contractive_layer_settles_with_huge_weights(window, shape):
+def test_the_contractive_layer_converges_with_huge_weights(window, shape):
     torch.manual_seed(0)
     layer = ContractiveEquilibrium(nn.Identity(), 3, window).double()
     x, kernel = torch.randn(shape).double().requires_grad_(), (100 * layer.kernel).detach().requires_grad_()
