@@ -1,110 +1,122 @@
-"""The energy form (Deep Ritz): the integral of a density, with a penalty on the conditions.
+"""The energy form (Deep Ritz): minimise the integral of a density, with a penalty on the conditions.
 
-An energy is no sum of squares, but Levenberg-Marquardt needs only a gradient and a curvature JᵀJ. The
-curvature here is the density's Hessian in the network's outputs and their derivatives, which makes the step
-a Newton step in function space (Müller and Zeinhofer's energy natural gradient). Each step has new points,
-since on fixed ones a network lowers the sum without bound by hiding its slopes between them.
+An energy is no sum of squares, so Levenberg-Marquardt gets its gradient and a positive approximation of its
+Hessian. That is JᵀHJ, where H is the density's Hessian in the network's outputs and their derivatives, and J
+their Jacobian in the weights. The step is then a Newton step in function space, which Müller and Zeinhofer
+call the energy natural gradient. Each step has new points: on fixed ones, a network lowers the sum without
+bound by changing steeply between them.
 """
 
-from collections.abc import Iterator
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from nnode.contract import Draw, Loss
+from nnode.leastsq import LocalModel, Quadratic, flat_gradients
 from nnode.tasks.pde.geometry import Sample, Subdomain
-from nnode.tasks.pde.solution import PointwiseJacobian, flat
+from nnode.tasks.pde.solution import PointwiseJacobian
 from nnode.tasks.pde.stage import Batch, ProblemStage, residual_blocks, sharded
 from nnode.tasks.pde.terms import Term, gradients
 
-PENALTY = (10.0, 1000.0)
-"""At the first and the last step. The error is of order 1/penalty, but a high one early stalls the fit."""
-LAST_STEP = 0.02
-"""The last step's part of a Newton step. Short steps average the noise of the quadrature away."""
-QUADRATURE = 8
-"""Points for the energy and its gradient, for each point of the costlier curvature."""
-GRADIENT_POINTS = 2048
-NEGLIGIBLE = 1e-10
+FIRST_PENALTY, LAST_PENALTY = 10.0, 1000.0
+"""The conditions' weight grows geometrically. The error is of order 1/penalty, but a high start is slow."""
+LAST_STEP_SIZE = 0.02
+"""Steps shrink geometrically to this part of a Newton step, which averages out the quadrature's noise."""
+GRADIENT_OVERSAMPLING = 8
+"""Points for the energy and its gradient, for each point of the costlier Hessian."""
+GRADIENT_BLOCK_POINTS = 2048
 
 
 @dataclass(frozen=True)
-class Quadrature:
+class RitzBatch:
+    """One step's quadrature points, with the values of the schedules at that step."""
+
     samples: Batch
     penalty: float
-    step: float = 1.0
+    step_size: float = 1.0
     seed: int = 0
+    """For the random estimate of the Hessian."""
 
 
 class Ritz(ProblemStage):
+    """Minimises the energy terms plus a penalty times the squared conditions. See `ProblemStage`."""
+
     def weighted(self, term: Term, sample: Sample) -> Sample:
-        """Energies keep their measure, relative to the domain's."""
+        """As in the base class, but an energy's weights sum to its subdomain's measure over the domain's."""
         if not term.is_energy:
             return super().weighted(term, sample)
         interior = self.terms[0].subdomain
         assert isinstance(interior, Subdomain)
         return sample.reweighted(term.weight / interior.volume).to(self.solution.network.low)
 
-    def batch(self, draw: Draw) -> Quadrature:
+    def batch(self, draw: Draw) -> RitzBatch:
+        """Return new uniform points, with this step's penalty and step size."""
         progress = draw.step / max(draw.steps - 1, 1)
-        penalty = PENALTY[0] * (PENALTY[1] / PENALTY[0]) ** progress
+        penalty = FIRST_PENALTY * (LAST_PENALTY / FIRST_PENALTY) ** progress
         if not draw.second_order:
-            return Quadrature(self.minibatch(draw), penalty)
+            return RitzBatch(self.minibatch(draw), penalty)
         rng, samples = draw.rng(), {}
         for term in self.terms:
-            count = self.point_count(term, self.points) * (QUADRATURE if term.is_energy else 1)
+            count = self.point_count(term, self.points) * (GRADIENT_OVERSAMPLING if term.is_energy else 1)
             samples[term] = self.weighted(term, term.sample(count, rng))
-        return Quadrature(sharded(samples, draw), penalty, LAST_STEP**progress, int(rng.integers(2**63)))
+        return RitzBatch(sharded(samples, draw), penalty, LAST_STEP_SIZE**progress, int(rng.integers(2**63)))
 
-    def loss(self, batch: Quadrature) -> Loss:
+    def loss(self, batch: RitzBatch) -> Loss:
+        """Return the scaled energy plus the penalised conditions."""
         terms = {}
         for term, sample in batch.samples.items():
-            columns = self.solution.scaled_values(term, sample)
-            density = columns[:, 0] if term.is_energy else batch.penalty * columns.square().sum(1)
+            values = self.solution.scaled_values(term, sample)
+            density = values[:, 0] if term.is_energy else batch.penalty * values.square().sum(1)
             terms[term.name] = (sample.weights * density).sum()
         total = torch.stack(list(terms.values())).sum()
-        return Loss(
-            total, {name: value.detach() for name, value in terms.items()}, total.new_zeros(0), count=1
-        )
+        return Loss(total, {name: value.detach() for name, value in terms.items()}, count=1)
 
-    def jacobian(self, batch: Quadrature) -> Iterator[tuple[Tensor, Tensor]]:
-        """Blocks whose Jᵀr is half of the gradient, and whose JᵀJ is half of the curvature over `step`."""
-        generator, weights = torch.Generator().manual_seed(batch.seed), self.parameters()
-        gradient = torch.zeros_like(flat(weights))
+    def jacobian(self, batch: RitzBatch) -> LocalModel:
+        """Yield the conditions as residuals with their Jacobian, and each energy's gradient and Hessian.
+
+        The energy's Hessian is divided by the step size, which shortens the step by that factor.
+        """
+        generator = torch.Generator().manual_seed(batch.seed)
         for term, sample in batch.samples.items():
             if not term.is_energy:
                 yield from residual_blocks(self.solution, term, sample.reweighted(batch.penalty))
                 continue
-            for part in sample.split(GRADIENT_POINTS):
+            for part in sample.split(GRADIENT_BLOCK_POINTS):
                 energy = part.weights @ self.solution.scaled_values(term, part)[:, 0]
-                gradient += flat(torch.autograd.grad(energy, weights, materialize_grads=True))
-            few = sample[: -(-len(sample) // QUADRATURE)]
-            for block in self.solution.jacobian_blocks(
-                term, few.reweighted(len(sample) / len(few) / batch.step)
-            ):
-                yield (
-                    torch.zeros_like(block.sample.weights),
-                    block.jacobian(_root_of_curvature(block, generator)),
-                )
-        # One row carries the gradient, and is too small to add any curvature.
-        yield gradient.new_full((1,), 1 / NEGLIGIBLE), gradient[None] * (NEGLIGIBLE / 2)
+                yield Quadratic(gradient=flat_gradients(energy, self.parameters()))
+            subset = sample[: math.ceil(len(sample) / GRADIENT_OVERSAMPLING)]
+            subset = subset.reweighted(len(sample) / len(subset) / batch.step_size)
+            for block in self.solution.jacobian_blocks(term, subset):
+                yield Quadratic(hessian_factor=_hessian_factor(block, generator))
 
     def validate(self) -> dict[str, float]:
-        """The last weights are the best: the penalty has risen, and the noise has been averaged out."""
-        return {"energy": self.loss(Quadrature(self.validation_batch(), 0.0)).total.item()}
+        """Return the energy on the validation points, for the log.
+
+        There is no `loss`, so the last weights are kept: they have the highest penalty and the least noise.
+        """
+        return {"energy": self.loss(RitzBatch(self.validation_batch(), 0.0)).total.item()}
 
 
-def _root_of_curvature(block: PointwiseJacobian, generator: torch.Generator) -> Tensor:
-    """At each point, v·symbols for a random v whose vvᵀ is on average half of the weighted |Hessian|."""
+def _hessian_factor(block: PointwiseJacobian, generator: torch.Generator) -> Tensor:
+    """Return a matrix F [points, weights] whose FᵀF is an unbiased estimate of Σ w·Jᵀ|H|J over the points.
+
+    At a point, w is the quadrature weight, H the density's Hessian in the symbols, and J the symbols'
+    Jacobian in the weights. |H| has the absolute eigenvalues of H, so that the step descends. An exact factor
+    would need a row for each symbol. The one row here is vᵀJ, where v is the sum of H's eigenvectors, each
+    times √(w·|eigenvalue|) and a random sign, so that the mean of vvᵀ is w·|H|.
+    """
     symbols = [value for symbol, value in block.scope.symbols.items() if not symbol.previous]
     weights = block.sample.weights
 
-    def gradient(value: Tensor) -> list[Tensor]:
+    def partials(value: Tensor) -> list[Tensor]:
         found = gradients(value, symbols, create_graph=True)
-        return [torch.zeros_like(weights) if gradient is None else gradient for gradient in found]
+        return [torch.zeros_like(weights) if partial is None else partial for partial in found]
 
-    hessian = torch.stack([torch.stack(gradient(partial), 1) for partial in gradient(block.values[0])], 1)
-    values, vectors = torch.linalg.eigh(hessian.detach().nan_to_num(0, 0, 0))
-    signs = 2 * torch.randint(2, values.shape, generator=generator).to(values) - 1
-    lengths = signs * (values.abs() * weights[:, None] / 2).sqrt()
-    return ((vectors * lengths[:, None]).sum(2) * torch.stack(symbols, 1)).sum(1)
+    hessian = torch.stack([torch.stack(partials(first), 1) for first in partials(block.values[0])], 1)
+    eigenvalues, eigenvectors = torch.linalg.eigh(hessian.detach().nan_to_num(0, 0, 0))
+    signs = 2 * torch.randint(2, eigenvalues.shape, generator=generator).to(eigenvalues) - 1
+    lengths = signs * (eigenvalues.abs() * weights[:, None]).sqrt()
+    v = (eigenvectors * lengths[:, None]).sum(2)
+    return block.jacobian((v * torch.stack(symbols, 1)).sum(1))

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from nnode.contract import Draw
+from nnode.leastsq import NormalEquations
 from nnode.tasks.pde import jets
 from nnode.tasks.pde.expressions import Expression
 from nnode.tasks.pde.scope import Scope
@@ -63,15 +64,18 @@ def test_the_energy_blocks_hold_its_gradient_and_its_curvature(build):
     task = build(problem, model={"kind": "mlp", "width": 3, "depth": 2})
     (stage,) = task.stages(task.config.train)
     batch = stage.batch(Draw(second_order=True))
-    residuals, jacobian = map(torch.cat, zip(*stage.jacobian(batch), strict=True))
+    system = NormalEquations(stage.jacobian(batch), flat(stage.parameters()).detach())
     gradient = torch.autograd.grad(
         stage.loss(batch).total, stage.parameters(), create_graph=True, materialize_grads=True
     )
-    torch.testing.assert_close(2 * jacobian.T @ residuals, flat(gradient))
+    torch.testing.assert_close(2 * system.gradient, flat(gradient))
     # The energy is quadratic in the last layer, so there the curvature is its Hessian.
     last = stage.parameters()[2]
     hessian = torch.stack([torch.autograd.grad(g, last, retain_graph=True)[0][0] for g in gradient[2][0]])
-    torch.testing.assert_close(2 * (jacobian.T @ jacobian)[6:9, 6:9], hessian, rtol=0.03, atol=0.01)
+    assert system.factor(damping=1.0)
+    identity = torch.eye(10, dtype=torch.float64)
+    curvature = torch.stack([system.solve(column) for column in identity]).inverse() - identity
+    torch.testing.assert_close(2 * curvature[6:9, 6:9], hessian, rtol=0.03, atol=0.01)
 
 
 @pytest.mark.parametrize(

@@ -151,6 +151,17 @@ def test_a_fitted_constant_and_its_error_agree_with_least_squares(solve):
     assert fitted["std_error"] == pytest.approx(covariance[1, 1] ** 0.5, rel=0.2)
 
 
+def test_constants_that_the_data_cannot_tell_apart_get_no_error(solve):
+    t = np.linspace(0, 2, 80)
+    frame = pd.DataFrame({"t": t, "u": 1 + np.exp(-2 * t) + np.random.default_rng(0).normal(0, 0.01, 80)})
+    problem = {"domain": {"t": [0, 2]}, "residual": "d(u, t) + a*b*(u - c)"}
+    run = solve(problem | {"parameters": {"a": 1, "b": 1, "c": 0.5}}, data={"file": frame, "test": 0})
+    a, b, c = run.metrics["parameters"].values()
+    assert a["value"] * b["value"] == pytest.approx(2, abs=0.05)
+    assert a["std_error"] is None and b["std_error"] is None
+    assert abs(c["value"] - 1) < 3 * c["std_error"] < 0.02
+
+
 def test_training_stops_at_the_tolerance_and_predicts_from_a_file(solve, tmp_path, caplog):
     run = solve(STRING | {"tolerance": 1e-3}, steps=200)
     assert run.about["steps"] < 40
