@@ -10,18 +10,20 @@ from nnode.nn import build_block, build_field, build_map
 
 
 @pytest.mark.parametrize("variant", get_args(Variant))
-def test_every_variant_learns_a_map(variant):
+def test_every_variant_beats_the_best_affine_map_on_new_points(variant):
     torch.manual_seed(0)
     model = build_map(ResNetSettings(variant=variant, width=8, depth=2), 2, 1)
-    x = torch.randn(64, 2)
+    x = torch.randn(512, 2)
     y = torch.tanh(2 * x[:, :1]) - x[:, 1:].abs() / 2
-    for _ in range(60):
-        loss = (model(x) - y).square().mean()
-        gradients = torch.autograd.grad(loss, list(model.parameters()))
-        with torch.no_grad():
-            for weight, gradient in zip(model.parameters(), gradients, strict=True):
-                weight -= 0.05 * gradient
-    assert loss < 0.3 * y.var()
+    optimizer = torch.optim.Adam(model.parameters(), 0.03)
+    for _ in range(80):
+        optimizer.zero_grad()
+        (model(x[:256]) - y[:256]).square().mean().backward()
+        optimizer.step()
+    # The lift and the read-out alone are affine, so only the block can do better than this.
+    design = torch.column_stack([x[256:], torch.ones(256)])
+    affine = design @ torch.linalg.lstsq(design, y[256:]).solution
+    assert (model(x[256:]) - y[256:]).square().mean() < 0.5 * (affine - y[256:]).square().mean()
 
 
 @pytest.mark.parametrize("variant", get_args(Variant))
