@@ -107,7 +107,7 @@ class Formula:
         return result.value
 
     def bind(self, values: Mapping[str, Any], functions: Mapping[str, Function]) -> "Formula":
-        """Return the formula with `values` substituted, and each part that depends on them alone evaluated."""
+        """Return the formula with `values` substituted, and each part that needs no others evaluated."""
         program: list[Instruction] = []
         for item in self.program:
             if isinstance(item, Name) and item.name in values:

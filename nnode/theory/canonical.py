@@ -10,7 +10,7 @@ from nnode.theory.symmetries import DEGREES, reflection, select_units
 
 
 def _tolerance(tolerance: float | None, *networks: MLP) -> float:
-    """Return `tolerance`, or by default eps^¾ of the least precise of the networks' dtypes."""
+    """Return `tolerance`, or by default eps^¾ of the networks' least precise dtype."""
     coarsest = max(torch.finfo(layers_of(network)[0].weight.dtype).eps for network in networks)
     return coarsest**0.75 if tolerance is None else tolerance
 
@@ -27,7 +27,7 @@ def _column_scales(rows: Tensor) -> Tensor:
 
 
 def _add_to_bias(layer: Layer, terms: Tensor, tolerance: float) -> None:
-    """Add the row sums of `terms` to the bias in place, and set to zero what cancels to within `tolerance`."""
+    """Add the row sums of `terms` to the bias in place, and zero what cancels to within `tolerance`."""
     size = layer.bias.abs() + terms.abs().sum(1)
     layer.bias.add_(terms.sum(1))
     layer.bias[layer.bias.abs() <= tolerance * size] = 0

@@ -1,1 +1,1 @@
-"""A density for the rows of a table, as a continuous normalising flow."""
+"""`task: density`: the joint density of a table's columns, as a continuous normalising flow."""

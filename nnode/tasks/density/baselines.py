@@ -1,4 +1,4 @@
-"""Simple densities of whitened points, and the model's standing against them."""
+"""Baseline densities of whitened points, and the sentence that compares the model with them."""
 
 from math import log
 
@@ -8,12 +8,12 @@ from torch import Tensor
 
 from nnode.nn.normalizing import log_normal
 
-MOST_CENTRES = 4096
+MAX_CENTRES = 4096
 BLOCK_ROWS = 512
 
 
 def _kernel(centres: Tensor, x: Tensor, bandwidths: Tensor) -> Tensor:
-    """Log-densities [bandwidths, rows] of the mean of Gaussians around the centres."""
+    """Return the log-density [bandwidths, rows] at x of Gaussian kernel estimates on these centres."""
     sums = x.new_empty(len(bandwidths), len(x))
     for start in range(0, len(x), BLOCK_ROWS):
         squares = torch.cdist(x[start : start + BLOCK_ROWS], centres).square()
@@ -28,19 +28,26 @@ def _kernel(centres: Tensor, x: Tensor, bandwidths: Tensor) -> Tensor:
 
 
 def baselines(train: Tensor, x: Tensor) -> dict[str, np.ndarray]:
-    """The log-density at x of the Gaussian, and of a kernel estimate, both fitted to `train` alone."""
+    """Return the log-densities [rows] at x of the `gaussian` and the `kernel` estimate, fitted to `train`.
+
+    Both arguments are whitened points, [rows, columns]. Held-out training rows choose the bandwidth.
+    """
     train, x = train.cpu().double(), x.cpu().double()
-    centres = train[torch.randperm(len(train), generator=torch.Generator().manual_seed(0))[:MOST_CENTRES]]
+    centres = train[torch.randperm(len(train), generator=torch.Generator().manual_seed(0))[:MAX_CENTRES]]
     held = min(max(len(centres) // 5, 1), BLOCK_ROWS)
     bandwidths = torch.logspace(-2, 0.3, 16, dtype=torch.float64)
     best = bandwidths[_kernel(centres[held:], centres[:held], bandwidths).mean(1).argmax()]
     return {"gaussian": log_normal(x).numpy(), "kernel": _kernel(centres, x, best[None])[0].numpy()}
 
 
-def verdict(ours: np.ndarray, rivals: dict[str, np.ndarray], part: str) -> str:
-    """Compare log-densities row by row. An NLL shifts with the units, so only differences mean anything."""
-    best = max(rivals, key=lambda name: rivals[name].mean())
-    gains = ours - rivals[best]
+def verdict(model_logs: np.ndarray, baseline_logs: dict[str, np.ndarray], part: str) -> str:
+    """Return the report's summary, from the model's and each baseline's log-densities on the rows of `part`.
+
+    The model differs from the best baseline if the mean difference by row is above two standard errors and
+    0.005 nats. An NLL shifts with the units, so only differences are compared.
+    """
+    best = max(baseline_logs, key=lambda name: baseline_logs[name].mean())
+    gains = model_logs - baseline_logs[best]
     noise = max(2 * gains.std() / len(gains) ** 0.5, 0.005)
     if gains.mean() > noise:
         standing = "better than every baseline; the closest is"
@@ -50,6 +57,6 @@ def verdict(ours: np.ndarray, rivals: dict[str, np.ndarray], part: str) -> str:
         standing = "no better than a simple rule: it is worse than"
     caution = " These rows trained the model, so new data may score worse." if part == "train" else ""
     return (
-        f"The {part} NLL is {-ours.mean():.4g} nats. "
-        f"The model is {standing} the {best} baseline ({-rivals[best].mean():.4g}).{caution}"
+        f"The {part} NLL is {-model_logs.mean():.4g} nats. "
+        f"The model is {standing} the {best} baseline ({-baseline_logs[best].mean():.4g}).{caution}"
     )

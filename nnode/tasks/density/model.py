@@ -1,4 +1,4 @@
-"""The density of whitened points: a map of each axis that tames its tails, and then the flow."""
+"""The density of whitened points: a sinh-arcsinh map of each axis, and then the flow."""
 
 from typing import Any
 
@@ -11,11 +11,11 @@ from nnode.tasks.density.points import Whitening
 from nnode.tasks.density.settings import DensityModel
 
 
-class Tails(nn.Module):
-    """y = sinh(δ·asinh(s·x + m) + ε)/δ on each axis, after Jones and Pewsey's sinh-arcsinh family.
+class SinhArcsinh(nn.Module):
+    """The map y = sinh(δ·asinh(s·x + m) + ε)/δ on each of `size` axes, after Jones and Pewsey.
 
-    A bounded field moves a point only so far, so the flow alone keeps the Gaussian's tails. It starts as the
-    identity, and a δ below 1 draws far points in.
+    s, m, δ and ε are learned. A bounded field moves a point only a bounded distance, so the flow alone has
+    Gaussian tails. This map starts as the identity, and with δ < 1 it makes heavy tails light.
     """
 
     def __init__(self, size: int) -> None:
@@ -25,19 +25,23 @@ class Tails(nn.Module):
         )
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The image of x, and ln|det ∂y/∂x|."""
+        """Return the image y of x [rows, size], and ln|det ∂y/∂x| [rows]."""
         u, power = self.log_scale.exp() * x + self.shift, self.log_power.exp()
         inner = u.asinh()
         outer = power * inner + self.skew
         return outer.sinh() / power, (self.log_scale + (outer.cosh() / inner.cosh()).log()).sum(1)
 
     def inverse(self, y: Tensor) -> Tensor:
+        """Return the x that maps to y."""
         power = self.log_power.exp()
         return ((((power * y).asinh() - self.skew) / power).sinh() - self.shift) / self.log_scale.exp()
 
 
 def _field(settings: DensityModel, size: int) -> MLP:
-    """It starts at zero, so that training starts from the Gaussian, with units that bend within the data."""
+    """Return a field that is zero, so that training starts from the Gaussian.
+
+    Its hidden weights are larger than torch's, so that the units are nonlinear over the range of the data.
+    """
     field = build_field(settings, size + bool(settings.time_dependent), size)
     with torch.no_grad():
         field.weights[0].mul_(3)
@@ -50,22 +54,25 @@ def _field(settings: DensityModel, size: int) -> MLP:
 
 
 class Model(nn.Module):
+    """The density of whitened points in `size` dimensions. Keywords of its methods go to the solver."""
+
     def __init__(self, settings: DensityModel, size: int) -> None:
         super().__init__()
-        self.tails = Tails(size)
+        self.tails = SinhArcsinh(size)
         self.flow = NormalizingFlow([_field(settings, size) for _ in range(settings.flows)])
 
     def forward(self, x: Tensor, probe: Tensor | None = None, **solver: Any) -> Tensor:
-        """ln p(x) for each row."""
+        """Return ln p(x) [rows] for x [rows, size]. A `probe` gives Hutchinson's estimate of it."""
         y, log_determinant = self.tails(x)
         return self.flow.log_density(y, probe, **solver) + log_determinant
 
     def inverse(self, z: Tensor, **solver: Any) -> Tensor:
+        """Return the whitened points that map to the standard normal points z."""
         return self.tails.inverse(self.flow.inverse(z, **solver))
 
 
 class LogDensity(nn.Module):
-    """The whole model in the user's units, from [rows, columns] to [rows, 1], in the form that exports."""
+    """The whole model as a module for export, from [rows, columns] in the user's units to ln p [rows, 1]."""
 
     mean: Tensor
     matrix: Tensor

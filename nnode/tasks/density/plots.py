@@ -6,7 +6,7 @@ import numpy as np
 
 from nnode.contract import Heatmap, Plot, Series
 
-MOST_MARGINALS = 4
+MAX_MARGINALS = 4
 
 
 def _axis(values: np.ndarray, count: int) -> np.ndarray:
@@ -23,23 +23,31 @@ def _histogram(label: str, values: np.ndarray, edges: np.ndarray, bars: bool) ->
 def plots(
     names: list[str], points: np.ndarray, samples: np.ndarray, log_density: Callable[[np.ndarray], np.ndarray]
 ) -> list[Plot]:
+    """Return plots of the density in one or two dimensions, and of samples beside the data in two or more.
+
+    Args:
+        names: the columns.
+        points: rows of the data, [rows, columns].
+        samples: rows drawn from the model, [samples, columns].
+        log_density: maps such rows to ln p.
+    """
     if len(names) == 1:
         x = _axis(points[:, 0], 400)
         data = _histogram("data", points[:, 0], _axis(points[:, 0], 41), bars=True)
         return [
             Plot("Density", names[0], "density", [data, Series("model", x, np.exp(log_density(x[:, None])))])
         ]
-    pictures = []
+    figures = []
     if len(names) == 2:
         x, y = (_axis(column, 80) for column in points.T)
         values = np.exp(log_density(np.stack(np.meshgrid(x, y), -1).reshape(-1, 2))).reshape(len(y), len(x))
-        pictures.append(Plot("Density", names[0], names[1], [Heatmap(values, x, y, "density")]))
+        figures.append(Plot("Density", names[0], names[1], [Heatmap(values, x, y, "density")]))
     shown = min(len(points), len(samples))
     clouds = {"data": points[:: len(points) // shown], "samples": samples[:shown]}
     layers = [Series(label, cloud[:, 0], cloud[:, 1], "points") for label, cloud in clouds.items()]
-    pictures.append(Plot("Samples beside the data", names[0], names[1], list(layers)))
-    for name, seen, drawn in zip(names[:MOST_MARGINALS], points.T, samples.T, strict=False):
+    figures.append(Plot("Samples beside the data", names[0], names[1], list(layers)))
+    for name, seen, drawn in zip(names[:MAX_MARGINALS], points.T, samples.T, strict=False):
         edges = _axis(seen, 41)
         layers = [_histogram("data", seen, edges, bars=True), _histogram("samples", drawn, edges, bars=False)]
-        pictures.append(Plot(f"Distribution of {name}", name, "density", list(layers)))
-    return pictures
+        figures.append(Plot(f"Distribution of {name}", name, "density", list(layers)))
+    return figures

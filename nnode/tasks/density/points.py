@@ -1,4 +1,4 @@
-"""From a table to points with mean 0 and covariance I, with all of it learned from the training rows."""
+"""Choosing a table's columns and rows for a density, and whitening them."""
 
 import logging
 from typing import Self
@@ -13,12 +13,12 @@ from nnode.tasks.supervised.columns import is_id
 log = logging.getLogger(__name__)
 
 MAX_COLUMNS = 1000
-LEAST_OWN_SPREAD = 1e-5
-"""The part of a column's deviation that the others must leave unexplained. Less is rounding."""
+MIN_RESIDUAL_SPREAD = 1e-5
+"""A column is a linear function of others if they leave less of its standard deviation unexplained."""
 
 
 def chosen_columns(train: Table, roles: list[str | None]) -> list[str]:
-    """The columns of numbers that vary, and that are neither IDs nor among the `roles`."""
+    """Return the columns of numbers that vary and are no IDs, other than those in `roles`. Note the rest."""
     names, reasons = [], []
     for name in (name for name in train.names if name not in roles):
         if train.kind(name) != "number":
@@ -37,21 +37,22 @@ def chosen_columns(train: Table, roles: list[str | None]) -> list[str]:
     return names
 
 
-def telling_columns(table: Table, names: list[str]) -> list[str]:
-    """The columns in which agreeing rows are copies, which a split keeps together.
+def identifying_columns(table: Table, names: list[str]) -> list[str]:
+    """Return the numeric columns among `names`, if rows that agree in all of them must be duplicates.
 
-    There are none if rows often agree by chance, as counts do. The test would hold only unseen values.
+    The split keeps duplicates together. If rows often agree by chance, as counts do, return no columns: the
+    test part would otherwise hold only values that training never saw.
     """
     names = [name for name in names if table.kind(name) == "number" and not is_id(table, name)]
-    twins = float(len(table))
+    chance_matches = float(len(table))
     for name in names:
         counts = np.unique(table.values(name, missing=True), return_counts=True)[1]
-        twins *= np.square(counts / len(table)).sum()
-    return names if twins < 0.05 else []
+        chance_matches *= np.square(counts / len(table)).sum()
+    return names if chance_matches < 0.05 else []
 
 
 def complete_rows(table: Table, names: list[str], part: str) -> Table:
-    """The rows that have a value in each column."""
+    """Return the rows with a value in each of `names`, and note how many rows of this `part` were skipped."""
     complete = ~np.isnan(table.numbers(names, missing=True)).any(1)
     if not complete.any():
         raise DataError(
@@ -65,25 +66,26 @@ def complete_rows(table: Table, names: list[str], part: str) -> Table:
     return table.take(complete)
 
 
-def _spacing(values: np.ndarray) -> float:
-    """The step of a column of counts or rounded numbers, and 0 for one whose values seldom repeat."""
+def _rounding_step(values: np.ndarray) -> float:
+    """Return the spacing of a column of counts or rounded numbers, or 0 if its values seldom repeat."""
     distinct, counts = np.unique(values, return_counts=True)
     repeated = counts[counts > 1].sum() > len(values) / 2
     return float(np.quantile(np.diff(distinct), 0.25, method="lower")) if repeated else 0.0
 
 
 class Whitening(BaseModel, frozen=True):
-    """The affine map under which the Gaussian that fits the training points is the standard normal."""
+    """The affine map that gives the training points mean 0 and covariance I."""
 
     names: list[str]
     scaler: Scaler
     root: list[list[float]]
     """The symmetric square root of the correlation matrix, which keeps each axis close to its column."""
     spacing: list[float]
-    """Each column's rounding step. Training spreads a point over it, or the density would grow spikes."""
+    """Each column's rounding step. Training adds uniform noise of that width, or the density would spike."""
 
     @classmethod
     def fit(cls, train: Table, names: list[str]) -> Self:
+        """Fit to the columns `names`. Raise `DataError` for too few rows, or linearly dependent columns."""
         if len(names) > MAX_COLUMNS or len(train) <= len(names) + 1:
             raise DataError(
                 f"A density takes at most {MAX_COLUMNS:,} columns, and at least two more training rows than "
@@ -92,14 +94,14 @@ class Whitening(BaseModel, frozen=True):
         points = train.numbers(names)
         scaler = Scaler.fit(points)
         standard = scaler.transform(points)
-        own_spread = np.abs(np.diagonal(np.linalg.qr(standard, "r"))) / len(points) ** 0.5
-        if own_spread.min() < LEAST_OWN_SPREAD:
-            name = names[int(np.argmax(own_spread < LEAST_OWN_SPREAD))]
+        residual_spread = np.abs(np.diagonal(np.linalg.qr(standard, "r"))) / len(points) ** 0.5
+        if residual_spread.min() < MIN_RESIDUAL_SPREAD:
+            name = names[int(np.argmax(residual_spread < MIN_RESIDUAL_SPREAD))]
             raise DataError(
                 f"{train.source}, column {name} is constant or a linear function of the columns before it, "
                 "so the points have no density. Leave it out with data.drop or data.features."
             )
-        spacing = np.array([_spacing(column) for column in points.T])
+        spacing = np.array([_rounding_step(column) for column in points.T])
         covariance = standard.T @ standard / len(points) + np.diag((spacing / scaler.scale) ** 2 / 12)
         variances, axes = np.linalg.eigh(covariance)
         root = axes * np.sqrt(variances) @ axes.T
@@ -112,11 +114,13 @@ class Whitening(BaseModel, frozen=True):
 
     @property
     def log_determinant(self) -> float:
-        """What a log-density of whitened points gains in the user's units."""
+        """ln|det| of `transform`. Adding it takes a log-density of whitened points to the user's units."""
         return -float(np.linalg.slogdet(self.root)[1] + np.log(self.scaler.scale).sum())
 
     def transform(self, points: np.ndarray) -> np.ndarray:
+        """Return the whitened points, for [rows, columns] in the user's units."""
         return (points - self.scaler.mean) @ self.matrix
 
     def inverse(self, whitened: np.ndarray) -> np.ndarray:
+        """Return the points in the user's units."""
         return self.scaler.inverse(whitened @ np.array(self.root))

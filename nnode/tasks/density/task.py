@@ -18,21 +18,22 @@ from nnode.methods import METHODS
 from nnode.tasks.density.baselines import baselines, verdict
 from nnode.tasks.density.model import LogDensity, Model
 from nnode.tasks.density.plots import plots
-from nnode.tasks.density.points import Whitening, chosen_columns, complete_rows, telling_columns
+from nnode.tasks.density.points import Whitening, chosen_columns, complete_rows, identifying_columns
 from nnode.tasks.density.settings import Config, DensityModel
 
 OUTPUT = "log_density"
 BLOCK_ROWS = 4096
-MOST_WATCHED_ROWS = 8192
-"""For the training and validation scores. Test rows are all scored."""
-MOST_SAMPLES = 10**8
-"""In numbers: rows times columns."""
+MAX_SCORED_ROWS = 8192
+"""The most rows in the training and validation scores. Test rows are all scored."""
+MAX_SAMPLE_ENTRIES = 10**8
+"""The most numbers, rows times columns, that `sample` returns."""
 FARTHEST = 1e6
-"""Deviations from the mean, past which a point's density is taken as zero."""
+"""A point this many standard deviations from the mean has density zero, without a solve."""
 SCORING_TOLERANCE = 1e-5
 
 
-def _sized(model: DensityModel, columns: int) -> DensityModel:
+def _with_defaults(model: DensityModel, columns: int) -> DensityModel:
+    """Return the model's settings, with those that the user left unset chosen for this many columns."""
     model = model.with_defaults(
         width=max(48, min(4 * columns, 256)),
         depth=3,
@@ -45,6 +46,8 @@ def _sized(model: DensityModel, columns: int) -> DensityModel:
 
 
 class Density(Task):
+    """A density over a table's columns `names`: a `whitening`, then a `model` of the whitened points."""
+
     score = "nll"
 
     def __init__(self, config: Config, fitted: dict[str, Any]) -> None:
@@ -54,8 +57,9 @@ class Density(Task):
         self.model = Model(config.model, len(self.names)).to(self.dtype)
         self.tables: dict[str, Table] = {}
         self.solver = config.model.solve_options()
-        # Coarse steps do not keep the total probability at 1, and training would learn to gain from that.
-        self.accurate = {
+        # With coarse steps the density does not integrate to 1, which training can exploit. So scores,
+        # predictions and samples always use an accurate solve.
+        self.scoring_solver = {
             "method": self.solver["method"] if METHODS[self.solver["method"]].order == 5 else "tsit5",
             "backend": self.solver.get("backend", "nnode"),
             **{key: min(self.solver.get(key, 1), SCORING_TOLERANCE) for key in ("rtol", "atol")},
@@ -63,24 +67,30 @@ class Density(Task):
 
     @classmethod
     def from_data(cls, config: Config) -> Self:
+        """Read and split the table, choose its columns, and fit the whitening to the training rows."""
         data = config.data
         table = read_table(data.file, data)
-        compared = telling_columns(table, data.features or table.names)
+        compared = identifying_columns(table, data.features or table.names)
         parts = split(table, data, time=data.time, group=data.group, features=compared)
         names = data.features or chosen_columns(parts.train, [data.group, data.time])
         tables = {part: complete_rows(rows, names, part) for part, rows in vars(parts).items() if len(rows)}
         whitening = Whitening.fit(tables["train"], names)
-        resolved = {"data": data.model_copy(update=table.reading), "model": _sized(config.model, len(names))}
+        resolved = {
+            "data": data.model_copy(update=table.reading),
+            "model": _with_defaults(config.model, len(names)),
+        }
         task = cls(config.model_copy(update=resolved), {"whitening": whitening.model_dump()})
         task.tables, task.rows = tables, len(tables["train"])
         return task
 
     def defaults(self) -> dict[str, Any]:
+        """Return the training defaults, which depend on the numbers of rows and columns and on the width."""
         rows, model, given = len(self.tables["train"]), self.config.model, self.config.train
         if all(link.second_order for link in given.chain):
             return {"steps": 200}
         steps = int(np.clip(round(1200 * (rows / 5000) ** 0.3, -2), 800, 3000))
-        # Rows fill a plane, where decay only blurs the fit. In more dimensions they are soon memorised.
+        # In two dimensions the rows are dense, and weight decay only blurs the fit. With more dimensions or
+        # fewer rows the flow overfits without it.
         decay = np.clip(0.03 * (len(self.names) - 2), 0, 0.3) * min(1, 10_000 / rows)
         return {
             "steps": steps,
@@ -100,24 +110,25 @@ class Density(Task):
             raise ConfigError(
                 "A density is fitted by its likelihood, nll. Leave out train.loss.", "train.loss"
             )
-        return [Likelihood(self)]
+        return [LikelihoodStage(self)]
 
     def whitened(self, points: np.ndarray) -> Tensor:
+        """Return [rows, columns] in the user's units as a whitened tensor on the task's device."""
         return torch.from_numpy(self.whitening.transform(points)).to(self.device, self.dtype)
 
     def log_density(self, points: np.ndarray) -> np.ndarray:
-        """ln p in the user's units at each row of [rows, columns], and NaN at a row that holds NaN."""
+        """Return ln p in the user's units for each row of [rows, columns], and NaN for a row with NaN."""
         result = np.where(np.isnan(points).any(1), np.nan, -np.inf)
         with np.errstate(over="ignore", invalid="ignore"), torch.no_grad():
             x = self.whitened(points)
             for rows in (x.abs().amax(1) < FARTHEST).nonzero()[:, 0].split(BLOCK_ROWS):
                 if len(rows):
-                    result[rows.cpu().numpy()] = self.model(x[rows], **self.accurate).cpu().numpy()
+                    result[rows.cpu().numpy()] = self.model(x[rows], **self.scoring_solver).cpu().numpy()
         return result + self.whitening.log_determinant
 
     def sample(self, count: int, seed: int = 0) -> pd.DataFrame:
-        """`count` new rows drawn from the density."""
-        most = MOST_SAMPLES // len(self.names)
+        """Return `count` new rows drawn from the density. The same `seed` gives the same rows."""
+        most = MAX_SAMPLE_ENTRIES // len(self.names)
         if not (isinstance(count, Integral) and 1 <= count <= most):
             raise DataError(f"The number of samples must be a whole number from 1 to {most:,}, not {count}.")
         if not (isinstance(seed, Integral) and seed >= 0):
@@ -125,23 +136,27 @@ class Density(Task):
         points = np.random.default_rng(seed).standard_normal((count, len(self.names)))
         with torch.no_grad():
             for block in torch.from_numpy(points).split(BLOCK_ROWS):
-                block.copy_(self.model.inverse(block.to(self.device, self.dtype), **self.accurate))
+                block.copy_(self.model.inverse(block.to(self.device, self.dtype), **self.scoring_solver))
         return pd.DataFrame(self.whitening.inverse(points), columns=self.names)
 
     def results(self) -> Results:
+        """Return the NLL of each part, with the baselines' on the test rows, or else the next best part."""
         points = {part: table.numbers(self.names) for part, table in self.tables.items()}
         part = next(part for part in ("test", "validation", "train") if part in points)
         logs = {
-            name: self.log_density(rows if name == part else _thinned(rows)) for name, rows in points.items()
+            name: self.log_density(rows if name == part else _subsampled(rows))
+            for name, rows in points.items()
         }
-        rivals = baselines(self.whitened(points["train"]), self.whitened(points[part]))
-        rivals = {name: values + self.whitening.log_determinant for name, values in rivals.items()}
+        baseline_logs = baselines(self.whitened(points["train"]), self.whitened(points[part]))
+        baseline_logs = {
+            name: values + self.whitening.log_determinant for name, values in baseline_logs.items()
+        }
         metrics = {name: _scores(values) for name, values in logs.items()}
-        metrics["baselines"] = {name: _scores(values) for name, values in rivals.items()}
+        metrics["baselines"] = {name: _scores(values) for name, values in baseline_logs.items()}
         given = pd.DataFrame(points[part], columns=self.names).rename(columns={OUTPUT: f"{OUTPUT}_given"})
         return Results(
             metrics,
-            verdict(logs[part], rivals, part),
+            verdict(logs[part], baseline_logs, part),
             given.assign(**{OUTPUT: logs[part]}) if part == "test" else None,
             plots(self.names, points[part], self.sample(4000).to_numpy(), self.log_density),
         )
@@ -150,22 +165,28 @@ class Density(Task):
         return read_table(source, self.config.data, original=False).matching(self.names)
 
     def predict(self, source: Any) -> pd.DataFrame:
+        """Return the column `log_density` for each row of a file or DataFrame."""
         frame = pd.DataFrame({OUTPUT: self.log_density(self._read(source).numbers(self.names, missing=True))})
         if isinstance(source, pd.DataFrame) and len(source) == len(frame):
             frame.index = source.index
         return frame
 
     def evaluate(self, source: Any) -> dict[str, Any]:
+        """Return `nll` and `nll_std_error` on the complete rows of a file or DataFrame."""
         table = complete_rows(self._read(source), self.names, "given")
         return _scores(self.log_density(table.numbers(self.names)))
 
     def portable(self) -> Portable:
+        """Return the log-density as one module for export."""
         example = torch.tensor(self.sample(64).to_numpy(), dtype=self.dtype)
-        return Portable(LogDensity(self.model, self.whitening, self.accurate), example, self.names, [OUTPUT])
+        return Portable(
+            LogDensity(self.model, self.whitening, self.scoring_solver), example, self.names, [OUTPUT]
+        )
 
 
-def _thinned(points: np.ndarray) -> np.ndarray:
-    return points[:: -(-len(points) // MOST_WATCHED_ROWS)]
+def _subsampled(points: np.ndarray) -> np.ndarray:
+    """Return at most `MAX_SCORED_ROWS` evenly spaced rows."""
+    return points[:: -(-len(points) // MAX_SCORED_ROWS)]
 
 
 def _scores(logs: np.ndarray) -> dict[str, Any]:
@@ -173,27 +194,32 @@ def _scores(logs: np.ndarray) -> dict[str, Any]:
         return {"nll": -float(logs.mean()), "nll_std_error": float(logs.std() / len(logs) ** 0.5)}
 
 
-class Likelihood(Stage):
+class LikelihoodStage(Stage):
+    """Minimises the negative log-likelihood of the task's training rows, dequantised by uniform noise."""
+
     def __init__(self, task: Density) -> None:
         self.task, whitening = task, task.whitening
         self.points = task.whitened(task.tables["train"].numbers(task.names))
-        self.cell = self.points.new_tensor(np.array(whitening.spacing)[:, None] * whitening.matrix)
-        self.held = None
+        self.rounding_cell = self.points.new_tensor(np.array(whitening.spacing)[:, None] * whitening.matrix)
+        self.validation_points = None
         if (table := task.tables.get("validation")) is not None:
-            points = _thinned(table.numbers(task.names))
-            # Spread like the training points, so that spikes on the rounded values gain nothing here either.
-            self.held = points + Draw(stage=1).rng().uniform(-0.5, 0.5, points.shape) * whitening.spacing
+            points = _subsampled(table.numbers(task.names))
+            # Dequantised like the training points, so that spikes on the rounded values gain nothing.
+            self.validation_points = (
+                points + Draw(stage=1).rng().uniform(-0.5, 0.5, points.shape) * whitening.spacing
+            )
 
     def parameters(self) -> Iterable[Tensor]:
         return self.task.parameters()
 
     def batch(self, draw: Draw) -> tuple[Tensor, Tensor | None]:
+        """Return whitened points [rows, columns], and Hutchinson's probe of random signs if it is used."""
         # The whole batch is drawn before it is shared out, so any number of processes sees the same noise.
         rows = replace(draw, rank=0, processes=1).rows(len(self.points))
         generator = draw.generator(0 if draw.second_order else None)
         noise = torch.rand(len(rows), 2, self.points.shape[1], generator=generator) - 0.5
         offsets, signs = draw.shard(noise).to(self.points).unbind(1)
-        x = self.points[draw.shard(rows).to(self.points.device)] + offsets @ self.cell
+        x = self.points[draw.shard(rows).to(self.points.device)] + offsets @ self.rounding_cell
         estimated = self.task.config.model.trace == "hutchinson"
         return x, torch.ones_like(x).copysign(signs) if estimated else None
 
@@ -201,10 +227,10 @@ class Likelihood(Stage):
         return Loss(-self.task.model(*batch, **self.task.solver).mean() - self.task.whitening.log_determinant)
 
     def validate(self) -> dict[str, float]:
-        if self.held is None:
+        if self.validation_points is None:
             return {}
-        logs = self.task.log_density(self.held)
-        # One wild row must not make all weights look equally bad.
+        logs = self.task.log_density(self.validation_points)
+        # A row of zero density is skipped, since it would make the loss infinite for all weights.
         return {"loss": -float(logs[np.isfinite(logs)].sum()) / len(logs)}
 
 

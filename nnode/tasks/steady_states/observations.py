@@ -1,4 +1,7 @@
-"""Sets of steady states, one for each point in the space of parameters, and their form as a table."""
+"""Converting between a table of steady states and sets of states, one for each setting of the parameters.
+
+Such a setting is called a point.
+"""
 
 import logging
 from dataclasses import dataclass, replace
@@ -13,11 +16,12 @@ from nnode.errors import DataError
 
 log = logging.getLogger(__name__)
 
-MOST_STATES = 50
+MAX_STATES = 50
 SAME_STATE = 1e-4
 """States of one point that agree to this share of each column's range are one state, seen twice."""
-POINT = "point in the space of parameters"
-WORDS = [
+POINT_COLUMN = "point in the space of parameters"
+"""The name of an added column that numbers the points, by which the split groups the rows."""
+STABILITY_WORDS = [
     ("false", "true"),
     ("0", "1"),
     ("-1", "1"),
@@ -26,11 +30,14 @@ WORDS = [
     ("f", "t"),
     ("n", "y"),
 ]
-MEANING = {word: float(stable) for pair in WORDS for stable, word in enumerate(pair)}
+"""The accepted spellings of (unstable, stable)."""
+STABILITY_OF_WORD = {word: float(stable) for pair in STABILITY_WORDS for stable, word in enumerate(pair)}
 
 
 @dataclass(frozen=True)
 class StateSets:
+    """The steady states of each point, in the user's units."""
+
     parameters: np.ndarray
     """[points, parameters]"""
     states: np.ndarray
@@ -43,14 +50,19 @@ class StateSets:
 
     @property
     def filled(self) -> np.ndarray:
+        """[points, slots]: whether each slot holds a state."""
         return ~np.isnan(self.states[..., 0])
 
     @property
     def counts(self) -> np.ndarray:
+        """[points]: the number of states."""
         return self.filled.sum(axis=1)
 
     def frame(self, data: Any, words: list[Any]) -> pd.DataFrame:
-        """A row for each state, and an empty one for a point with none. `words` spell unstable and stable."""
+        """Return a table with a row for each state, and a row of empty state cells for a point with none.
+
+        `data` is the config's section that names the columns, and `words` spell (unstable, stable).
+        """
         points, slots = np.nonzero(self.filled | (np.arange(self.states.shape[1]) == 0))
         values = np.hstack([self.parameters[points], self.states[points, slots]])
         frame = pd.DataFrame(values, columns=[*data.parameters, *data.states])
@@ -61,33 +73,41 @@ class StateSets:
 
 
 def points_of(table: Table, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's point, numbered in order of first appearance, and the points' parameters."""
+    """Return the number of each row's point, in order of first appearance, and the points' parameters.
+
+    `names` are the parameter columns. The results are [rows] and [points, parameters].
+    """
     values = table.numbers(names) + 0.0
     codes = pd.DataFrame(values).groupby(list(range(len(names))), sort=False).ngroup().to_numpy()
     return codes, values[np.unique(codes, return_index=True)[1]]
 
 
 def _stability(table: Table, name: str) -> np.ndarray:
+    """Return the column `name` as 1 for stable, 0 for unstable and NaN for an empty cell."""
     codes, labels = table.codes(name, missing=True)
     for code, label in enumerate(labels):
-        if folded(label) not in MEANING:
+        if folded(label) not in STABILITY_OF_WORD:
             raise DataError(
                 f"{table.where(int(np.argmax(codes == code)), name)}: {label[:40]!r} does not say whether "
                 "the state is stable. Write true or false, 1 or 0, yes or no, or stable or unstable."
             )
-    return np.array([*(MEANING[folded(label)] for label in labels), np.nan])[codes]
+    return np.array([*(STABILITY_OF_WORD[folded(label)] for label in labels), np.nan])[codes]
 
 
 def stability_words(table: Table, name: str) -> list[Any]:
-    """Unstable and stable as this table spells them."""
+    """Return [unstable, stable] as the column `name` spells them, so that predictions can do the same."""
     spelled = {folded(label): label for label in table.codes(name, missing=True)[1]}
-    pair = max(WORDS, key=lambda pair: len(spelled.keys() & set(pair)))
-    if pair == WORDS[0]:
+    pair = max(STABILITY_WORDS, key=lambda pair: len(spelled.keys() & set(pair)))
+    if pair == STABILITY_WORDS[0]:
         return [False, True]
     return [int(word) if pair[1] == "1" else spelled.get(word, word) for word in pair]
 
 
 def state_sets(table: Table, data: Any) -> StateSets:
+    """Group the table's rows by point, dropping repeated states. `data` names the columns.
+
+    Raise `DataError` for a partly empty state, or a point that has both a state and a row of none.
+    """
     codes, parameters = points_of(table, data.parameters)
     values = table.numbers(data.states, missing=True)
     empty = np.isnan(values)
@@ -109,9 +129,9 @@ def state_sets(table: Table, data: Any) -> StateSets:
     tolerance = SAME_STATE * np.ptp(values[rows], axis=0) if len(rows) else 0
     slots: list[tuple[np.ndarray, np.ndarray]] = []
     while len(rows) or not slots:
-        if len(slots) == MOST_STATES:
+        if len(slots) == MAX_STATES:
             raise DataError(
-                f"{table.where(rows[0])}: these parameters have over {MOST_STATES} different states, "
+                f"{table.where(rows[0])}: these parameters have over {MAX_STATES} different states, "
                 "which is the limit. Check that data.parameters names every parameter."
             )
         # Each round takes every point's first remaining row, and drops the rows that repeat it.
@@ -129,26 +149,29 @@ def state_sets(table: Table, data: Any) -> StateSets:
 
 
 def split_points(table: Table, data: Any) -> dict[str, Table]:
-    """The parts that have rows. All rows of a point lie in one of them."""
-    for name in data.answers():
+    """Return the non-empty training, validation and test tables by name. Each point's rows stay together."""
+    for name in data.output_columns():
         table.column(name)
     codes, _ = points_of(table, data.parameters)
     if codes.max() < 3:
         raise DataError(
             f"{table.source} has {codes.max() + 1} settings of the parameters, too few to learn from."
         )
-    table = replace(table, columns={**table.columns, POINT: Column("number", codes.astype(np.float64))})
+    table = replace(
+        table, columns={**table.columns, POINT_COLUMN: Column("number", codes.astype(np.float64))}
+    )
     files = [
         name for name in ("test", "validation") if getattr(getattr(data, name), "file", None) is not None
     ]
-    parts = vars(split(table, data.model_copy(update=dict.fromkeys(files, 0)), group=POINT))
+    parts = vars(split(table, data.model_copy(update=dict.fromkeys(files, 0)), group=POINT_COLUMN))
     _check_whole_points(parts, codes)
     for name in files:
-        parts[name] = read_other(getattr(data, name).file, data)
+        parts[name] = read_new_table(getattr(data, name).file, data)
     return {name: part for name, part in parts.items() if len(part)}
 
 
 def _check_whole_points(parts: dict[str, Table], codes: np.ndarray) -> None:
+    """Raise `DataError` if the split has put rows of one point in different parts."""
     sizes = np.bincount(codes)
     for name, part in parts.items():
         own = codes[part.rows]
@@ -159,5 +182,6 @@ def _check_whole_points(parts: dict[str, Table], codes: np.ndarray) -> None:
             )
 
 
-def read_other(source: Any, data: Any) -> Table:
-    return read_table(source, data, original=False).matching([*data.parameters, *data.answers()])
+def read_new_table(source: Any, data: Any) -> Table:
+    """Read a file or DataFrame other than the training table, with that table's reading settings."""
+    return read_table(source, data, original=False).matching([*data.parameters, *data.output_columns()])

@@ -10,24 +10,27 @@ from nnode.tasks.steady_states.observations import StateSets
 
 CELLS = 60
 BRANCH_POINTS = 200
-MOST_PLOTTED_STATES = 4
+MAX_PLOTTED_STATES = 4
 
 Find = Callable[[np.ndarray], StateSets]
+"""Maps parameters [points, parameters] to their predicted states."""
 
 
-def _sweep(train: StateSets, column: int, count: int) -> np.ndarray:
+def _parameter_range(train: StateSets, column: int, count: int) -> np.ndarray:
     return np.linspace(train.parameters[:, column].min(), train.parameters[:, column].max(), count)
 
 
-def _held(train: StateSets, count: int) -> np.ndarray:
-    """Copies of a typical point that has states."""
+def _median_parameters(train: StateSets, count: int) -> np.ndarray:
+    """Return `count` copies of the median of the training points that have states."""
     return np.tile(np.median(train.parameters[train.counts > 0], axis=0), (count, 1))
 
 
 def phase_diagram(find: Find, train: StateSets, data: Any) -> Plot:
-    """The regions of the first two parameters, by their numbers of states and of stable ones."""
-    grid = _held(train, CELLS**2)
-    grid[:, :2] = np.stack(np.meshgrid(_sweep(train, 0, CELLS), _sweep(train, 1, CELLS)), -1).reshape(-1, 2)
+    """Return a map of the numbers of states and of stable states, over the first two parameters."""
+    grid = _median_parameters(train, CELLS**2)
+    grid[:, :2] = np.stack(
+        np.meshgrid(_parameter_range(train, 0, CELLS), _parameter_range(train, 1, CELLS)), -1
+    ).reshape(-1, 2)
     found = find(grid)
     phases = np.column_stack([found.counts, (found.stable == 1).sum(axis=1)])
     layers: list = []
@@ -40,8 +43,9 @@ def phase_diagram(find: Find, train: StateSets, data: Any) -> Plot:
 
 
 def branches(find: Find, train: StateSets, data: Any) -> list[Plot]:
-    line = _held(train, BRANCH_POINTS)
-    line[:, 0] = _sweep(train, 0, BRANCH_POINTS)
+    """Return a bifurcation diagram for each state column: its steady values along the first parameter."""
+    line = _median_parameters(train, BRANCH_POINTS)
+    line[:, 0] = _parameter_range(train, 0, BRANCH_POINTS)
     found = find(line)
     kinds = (
         {"stable": found.stable == 1, "unstable": found.stable == 0} if data.stable else {"": found.filled}
@@ -58,5 +62,5 @@ def branches(find: Find, train: StateSets, data: Any) -> list[Plot]:
                 for kind, mask in kinds.items()
             ],
         )
-        for k, name in enumerate(data.states[:MOST_PLOTTED_STATES])
+        for k, name in enumerate(data.states[:MAX_PLOTTED_STATES])
     ]

@@ -10,10 +10,10 @@ def _mean(values: list[float]) -> float | None:
 
 
 def set_scores(truth: StateSets, found: StateSets, span: np.ndarray) -> dict[str, float]:
-    """Each point's states are paired so that their distances are least. `span` is each state column's range.
+    """Return the metrics of `found` against `truth`, after pairing each point's states by least distance.
 
-    Positions and stability are scored where the count is right. `set_error` covers all points: it is the mean
-    distance in units of `span`, in which a missed or a surplus state counts as 1.
+    Positions and stability are scored only where the count is right. `set_error` covers all points: it is the
+    mean distance in units of `span`, each state column's range, where a missed or surplus state counts as 1.
     """
     from scipy.optimize import linear_sum_assignment
 
@@ -43,7 +43,7 @@ def set_scores(truth: StateSets, found: StateSets, span: np.ndarray) -> dict[str
 
 
 def nearest(train: StateSets, parameters: np.ndarray, scale: np.ndarray) -> StateSets:
-    """The states of the closest training point."""
+    """Return the states of the training point nearest to each of `parameters`, in units of `scale`."""
     from scipy.spatial import KDTree
 
     closest = KDTree(train.parameters / scale).query(parameters / scale)[1]

@@ -23,12 +23,13 @@ class StateData(DataSettings):
     validation: Holdout = 0.1
     """The validation rows, in the same forms as `test`. A fraction is one of those that the test leaves."""
 
-    def answers(self) -> list[str]:
+    def output_columns(self) -> list[str]:
+        """Return the columns that are predicted: the states, and the stability if there is one."""
         return [*self.states, *filter(None, [self.stable])]
 
     @model_validator(mode="after")
     def _one_role_each(self) -> Self:
-        names = [*self.parameters, *self.answers()]
+        names = [*self.parameters, *self.output_columns()]
         if twice := [name for name in names if names.count(name) > 1]:
             raise ConfigError(f"Column {twice[0]} is named twice in data. Keep one.", "data.states")
         return self

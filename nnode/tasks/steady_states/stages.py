@@ -1,4 +1,4 @@
-"""The two things that are fitted: how many states there are, and the solution function."""
+"""The two training stages: the number of states, and then the solution function."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,38 +8,44 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from nnode.contract import Draw, Loss, Stage
-from nnode.tasks.steady_states.network import SolutionNetwork, height
+from nnode.tasks.steady_states.network import SolutionNetwork, solution_function
 
-NEAR = 12
-"""Samples around each point's own states."""
-SHARED = 256
-"""Samples at which all points of a batch are compared."""
+NEAR_SAMPLES = 12
+"""States drawn near a point's own steady states, at which the loss compares Φ with its bumps."""
+SHARED_SAMPLES = 256
+"""Landmarks drawn for the whole batch, at which it does the same. They teach Φ to vanish elsewhere."""
 VALIDATION_POINTS = 2048
+NOISE_PATTERNS = 251
+"""Random offsets are drawn for this many rows, and a row takes those at its number modulo this prime."""
+LOSS_WEIGHTS = {"far": 4, "stability": 0.2, "width": 0.1}
+"""Each term's weight in the loss, where that of the samples near the states is 1."""
 
 
 @dataclass(frozen=True)
-class Points:
-    """`StateSets` in the network's units. Spare slots hold a state too far away to matter."""
+class StateTensors:
+    """`StateSets` as scaled tensors. An unused slot holds a state so far away that its bump is zero."""
 
     parameters: Tensor
     states: Tensor
     stable: Tensor
     counts: Tensor
-    widths: Tensor
+    bump_widths: Tensor
 
 
-class Counting(Stage):
+class CountStage(Stage):
+    """Trains the classifier of the number of states by cross-entropy. `parts` holds the data by part."""
+
     name = "counts"
     share = 0.5
 
-    def __init__(self, network: SolutionNetwork, parts: dict[str, Points]) -> None:
+    def __init__(self, network: SolutionNetwork, parts: dict[str, StateTensors]) -> None:
         self.counter, self.parts = network.counter, parts
 
     def parameters(self) -> Iterable[Tensor]:
         return self.counter.parameters()
 
     def batch(self, draw: Draw) -> Tensor:
-        # Few points lie near a boundary, and a batch without them says nothing.
+        # Only the few points near a bifurcation are informative, so take a batch large enough to hold some.
         return draw.rows(len(self.parts["train"].counts), draw.batch_size and 8 * draw.batch_size)
 
     def loss(self, batch: Tensor) -> Loss:
@@ -54,10 +60,12 @@ class Counting(Stage):
         return {"count_accuracy": right.double().mean().item()}
 
 
-class Locating(Stage):
+class SolutionStage(Stage):
+    """Trains P and S to give the bumps, their width and the stability, on the points that have states."""
+
     name = "states"
 
-    def __init__(self, network: SolutionNetwork, parts: dict[str, Points]) -> None:
+    def __init__(self, network: SolutionNetwork, parts: dict[str, StateTensors]) -> None:
         self.network, self.parts = network, parts
         self.rows = {name: points.counts.nonzero()[:, 0] for name, points in parts.items()}
 
@@ -66,23 +74,27 @@ class Locating(Stage):
 
     def _samples(
         self, part: str, rows: Tensor, generator: torch.Generator
-    ) -> tuple[Points, Tensor, Tensor, Tensor]:
+    ) -> tuple[StateTensors, Tensor, Tensor, Tensor]:
+        """Return a batch: the part's tensors, `rows`, states near each row's own, and the shared states."""
         points, landmarks = self.parts[part], self.network.landmarks
-        shared = landmarks[torch.randint(len(landmarks), (SHARED,), generator=generator)]
-        # Noise belongs to a row and a step, so it is the same however the batch is shared out.
-        noise = torch.randn(251, NEAR, landmarks.shape[1], generator=generator).to(landmarks)[rows % 251]
-        slots = (torch.arange(NEAR) + torch.randint(10**6, (), generator=generator)).to(rows.device)
-        spread = torch.linspace(0, 2.5, NEAR).to(noise)[:, None] / landmarks.shape[1] ** 0.5
+        shared = landmarks[torch.randint(len(landmarks), (SHARED_SAMPLES,), generator=generator)]
+        # Noise belongs to a row and a step, so it does not depend on the number of processes.
+        noise = torch.randn(NOISE_PATTERNS, NEAR_SAMPLES, landmarks.shape[1], generator=generator).to(
+            landmarks
+        )[rows % NOISE_PATTERNS]
+        slots = (torch.arange(NEAR_SAMPLES) + torch.randint(10**6, (), generator=generator)).to(rows.device)
+        spread = torch.linspace(0, 2.5, NEAR_SAMPLES).to(noise)[:, None] / landmarks.shape[1] ** 0.5
         centres = points.states[rows[:, None], slots % points.counts[rows, None]]
-        return points, rows, centres + points.widths[rows, None, None] * spread * noise, shared
+        return points, rows, centres + points.bump_widths[rows, None, None] * spread * noise, shared
 
-    def batch(self, draw: Draw) -> tuple[Points, Tensor, Tensor, Tensor]:
+    def batch(self, draw: Draw) -> tuple[StateTensors, Tensor, Tensor, Tensor]:
         rows = self.rows["train"][draw.rows(len(self.rows["train"]))]
         return self._samples("train", rows, draw.generator(0 if draw.second_order else None))
 
-    def loss(self, batch: tuple[Points, Tensor, Tensor, Tensor]) -> Loss:
+    def loss(self, batch: tuple[StateTensors, Tensor, Tensor, Tensor]) -> Loss:
+        """Return the errors of Φ near the states and elsewhere, of the stability, and of the bumps' width."""
         points, rows, near, shared = batch
-        states, width = points.states[rows], points.widths[rows]
+        states, width = points.states[rows], points.bump_widths[rows]
 
         def bumps(samples: Tensor) -> Tensor:
             """[points, samples, slots]. The floor keeps exp away from slow subnormal numbers."""
@@ -90,15 +102,17 @@ class Locating(Stage):
             return (-(distances / width[:, None, None]).square()).clamp(min=-40).exp()
 
         features, log_widths = self.network.parameter_features(points.parameters[rows])
-        own, own_bumps = self.network.products(features, near), bumps(near)
+        own, own_bumps = self.network.inner_products(features, near), bumps(near)
         everywhere = features[:, 0] @ self.network.state_features(shared)[:, 0].T
         signs = (2 * points.stable[rows] - 1).nan_to_num()
         signed = (own_bumps * signs[:, None]).sum(2)
         terms = {
-            "near": F.mse_loss(height(own[..., 0]), own_bumps.sum(2)),
-            "far": 4 * F.mse_loss(height(everywhere), bumps(shared.expand(len(rows), -1, -1)).sum(2)),
-            "stability": 0.2 * (signed.abs() * F.softplus(-signed.sign() * own[..., 1])).mean(),
-            "width": 0.1 * F.smooth_l1_loss(log_widths, width.log(), beta=0.2),
+            "near": F.mse_loss(solution_function(own[..., 0]), own_bumps.sum(2)),
+            "far": LOSS_WEIGHTS["far"]
+            * F.mse_loss(solution_function(everywhere), bumps(shared.expand(len(rows), -1, -1)).sum(2)),
+            "stability": LOSS_WEIGHTS["stability"]
+            * (signed.abs() * F.softplus(-signed.sign() * own[..., 1])).mean(),
+            "width": LOSS_WEIGHTS["width"] * F.smooth_l1_loss(log_widths, width.log(), beta=0.2),
         }
         return Loss(torch.stack(list(terms.values())).sum(), terms)
 

@@ -1,4 +1,4 @@
-"""Steady states from observed ones alone: the equations are never seen."""
+"""`task: steady_states`: learns a system's steady states from observed ones, without its equations."""
 
 from typing import Any, Self
 
@@ -13,26 +13,34 @@ from nnode.data import Scaler, read_table
 from nnode.errors import ConfigError, DataError
 from nnode.nn.standardize import Standardize
 from nnode.tasks.steady_states import plots
-from nnode.tasks.steady_states.network import SolutionNetwork, height, widths
+from nnode.tasks.steady_states.network import SolutionNetwork, bump_widths, solution_function
 from nnode.tasks.steady_states.observations import (
     StateSets,
     points_of,
-    read_other,
+    read_new_table,
     split_points,
     stability_words,
     state_sets,
 )
 from nnode.tasks.steady_states.scores import nearest, set_scores
-from nnode.tasks.steady_states.stages import Counting, Locating, Points
+from nnode.tasks.steady_states.stages import CountStage, SolutionStage, StateTensors
 from nnode.tasks.verdict import verdict
 
-SIZES = {"mlp": {"width": 64, "depth": 4}, "resnet": {"width": 48, "depth": 3}, "neural_ode": {"width": 48}}
-SOLVER = {"method": "rk4", "steps": 1, "rtol": 1e-3, "atol": 1e-4}
+DEFAULT_SIZES = {
+    "mlp": {"width": 64, "depth": 4},
+    "resnet": {"width": 48, "depth": 3},
+    "neural_ode": {"width": 48},
+}
+DEFAULT_SOLVER = {"method": "rk4", "steps": 1, "rtol": 1e-3, "atol": 1e-4}
 LANDMARKS = 8192
+"""The number of starting points for the search for states."""
 FAR_AWAY = 100.0
+"""The coordinate, in the unit box's units, that fills unused slots in training."""
 
 
 class SteadyStates(Task):
+    """Predicts the steady states at given parameters. `scaler` scales parameters, and `box` states."""
+
     score = "set_error"
 
     def __init__(self, config: Any, fitted: dict[str, Any]) -> None:
@@ -46,6 +54,7 @@ class SteadyStates(Task):
 
     @classmethod
     def from_data(cls, config: Any) -> Self:
+        """Read and split the observed states, and fit the scalers and the landmarks to the training part."""
         table = read_table(config.data.file, config.data)
         data = config.data.model_copy(update=table.reading)
         tables = split_points(table, data)
@@ -68,7 +77,7 @@ class SteadyStates(Task):
             "stability_words": stability_words(tables["train"], data.stable) if data.stable else [],
         }
         model = config.model.with_defaults(
-            **SIZES.get(config.model.kind, {}), activation="silu", solver=SOLVER
+            **DEFAULT_SIZES.get(config.model.kind, {}), activation="silu", solver=DEFAULT_SOLVER
         )
         task = cls(config.model_copy(update={"data": data, "model": model}), fitted)
         task.parts, task.rows = parts, len(train)
@@ -79,26 +88,27 @@ class SteadyStates(Task):
         return {"steps": 6000, "batch_size": 64, "lr": 1e-2, "warmup": 0.05, "clip": 1.0, "loss": "mse"}
 
     def stages(self, train: Train) -> list[Stage]:
+        """Return the stage for the number of states, then that for the solution function."""
         if train.loss != "mse":
             raise ConfigError("The solution function is fitted by mse. Leave train.loss out.", "train.loss")
         parts = {name: self._points(sets) for name, sets in self.parts.items() if name != "test"}
-        return [Counting(self.network, parts), Locating(self.network, parts)]
+        return [CountStage(self.network, parts), SolutionStage(self.network, parts)]
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.tensor(values, dtype=self.dtype, device=self.device)
 
-    def _points(self, sets: StateSets) -> Points:
+    def _points(self, sets: StateSets) -> StateTensors:
         states = self.box.transform(sets.states)
-        return Points(
+        return StateTensors(
             self._tensor(self.scaler.transform(sets.parameters)),
             self._tensor(np.nan_to_num(states, nan=FAR_AWAY)),
             self._tensor(sets.stable),
             self._tensor(sets.counts).long(),
-            self._tensor(widths(states)),
+            self._tensor(bump_widths(states)),
         )
 
     def find(self, parameters: np.ndarray) -> StateSets:
-        """The states at each row of parameters, in increasing order of their first column."""
+        """Return the states at each row of `parameters`, in increasing order of their first column."""
         scaled = self._tensor(self.scaler.transform(parameters).clip(-1e6, 1e6))
         states, stable = (found.cpu().double().numpy() for found in self.network.find(scaled))
         order = np.arange(len(states))[:, None], states[..., 0].argsort(axis=1)
@@ -112,18 +122,19 @@ class SteadyStates(Task):
         return sets.frame(self.config.data, self.fitted["stability_words"])
 
     def results(self) -> Results:
+        """Score each part, and compare with copying the states of the nearest training point."""
         data, train = self.config.data, self.parts["train"]
         found = {name: self.find(sets.parameters) for name, sets in self.parts.items()}
         metrics: dict[str, Any] = {name: self._scores(sets, found[name]) for name, sets in self.parts.items()}
         part = next(name for name in ("test", "validation", "train") if name in self.parts)
         truth, scores = self.parts[part], metrics[part]
         # On the training points themselves, the nearest one is the answer.
-        rivals = (
+        baselines = (
             {}
             if part == "train"
             else {"nearest": nearest(train, truth.parameters, np.array(self.scaler.scale))}
         )
-        metrics["baselines"] = {name: self._scores(truth, guess) for name, guess in rivals.items()}
+        metrics["baselines"] = {name: self._scores(truth, guess) for name, guess in baselines.items()}
         opening = f"The number of states is right at {scores['count_accuracy']:.1%} of the {part} parameters."
         figures = plots.branches(self.find, train, data)
         if len(data.parameters) > 1:
@@ -144,19 +155,22 @@ class SteadyStates(Task):
             for frame in frames
         ]
         true, predicted = (
-            frame.set_index(key)[data.answers()] for frame, key in zip(frames, keys, strict=True)
+            frame.set_index(key)[data.output_columns()] for frame, key in zip(frames, keys, strict=True)
         )
         return true.add_suffix("_true").join(predicted, how="outer").sort_index().droplevel(-1).reset_index()
 
     def predict(self, source: Any) -> pd.DataFrame:
+        """Return a row for each predicted state, at each distinct setting of the parameters in `source`."""
         data = self.config.data
-        return self._frame(self.find(points_of(read_other(source, data), data.parameters)[1]))
+        return self._frame(self.find(points_of(read_new_table(source, data), data.parameters)[1]))
 
     def evaluate(self, source: Any) -> dict[str, Any]:
-        truth = state_sets(read_other(source, self.config.data), self.config.data)
+        """Return `set_scores` on a table of observed states."""
+        truth = state_sets(read_new_table(source, self.config.data), self.config.data)
         return self._scores(truth, self.find(truth.parameters))
 
     def portable(self) -> Portable:
+        """Return the networks' outputs as one module for export. It leaves out the search for peaks."""
         data, rng = self.config.data, np.random.default_rng(0)
         parameters = self.scaler.inverse(rng.uniform(-1, 1, (32, len(data.parameters))))
         states = self.box.inverse(self.network.landmarks[:32].cpu().numpy())
@@ -167,7 +181,7 @@ class SteadyStates(Task):
 
 
 class SolutionFunction(nn.Module):
-    """The networks' outputs at rows of (parameters, state) in the user's units, without the search."""
+    """Maps rows of (parameters, state) in the user's units to Φ, P(stable), and P(count) for each count."""
 
     def __init__(self, task: SteadyStates) -> None:
         super().__init__()
@@ -178,17 +192,17 @@ class SolutionFunction(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.standardize(x)
         parameters, states = x[:, : self.split], x[:, None, self.split :]
-        y = self.network.products(self.network.parameter_features(parameters)[0], states)[:, 0]
+        y = self.network.inner_products(self.network.parameter_features(parameters)[0], states)[:, 0]
         return torch.cat(
-            [height(y[:, :1]), y[:, 1:].sigmoid(), self.network.counter(parameters).softmax(1)], 1
+            [solution_function(y[:, :1]), y[:, 1:].sigmoid(), self.network.counter(parameters).softmax(1)], 1
         )
 
 
 def _landmarks(states: np.ndarray, filled: np.ndarray) -> np.ndarray:
-    """Observed states, scattered by up to a few of their widths. A grid would not do in many dimensions."""
+    """Return random observed states, moved by up to a few bump widths. A grid would be too large."""
     rng = np.random.default_rng(0)
     points, slots = rng.choice(np.argwhere(filled), LANDMARKS).T
-    spread = (widths(states)[points] + 0.02) * rng.uniform(0, 2, LANDMARKS) / states.shape[2] ** 0.5
+    spread = (bump_widths(states)[points] + 0.02) * rng.uniform(0, 2, LANDMARKS) / states.shape[2] ** 0.5
     return states[points, slots] + spread[:, None] * rng.standard_normal((LANDMARKS, states.shape[2]))
 
 

@@ -6,16 +6,23 @@ import numpy as np
 
 BATCH = 2048
 BASELINE_PATHS = 200_000
-PATH_CELLS = 40_000_000
+"""The most paths that the Longstaff-Schwartz baseline is fitted to."""
+PATH_ENTRIES = 40_000_000
+"""The most numbers in the training paths at one date."""
 SOLVER = {"method": "rk4", "steps": 1, "rtol": 1e-3, "atol": 1e-4}
 
 
 def _steps(dates: int) -> int:
+    """Return the default steps over all dates. They grow slowly, as each network starts from the next one."""
     return int(round(3000 * dates**0.5, -2))
 
 
 def training(dates: int, recorded: int | None) -> dict[str, Any]:
-    """The `train.*` defaults. `recorded` counts the paths of a file, which many steps would memorise."""
+    """Return the `train.*` defaults for a problem with `dates` dates after the start.
+
+    `recorded` is the number of training paths from a file, or None if they are simulated. A file gets about
+    four epochs for each date, since more would overfit.
+    """
     steps, batch = _steps(dates), BATCH
     if recorded is not None:
         batch = int(np.clip(recorded // 16, 64, BATCH))
@@ -23,8 +30,11 @@ def training(dates: int, recorded: int | None) -> dict[str, Any]:
     return {"loss": "cross_entropy", "steps": steps, "batch_size": batch, "lr": 1e-2, "warmup": 0.05}
 
 
-def sized(config: Any, states: int, dates: int) -> Any:
-    """The config with the sizes that the user left open."""
+def with_defaults(config: Any, states: int, dates: int) -> Any:
+    """Return the config with the network's sizes and the numbers of paths filled in where they are unset.
+
+    The path counts are for 9 dates and the default steps, and shrink with more dates or fewer steps.
+    """
     width = {"mlp": 48, "resnet": 32}.get(config.model.kind, 16)
     depth = 3 if config.model.kind == "mlp" else 2
     model = config.model.with_defaults(width=width, depth=depth, activation="relu", solver=SOLVER)
@@ -34,7 +44,7 @@ def sized(config: Any, states: int, dates: int) -> Any:
         effort = min((config.train.steps or _steps(dates)) / _steps(dates), 1)
         span = max(dates / 9, 1)
         counts = {
-            "train": max(min(2_000_000 / span**0.5, PATH_CELLS / states) * effort, 1000),
+            "train": max(min(2_000_000 / span**0.5, PATH_ENTRIES / states) * effort, 1000),
             "lower": max(4_096_000 / span * effort, 1000),
             "outer": max(1024 / span**1.5 * effort**0.5, 16),
             "inner": max(16_384 / span**0.5 * effort, 64),

@@ -7,16 +7,17 @@ import numpy as np
 
 from nnode.tasks.linear import BLOCK_ROWS, Linear, fit_linear_blocks
 from nnode.tasks.stopping.payoff import Payoff
-from nnode.tasks.stopping.pool import Pool
 from nnode.tasks.stopping.rule import Features, Rule
+from nnode.tasks.stopping.simulation import BackwardInduction
 
 DEGREE = 3
-LEADING = 4
-"""The polynomials are in the reward and the last few states: the largest, if they are sorted."""
+POLYNOMIAL_INPUTS = 4
+"""Products are formed of this many last inputs: the reward, and the largest states if they are sorted."""
 
 
 def basis(inputs: np.ndarray) -> np.ndarray:
-    leading = range(max(inputs.shape[1] - LEADING, 0), inputs.shape[1])
+    """Return each of `inputs` [rows, inputs], and all products up to `DEGREE` of the last few."""
+    leading = range(max(inputs.shape[1] - POLYNOMIAL_INPUTS, 0), inputs.shape[1])
     columns: dict[tuple[int, ...], np.ndarray]
     columns = {(k,): column for k, column in enumerate(inputs.T.astype(np.float64, order="C"))}
     for degree in range(2, DEGREE + 1):
@@ -26,12 +27,17 @@ def basis(inputs: np.ndarray) -> np.ndarray:
 
 
 class RegressionRule(Rule):
+    """The rule that stops where a polynomial regression predicts a gain. The constructor fits it.
+
+    `states(date)` returns the training paths' states, [paths, size].
+    """
+
     def __init__(self, payoff: Payoff, features: Features, states: Callable[[int], np.ndarray]) -> None:
         super().__init__(payoff, features)
         self.fits: dict[int, Linear] = {}
-        pool = Pool(states, self)
+        induction = BackwardInduction(states, self)
         for date in reversed(range(self.last)):
-            inputs, gains = pool.decisions(date)
+            inputs, gains = induction.training_rows(date)
             blocks = [slice(at, at + BLOCK_ROWS) for at in range(0, max(len(gains), 1), BLOCK_ROWS)]
             self.fits[date] = fit_linear_blocks((basis(inputs[rows]), gains[rows, None]) for rows in blocks)
 

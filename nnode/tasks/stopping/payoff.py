@@ -16,6 +16,7 @@ KEY = "problem.payoff"
 
 
 def _reduce(reduction: Callable[..., Any], vector: Any) -> Any:
+    """Reduce [paths, states] to [paths, 1]. A plain number stays as it is."""
     return vector if isinstance(vector, float) else reduction(vector, 1)[:, None]
 
 
@@ -40,6 +41,15 @@ def _functions(library: ModuleType) -> dict[str, Function]:
 
 
 class Payoff:
+    """The reward for stopping. A formula with an unknown name raises `ConfigError`.
+
+    Args:
+        source: a formula in `t`, `S` and the states' names, or a function `payoff(t, states)`.
+        names: the names of the states.
+        times: the time of each date, from 0.
+        rate: the continuous rate from which `discounts`, a factor for each date, is computed.
+    """
+
     def __init__(self, source: Code | str, names: list[str], times: np.ndarray, rate: float) -> None:
         self.source, self.names, self.times = source, names, times
         self.discounts = np.exp(-rate * times)
@@ -52,8 +62,8 @@ class Payoff:
                 hint = f"\nA single state goes by its name, such as {names[0]}." if "S[" in source else ""
                 raise ConfigError(f"{KEY}: {error}{hint}", KEY) from None
 
-    def on(self, library: ModuleType, time: Any, states: Any) -> Any:
-        """The formula's value as [paths, 1], for arrays of `library`."""
+    def evaluate(self, library: ModuleType, time: Any, states: Any) -> Any:
+        """Return the formula's value [paths, 1] at `states` [paths, size], which are arrays of `library`."""
         assert self.formula is not None
         columns = {
             name: states[:, k : k + 1] for k, name in enumerate(self.names) if name in self.formula.names
@@ -62,7 +72,7 @@ class Payoff:
         return value + library.zeros_like(states[:, :1])
 
     def __call__(self, date: int, states: np.ndarray) -> np.ndarray:
-        """The undiscounted reward of each path."""
+        """Return the undiscounted reward [paths] of `states` [paths, size] at the date numbered `date`."""
         time = float(self.times[date])
         with np.errstate(all="ignore"):
             if isinstance(self.source, Code):
@@ -72,7 +82,7 @@ class Payoff:
                     raise ConfigError(f"{self.source}(t, states) failed: {error}.", KEY) from error
             else:
                 # NumPy reduces a short last axis slowly unless it is the outer one in memory.
-                rewards = self.on(np, time, np.asfortranarray(states)).astype(states.dtype, copy=False)
+                rewards = self.evaluate(np, time, np.asfortranarray(states)).astype(states.dtype, copy=False)
         if rewards.shape not in ((len(states),), (len(states), 1)):
             raise ConfigError(
                 f"{KEY} must give one number for each path. S is the vector of all {len(self.names)} states: "
@@ -86,7 +96,7 @@ class Payoff:
         return rewards
 
     def is_symmetric(self, paths: np.ndarray) -> bool:
-        """Whether the order of the states is immaterial on these paths, [dates, paths, states]."""
+        """Return whether permuting the states leaves the reward unchanged on `paths` [dates, paths, size]."""
         return all(
             np.allclose(
                 self(date, states), self(date, reordered), rtol=1e-4, atol=1e-5 * np.abs(states).mean()

@@ -15,7 +15,11 @@ def _axis(values: np.ndarray) -> np.ndarray:
 
 
 def exercise_regions(rule: Rule, paths: np.ndarray) -> list[Plot]:
-    """For one state, over all dates. For more, over the first two at some dates, with the rest held."""
+    """Return heat maps of where the rule stops, over the range of `paths` [dates, paths, size].
+
+    One state is drawn against time. Of several, the first two are drawn at the middle date and at the last
+    with a choice, with the others at their medians.
+    """
     names, times = rule.payoff.names, rule.payoff.times
     if len(names) == 1:
         levels = _axis(paths)
@@ -34,8 +38,9 @@ def exercise_regions(rule: Rule, paths: np.ndarray) -> list[Plot]:
 
 
 def stopping_times(rules: dict[str, Rule], paths: np.ndarray) -> Plot:
+    """Return a plot of the share of `paths` that each named rule has stopped by each date."""
     layers: list = []
     for name, rule in rules.items():
-        shares = np.bincount(rule.along(paths)[0], minlength=len(paths)).cumsum() / paths.shape[1]
+        shares = np.bincount(rule.apply_to_paths(paths)[0], minlength=len(paths)).cumsum() / paths.shape[1]
         layers.append(Series(name, rule.payoff.times, shares))
     return Plot("When paths stop", "t", "share of paths that have stopped", layers)

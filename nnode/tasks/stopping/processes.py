@@ -9,32 +9,36 @@ from numpy.random import Generator
 from nnode.errors import ConfigError
 from nnode.tasks.stopping.settings import GBMSettings, SimulatorSettings
 
-BLOCK_CELLS = 2**18
-SCATTER = 0.1
-"""Training paths start as far apart as they would drift in this share of the whole time."""
+BLOCK_ENTRIES = 2**18
+START_DISPERSION = 0.1
+"""Training paths start as widely spread as they would be after this share of the whole time."""
 
 
 class Process(ABC):
+    """A Markov process with the initial state `start` [size], observed at `times` [dates]."""
+
     exchangeable = False
     """Whether permuting the state permutes its future in the same way."""
 
     def __init__(self, start: np.ndarray, times: np.ndarray) -> None:
         self.start, self.times = start, times
-        self.block = min(max(BLOCK_CELLS // len(start), 256), 2**15)
+        self.block = min(max(BLOCK_ENTRIES // len(start), 256), 2**15)
         """How many paths are simulated at once."""
 
     @abstractmethod
     def step(self, date: int, states: np.ndarray, rng: Generator) -> np.ndarray:
-        """The states [paths, size] one date later."""
+        """Return the states [paths, size] one date after `states` at `date`."""
 
     def starts(self, count: int) -> np.ndarray:
+        """Return `count` copies of the initial state, [count, size]."""
         return np.tile(self.start, (count, 1))
 
     def training_starts(self, count: int, rng: Generator) -> np.ndarray:
+        """Return the initial states of training paths, which a subclass may spread around `start`."""
         return self.starts(count)
 
-    def walk(self, states: np.ndarray, rng: Generator) -> Iterator[np.ndarray]:
-        """The states at each date, from the first."""
+    def simulate(self, states: np.ndarray, rng: Generator) -> Iterator[np.ndarray]:
+        """Yield the states [paths, size] at each date, beginning with the initial `states`."""
         yield states
         for date in range(len(self.times) - 1):
             states = self.step(date, states, rng)
@@ -42,6 +46,7 @@ class Process(ABC):
 
 
 def correlation_matrix(settings: GBMSettings) -> np.ndarray:
+    """Return the assets' correlation matrix. Raise `ConfigError` if the setting does not give a valid one."""
     size, given = settings.size, settings.correlation
 
     def refuse(reason: str) -> ConfigError:
@@ -61,7 +66,10 @@ def correlation_matrix(settings: GBMSettings) -> np.ndarray:
 
 
 class GBM(Process):
-    """Stepped exactly. Single precision halves the time, and errs far less than the sampling does."""
+    """Correlated geometric Brownian motions, sampled from their exact transition law.
+
+    They are in single precision, which halves the time and errs far less than the Monte Carlo sampling.
+    """
 
     def __init__(self, settings: GBMSettings, times: np.ndarray) -> None:
         spot, dividend, volatility = (
@@ -77,7 +85,8 @@ class GBM(Process):
         pairs = correlation[np.triu_indices(settings.size, 1)]
         self.exchangeable = settings.size > 1 and not any(map(np.ptp, (dividend, volatility, pairs)))
 
-    def _moved(self, states: np.ndarray, drift: np.ndarray, duration: float, rng: Generator) -> np.ndarray:
+    def _evolve(self, states: np.ndarray, drift: np.ndarray, duration: float, rng: Generator) -> np.ndarray:
+        """Multiply the states by exp(`drift` + the correlated Brownian increment over `duration`)."""
         growth = rng.standard_normal(states.shape, np.float32) @ (self.loadings * duration**0.5).astype("f4")
         growth += drift.astype(np.float32)
         with np.errstate(over="ignore", invalid="ignore"):
@@ -85,14 +94,17 @@ class GBM(Process):
 
     def step(self, date: int, states: np.ndarray, rng: Generator) -> np.ndarray:
         duration = self.times[date + 1] - self.times[date]
-        return self._moved(states, self.drift * duration, duration, rng)
+        return self._evolve(states, self.drift * duration, duration, rng)
 
     def training_starts(self, count: int, rng: Generator) -> np.ndarray:
+        """Return prices spread around the spot, so that the first dates' rules see other prices too."""
         # From a single spot, the first dates' rules would know nothing of other prices.
-        return self._moved(self.starts(count), np.zeros(1), SCATTER * self.times[-1], rng)
+        return self._evolve(self.starts(count), np.zeros(1), START_DISPERSION * self.times[-1], rng)
 
 
 class Simulator(Process):
+    """A process stepped by the user's function `step(t, dt, states, rng)`, whose results are checked."""
+
     def __init__(self, settings: SimulatorSettings, times: np.ndarray) -> None:
         super().__init__(np.array(settings.start, np.float64), times)
         self.function = settings.step

@@ -1,4 +1,4 @@
-"""Paths from a table, and the dates and states that `predict` is asked about."""
+"""Reading paths from a table, and reading the dates of the rows that are given to `predict`."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from nnode.data import Table, read_table, split
 from nnode.errors import ConfigError, DataError
-from nnode.tasks.stopping.settings import MOST_DATES, MOST_STATES
+from nnode.tasks.stopping.settings import MAX_DATES, MAX_STATES
 
 YEAR = 365.25 * 86_400
 SAME_TIME = 0.01
@@ -14,11 +14,19 @@ SAME_TIME = 0.01
 
 
 def default_names(count: int) -> list[str]:
+    """Return the names S1, S2, ... of `count` states."""
     return [f"S{k}" for k in range(1, count + 1)]
 
 
 def paths_in(table: Table, group: str | None, time: str | None, columns: list[str]) -> tuple[np.ndarray, Any]:
-    """The states [dates, paths, states], and the times since each path's start if the table has any."""
+    """Return the states [dates, paths, size], and the times [dates] since a path's start, or None.
+
+    Args:
+        table: the rows.
+        group: the column that names each row's path. With None, each row is a path and each column a date.
+        time: the column of times. With None, each path's rows are taken in order, and no times are returned.
+        columns: the columns of the states.
+    """
     table = table.matching([*columns, *filter(None, [group, time])])
     if group is None:
         return np.ascontiguousarray(table.numbers(columns).T[..., None]), None
@@ -29,12 +37,12 @@ def paths_in(table: Table, group: str | None, time: str | None, columns: list[st
             f"{table.source}: path {labels[lengths.argmin()]} has {lengths.min()} rows, and path "
             f"{labels[lengths.argmax()]} has {lengths.max()}. Every path needs a row for every date."
         )
-    clock = table.values(time) if time else np.arange(len(table))
-    order = np.lexsort((clock, codes)).reshape(len(labels), -1).T
+    row_times = table.values(time) if time else np.arange(len(table))
+    order = np.lexsort((row_times, codes)).reshape(len(labels), -1).T
     states = table.numbers(columns)[order]
     if time is None or len(order) < 2:
         return states, None
-    times = (clock[order] - clock[order[0]]) / (YEAR if table.kind(time) == "date" else 1)
+    times = (row_times[order] - row_times[order[0]]) / (YEAR if table.kind(time) == "date" else 1)
     steps = np.diff(times, axis=0)
     if steps.min() == 0:
         raise DataError(
@@ -50,7 +58,7 @@ def paths_in(table: Table, group: str | None, time: str | None, columns: list[st
 
 
 def check_dates(source: str, paths: np.ndarray, found: np.ndarray | None, times: np.ndarray) -> None:
-    """Refuse paths that are not on the problem's dates."""
+    """Raise `DataError` unless `paths` from `source`, with the times `found` if any, are on `times`."""
     if len(paths) != len(times) or (
         found is not None and np.abs(found - times).max() > SAME_TIME * np.diff(times).min()
     ):
@@ -62,14 +70,18 @@ def check_dates(source: str, paths: np.ndarray, found: np.ndarray | None, times:
 
 
 def read_paths(config: Any) -> tuple[Any, np.ndarray, dict[str, np.ndarray]]:
-    """The `data` settings as they were read, the times, and the paths of each part that has some."""
+    """Read and split the paths in `config.data`.
+
+    Return the `data` settings with what was detected filled in, the times [dates], and the paths [dates,
+    paths, size] of each part that has some.
+    """
     table, problem = read_table(config.data.file, config.data), config.problem
     data = config.data.model_copy(update=table.reading)
     columns = data.states or [name for name in table.names if name not in (data.group, data.time)]
     data = data.model_copy(update={"states": columns})
-    if not 0 < len(columns) <= MOST_STATES + 1:
+    if not 0 < len(columns) <= MAX_STATES + 1:
         raise DataError(
-            f"{table.source} has {len(columns):,} columns of states. The limits are 1 and {MOST_STATES}."
+            f"{table.source} has {len(columns):,} columns of states. The limits are 1 and {MAX_STATES}."
         )
     if data.group is None:
         _check_is_wide(table, columns)
@@ -80,9 +92,9 @@ def read_paths(config: Any) -> tuple[Any, np.ndarray, dict[str, np.ndarray]]:
         name: paths_in(part, data.group, data.time, columns) for name, part in parts.items() if len(part)
     }
     paths, times = found["train"]
-    if not 1 < len(paths) <= MOST_DATES + 1:
+    if not 1 < len(paths) <= MAX_DATES + 1:
         raise DataError(
-            f"{table.source} has paths of {len(paths):,} dates. The limits are 2 and {MOST_DATES + 1}."
+            f"{table.source} has paths of {len(paths):,} dates. The limits are 2 and {MAX_DATES + 1}."
         )
     if problem.dates not in (None, len(paths) - 1):
         message = (
@@ -100,6 +112,7 @@ def read_paths(config: Any) -> tuple[Any, np.ndarray, dict[str, np.ndarray]]:
 
 
 def _check_is_wide(table: Table, columns: list[str]) -> None:
+    """Refuse to read each row as a path if a column's name suggests a row for each path and date."""
     for name in columns:
         if name.lower() in ("path", "id", "t", "time", "date", "scenario") or name.lower().startswith(
             "unnamed"
@@ -112,7 +125,11 @@ def _check_is_wide(table: Table, columns: list[str]) -> None:
 
 
 def dates_in(table: Table, times: np.ndarray, time: str | None) -> np.ndarray:
-    """Each row's date, from a column of times or from a column `date` of numbers counted from 0."""
+    """Return the number of each row's date among `times`.
+
+    It is read from the column named `time`, else from `t` or `time`, else from `date`, which holds the
+    numbers themselves. A value that is on none of the dates raises `DataError`.
+    """
     names = filter(None, (time, "t", "time", "date"))
     name = next((name for name in names if name in table and table.kind(name) != "date"), None)
     if name is None:

@@ -1,4 +1,4 @@
-"""A stopping rule: at each date but the last, a score of the state that is positive where it stops."""
+"""Stopping rules. At each date but the last, a rule gives a state a score, and stops where it is positive."""
 
 from abc import ABC, abstractmethod
 from typing import Self
@@ -16,30 +16,32 @@ NETWORK_ROWS = 2048
 
 
 class Features(BaseModel, frozen=True):
-    """The inputs of a rule: the state and the reward, standardised alike at every date."""
+    """Makes the inputs of a rule: the state and its reward, standardised by one scaler at every date."""
 
     scaler: Scaler
     sorts: bool
-    """Where neither the process nor the payoff minds the order of the states, one order is learned."""
+    """Whether the states are sorted, because the process and the payoff are symmetric in them."""
     waits_at_zero: bool
-    """Where no reward is negative, nothing is gained by stopping for none."""
+    """Whether a reward of 0 always means continue, because no reward is negative."""
 
     @classmethod
     def fit(cls, paths: np.ndarray, payoff: Payoff, *, exchangeable: bool) -> Self:
-        """Learn from [dates, paths, states]."""
+        """Fit to `paths` [dates, paths, size]. `exchangeable` says whether the process is symmetric."""
         rewards = np.stack([payoff(date, states) for date, states in enumerate(paths)])
         sorts = exchangeable and payoff.is_symmetric(paths)
-        # Only a floor that is reached, as an option's is, says that rarer rewards are not below it.
+        # An option's reward is exactly 0 on many paths. Only such a floor is evidence that no reward outside
+        # this sample is negative.
         waits = bool(rewards.min() == 0 and np.mean(rewards == 0) > 1e-3)
         values = np.concatenate([np.sort(paths, axis=2) if sorts else paths, rewards[..., None]], axis=2)
-        open_values = values[rewards > 0] if waits and np.count_nonzero(rewards) > 100 else values
-        return cls(scaler=Scaler.fit(open_values), sorts=sorts, waits_at_zero=waits)
+        decision_values = values[rewards > 0] if waits and np.count_nonzero(rewards) > 100 else values
+        return cls(scaler=Scaler.fit(decision_values), sorts=sorts, waits_at_zero=waits)
 
-    def open(self, rewards: np.ndarray) -> np.ndarray:
-        """The paths on which there is a decision to make."""
+    def decision_rows(self, rewards: np.ndarray) -> np.ndarray:
+        """Return the numbers of the paths on which stopping could pay, given their `rewards` [paths]."""
         return np.flatnonzero(rewards) if self.waits_at_zero else np.arange(len(rewards))
 
     def __call__(self, states: np.ndarray, rewards: np.ndarray) -> np.ndarray:
+        """Return the inputs [paths, size + 1] for `states` [paths, size] and their `rewards` [paths]."""
         values = np.column_stack([np.sort(states, axis=1) if self.sorts else states, rewards])
         values -= np.array(self.scaler.mean, values.dtype)
         values /= np.array(self.scaler.scale, values.dtype)
@@ -47,23 +49,29 @@ class Features(BaseModel, frozen=True):
 
 
 class Rule(ABC):
+    """A stopping rule for `payoff`. Subclasses define `scores`. At the date `last`, every path stops."""
+
     def __init__(self, payoff: Payoff, features: Features) -> None:
         self.payoff, self.features = payoff, features
         self.last = len(payoff.times) - 1
 
     @abstractmethod
-    def scores(self, date: int, inputs: np.ndarray) -> np.ndarray: ...
+    def scores(self, date: int, inputs: np.ndarray) -> np.ndarray:
+        """Return a score [paths] for each row of `features`' inputs, which is positive to stop at `date`."""
 
     def decide(self, date: int, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Where the rule stops, and every path's reward, discounted to time 0."""
+        """Return whether the rule stops each of `states` [paths, size], and each one's discounted reward."""
         rewards = self.payoff(date, states)
         stops = np.full(len(states), date == self.last)
-        if date < self.last and len(rows := self.features.open(rewards)):
+        if date < self.last and len(rows := self.features.decision_rows(rewards)):
             stops[rows] = self.scores(date, self.features(states[rows], rewards[rows])) > 0
         return stops, rewards * self.payoff.discounts[date]
 
-    def along(self, paths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The date on which the rule stops each of [dates, paths, states], and the discounted reward."""
+    def apply_to_paths(self, paths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the date at which the rule stops each of `paths` [dates, paths, size], and its reward.
+
+        The rewards are discounted to time 0.
+        """
         dates, earned = np.zeros(paths.shape[1], int), np.zeros(paths.shape[1])
         alive = np.arange(paths.shape[1])
         for date, states in enumerate(paths):
@@ -74,6 +82,8 @@ class Rule(ABC):
 
 
 class NetworkRule(Rule):
+    """The rule whose score at each date is the output of that date's entry in `networks`."""
+
     def __init__(self, payoff: Payoff, features: Features, networks: nn.ModuleList) -> None:
         super().__init__(payoff, features)
         self.networks = networks
@@ -86,7 +96,11 @@ class NetworkRule(Rule):
 
 
 class PortableRule(nn.Module):
-    """A `NetworkRule` in torch alone: from rows of (date, state) to the logistic output, above ½ to stop."""
+    """A `NetworkRule` in torch alone, for export.
+
+    It maps rows of (the date's number, the states) to [rows, 1], a value that is above ½ where the rule
+    stops.
+    """
 
     times: Tensor
 
@@ -99,7 +113,7 @@ class PortableRule(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         dates, states = x[:, :1].round().long().clamp(0, len(self.networks)), x[:, 1:]
-        rewards = self.payoff.on(torch, self.times[dates], states).to(x.dtype)
+        rewards = self.payoff.evaluate(torch, self.times[dates], states).to(x.dtype)
         values = torch.cat([states.sort(1).values if self.features.sorts else states, rewards], 1)
         inputs = self.standardize(values)
         outputs = torch.cat([network(inputs) for network in self.networks], 1).sigmoid()

@@ -11,8 +11,8 @@ from nnode.config.model import MapSettings, MLPSettings
 from nnode.config.run import RunConfig
 from nnode.errors import ConfigError
 
-MOST_STATES = 1000
-MOST_DATES = 1000
+MAX_STATES = 1000
+MAX_DATES = 1000
 
 Correlation = Annotated[float, Field(ge=-1, le=1)]
 
@@ -21,7 +21,7 @@ class GBMSettings(Settings):
     """Correlated geometric Brownian motions. A number holds for all assets, and a list has one for each."""
 
     kind: Literal["gbm"] = "gbm"
-    assets: Annotated[Count, Field(le=MOST_STATES)] | None = None
+    assets: Annotated[Count, Field(le=MAX_STATES)] | None = None
     """How many there are. The default is the length of the lists, or 1."""
     spot: OneOrMore[Positive]
     """The prices at time 0."""
@@ -36,6 +36,7 @@ class GBMSettings(Settings):
 
     @property
     def size(self) -> int:
+        """The number of assets."""
         rows = len(self.correlation) if isinstance(self.correlation, list) else 1
         return self.assets or max(len(self.spot), len(self.dividend), len(self.volatility), rows, 1)
 
@@ -56,7 +57,7 @@ class SimulatorSettings(Settings):
     kind: Literal["custom"] = "custom"
     step: Code
     """Called as `step(t, dt, states, rng)` on a NumPy array [paths, states]. Returns them at t + dt."""
-    start: Annotated[OneOrMore[float], Field(min_length=1, max_length=MOST_STATES)]
+    start: Annotated[OneOrMore[float], Field(min_length=1, max_length=MAX_STATES)]
     """The state at time 0."""
     names: Names | None = None
     """What the payoff and `predict` call the states. The default is S1, S2 and so on."""
@@ -90,7 +91,7 @@ class Problem(Settings):
     """The undiscounted reward: a formula in `t`, `S` and the states' names, or `payoff(t, states)`."""
     maturity: Positive | None = None
     """The time of the last date."""
-    dates: Annotated[Count, Field(le=MOST_DATES)] | None = None
+    dates: Annotated[Count, Field(le=MAX_DATES)] | None = None
     """The equally spaced dates after time 0. Stopping at time 0 is allowed too."""
     rate: float | None = None
     """The rate at which the payoff is discounted. The default is the process's rate, or 0."""

@@ -8,33 +8,37 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from nnode.contract import Draw, Loss, Stage
-from nnode.tasks.stopping.pool import Pool
+from nnode.tasks.stopping.simulation import BackwardInduction
 
 SECOND_ORDER_PATHS = 2**16
+"""The most paths in the fixed batch of a second-order optimiser."""
 FIRST_SHARE = 3.0
+"""How many times the steps of the others the first stage gets, since only it starts from random weights."""
 
 LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     # The paper's objective: the expected reward, less what no decision can change.
     "reward": lambda scores, gains: (gains.relu() - gains * scores.sigmoid()).mean(),
-    # Convex, and least at a score with the sign of the expected gain.
+    # Cross-entropy weighted by |gain|. It is convex, and its minimiser has the sign of the expected gain.
     "cross_entropy": lambda scores, gains: (gains.abs() * F.softplus(scores) - gains.relu() * scores).mean(),
     "mse": F.mse_loss,
 }
+"""The choices of `train.loss`. Each takes the network's scores and the gains from stopping, both [paths]."""
 
 
-class Lessons:
-    """The training rows of one date at a time. They follow from the seed and the later dates' networks."""
+class TrainingData:
+    """The training rows of one date at a time. They depend only on the seed and the later dates' networks."""
 
-    def __init__(self, networks: nn.ModuleList, pool: Pool) -> None:
-        self.networks, self.pool = networks, pool
+    def __init__(self, networks: nn.ModuleList, induction: BackwardInduction) -> None:
+        self.networks, self.induction = networks, induction
         self.cache: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __getitem__(self, date: int) -> tuple[Tensor, Tensor]:
+        """Return the inputs [rows, size + 1] at `date`, and the gains [rows] scaled to a mean size of 1."""
         if date not in self.cache:
             self.cache.clear()
             self.networks[date + 1 :].eval()
-            inputs, gains = self.pool.decisions(date)
-            if not len(gains):  # No path had a reward to take, so the lesson is to wait.
+            inputs, gains = self.induction.training_rows(date)
+            if not len(gains):  # No path had a reward to take, so teach the network to continue.
                 inputs, gains = np.zeros((1, inputs.shape[1])), -np.ones(1)
             gains /= np.abs(gains).mean() or 1
             weight = next(self.networks.parameters())
@@ -42,23 +46,26 @@ class Lessons:
         return self.cache[date]
 
 
-class Date(Stage):
-    def __init__(self, date: int, lessons: Lessons, loss: Callable[[Tensor, Tensor], Tensor]) -> None:
-        self.networks, self.date, self.lessons, self.function = lessons.networks, date, lessons, loss
+class DateStage(Stage):
+    """Trains the network of `date` on `data` by `loss`. The stages run from the last date to the first."""
+
+    def __init__(self, date: int, data: TrainingData, loss: Callable[[Tensor, Tensor], Tensor]) -> None:
+        self.networks, self.date, self.data, self.function = data.networks, date, data, loss
         self.name = f"date {date}"
-        self.starts_cold = date + 1 == len(lessons.networks)
-        self.share = FIRST_SHARE if self.starts_cold else 1.0
+        self.is_first = date + 1 == len(data.networks)
+        self.share = FIRST_SHARE if self.is_first else 1.0
 
     def parameters(self) -> Iterable[Tensor]:
         return self.networks[self.date].parameters()
 
     def begin(self) -> None:
-        # The region changes little from one date to the next.
-        if not self.starts_cold:
+        """Start from the trained weights of the next date."""
+        # The exercise region changes little from one date to the next.
+        if not self.is_first:
             self.networks[self.date].load_state_dict(self.networks[self.date + 1].state_dict())
 
     def batch(self, draw: Draw) -> tuple[Tensor, Tensor]:
-        inputs, gains = self.lessons[self.date]
+        inputs, gains = self.data[self.date]
         rows = draw.rows(min(len(gains), SECOND_ORDER_PATHS) if draw.second_order else len(gains))
         return inputs.index_select(0, rows.to(gains.device)), gains[rows]
 

@@ -7,7 +7,7 @@ from scipy import stats
 import nnode
 from nnode.errors import ConfigError, DataError
 from nnode.tasks.density.baselines import baselines, verdict
-from nnode.tasks.density.model import Tails
+from nnode.tasks.density.model import SinhArcsinh
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
@@ -105,7 +105,7 @@ def test_only_coordinates_and_complete_rows_are_learned_and_copies_stay_together
 
 def test_the_map_of_the_tails_has_its_inverse_and_its_derivative():
     torch.manual_seed(0)
-    tails, x = Tails(2).double(), (30 * torch.randn(9, 2)).double().requires_grad_()
+    tails, x = SinhArcsinh(2).double(), (30 * torch.randn(9, 2)).double().requires_grad_()
     torch.testing.assert_close(tails(x), (x, torch.zeros(9).double()))
     for weight in tails.parameters():
         torch.nn.init.normal_(weight, std=0.5)

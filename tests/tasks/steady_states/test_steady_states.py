@@ -6,7 +6,7 @@ import torch
 import nnode
 from nnode.data.builtin import simulate
 from nnode.errors import DataError
-from nnode.tasks.steady_states.network import widths
+from nnode.tasks.steady_states.network import bump_widths
 from nnode.tasks.steady_states.observations import StateSets
 from nnode.tasks.steady_states.scores import set_scores
 
@@ -44,7 +44,7 @@ def test_it_finds_the_branches_of_a_pitchfork(fit):
     found = run.predict(truth[["r"]])
     np.testing.assert_allclose(found[["r", "x"]], truth[["r", "x"]], atol=40)
     assert found.kind.fillna("").tolist() == truth.kind.fillna("").tolist()
-    assert run.evaluate(found)["position_error"] < 1e-2
+    assert run.evaluate(truth)["position_error"] == pytest.approx((found.x - truth.x).abs().mean(), abs=1e-2)
     written = pd.read_csv(run.path / "predictions.csv")
     assert (written.x - written.x_true).abs().median() < 30
     outputs = run.model.portable().module(torch.tensor([[0.64, 800], [0.64, 400], [0.64, 0]]))
@@ -68,7 +68,7 @@ def test_the_built_in_states_are_steady_and_rightly_marked():
 
 def test_a_width_is_a_quarter_of_the_least_gap_within_limits():
     states = np.array([[0, 0.9, 0.5], [0.3, np.nan, np.nan], [0.3, 0.3001, np.nan]])[..., None]
-    np.testing.assert_allclose(widths(states), [0.1, 0.2, 0.001])
+    np.testing.assert_allclose(bump_widths(states), [0.1, 0.2, 0.001])
 
 
 def test_scores_pair_states_whatever_their_order():

@@ -8,7 +8,7 @@ from scipy.stats import gmean, norm
 
 import nnode
 from nnode.errors import ConfigError, DataError
-from nnode.tasks.stopping import bounds, pool
+from nnode.tasks.stopping import bounds, simulation
 from nnode.tasks.stopping.payoff import Payoff
 from nnode.tasks.stopping.processes import GBM
 from nnode.tasks.stopping.rule import Features, Rule
@@ -77,7 +77,7 @@ def test_the_upper_bound_of_a_bad_rule_still_lies_above_the_value(stops_early):
 
     process, payoff = GBM(GBMSettings(**PROCESS), TIMES), Payoff("max(40 - S, 0)", ["S1"], TIMES, 0.06)
     rule = Stubborn(payoff, Features.fit(put_paths(500).T[..., None], payoff, exchangeable=False))
-    lower, error = bounds.lower_bound(rule, process, 100_000, 0, pool.LOWER)
+    lower, error = bounds.lower_bound(rule, process, 100_000, 0, simulation.LOWER)
     gap, gap_error = bounds.duality_gap(rule, process, 300, 1024, 0)
     assert lower + 3 * error < put_by_tree() < lower + gap + 3 * gap_error < put_by_tree() + 0.7
     if not stops_early:
@@ -93,7 +93,7 @@ def test_correlated_assets_have_the_stated_law():
         spot=[1, 2, 3], rate=0.1, dividend=[0, 0.1, 0.3], volatility=[0.1, 0.2, 0.4], correlation=correlation
     )
     process = GBM(settings, TIMES)
-    *_, last = process.walk(process.starts(50_000), np.random.default_rng(0))
+    *_, last = process.simulate(process.starts(50_000), np.random.default_rng(0))
     np.testing.assert_allclose(last.mean(axis=0), [1, 2, 3] * np.exp([0.1, 0, -0.2]), rtol=0.01)
     np.testing.assert_allclose(np.log(last).std(axis=0), [0.1, 0.2, 0.4], rtol=0.02)
     np.testing.assert_allclose(np.corrcoef(np.log(last).T), correlation, atol=0.02)
@@ -106,15 +106,15 @@ def test_a_geometric_mean_of_many_assets_neither_overflows_nor_vanishes(spot):
     payoff = Payoff("prod(S)**(1/50)", [f"S{k}" for k in range(50)], TIMES, 0)
     np.testing.assert_allclose(payoff(0, states), gmean(states, axis=1), rtol=1e-5)
     np.testing.assert_allclose(
-        payoff.on(torch, 0.0, torch.tensor(states))[:, 0], payoff(0, states), rtol=1e-5
+        payoff.evaluate(torch, 0.0, torch.tensor(states))[:, 0], payoff(0, states), rtol=1e-5
     )
 
 
 def test_a_small_window_replays_the_same_paths(monkeypatch):
     process = GBM(GBMSettings(**PROCESS), TIMES)
-    whole, narrow = (pool.Replay(process, 1000, 0, pool.TRAINING) for _ in range(2))
+    whole, narrow = (simulation.SimulatedPaths(process, 1000, 0, simulation.TRAINING) for _ in range(2))
     expected = [whole(date) for date in range(4, -1, -1)]
-    monkeypatch.setattr(pool, "WINDOW_CELLS", 2000)
+    monkeypatch.setattr(simulation, "WINDOW_ENTRIES", 2000)
     for date in range(4, -1, -1):
         np.testing.assert_array_equal(narrow(date), expected[4 - date])
         assert len(narrow.window) <= 2
