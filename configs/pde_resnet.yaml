@@ -8,7 +8,7 @@ problem:
   residual: laplace(u) + 4
   conditions:
     - {where: outer, u: x*y}
-    - {where: inner, dn(u): 1 - 4*x*y}   # the slope along the outward normal
+    - {where: inner, dn(u): 1 - 4*x*y}   # the derivative along the outward normal
   exact: 1 - r^2 + x*y                   # only for the score
 model:
   kind: resnet

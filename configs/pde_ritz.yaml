@@ -1,4 +1,4 @@
-# Deep Ritz on a square with a slit, at whose tip the solution's slope is infinite.
+# Deep Ritz on a square with a slit, at whose tip the solution's gradient is infinite.
 task: pde
 problem:
   domain: {x: [-1, 1], y: [-1, 1]}

@@ -77,7 +77,7 @@ def _table(library: ModuleType) -> dict[str, Function]:
         return library.clip(a, None, b) if isinstance(b, float) else library.minimum(a, b)
 
     def softplus(x: Any) -> Any:
-        # Both sides are written out so that the slope at zero is ½, and neither overflows.
+        # Both sides are written out so that the derivative at 0 is ½, and neither overflows.
         negative, positive = library.clip(x, None, 0.0), library.clip(x, 0.0, None)
         above = positive + library.log1p(library.exp(-positive))
         return library.where(x > 0.0, above, library.log1p(library.exp(negative)))

@@ -32,6 +32,7 @@ class Activation(nn.Module):
         return {"name": self.name, **self.constants}
 
     def forward(self, z: Tensor) -> Tensor:
+        """Return φ(z), elementwise."""
         return ACTIVATIONS[self.name].value(z, **self.constants)
 
     def derivative(self, z: Tensor, value: Tensor | None = None) -> Tensor:

@@ -97,6 +97,7 @@ class Equilibrium(nn.Module):
         self.cell, self.size, self.tolerance, self.max_iterations = cell, size, tolerance, max_iterations
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return the fixed point z for x [batch, ...]."""
         start = torch.zeros_like(x) if self.size is None else x.new_zeros(len(x), self.size, *x.shape[2:])
         return _fixed_point(lambda z: self.cell(z, x), start, self.tolerance, self.max_iterations)
 
@@ -116,6 +117,7 @@ class ContractiveEquilibrium(nn.Module):
         self.kernel = random_kernel(size, size, window)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return the fixed point z [batch, size, ...] for x [batch, ...]."""
         # A convolution is a sum of shifted matrices, so the sum of their norms bounds its own.
         taps = self.kernel.reshape(*self.kernel.shape[:2], -1).movedim(2, 0)
         if not taps.isfinite().all():

@@ -78,6 +78,7 @@ class TimeInput(nn.Module):
         self.network = network
 
     def forward(self, t: Tensor, x: Tensor) -> Tensor:
+        """Return network([x, t])."""
         axis = feature_axis(self.network, x)
         shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
         if t.shape != shape or t.dtype != x.dtype:

@@ -137,6 +137,7 @@ class ResNet(Flow):
         return ode.step(field, self._time_column(index * h, x), x, h, self.method)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return the state after the last block. It has the shape of x, with `augment` more features."""
         if x.ndim == 1:
             return self.forward(x[None])[0]
         x = self._augmented(x)
@@ -217,6 +218,7 @@ class ODEBlock(Flow):
         self.method, self.solver = method, checked_options(solver)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return the state at t = duration. It has the shape of x, with `augment` more features."""
         if x.ndim == 1:
             return self.forward(x[None])[0]
         x = self._augmented(x)

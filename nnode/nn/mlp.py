@@ -81,6 +81,7 @@ class MLP(nn.Module):
         return cast(Iterator[tuple[nn.Linear, Activation]], zip(self.layers, self.activations, strict=True))
 
     def forward(self, x: Tensor) -> Tensor:
+        """Map x [..., inputs] to [..., outputs]. A float64 network accepts float32 inputs too."""
         pairs = list(self.pairs())
         first = pairs[0][0]
         if x.shape[-1:] != (first.in_features,):

@@ -26,5 +26,6 @@ class Recurrent(nn.Module):
         self.readout = nn.Linear(width, outputs)
 
     def forward(self, window: Tensor) -> Tensor:
+        """Map `window` [batch, time, inputs] to [batch, outputs]."""
         _, hidden = self.cell(window)
         return self.readout(hidden[-1])

@@ -137,6 +137,7 @@ class ReversibleResNet(nn.Module):
         return [_Shear(0, f, self.step), _Shear(1, g, self.step)]
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return the state after the last block, in the shape of x [batch, features, ...]."""
         if x.ndim < 2 or x.shape[1] < 2:
             raise ModelError(f"A reversible block halves [batch, features, ...], and got {list(x.shape)}.")
         weights = list(self.parameters())

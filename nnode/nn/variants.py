@@ -62,6 +62,7 @@ class AntisymmetricField(nn.Module):
         self.gamma, self.activation = gamma, Activation(activation)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return the field at x, which is [..., size], or [batch, size, ...] with a `window`."""
         skew = apply_kernel(self.kernel, x, self.bias) - apply_kernel(transposed(self.kernel), x)
         return self.activation(skew - self.gamma * x)
 
@@ -83,6 +84,7 @@ class MomentumResNet(nn.Module):
         self.depth, self.gamma = checked_depth(depth, len(self.fields)), gamma
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return the state after the last block, in the shape of x."""
         return self.advance(x, torch.zeros_like(x))[0]
 
     def advance(self, x: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -120,6 +122,7 @@ class Highway(nn.Module):
         self.depth, self.gate_bias = checked_depth(depth, len(self.gates)), gate_bias
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return the state after the last block, in the shape of x."""
         blocks = zip(
             field_per_block(self.transforms, self.depth), field_per_block(self.gates, self.depth), strict=True
         )

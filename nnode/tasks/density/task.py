@@ -224,9 +224,11 @@ class LikelihoodStage(Stage):
         return x, torch.ones_like(x).copysign(signs) if estimated else None
 
     def loss(self, batch: tuple[Tensor, Tensor | None]) -> Loss:
+        """Return the batch's mean negative log-likelihood, in the user's units."""
         return Loss(-self.task.model(*batch, **self.task.solver).mean() - self.task.whitening.log_determinant)
 
     def validate(self) -> dict[str, float]:
+        """Return the same on the validation rows, from the accurate solve."""
         if self.validation_points is None:
             return {}
         logs = self.task.log_density(self.validation_points)

@@ -45,6 +45,7 @@ class Collocation(ProblemStage):
     """The stage is over once its validation loss is this low."""
 
     def converged(self, validation_loss: float) -> bool:
+        """Return whether the validation loss has reached `goal`."""
         return validation_loss <= self.goal
 
     def batch(self, draw: Draw) -> Batch:
@@ -147,8 +148,7 @@ class Collocation(ProblemStage):
     def validate(self) -> dict[str, float]:
         """Return the loss on the validation points.
 
-        It is infinite until the time window covers the domain, so that no earlier weights are kept as the
-        best.
+        It is infinite until the time window covers the domain, so that no earlier weights count as the best.
         """
         if self.marching is not None and (horizon := float(self.scratch.get("horizon", 1.0))) < 1:
             return {"loss": math.inf, "horizon": horizon}

@@ -20,8 +20,7 @@ A solution with many oscillations then starts from features of about its own fre
 LEAST_GAIN = 0.5
 """The least such multiplier, so that a slowly varying solution still gets nonlinear features."""
 LAST_GAIN = 0.1
-"""Multiplies the last layer. Training then starts near a constant, where the equation is likely to be finite.
-"""
+"""Multiplies the last layer, so that training starts near the offset, where log(u) or √u is finite."""
 
 
 class Network(nn.Module):

@@ -45,6 +45,7 @@ class CountStage(Stage):
         return self.counter.parameters()
 
     def batch(self, draw: Draw) -> Tensor:
+        """Return the numbers of this step's training points."""
         # Only the few points near a bifurcation are informative, so take a batch large enough to hold some.
         return draw.rows(len(self.parts["train"].counts), draw.batch_size and 8 * draw.batch_size)
 
@@ -53,6 +54,7 @@ class CountStage(Stage):
         return Loss(F.cross_entropy(self.counter(train.parameters[batch]), train.counts[batch]))
 
     def validate(self) -> dict[str, float]:
+        """Return the accuracy of the count, for the log. The stage keeps its last weights."""
         if "validation" not in self.parts:
             return {}
         points = self.parts["validation"]
@@ -88,6 +90,7 @@ class SolutionStage(Stage):
         return points, rows, centres + points.bump_widths[rows, None, None] * spread * noise, shared
 
     def batch(self, draw: Draw) -> tuple[StateTensors, Tensor, Tensor, Tensor]:
+        """Return this step's points and sample states. A second-order optimiser always gets the same ones."""
         rows = self.rows["train"][draw.rows(len(self.rows["train"]))]
         return self._samples("train", rows, draw.generator(0 if draw.second_order else None))
 
@@ -117,6 +120,7 @@ class SolutionStage(Stage):
         return Loss(torch.stack(list(terms.values())).sum(), terms)
 
     def validate(self) -> dict[str, float]:
+        """Return the loss on the validation points, at fixed sample states."""
         if "validation" not in self.rows or not len(rows := self.rows["validation"][:VALIDATION_POINTS]):
             return {}
         samples = self._samples("validation", rows, torch.Generator().manual_seed(0))

@@ -65,6 +65,7 @@ class DateStage(Stage):
             self.networks[self.date].load_state_dict(self.networks[self.date + 1].state_dict())
 
     def batch(self, draw: Draw) -> tuple[Tensor, Tensor]:
+        """Return the inputs [paths, size + 1] and the gains [paths] of this step's paths."""
         inputs, gains = self.data[self.date]
         rows = draw.rows(min(len(gains), SECOND_ORDER_PATHS) if draw.second_order else len(gains))
         return inputs.index_select(0, rows.to(gains.device)), gains[rows]
