@@ -1,9 +1,14 @@
-"""The errors that nnode raises on purpose. Each carries one message that a user can act on."""
+"""The errors that nnode raises on purpose, each with one message to act on, and phrases for messages."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 MAX_LISTED_NAMES = 40
+
+
+def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, for a message: `1 row`, `1,200 rows`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def closest_name(word: object, known: Iterable[str]) -> str | None:

@@ -134,7 +134,7 @@ class Reading(Settings):
     drop: Names = Field(default_factory=list)
     """Columns to leave out."""
 
-    def marks(self, column: str) -> list[str]:
+    def missing_markers(self, column: str) -> list[str]:
         """What `missing` lists for this column, as text."""
         marks = self.missing.get(column, []) if isinstance(self.missing, dict) else self.missing
         return [str(mark) for mark in marks]
@@ -143,11 +143,11 @@ class Reading(Settings):
         """The columns that these settings say how to read."""
         return [*self.drop, *self.categories, *(self.missing if isinstance(self.missing, dict) else [])]
 
-    def answers(self) -> list[str]:
+    def target_columns(self) -> list[str]:
         """The columns that a model predicts, and a file to predict from may lack."""
         return list(_words(dict(self).get("target")))
 
-    def mentioned(self) -> Iterator[str]:
+    def possible_columns(self) -> Iterator[str]:
         """Every word in the settings that may be the name of a column."""
         for key, value in self:
             if key not in {"file", "names", "missing", "sheet", "separator", "decimal", "dates", "encoding"}:

@@ -1,97 +1,96 @@
-"""Cells before they have a type: what one looks like, and a compact store for a column of them."""
+"""Cells before they have a type: how a line splits into them, what one looks like, and columns of them."""
 
+import csv
 import math
 import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from nnode.data.dates import parse_date, parse_time
+from nnode.data.dates import is_date, parse_time
 from nnode.data.numerals import decimal_marks
+from nnode.data.table import Column
 
-NO_VALUE = frozenset({"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "?"})
-NO_NUMBER = frozenset({"na", "n/a", "n.a.", "nan", "-nan", "none", "null"})
-"""In any case, these mean "no value" too, but only among numbers and dates: None may be a label."""
+MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "?"})
+"""The texts that mean a missing value in any column."""
+MISSING_NUMBER = frozenset({"na", "n/a", "n.a.", "nan", "-nan", "none", "null"})
+"""These mean it too, in upper or lower case, but only among numbers and dates: None may be a label."""
+SAMPLED_CELLS = 200
 
-CELL_BREAK = "\x1f"
 Record = tuple[int, str]
-"""A row's line in its file, and its cells joined by `CELL_BREAK`."""
+"""The line on which a row starts, and the row's text. The text of an empty row is empty."""
 
-# Leading zeros, or more digits than float64 keeps: as a label, such a number needs its own text.
-_CODE = re.compile(r"0\d+|\d{16,}")
+RawColumn: TypeAlias = np.ndarray | pd.Categorical | Column
+"""Plain numbers, text whose kind is still to be found, or a column that came with its kind."""
 
 
-def clean(cell: str) -> str:
-    """`cell` without the spaces and NULs around it, and with its accents in one form."""
-    return (
-        cell.strip(" \t\0")
-        if cell.isascii()
-        else unicodedata.normalize("NFC", cell.strip("\0\ufeff").strip())
+@dataclass(frozen=True)
+class RawTable:
+    """What each file format yields, before columns are named and typed."""
+
+    header: list[str] | None
+    columns: list[RawColumn]
+    lines: np.ndarray
+    """The line or row of the source at which each row starts."""
+    decimal: str | None = None
+    """The decimal mark that the first rows use, if they show one."""
+
+
+def split_cells(text: str, separator: str) -> list[str]:
+    """Return the cleaned cells of one record. This serves the few rows that are inspected, not the table."""
+    cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True)) if '"' in text else None
+    return [clean(cell) for cell in cells or text.split(separator)]
+
+
+def join_cells(cells: Iterable[str], separator: str) -> str:
+    """Return the record that holds `cells`, quoted where necessary."""
+    return separator.join(
+        '"' + cell.replace('"', '""') + '"' if '"' in cell or separator in cell else cell for cell in cells
     )
 
 
-def is_date(cell: str) -> bool:
-    return not all(math.isnan(parse_date(cell, day_first)[0]) for day_first in (True, False))
+def clean(cell: str) -> str:
+    """Return `cell` without surrounding spaces and NULs, and with its accents composed (NFC)."""
+    if cell.isascii():
+        return cell.strip(" \t\0")
+    return unicodedata.normalize("NFC", cell.strip("\0\ufeff").strip())
 
 
 def is_value(cell: str) -> bool:
-    """Whether `cell` is a number, a date or a time."""
+    """Return whether `cell` is a number, a date or a time."""
     return bool(decimal_marks(cell)) or is_date(cell) or not math.isnan(parse_time(cell))
 
 
 def is_word(cell: str) -> bool:
-    """Whether `cell` holds text that is neither a value nor a mark for the lack of one."""
-    return cell not in NO_VALUE and cell.lower() not in NO_NUMBER and not is_value(cell)
+    """Return whether `cell` holds text that is neither a value nor a missing-value marker."""
+    return cell not in MISSING and cell.lower() not in MISSING_NUMBER and not is_value(cell)
 
 
 def is_code(cell: str) -> bool:
-    return _CODE.fullmatch(cell) is not None
+    """Return whether `cell` is digits that a float would alter: leading zeros, or more than 15 of them."""
+    return re.fullmatch(r"0\d+|\d{16,}", cell) is not None
 
 
-@dataclass(frozen=True)
-class Cells:
-    """A column as text: row i holds `texts[codes[i]]`. A text may be listed more than once."""
+def text_column(codes: np.ndarray, texts: Iterable[str]) -> pd.Categorical:
+    """Return the column whose row i holds `texts[codes[i]]`, cleaned. Code -1 and empty text are missing."""
+    positions, distinct = pd.factorize(np.array([clean(text) or None for text in texts] + [None], object))
+    return pd.Categorical.from_codes(positions[codes], pd.Index(distinct, dtype=object), validate=False)
 
-    codes: np.ndarray
-    texts: np.ndarray
 
-    @classmethod
-    def of(cls, codes: np.ndarray, texts: Iterable[str]) -> Self:
-        """From what `pandas.factorize` returns, in which the code -1 is an empty cell."""
-        listed = np.array([*map(clean, texts), ""], dtype=np.dtypes.StringDType())
-        return cls((codes % len(listed)).astype(np.int32), listed)
+def without(
+    cells: pd.Categorical, markers: Iterable[str], any_case: frozenset = frozenset()
+) -> pd.Categorical:
+    """Return `cells` with the `markers`, and those in `any_case` however capitalised, made missing."""
+    exact = set(markers)
+    removed = [text for text in cells.categories.tolist() if text in exact or text.lower() in any_case]
+    return cells.set_categories(cells.categories.drop(removed)) if removed else cells
 
-    @classmethod
-    def joined(cls, blocks: list[Self]) -> Self:
-        starts = np.cumsum([0] + [len(block.texts) for block in blocks], dtype=np.int32)
-        codes = np.concatenate([block.codes + start for block, start in zip(blocks, starts, strict=False)])
-        return cls(codes, np.concatenate([block.texts for block in blocks]))
 
-    def without(self, marks: Iterable[str], any_case: Iterable[str] = ()) -> Self:
-        """These cells, with the given ones emptied."""
-        exact, loose = set(marks), set(any_case)
-        longest = max(map(len, exact | loose), default=0)
-        emptied = np.strings.str_len(self.texts) <= longest
-        emptied[emptied] = [text in exact or text.lower() in loose for text in self.texts[emptied]]
-        return type(self)(
-            np.where(emptied[self.codes], np.int32(len(self.texts) - 1), self.codes), self.texts
-        )
-
-    @property
-    def present(self) -> np.ndarray:
-        return (self.texts != "")[self.codes]
-
-    def sample(self) -> list[str]:
-        """Up to 200 of the cells that are not empty, from all over the column."""
-        codes = self.codes[self.present]
-        return self.texts[codes[:: len(codes) // 200 + 1]].tolist()
-
-    def categorical(self) -> pd.Categorical:
-        positions, labels = pd.factorize(np.where(self.texts == "", None, self.texts.astype(object)))  # type: ignore[call-overload]
-        return pd.Categorical.from_codes(
-            positions[self.codes], pd.Index(labels, dtype=object), validate=False
-        )
+def sample_cells(cells: pd.Categorical) -> list[str]:
+    """Return up to `SAMPLED_CELLS` cells that are not missing, evenly spaced over the column."""
+    codes = cells.codes[cells.codes >= 0]
+    return cells.categories[codes[:: len(codes) // SAMPLED_CELLS + 1]].tolist()

@@ -1,196 +1,202 @@
-"""Delimited text: finding the separator, and cutting lines into records."""
+"""Delimited text: decoding it, finding its separator, and turning its lines into records."""
 
 import bz2
 import csv
 import gzip
-import io
 import lzma
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from nnode.data.cells import CELL_BREAK, Record, clean, is_value, is_word
-from nnode.data.findings import Findings, counted
-from nnode.data.grid import Grid, read_grid
-from nnode.data.layout import cells_of
-from nnode.data.limits import LONGEST_LINE, most_unpacked, too_packed
-from nnode.errors import DataError
+from nnode.data.cells import RawTable, Record, is_value, is_word, split_cells
+from nnode.data.context import ReadContext
+from nnode.data.limits import MAX_LINE_LENGTH, max_unpacked_bytes, too_compressed
+from nnode.data.records import head, quoted_cell, read_records
+from nnode.errors import DataError, counted
 
 WHITESPACE = "whitespace"
 SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", WHITESPACE: "whitespace"}
-"""In order of preference where two fit equally well."""
-
+"""The separators that are detected, and their names. Of two that fit equally well, the earlier wins."""
+UNIT_SEPARATOR = "\x1f"
+"""The control character that separates the cells of a record where the file has no ASCII separator."""
 SPREADSHEET_ERRORS = ("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!")
-"""A line that starts with one of these is a row, and no comment."""
+"""A line that starts with one of these is a row, not a comment."""
+DETECTION_BYTES = 100_000_000
+"""The bytes from which the encoding is detected. The first accent of a file may come late."""
 
-CHUNK_LETTERS = 100_000
-ENCODING_CHUNKS = 1000
-# Short texts cannot tell the single-byte code pages apart, so only the commonest is ever chosen unasked.
-_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _NUMBER_STARTS = frozenset("0123456789-")
-_WORD = re.compile(r'"((?:[^"]|"")*)"(?!\S)|(\S+)')
+_WORD = re.compile(r'"(?:[^"]|"")*"(?!\S)|(\S+)')
 
 
-def text_grid(path: Path, findings: Findings) -> Grid:
-    text = _Text(path, findings)
-    grid = read_grid(text.records, findings)
-    if grid.header is None and not findings.settings.names:
-        return replace(grid, header=text.commented_names(int(grid.lines[0]), len(grid.columns)))
-    return grid
+def read_text(path: Path, context: ReadContext) -> RawTable:
+    """Read a file of delimited text, which may be compressed."""
+    encoding = context.required("encoding") or _detect_encoding(path, context)
+    lines = partial(_lines, path, encoding, context)
+    try:
+        separator = context.required("separator") or _detect_separator(head(lines(), 10), context)
+        context.chosen |= {"encoding": encoding, "separator": separator}
+        table = read_records(lambda: _records(lines(), separator, context), _character(separator), context)
+    except UnicodeError:
+        raise DataError(
+            f"{context.source} is not {encoding} text. If it is a table, "
+            "set data.encoding (such as cp1252) or save it as UTF-8."
+        ) from None
+    if table.header is not None or context.settings.names:
+        return table
+    # numpy.savetxt writes the names as a comment right above the data.
+    number, above = next(entry for entry in lines() if entry[0] >= table.lines[0] - 1)
+    for names in _trial_rows([(number, above.lstrip("#% "))] * above.startswith(("#", "%")), separator):
+        if len(set(names)) == len(names) == len(table.columns) and all(map(is_word, names[not names[0] :])):
+            context.note(f"Took the column names from the comment on line {number}.")
+            return replace(table, header=names)
+    return table
 
 
-class _Text:
-    """A text file, compressed or not, whose records can be read more than once."""
+def _open(path: Path, mode: str, **options: Any) -> Any:
+    return _OPENERS.get(path.suffix.lower(), open)(path, mode, **options)
 
-    def __init__(self, path: Path, findings: Findings) -> None:
-        import chardet
 
-        self.path, self.findings = path, findings
-        self.open = _OPENERS.get(path.suffix.lower(), open)
-        with self.open(path, "rb") as file:
-            # Plain ASCII says nothing about the encoding, and the first accent may come late.
-            chunks = (file.read(CHUNK_LETTERS) + file.readline(1000) for _ in range(ENCODING_CHUNKS))
-            start = next((chunk for chunk in chunks if not chunk.isascii() or b"\0" in chunk), b"")
-        found = chardet.detect(start, max_bytes=len(start) + 1, include_encodings=_ENCODINGS)["encoding"]
-        self.encoding = findings.given("encoding") or (found or "ascii").lower().replace("ascii", "utf-8")
-        if self.encoding == "windows-1252" and not findings.given("encoding"):
-            if "utf" in (findings.settings.encoding or "utf").lower():
-                findings.note("The text was read as Windows-1252. If letters look wrong, set data.encoding.")
-            else:
-                self.encoding = findings.settings.encoding
-        self.comments = 0
-        self.separator = findings.given("separator") or self._separator(findings.settings.separator)
-        findings.reading |= {"encoding": self.encoding, "separator": self.separator}
+def _detect_encoding(path: Path, context: ReadContext) -> str:
+    import chardet
 
-    def commented_names(self, first_line: int, width: int) -> list[str] | None:
-        """The names in a comment right above the data, as NumPy writes them, if there is one per column."""
-        above = next((line for number, line in self._lines() if number >= first_line - 1), "")
-        if above.startswith(("#", "%")):
-            for record in self._tried([(0, above.lstrip("#% "))], self.separator):
-                names = cells_of(record)
-                if len(set(names)) == len(names) == width and all(map(is_word, names[not names[0] :])):
-                    self.findings.note(f"Took the column names from the comment on line {first_line - 1}.")
-                    return names
-        return None
+    # A table has too few words to tell code pages apart: given them all, chardet takes Zürich for Chinese.
+    code_page = (
+        "cp1252" if "utf" in (context.settings.encoding or "utf").lower() else context.settings.encoding
+    )
+    candidates = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", str(code_page)]
+    with _open(path, "rb") as file:
+        found = chardet.detect(
+            file.read(DETECTION_BYTES), max_bytes=DETECTION_BYTES, include_encodings=candidates
+        )
+    if found["encoding"] == "Windows-1252":
+        context.note("The text was read as Windows-1252. If letters look wrong, set data.encoding.")
+    return (found["encoding"] or "ascii").lower().replace("ascii", "utf-8")
 
-    def records(self) -> Iterator[Record]:
-        yield from self._cut(self._lines(), self.separator)
-        if self.comments:
-            self.findings.note(f"Skipped {counted(self.comments, 'comment line')}.")
 
-    def _lines(self) -> Iterator[tuple[int, str]]:
-        """Each line's number and text, without its end and without NULs."""
-        return enumerate(chain.from_iterable(self._chunks()), 1)
+def _lines(path: Path, encoding: str, context: ReadContext) -> Iterator[Record]:
+    """Yield each line's number and its text, without the line end and without NULs."""
+    budget, count = max_unpacked_bytes(path), 0
+    with _open(path, "rt", encoding=encoding) as file:
+        while chunk := file.read(100_000):
+            rest = file.readline(MAX_LINE_LENGTH)
+            lines = (chunk + rest).removesuffix("\n").replace("\0", "").split("\n")
+            # An empty line takes about as long to read as 20 characters do.
+            budget -= len(chunk) + len(rest) + 20 * len(lines)
+            if len(rest) == MAX_LINE_LENGTH:
+                raise DataError(f"{context.at(count + len(lines))} has over {MAX_LINE_LENGTH:,} characters.")
+            if budget < 0:
+                raise too_compressed(path)
+            yield from enumerate(lines, count + 1)
+            count += len(lines)
 
-    def _chunks(self) -> Iterator[list[str]]:
-        budget, count = most_unpacked(self.path), 0
-        try:
-            with io.TextIOWrapper(self.open(self.path, "rb"), self.encoding) as file:
-                while start := file.read(CHUNK_LETTERS):
-                    rest = file.readline(LONGEST_LINE)
-                    lines = (start + rest).removesuffix("\n").replace("\0", "").split("\n")
-                    count += len(lines)
-                    # An empty line costs about as much to read as 20 letters do.
-                    budget -= len(start) + len(rest) + 20 * len(lines)
-                    if len(rest) == LONGEST_LINE:
-                        raise DataError(f"{self.findings.at(count)} has over {LONGEST_LINE:,} characters.")
-                    if budget < 0:
-                        raise too_packed(self.path)
-                    yield lines
-        except UnicodeError:
-            raise DataError(
-                f"{self.findings.source} is not {self.encoding} text. If it is a table, "
-                "set data.encoding (such as cp1252) or save it as UTF-8."
-            ) from None
 
-    def _cut(self, lines: Iterator[tuple[int, str]], separator: str | None) -> Iterator[Record]:
-        """The records under this separator, where None is one column. An empty row is an empty string."""
-        self.comments = 0
-        comment = ("#", "```", "%") if separator == WHITESPACE else ("#", "```")
-        indent = " \ufeff" if separator == "\t" else " \t\ufeff"
-        mark, is_spaced = separator or CELL_BREAK, separator == WHITESPACE
-        for number, line in lines:
-            # Most lines of a large file start with a number, and so are neither comments nor empty.
-            is_data = line[:1] in _NUMBER_STARTS
-            start = "" if is_data else line.lstrip(indent)
-            if start.startswith(comment) and not start.startswith(SPREADSHEET_ERRORS):
-                self.comments += 1
-                continue
-            if '"' in line:
-                record = CELL_BREAK.join(self._quoted(number, line, lines, separator))
-            else:
-                record = CELL_BREAK.join(line.split()) if is_spaced else line.replace(mark, CELL_BREAK)
-            # Python counts CELL_BREAK as whitespace. A DOS file may end in Ctrl-Z.
-            yield number, record if is_data or record.strip().strip("\x1a") else ""
+def _character(separator: str | None) -> str:
+    """Return the character between the cells of a file's records. A `separator` of None is one column."""
+    return (
+        " " if separator == WHITESPACE else separator if separator and separator.isascii() else UNIT_SEPARATOR
+    )
 
-    def _quoted(
-        self, number: int, line: str, lines: Iterator[tuple[int, str]], separator: str | None
-    ) -> list[str]:
+
+def _records(lines: Iterator[Record], separator: str | None, context: ReadContext | None) -> Iterator[Record]:
+    """Yield a record for each row: comments are skipped, and a quoted cell may span several lines.
+
+    With no `context` this is a trial of the separator, which leaves no notes.
+    """
+    comments, character = 0, _character(separator)
+    comment_starts = ("#", "```", "%") if separator == WHITESPACE else ("#", "```")
+    indent = " \ufeff" if separator == "\t" else " \t\ufeff"
+    for number, line in lines:
+        # Most lines of a large file start with a number, and so are neither comments nor empty.
+        if line[:1] in _NUMBER_STARTS and separator == character and '"' not in line:
+            yield number, line
+            continue
+        start = line.lstrip(indent)
+        if start.startswith(comment_starts) and not start.startswith(SPREADSHEET_ERRORS):
+            comments += 1
+            continue
         if separator == WHITESPACE:
-            return [quoted.replace('""', '"') or bare for quoted, bare in _WORD.findall(line)]
-        read = partial(csv.reader, delimiter=separator or CELL_BREAK, skipinitialspace=True)
-        try:
-            cells = next(read([line + "\n"]))
-            if not cells[-1].endswith("\n"):
-                return cells
-            # A cell goes on in the next line. Strictness keeps a stray quote from swallowing rows.
-            cells = next(read((text + "\n" for _, text in chain([(number, line)], lines)), strict=True))
-        except csv.Error:
+            line = " ".join(map(_closed, _WORD.finditer(line)) if '"' in line else line.split())
+        elif separator and separator != character:
+            line = line.replace(separator, character)
+        if '"' in line:
+            line = _completed(line, lines, character, context.at(number) if context else "")
+        # A DOS file may end in Ctrl-Z.
+        yield (
+            number,
+            line if line.replace(character, "").strip().strip('" \x1a') else "",
+        )
+    if comments and context:
+        context.note(f"Skipped {counted(comments, 'comment line')}.")
+
+
+def _closed(word: re.Match[str]) -> str:
+    """Return a cell of whitespace-separated text, in which a quotation mark that is not closed is literal."""
+    return '"' + word[1].replace('"', '""') + '"' if word[1] and '"' in word[1] else word[0]
+
+
+def _completed(line: str, lines: Iterator[Record], separator: str, place: str) -> str:
+    """Return `line`, joined by spaces to as many of the next `lines` as its last quoted cell runs over."""
+    while "" in quoted_cell(separator).findall(line):
+        closing = None
+        while closing is None and len(line) < csv.field_size_limit() and (entry := next(lines, None)):
+            line += " " + entry[1]
+            closing = re.match(r'(?:[^"]++|"")*+"(.?)', entry[1])
+        # If the closing mark does not end a cell, the opening one was a stray that would swallow rows.
+        if closing is None or closing[1] not in ("", separator):
             raise DataError(
-                f"{self.findings.at(number)}: a quotation mark is never closed, "
+                f"{place}: a quotation mark is never closed, "
                 f"or a cell has over {csv.field_size_limit():,} characters."
-            ) from None
-        return [cell.replace("\n", " ") for cell in cells]
-
-    def _separator(self, preferred: str | None) -> str | None:
-        sample, letters = [], 0
-        for number, line in self._lines():
-            if declared := re.fullmatch(r'"?sep=([^\w\n"])"?\s*', line):
-                return declared[1]
-            sample.append((number, line))
-            letters += len(line)
-            if number >= 2000 or (letters > 200_000 and number >= 10):
-                break
-        candidates = dict.fromkeys([*([preferred] if preferred else []), *SEPARATORS, None])
-        scores = {separator: _fit(self._tried(sample, separator), separator) for separator in candidates}
-        return max(scores, key=lambda separator: scores[separator])
-
-    def _tried(self, sample: list[tuple[int, str]], separator: str | None) -> list[str]:
-        try:
-            return [record for _, record in self._cut(iter(sample), separator) if record]
-        except DataError:
-            # An open quotation mark is reported once the separator is known.
-            return self._tried([(number, line.replace('"', "")) for number, line in sample], separator)
+            )
+    return line
 
 
-def _fit(records: list[str], separator: str | None) -> float:
-    """How well a separator cuts: the rows of the commonest width, weighed by how whole their cells look."""
+def _detect_separator(lines: list[Record], context: ReadContext) -> str | None:
+    """Return the separator that Excel's `sep=` line declares, or else the one that fits `lines` best."""
+    for _, line in lines:
+        if declared := re.fullmatch(r'"?sep=([^\w\n"])"?\s*', line):
+            return declared[1]
+    candidates = dict.fromkeys([*filter(None, [context.settings.separator]), *SEPARATORS, None])
+    return max(candidates, key=lambda separator: _score(_trial_rows(lines, separator), separator))
+
+
+def _trial_rows(lines: Iterable[Record], separator: str | None) -> list[list[str]]:
+    """Return the cells of the rows that are not empty, if `separator` were the file's."""
+    try:
+        return [
+            split_cells(text, _character(separator))
+            for _, text in _records(iter(lines), separator, None)
+            if text
+        ]
+    except (DataError, csv.Error):
+        # An unclosed quotation mark is reported once the separator is known.
+        return _trial_rows([(number, line.replace('"', "")) for number, line in lines], separator)
+
+
+def _score(rows: list[list[str]], separator: str | None) -> float:
+    """Return how well `separator` split `rows`: up to 2 for each row of the commonest width.
+
+    The score falls towards 1 a row with the share of cells that another separator would split further.
+    """
     if separator is None:
-        last = records[1:][-50:]
-        values = sum(not is_word(clean(record)) for record in last) / max(len(last), 1)
-        if last and "," in records[0] and 2 * sum("," in record for record in last) > len(last):
-            values = 0
-        # Twice the rows is a perfect score, which only a header over single values may reach.
-        return 2 * (values * (len(records) - 1) + 1) if values > 0.5 else 0.01
-    widths = Counter(record.count(CELL_BREAK) for record in records if CELL_BREAK in record)
+        # One column fits if most lines below the first are values, unless the header has commas as they do.
+        last = [cells[0] for cells in rows[1:][-50:]]
+        values = sum(not is_word(cell) for cell in last) / max(len(last), 1)
+        has_commas = last and "," in rows[0][0] and 2 * sum("," in cell for cell in last) > len(last)
+        return 2 * (values * (len(rows) - 1) + 1) if values > 0.5 and not has_commas else 0.01
+    widths = Counter(len(cells) for cells in rows if len(cells) > 1)
     if not widths:
         return 0
-    breaks, rows = widths.most_common(1)[0]
-    body = [record for record in records if record.count(CELL_BREAK) == breaks]
-    cells = [clean(cell) for record in body[-10:] for cell in record.split(CELL_BREAK, 50)[:50]]
-    return rows * (2 - sum(_is_uncut(cell, separator) for cell in cells) / len(cells))
+    width, count = widths.most_common(1)[0]
+    sample = [cell for cells in [cells for cells in rows if len(cells) == width][-10:] for cell in cells[:50]]
+    return count * (2 - sum(_looks_unsplit(cell, separator) for cell in sample) / len(sample))
 
 
-def _is_uncut(cell: str, separator: str) -> bool:
-    """Whether `cell` looks like several cells that another separator would part."""
-    if not is_word(cell):
-        return False
-    return any(mark in cell for mark in "\t;,|" if mark != separator) or (
-        sum(map(is_value, cell.split()[:10])) > 1
-    )
+def _looks_unsplit(cell: str, separator: str) -> bool:
+    """Return whether `cell` holds another separator, or several values between spaces."""
+    others = set("\t;,|") - {separator}
+    return is_word(cell) and (not others.isdisjoint(cell) or sum(map(is_value, cell.split()[:10])) > 1)

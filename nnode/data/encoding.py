@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from pydantic import BaseModel, Field
 
-from nnode.data.table import Table, folded
+from nnode.data.table import Table, normalized
 from nnode.errors import DataError
 
 MOST_CATEGORIES = 100
@@ -112,7 +112,7 @@ class CategoryFeature(BaseModel, frozen=True):
         codes, labels = table.codes(name, missing=True)
         counts: dict[str, int] = {}
         for label, count in zip(labels, np.bincount(codes[codes >= 0]), strict=True):
-            counts[folded(label)] = counts.get(folded(label), 0) + int(count)
+            counts[normalized(label)] = counts.get(normalized(label), 0) + int(count)
         # A label seen once can only be memorised, and one seen in every row says nothing.
         useful = sorted((-count, label) for label, count in counts.items() if 1 < count < len(table))
         return cls(name=name, categories=sorted(label for _, label in useful[:MOST_CATEGORIES]))
@@ -124,7 +124,7 @@ class CategoryFeature(BaseModel, frozen=True):
     def write(self, table: Table, out: np.ndarray) -> None:
         codes, labels = table.codes(self.name, missing=True)
         known = {category: position for position, category in enumerate(self.categories)}
-        positions = np.array([known.get(folded(label), -1) for label in labels] + [-1])[codes]
+        positions = np.array([known.get(normalized(label), -1) for label in labels] + [-1])[codes]
         rows = np.flatnonzero(positions >= 0)
         out[rows, positions[rows]] = 1
 

@@ -9,20 +9,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nnode.data.cells import Cells, clean
-from nnode.data.dates import to_utc
-from nnode.data.findings import Findings
-from nnode.data.grid import Grid, Raw
-from nnode.data.limits import MOST_COLUMNS, check_archive, check_cells, check_width
+from nnode.data.cells import RawColumn, RawTable, clean, text_column, without
+from nnode.data.context import ReadContext
+from nnode.data.dates import to_seconds, to_utc
+from nnode.data.limits import MAX_COLUMNS, check_archive, check_cells, check_width
 from nnode.data.table import Column, number_label
 from nnode.errors import DataError
 
 
-def frame_grid(frame: pd.DataFrame, findings: Findings) -> Grid:
-    """The columns of a DataFrame, after those levels of its index that have a name or hold dates."""
-    check_width(frame.shape[1], findings.source)
+def read_frame(frame: pd.DataFrame, context: ReadContext) -> RawTable:
+    """Read the columns of a DataFrame, after those levels of its index that have a name or hold dates."""
+    check_width(frame.shape[1], context.source)
     if not len(frame):
-        raise DataError(f"{findings.source} has no rows.")
+        raise DataError(f"{context.source} has no rows.")
     named = []
     for level, name in enumerate(frame.index.names):
         index = frame.index.get_level_values(level)
@@ -31,37 +30,30 @@ def frame_grid(frame: pd.DataFrame, findings: Findings) -> Grid:
             named.append((name or "date", pd.Series(index)))
     named += list(frame.items())
     names = [clean(" ".join(map(str, name)) if isinstance(name, tuple) else str(name)) for name, _ in named]
-    columns = [_raw(cells, name, findings) for name, (_, cells) in zip(names, named, strict=True)]
-    findings.line_word = "row"
-    return Grid(names, columns, np.arange(len(frame)))
+    columns = [_raw_column(cells, name, context) for name, (_, cells) in zip(names, named, strict=True)]
+    context.line_word = "row"
+    return RawTable(names, columns, np.arange(len(frame)))
 
 
-def _raw(cells: pd.Series, name: str, findings: Findings) -> Raw:
+def _raw_column(cells: pd.Series, name: str, context: ReadContext) -> RawColumn:
     if isinstance(cells.dtype, pd.PeriodDtype):
         cells = cells.dt.start_time
     kind = cells.dtype.kind
     if kind in "fiu":
-        values = cells.to_numpy(np.float64, na_value=np.nan).view()
-        values.flags.writeable = False
+        values = cells.to_numpy(np.float64, na_value=np.nan)
+        # Integers too large for a float64 go on as text, so that as labels they stay distinct.
         if kind == "f" or not (np.abs(values) >= 2**53).any():
             return values
     if kind == "m":
         return cells.dt.total_seconds().to_numpy(np.float64, na_value=np.nan)
     if kind == "M" and pd.api.types.is_datetime64_any_dtype(cells):
-        local, utc = (_seconds(clock) for clock in (cells.dt.tz_localize(None), cells))
-        return Column("date", to_utc(local, np.nan_to_num(local - utc).round(), name, findings))
-    if cells.dtype == object:
-        cells = cells.map(_text, na_action="ignore")
-    codes, found = pd.factorize(cells)
-    raw = Cells.of(codes, map(_text, found))
+        local, utc = to_seconds(cells.dt.tz_localize(None)), to_seconds(cells)
+        return Column("date", to_utc(local, np.nan_to_num(local - utc).round(), name, context))
+    codes, found = pd.factorize(cells.map(_text, na_action="ignore") if cells.dtype == object else cells)
+    text = text_column(codes, map(_text, found))
     if isinstance(cells.dtype, pd.CategoricalDtype):
-        labels = raw.without(findings.settings.marks(name)).categorical()
-        return Column("text", np.broadcast_to(np.nan, len(cells)), labels)
-    return raw
-
-
-def _seconds(moments: pd.Series) -> np.ndarray:
-    return (moments.to_numpy("datetime64[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "s")
+        return Column.of_labels(without(text, context.settings.missing_markers(name)))
+    return text
 
 
 def _text(cell: object) -> str:
@@ -70,7 +62,8 @@ def _text(cell: object) -> str:
     return number_label(cell) if isinstance(cell, float) else str(cell).encode(errors="replace").decode()
 
 
-def parquet_grid(path: Path, findings: Findings) -> Grid:
+def read_parquet(path: Path, context: ReadContext) -> RawTable:
+    """Read a Parquet file, with the index that pandas stored in it."""
     if find_spec("pyarrow") is None:
         raise DataError(f"Reading {path.name} needs pyarrow. Run: pip install pyarrow")
     from pyarrow import parquet
@@ -84,30 +77,32 @@ def parquet_grid(path: Path, findings: Findings) -> Grid:
     frame = pd.DataFrame(columns, copy=False)
     if index is not None:
         frame.index = pd.Index(index).rename(None)
-    return frame_grid(frame, findings)
+    return read_frame(frame, context)
 
 
-def numpy_grid(path: Path, findings: Findings) -> Grid:
+def read_numpy(path: Path, context: ReadContext) -> RawTable:
+    """Read an npy or npz file. Pickled arrays are refused."""
     check_archive(path)
     try:
         loaded = np.load(path, mmap_mode="r", allow_pickle=False)
         if isinstance(loaded, np.ndarray):
-            return _arrays_grid({path.stem: loaded}, findings)
+            return _read_arrays({path.stem: loaded}, context)
         with loaded:
-            return _arrays_grid(dict(loaded), findings)
+            return _read_arrays(dict(loaded), context)
     except ValueError as error:
         if "pickle" in str(error) or "Python objects" in str(error):
             raise DataError(f"{path.name} is pickled, and could run code. Save plain arrays.") from None
         raise
 
 
-def matlab_grid(path: Path, findings: Findings) -> Grid:
+def read_matlab(path: Path, context: ReadContext) -> RawTable:
+    """Read a MATLAB file up to version 7. The field y of a struct x is the variable x_y."""
     from scipy.io import loadmat, matlab, whosmat
 
     if matlab.matfile_version(path)[0] == 2:
         raise DataError(f"{path.name} is a MATLAB 7.3 file. Save it again with the option -v7.")
     check_cells(sum(np.prod(shape, dtype=float) for _, shape, _ in whosmat(path)), path)
-    return _arrays_grid(dict(_variables(loadmat(path, simplify_cells=True))), findings)
+    return _read_arrays(dict(_variables(loadmat(path, simplify_cells=True))), context)
 
 
 def _variables(struct: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
@@ -118,33 +113,34 @@ def _variables(struct: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield prefix + name, value
 
 
-def _arrays_grid(arrays: dict[str, np.ndarray], findings: Findings) -> Grid:
-    """The variable that `data.sheet` names, or else all of the greatest length, side by side."""
-    chosen = findings.settings.sheet
+def _read_arrays(arrays: dict[str, np.ndarray], context: ReadContext) -> RawTable:
+    """Read the variable that `data.sheet` names, or else all of the greatest length, side by side."""
+    chosen = context.settings.sheet
     if chosen in arrays:
         arrays = {str(chosen): arrays[str(chosen)]}
-    elif findings.given("sheet") is not None:
-        raise DataError(f"{findings.source} has no variable {chosen}. It has: {', '.join(arrays)[:300]}.")
+    elif context.required("sheet") is not None:
+        raise DataError(f"{context.source} has no variable {chosen}. It has: {', '.join(arrays)[:300]}.")
     arrays = {name: array.squeeze() if array.ndim > 2 else array for name, array in arrays.items()}
     tables = {name: array for name, array in arrays.items() if array.ndim in (1, 2) and array.size}
     if not tables:
-        raise DataError(f"{findings.source} holds no array with one or two axes. Save it as rows by columns.")
+        raise DataError(f"{context.source} holds no array with one or two axes. Save it as rows by columns.")
     length = max(len(array) for array in tables.values())
     tables = {name: array for name, array in tables.items() if len(array) == length}
     if others := [name for name in arrays if name not in tables]:
-        findings.note(f"Skipped variables that are not {length:,} rows long: {', '.join(others)[:300]}.")
+        context.note(f"Skipped variables that are not {length:,} rows long: {', '.join(others)[:300]}.")
     columns = {}
     for name, array in tables.items():
-        check_width(min(array[0].size, MOST_COLUMNS + 1), findings.source)
+        check_width(min(array[0].size, MAX_COLUMNS + 1), context.source)
         for position, (field, cells) in enumerate(_fields(array), 1):
             label = field or (name if array[0].size == 1 else f"{name}_{position}")
             columns[label] = cells.astype(cells.dtype.newbyteorder("="), copy=False)
-    grid = frame_grid(pd.DataFrame(columns, copy=False), findings)
-    is_bare = len(tables) == 1 and all(array.dtype.names is None for array in tables.values())
-    return Grid(None, grid.columns, grid.lines) if is_bare and len(columns) > 1 else grid
+    table = read_frame(pd.DataFrame(columns, copy=False), context)
+    is_one_matrix = len(tables) == 1 and all(array.dtype.names is None for array in tables.values())
+    return RawTable(None, table.columns, table.lines) if is_one_matrix and len(columns) > 1 else table
 
 
 def _fields(array: np.ndarray) -> list[tuple[str, np.ndarray]]:
+    """Return the name and a copy of each column. Only the fields of a structured array have names."""
     if array.dtype.names:
         return [(field, np.array(array[field])) for field in array.dtype.names]
     dtype = np.float64 if array.dtype.kind == "f" else None

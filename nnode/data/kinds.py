@@ -1,4 +1,8 @@
-"""Giving each column its kind: numbers, dates or labels."""
+"""Giving each column its kind (numbers, dates or labels), and converting text to values of that kind.
+
+Columns of text are `pandas.Categorical`s, so each distinct cell is parsed once. A cell that cannot be
+parsed keeps its text and gets the value NaN; the error is raised only if the column is used.
+"""
 
 import re
 from collections import Counter
@@ -10,215 +14,225 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
-from nnode.data.cells import NO_NUMBER, NO_VALUE, Cells, is_code, is_date
-from nnode.data.dates import DAY, FIRST_SHORT_YEAR, has_short_year, parse_dates, parse_time, to_utc
-from nnode.data.findings import Findings
-from nnode.data.grid import Raw
+from nnode.data.cells import MISSING, MISSING_NUMBER, RawColumn, is_code, sample_cells, text_column, without
+from nnode.data.context import ReadContext
+from nnode.data.dates import DAY, FIRST_SHORT_YEAR, is_date, parse_dates, parse_time, to_seconds, to_utc
 from nnode.data.layout import UNIT
-from nnode.data.numerals import decimal_marks, parse_number, shown_decimal
-from nnode.data.table import Column, Kind, folded, number_label
+from nnode.data.numerals import decimal_marks, infer_decimal, parse_number
+from nnode.data.table import Column, Kind, normalized, number_label
 
-_CLOCK_NAMES = {"time", "hour", "clock", "zeit", "uhrzeit", "heure", "hora", "ora", "tijd", "tid", "column"}
+_TIME_NAMES = {"time", "hour", "clock", "zeit", "uhrzeit", "heure", "hora", "ora", "tijd", "tid", "column"}
 _DATE_NAME = re.compile(r"date|datum|fecha|\b(day|month|period|time|yyyymm(dd)?)\b")
-_WITH_UNIT = re.compile(r"(.{0,40}[\d.,])\s?([^\d\s.,]\S{0,12})")
-_OTHER = {".": ",", ",": "."}
+_NUMBER_AND_UNIT = re.compile(r"(.{0,40}[\d.,])\s?([^\d\s.,]\S{0,12})")
+_OTHER_MARK = {".": ",", ",": "."}
+
+TextColumns = dict[str, pd.Categorical]
 
 
-def typed_columns(raws: dict[str, Raw], decimal: str | None, findings: Findings) -> dict[str, Column]:
-    """The finished columns. `decimal` is the mark that the plain numbers have shown."""
-    labels = {folded(name) for name in findings.settings.categories}
+def typed_columns(raw: dict[str, RawColumn], decimal: str | None, context: ReadContext) -> dict[str, Column]:
+    """Return the `raw` columns with their kinds and values. `decimal` is the mark that the first rows use."""
+    categories = {normalized(name) for name in context.settings.categories}
     columns: dict[str, Column] = {}
-    pending: dict[str, dict[str, Cells]] = {"number": {}, "date": {}, "clock": {}, "text": {}}
-    for name, raw in raws.items():
-        marks = findings.settings.marks(name)
-        if isinstance(raw, np.ndarray) and folded(name) in labels:
-            raw = _as_cells(raw)
-        if not isinstance(raw, Cells):
-            columns[name] = raw if isinstance(raw, Column) else Column("number", raw)
-        elif folded(name) in labels:
-            pending["text"][name] = raw.without(marks)
+    by_kind: dict[str, TextColumns] = {"number": {}, "date": {}, "time": {}, "text": {}}
+    for name, cells in raw.items():
+        markers = context.settings.missing_markers(name)
+        if isinstance(cells, np.ndarray) and normalized(name) in categories:
+            codes, numbers = pd.factorize(cells)
+            cells = text_column(codes, map(number_label, numbers))
+        if not isinstance(cells, pd.Categorical):
+            columns[name] = cells if isinstance(cells, Column) else Column("number", cells)
+        elif normalized(name) in categories:
+            by_kind["text"][name] = without(cells, markers)
         else:
-            cells = raw.without([*NO_VALUE, *marks])
-            valued = _without_unit(cells.without([], NO_NUMBER), name, findings)
-            kind = _kind(valued, cells, name, findings)
-            pending[kind][name] = cells if kind == "text" else valued
+            as_labels = without(cells, [*MISSING, *markers])
+            as_values = _without_unit(without(as_labels, [], MISSING_NUMBER), name, context)
+            kind = _infer_kind(as_values, name, context) or (
+                "text" if len(as_labels.categories) else "number"
+            )
+            by_kind[kind][name] = as_labels if kind == "text" else as_values
 
-    for name, cells in pending["text"].items():
-        columns[name] = Column("text", np.broadcast_to(np.nan, len(cells.codes)), cells.categorical())
-    for name, cells in pending["clock"].items():
-        columns[name] = _column("number", cells, _each(parse_time, cells))
-    columns |= _numbers(pending["number"], decimal, findings) | _dates(pending["date"], findings)
-    for name, column in columns.items():
-        columns[name] = _as_dates(_unmarked(column, findings.settings.marks(name)), name, findings)
-    names = list(raws)
-    clocks = set(pending["clock"])
-    for days, name in [*pairwise(names), *pairwise(reversed(names))]:
-        if name in clocks and _is_time_of(columns[days], name, columns[name]):
-            clocks.remove(name)
-            columns[days] = _joined(columns[days], columns[name], name)
-            findings.note(f"The time of day in column {name} was added to the dates in column {days}.")
-    return {name: columns[name] for name in names}
-
-
-def _as_cells(numbers: np.ndarray) -> Cells:
-    values, codes = np.unique(numbers, return_inverse=True)
-    return Cells.of(codes, ["" if np.isnan(value) else number_label(value) for value in values])
-
-
-def _kind(valued: Cells, cells: Cells, name: str, findings: Findings) -> str:
-    sample = valued.sample()
-    if not sample:
-        return "text" if cells.present.any() else "number"
-    distinct = set(sample)
-    tests: dict[str, Callable[[str], object]] = {
-        "number": decimal_marks,
-        "date": is_date,
-        "clock": lambda cell: not np.isnan(parse_time(cell)),
+    columns |= {name: Column.of_labels(cells) for name, cells in by_kind["text"].items()}
+    columns |= {
+        name: _column("number", cells, _parsed(parse_time, cells)) for name, cells in by_kind["time"].items()
     }
-    passed = {kind: set(filter(test, distinct)) for kind, test in tests.items()}
-    kind = max(passed, key=lambda kind: len(passed[kind]))
-    # Many different values under one frequent word, such as "none given", are still values.
-    is_varied = len(passed[kind]) > max(5, 2 * (len(distinct) - len(passed[kind])))
-    if is_varied or 2 * sum(cell in passed[kind] for cell in sample) >= len(sample):
+    columns |= _number_columns(by_kind["number"], decimal, context) | _date_columns(by_kind["date"], context)
+    for name, column in columns.items():
+        column = _without_numeric_markers(column, context.settings.missing_markers(name))
+        columns[name] = _compact_dates(column, name, context)
+    # A column of times of day completes the column of dates on its left, or else that on its right.
+    times = set(by_kind["time"])
+    for days, name in [*pairwise(raw), *pairwise(reversed(raw))]:
+        if name in times and _is_time_of_day(columns[days], name, columns[name]):
+            times.remove(name)
+            columns[days] = _with_time_of_day(columns[days], columns[name], name)
+            context.note(f"The time of day in column {name} was added to the dates in column {days}.")
+    return {name: columns[name] for name in raw}
+
+
+def _infer_kind(cells: pd.Categorical, name: str, context: ReadContext) -> str | None:
+    """Return number, date or time if half of a sample of `cells` are, else text. None if all are missing."""
+    sample = sample_cells(cells)
+    if not sample:
+        return None
+    distinct = list(set(sample))
+    matching = {
+        "number": set(filter(decimal_marks, distinct)),
+        "date": {
+            cell
+            for cell, no in zip(distinct, np.isnan(parse_dates(distinct)[:2]).all(0), strict=True)
+            if not no
+        },
+        "time": {cell for cell in distinct if not np.isnan(parse_time(cell))},
+    }
+    kind, values = max(matching.items(), key=lambda entry: len(entry[1]))
+    # Many different values beside one frequent word, such as "none given", are still values.
+    is_varied = len(values) > max(5, 2 * (len(distinct) - len(values)))
+    if is_varied or 2 * sum(cell in values for cell in sample) >= len(sample):
         return kind
-    if passed[kind]:
-        word = next(cell for cell in sample if cell not in passed[kind])
-        findings.note(f"Column {name} was read as labels, since most of its cells are like {word[:40]!r}.")
+    if values:
+        word = next(cell for cell in sample if cell not in values)
+        context.note(f"Column {name} was read as labels, since most of its cells are like {word[:40]!r}.")
     return "text"
 
 
-def _without_unit(cells: Cells, name: str, findings: Findings) -> Cells:
-    """Cells such as `12 kg` as bare numbers, if all share the one unit."""
-    sample = cells.sample()
-    matches = [match for match in map(_WITH_UNIT.fullmatch, sample) if match and decimal_marks(match[1])]
+def _without_unit(cells: pd.Categorical, name: str, context: ReadContext) -> pd.Categorical:
+    """Return cells such as `12 kg` as bare numbers, if most have a unit and it is always the same."""
+    sample = sample_cells(cells)
+    matches = [
+        match for match in map(_NUMBER_AND_UNIT.fullmatch, sample) if match and decimal_marks(match[1])
+    ]
     units = Counter(match[2] for match in matches if not decimal_marks(match[0]))
     if len(units) != 1 or 2 * units.total() <= len(sample):
         return cells
     (unit,) = units
+    # An unknown suffix on a few distinct numbers, as in 1a, 2a, 3a, is more likely part of a label.
     if not (UNIT.fullmatch(unit) or len({match[1] for match in matches}) > 10):
         return cells
-    findings.note(f"Column {name} was read as numbers, without the unit {unit}.")
-    return Cells.of(cells.codes, (text.removesuffix(unit) for text in cells.texts.tolist()))
+    context.note(f"Column {name} was read as numbers, without the unit {unit}.")
+    return text_column(cells.codes, (text.removesuffix(unit) for text in cells.categories))
 
 
-def _each(parse: Callable[[str], float], cells: Cells) -> np.ndarray:
-    return np.fromiter(map(parse, cells.texts), np.float64, len(cells.texts))
+def _parsed(parse: Callable[[str], float], cells: pd.Categorical) -> np.ndarray:
+    """Return the value of each category."""
+    return np.fromiter(map(parse, cells.categories), np.float64)
 
 
-def _failures(values: np.ndarray, cells: Cells) -> int:
-    return int((np.isnan(values)[cells.codes] & cells.present).sum())
+def _count_failures(values: np.ndarray, cells: pd.Categorical) -> int:
+    """Return the number of rows whose category has the value NaN."""
+    return int(np.append(np.isnan(values), False)[cells.codes].sum())
 
 
-def _column(kind: Kind, cells: Cells, values: np.ndarray, advice: str = "") -> Column:
-    """From a value for each text. The text is kept only where it says more than the values."""
-    says_more = _failures(values, cells) or any(map(is_code, cells.sample()))
-    return Column(kind, values[cells.codes], cells.categorical() if says_more else None, advice)
+def _holds(mark: str, cells: pd.Categorical) -> np.ndarray:
+    """Return which categories hold the character `mark`."""
+    return np.array([mark in text for text in cells.categories], bool)
 
 
-def _numbers(pending: dict[str, Cells], shown: str | None, findings: Findings) -> dict[str, Column]:
-    decimal = findings.given("decimal") or shown
-    for cells in pending.values():
-        decimal = decimal or shown_decimal(cells.texts[np.unique(cells.codes)])
-    has_points = any((np.strings.find(cells.texts, ".") >= 0).any() for cells in pending.values())
-    if not (findings.trusts_points and has_points):
-        decimal = decimal or findings.settings.decimal
-    if decimal and "separator" in findings.reading:
-        findings.reading["decimal"] = decimal
-    return {name: _number_column(cells, decimal, name, findings) for name, cells in pending.items()}
+def _column(kind: Kind, cells: pd.Categorical, values: np.ndarray, advice: str = "") -> Column:
+    """Return a column from the value of each category. The text is kept only where the values lose some."""
+    keeps_text = np.isnan(values).any() or any(map(is_code, sample_cells(cells)))
+    return Column(kind, np.append(values, np.nan)[cells.codes], cells if keeps_text else None, advice)
 
 
-def _number_column(cells: Cells, decimal: str | None, name: str, findings: Findings) -> Column:
-    values = _each(partial(parse_number, decimal=decimal or "."), cells)
+def _number_columns(columns: TextColumns, decimal: str | None, context: ReadContext) -> dict[str, Column]:
+    """Parse the numbers that pandas left as text, with one decimal mark for the whole file."""
+    decimal = context.required("decimal") or decimal
+    for cells in columns.values():
+        decimal = decimal or infer_decimal(cells.categories)
+    if not (context.point_is_decimal and any(_holds(".", cells).any() for cells in columns.values())):
+        decimal = decimal or context.settings.decimal
+    if decimal and "separator" in context.chosen:
+        context.chosen["decimal"] = decimal
+    return {name: _number_column(cells, decimal, name, context) for name, cells in columns.items()}
+
+
+def _number_column(cells: pd.Categorical, decimal: str | None, name: str, context: ReadContext) -> Column:
+    values = _parsed(partial(parse_number, decimal=decimal or "."), cells)
     if decimal is None:
-        commas, points = (np.strings.find(cells.texts, mark) >= 0 for mark in ",.")
-        unsure = commas & ~np.isnan(values)
-        if points.any() and findings.reading.get("separator") == ";":
-            # Beside whole hundreds such as 950, a cell like 1.050 is as likely a thousand as a one.
-            if (np.abs(values[~points]) >= 100).any():
-                unsure |= points & ~np.isnan(values)
-            findings.note(f"Points in column {name} were read as decimal marks. If not, set data.decimal.")
-        if unsure.any():
+        # No cell of the file settles the mark, so any number that has one looks like 1,234 or 1.234.
+        ambiguous, points = _holds(",", cells), _holds(".", cells)
+        if points.any() and context.chosen.get("separator") == ";":
+            # Beside whole hundreds such as 950, a cell like 1.050 is as likely 1050 as 1.05.
+            ambiguous |= points & (np.abs(values[~points]) >= 100).any()
+            context.note(f"Points in column {name} were read as decimal marks. If not, set data.decimal.")
+        if (ambiguous & ~np.isnan(values)).any():
             advice = 'Its mark may group thousands or start the decimals. Set data.decimal to "." or ",".'
-            return _column("number", cells, np.where(unsure, np.nan, values), advice)
-    elif _failures(values, cells):
-        other = _each(partial(parse_number, decimal=_OTHER[decimal]), cells)
-        if not _failures(other, cells) and not (np.abs(other - values) > 0)[cells.codes].any():
-            findings.note(f"Column {name} was read with {_OTHER[decimal]!r} as its decimal mark.")
+            return _column("number", cells, np.where(ambiguous, np.nan, values), advice)
+    elif np.isnan(values).any():
+        # A column may use the other mark throughout, provided that no cell changes its value by it.
+        other = _parsed(partial(parse_number, decimal=_OTHER_MARK[decimal]), cells)
+        if not np.isnan(other).any() and ((other == values) | np.isnan(values)).all():
+            context.note(f"Column {name} was read with {_OTHER_MARK[decimal]!r} as its decimal mark.")
             values = other
     return _column("number", cells, values)
 
 
-def _dates(pending: dict[str, Cells], findings: Findings) -> dict[str, Column]:
-    readings = {name: parse_dates(cells.texts) for name, cells in pending.items()}
-    lead = sum(
-        _failures(month_first, pending[name]) - _failures(day_first, pending[name])
-        for name, (day_first, month_first, _) in readings.items()
+def _date_columns(columns: TextColumns, context: ReadContext) -> dict[str, Column]:
+    """Parse dates, with the order of day and month under which fewer cells of the whole file fail."""
+    parsed = {name: parse_dates(cells.categories.tolist()) for name, cells in columns.items()}
+    votes_for_day_first = sum(
+        _count_failures(month_first, columns[name]) - _count_failures(day_first, columns[name])
+        for name, (day_first, month_first, _) in parsed.items()
     )
-    shown = None if lead == 0 else "day_first" if lead > 0 else "month_first"
-    order = findings.given("dates") or shown or findings.settings.dates
-    if order:
-        findings.reading["dates"] = order
-    columns = {}
-    for name, (day_first, month_first, offsets) in readings.items():
-        cells, advice = pending[name], ""
+    inferred = None if votes_for_day_first == 0 else "day_first" if votes_for_day_first > 0 else "month_first"
+    if order := context.required("dates") or inferred or context.settings.dates:
+        context.chosen["dates"] = order
+    dates = {}
+    for name, (day_first, month_first, offsets) in parsed.items():
+        cells, advice = columns[name], ""
         values = month_first if order == "month_first" else day_first
-        swappable = np.abs(day_first - month_first) > 0
-        if order is None and swappable.any():
-            values = np.where(swappable, np.nan, values)
+        ambiguous = np.abs(day_first - month_first) > 0
+        if order is None and ambiguous.any():
+            values = np.where(ambiguous, np.nan, values)
             advice = (
                 "Its day and month could be either way round. Set data.dates to day_first or month_first."
             )
         elif order and (np.isnan(day_first) != np.isnan(month_first)).any():
             advice = f"The dates of this file are read {order.replace('_', ' ')}. Correct it, or data.dates."
-        if any(has_short_year(cell) and is_date(cell) for cell in cells.sample()[:5]):
+        if any(
+            not re.search(r"\d{4}", cell.partition(":")[0]) and is_date(cell)
+            for cell in sample_cells(cells)[:5]
+        ):
             span = f"{FIRST_SHORT_YEAR} to {FIRST_SHORT_YEAR + 99}"
-            findings.note(f"Two-digit years in column {name} were read as {span}.")
-        columns[name] = _column("date", cells, to_utc(values, offsets, name, findings), advice)
-    return columns
+            context.note(f"Two-digit years in column {name} were read as {span}.")
+        dates[name] = _column("date", cells, to_utc(values, offsets, name, context), advice)
+    return dates
 
 
-def _is_time_of(days: Column, name: str, clock: Column) -> bool:
-    is_named = folded(name).partition(" ")[0] in _CLOCK_NAMES
-    return is_named and days.kind == "date" and not ((days.values % DAY > 0) | (clock.values > DAY)).any()
+def _is_time_of_day(days: Column, name: str, times: Column) -> bool:
+    """Return whether `times` is named like a clock and stays within a day, and `days` has no times yet."""
+    is_named = normalized(name).partition(" ")[0] in _TIME_NAMES
+    return is_named and days.kind == "date" and not ((days.values % DAY > 0) | (times.values > DAY)).any()
 
 
-def _joined(days: Column, clock: Column, name: str) -> Column:
-    values = days.values + clock.values
+def _with_time_of_day(days: Column, times: Column, name: str) -> Column:
+    values = days.values + times.values
     if days.cells is not None or not np.isnan(values).any():
         return replace(days, values=values)
-    texts = np.datetime_as_string(days.values.astype("datetime64[s]"), "D")
-    cells = Cells.of(np.arange(len(texts)), texts.tolist()).without(["NaT"])
-    return Column("date", values, cells.categorical(), f"Correct its time of day, in column {name}.")
+    # A date whose time is missing becomes a cell that cannot be read, so it needs its text.
+    codes, texts = pd.factorize(np.datetime_as_string(days.values.astype("datetime64[s]"), "D"))
+    cells = without(text_column(codes, texts.tolist()), ["NaT"])
+    return Column("date", values, cells, f"Correct its time of day, in column {name}.")
 
 
-def _as_dates(column: Column, name: str, findings: Findings) -> Column:
-    """Numbers such as 20240131 as dates, where the column's name says so and every one is a date."""
-    if column.kind != "number" or column.cells is not None or not _DATE_NAME.search(folded(name)):
+def _compact_dates(column: Column, name: str, context: ReadContext) -> Column:
+    """Return numbers such as 20240131 or 202401 as dates, if the column's name says so and all are dates."""
+    if column.kind != "number" or column.cells is not None or not _DATE_NAME.search(normalized(name)):
         return column
-    known = ~np.isnan(column.values)
-    numbers = column.values[known]
-    for form, scale in (("%Y%m%d", 1e4), ("%Y%m", 1e2)):
-        if len(numbers) and ((numbers > 1700 * scale) & (numbers < 2200 * scale) & (numbers % 1 == 0)).all():
-            codes, found = pd.factorize(numbers.astype(np.int64))
-            dates = pd.to_datetime(found.astype(str), format=form, errors="coerce")
+    codes, numbers = pd.factorize(column.values)
+    for form, year in (("%Y%m%d", numbers / 1e4), ("%Y%m", numbers / 1e2)):
+        if len(numbers) and ((year > 1700) & (year < 2200)).all() and (numbers % 1 == 0).all():
+            dates = pd.to_datetime(numbers.astype(np.int64).astype(str), format=form, errors="coerce")
             if not dates.hasnans:
-                findings.note(f"Column {name} was read as dates, such as {dates[0]:%Y-%m-%d}.")
-                values = column.values.copy()
-                values[known] = dates.as_unit("s").asi8[codes]
-                return Column("date", values)
+                context.note(f"Column {name} was read as dates, such as {dates[0]:%Y-%m-%d}.")
+                return Column("date", np.append(to_seconds(dates), np.nan)[codes])
     return column
 
 
-def _unmarked(column: Column, marks: list[str]) -> Column:
-    """Numeric marks go by value, so that -200 covers -200,0 too."""
-    if column.kind != "number" or not marks:
+def _without_numeric_markers(column: Column, markers: list[str]) -> Column:
+    """Return `column` with the numeric `markers` missing. They match by value, so -200 covers -200,0."""
+    if column.kind != "number" or not markers:
         return column
-    marked = np.isin(column.values, [parse_number(mark, ".") for mark in marks])
-    if not marked.any():
-        return column
+    marked = np.isin(column.values, [parse_number(marker, ".") for marker in markers])
     if column.cells is not None:
         column.cells[marked] = np.nan
-    # Only the columns of a caller's DataFrame are read-only, and those alone need a copy.
-    values = column.values if column.values.flags.writeable else column.values.copy()
-    values[marked] = np.nan
-    return replace(column, values=values)
+    return replace(column, values=np.where(marked, np.nan, column.values)) if marked.any() else column

@@ -1,4 +1,8 @@
-"""Where the table stands in a file: below titles, a header and units, and above a footer."""
+"""Where the table stands in a file: below titles, a header and a row of units, and above a footer.
+
+A *value* is a number, date or time, and a *word* is any other text that does not mark a missing value.
+The header is the row that has words in the columns where the rows below it have values.
+"""
 
 import re
 from collections import Counter
@@ -6,187 +10,185 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from nnode.config.data import Reading
-from nnode.data.cells import CELL_BREAK, NO_VALUE, Record, clean, is_value, is_word
-from nnode.data.findings import Findings, counted
+from nnode.data.cells import MISSING, Record, is_value, is_word, split_cells
+from nnode.data.context import ReadContext
 from nnode.data.limits import check_width
-from nnode.data.table import folded
-from nnode.errors import DataError
+from nnode.data.table import normalized
+from nnode.errors import DataError, counted
 
 UNIT = re.compile(
     r"[(\[].*[)\]]|-+|%|°[CFK]?|deg ?[CF]?|sec|min|days?|years?|bar|rad|rpm|pp[mb]|USD|EUR|[$€£]"
     r"|[nµμumckMGh]?(?:[msgLlhVANWJK]|Pa|Hz|Wh|mol)[²³23]?(?:[/·*]\S{1,8})?"
 )
+"""A unit of measurement: anything in brackets, a common name, or an SI symbol with prefix and divisor."""
+INSPECTED_COLUMNS = 100
+"""The columns from which a header is told from data."""
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe|gesamt", re.IGNORECASE)
-_INSPECTED = 100
-"""The columns that are looked at to tell a header from data."""
 
 
 @dataclass(frozen=True)
-class Layout:
+class FileLayout:
+    """The position and width of the table in a file."""
+
+    separator: str
     header: list[str] | None
     width: int
-    needed: int
-    """The cells that a row must have. Those after them belong to closing separators."""
+    """The cells of a typical row, including the empty ones that trailing separators make."""
+    min_cells: int
+    """The cells that a row must have: `width` without those empty ones."""
     first_line: int
-    """Data starts at this line."""
-    repeat: str | None = None
-    """The header's record, which comes again where files were joined."""
+    """The line on which the data starts."""
+    header_text: str | None = None
+    """The header's record, which recurs where files were concatenated. None if data could look the same."""
 
 
 @dataclass(frozen=True)
 class _Row:
     line: int
     cells: list[str]
-    after_gap: bool
+    follows_empty_row: bool
 
     @property
     def filled(self) -> list[str]:
         return [cell for cell in self.cells if cell]
 
-    def fits(self, width: int) -> bool:
-        """Whether it has `width` cells, give or take a separator at the end."""
-        return len(self.cells) >= width and not any(self.cells[width:])
 
-
-def find_layout(sample: list[Record], findings: Findings) -> Layout:
-    """The layout of a file from its first records."""
-    settings = findings.settings
-    gaps = {after for (_, record), (after, _) in pairwise(sample) if not record}
-    rows = [_Row(line, cells_of(record), line in gaps) for line, record in sample if record]
+def find_layout(records: list[Record], separator: str, context: ReadContext) -> FileLayout:
+    """Return the layout of a file from its first `records`, and note the titles and units that it skips."""
+    settings = context.settings
+    after_empty = {line for (_, text), (line, _) in pairwise(records) if not text}
+    rows = [_Row(line, split_cells(text, separator), line in after_empty) for line, text in records if text]
     if not rows:
-        raise DataError(f"{findings.source} is empty.")
+        raise DataError(f"{context.source} is empty.")
+    # The commonest width is the table's. Ties go to later rows, and rows of one cell (titles) count half.
     widths = Counter(len(row.cells) for row in reversed(rows))
     width = max(widths, key=lambda width: widths[width] * min(width, 2))
-    check_width(max(widths), findings.source)
+    check_width(max(widths), context.source)
     body = [row for row in rows if len(row.cells) == width]
-    # Columns that are empty at the right edge belong to a closing separator, not to the table.
-    while width > 1 and not any(row.cells[width - 1] for row in body):
-        width -= 1
-    typed = _typed_columns(body[1:][-30:] or body, width)
+    min_cells = next((k + 1 for k in reversed(range(width)) if any(row.cells[k] for row in body)), 1)
+    value_columns = _value_columns(body[1:][-30:] or body, min_cells)
 
-    if findings.given("header") is not None:
+    if context.required("header") is not None:
         header = next((row for row in rows if row.line == settings.header), None)
         if settings.header and header is None:
-            raise DataError(f"data.header names {findings.at(settings.header)}, where there is no header.")
+            raise DataError(f"data.header names {context.at(settings.header)}, where there is no header.")
     else:
-        header = _header(rows, width, typed, settings)
-    findings.reading["header"] = header.line if header else 0
+        header = _find_header(rows, min_cells, value_columns, settings)
+    context.chosen["header"] = header.line if header else 0
 
+    start = rows.index(header) if header else _first_data_row(rows, min_cells, value_columns)
+    context.note_skipped([row.line for row in rows[:start]], "a title")
     if header is None:
-        start = _first_data(rows, width, typed)
-        unsettled = settings.names is None and findings.given("header") is None
-        if unsettled and start and not rows[start].after_gap:
-            _refuse_misfit(rows[start - 1], width, findings)
-        findings.skipped([row.line for row in rows[:start]], "a title")
-        return Layout(None, len(body[0].cells), width, rows[start].line)
-    position = rows.index(header)
-    findings.skipped([row.line for row in rows[:position]], "a title")
-    if any(header.cells[len(body[0].cells) :]) and not settings.names:
-        _refuse_misfit(header, len(body[0].cells), findings)
+        was_detected = settings.names is None and context.required("header") is None
+        if was_detected and start and not rows[start].follows_empty_row:
+            _refuse_if_names(rows[start - 1], min_cells, context)
+        return FileLayout(separator, None, width, min_cells, rows[start].line)
+    if any(header.cells[width:]) and not settings.names:
+        _refuse_if_names(header, width, context)
     first_line = header.line + 1
-    for below in rows[position + 1 : position + 2]:
-        if typed and _is_units(below) and len(below.cells) >= width:
-            findings.skipped([below.line], "units")
+    for below in rows[start + 1 : start + 2]:
+        if value_columns and _is_units(below) and len(below.cells) >= min_cells:
+            context.note_skipped([below.line], "units")
             first_line = below.line + 1
-    repeat = dict(sample)[header.line] if typed and any(map(is_word, header.cells)) else None
-    return Layout(header.cells, len(body[0].cells), width, first_line, repeat)
+    text = dict(records)[header.line] if value_columns and any(map(is_word, header.cells)) else None
+    return FileLayout(separator, header.cells, width, min_cells, first_line, text)
 
 
-def cells_of(record: str) -> list[str]:
-    return [clean(cell) for cell in record.split(CELL_BREAK)]
+def footer_length(records: list[Record], layout: FileLayout, has_row_labels: bool) -> int:
+    """Return how many of a file's last `records` are remarks or totals.
 
-
-def footer_length(tail: list[Record], layout: Layout, labelled: bool) -> int:
-    """How many of the last records are remarks or totals. `labelled` says that a lone word may be data."""
-    rows = [cells_of(record) for _, record in tail]
+    `has_row_labels` says that data rows start with a word, so that a lone word may be a truncated row.
+    """
+    rows = [split_cells(text, layout.separator) for _, text in records]
     for length, cells in enumerate(reversed(rows)):
-        filled = [cell for cell in cells if cell]
-        is_short = len(cells) < layout.needed
-        # A row that was cut off after its first label is damage, and must not pass for a remark.
-        is_prose = not labelled or (
-            " " in cells[0] and all(other[0] != cells[0] for other in rows[: -length - 1])
-        )
-        is_remark = is_word(cells[0]) and is_prose and (len(filled) == 1 and (is_short or not labelled))
-        is_remark |= is_short and not labelled and all(map(is_word, filled))
-        is_total = _TOTAL.fullmatch(cells[0]) and sum(other[0] == cells[0] for other in rows) == 1
+        first, filled = cells[0], [cell for cell in cells if cell]
+        is_short = len(cells) < layout.min_cells
+        if has_row_labels:
+            # Only a phrase that labels no earlier row is a remark. A truncated row must be reported.
+            is_phrase = (
+                is_word(first) and " " in first and all(row[0] != first for row in rows[: -length - 1])
+            )
+            is_remark = is_phrase and is_short and len(filled) == 1
+        else:
+            is_remark = (is_word(first) and len(filled) == 1) or (is_short and all(map(is_word, filled)))
+        is_total = _TOTAL.fullmatch(first) and sum(row[0] == first for row in rows) == 1
         if not (is_remark or is_total):
             return length
     return len(rows)
 
 
-def _typed_columns(rows: list[_Row], width: int) -> list[int]:
-    """The columns in which most cells are numbers or dates."""
-    columns = ([row.cells[column] for row in rows] for column in range(min(width, _INSPECTED)))
+def _value_columns(rows: list[_Row], width: int) -> list[int]:
+    """Return the columns in which `rows` have more values than words."""
+    columns = ([row.cells[column] for row in rows] for column in range(min(width, INSPECTED_COLUMNS)))
     return [k for k, cells in enumerate(columns) if sum(map(is_value, cells)) > sum(map(is_word, cells))]
 
 
-def _first_data(rows: list[_Row], width: int, typed: list[int]) -> int:
-    """The position of the first row that has a value where values belong, whatever else it holds."""
+def _first_data_row(rows: list[_Row], width: int, value_columns: list[int]) -> int:
+    """Return the position of the first row that is no title, in a file without a header."""
     for position, row in enumerate(rows):
-        cells = row.cells[:_INSPECTED]
-        if row.fits(width) and (
-            not typed or any(is_value(cells[k]) or cells[k] in NO_VALUE - {""} for k in typed)
-        ):
+        cells = row.cells
+        fits = len(cells) >= width and not any(cells[width:])
+        valued = (is_value(cells[k]) or cells[k] in MISSING - {""} for k in value_columns)
+        if fits and (not value_columns or any(valued)):
             return position
-        if len(cells) > 1 and all(map(is_value, row.filled[:_INSPECTED])):
+        # A row of values with the wrong width is damaged data, which must be reported, not skipped.
+        if len(cells) > 1 and all(map(is_value, row.filled[:INSPECTED_COLUMNS])):
             return position
     return 0
 
 
-def _header(rows: list[_Row], width: int, typed: list[int], settings: Reading) -> _Row | None:
-    wanted = {folded(name) for name in settings.names or settings.mentioned()}
-    fitting = [row for row in rows if len(row.cells) >= width and not any(row.cells[width + _INSPECTED :])]
+def _find_header(rows: list[_Row], width: int, value_columns: list[int], settings: Reading) -> _Row | None:
+    """Return the likeliest header among the rows above the data, or None.
+
+    A candidate holds names from the config, has words in most value columns, or numbers its columns.
+    In a table of text alone, the first full row is the header, unless `data.names` is given.
+    """
+    expected = {normalized(name) for name in settings.names or settings.possible_columns()}
+    rows = [
+        row for row in rows if len(row.cells) >= width and not any(row.cells[width + INSPECTED_COLUMNS :])
+    ]
     candidates = []
-    for position, row in enumerate(fitting):
-        known = len(wanted.intersection(folded(cell) for cell in row.filled))
-        words = sum(is_word(row.cells[column]) for column in typed)
-        is_full = 2 * len(row.filled) > min(width, max(len(other.filled) for other in fitting[-5:]))
-        if settings.names:
-            # One label that happens to equal a name does not make a header.
-            known *= known == len(wanted)
-        if known or (is_full and 2 * words > len(typed)) or _is_numbered(row, fitting[position + 1 :]):
-            candidates.append((known, len(set(row.filled)), row))
-        if typed and is_full and not words:
+    for position, row in enumerate(rows):
+        matches = len(expected.intersection(normalized(cell) for cell in row.filled))
+        if settings.names and matches < len(expected):
+            matches = 0  # One label that happens to equal a name does not make a header.
+        words = sum(is_word(row.cells[column]) for column in value_columns)
+        is_full = 2 * len(row.filled) > min(width, max(len(other.filled) for other in rows[-5:]))
+        unnamed_index = 0 in value_columns and not row.cells[0]
+        has_words = 2 * words > len(value_columns) - unnamed_index if value_columns else not settings.names
+        if matches or (is_full and has_words) or _numbers_the_columns(row, rows[position + 1 :]):
+            candidates.append((matches, row))
+        if is_full and not words:
             break
-        if not typed and is_full:
-            if not settings.names:
-                candidates.append((known, len(set(row.filled)), row))
-            break
-    if not candidates:
-        return None
-    # Export details come in a block of their own or end in colons; units come after the names.
-    last_gap = max((row.line for _, _, row in candidates if row.after_gap), default=0)
-    return max(
-        candidates,
-        key=lambda entry: (
-            entry[0],
-            entry[2].line >= last_gap,
-            not entry[2].cells[0].endswith(":"),
-            entry[1],
-        ),
-    )[2]
+    last_block = max((row.line for _, row in candidates if row.follows_empty_row), default=0)
+
+    def rank(candidate: tuple[int, _Row]) -> tuple[int, bool, bool, int]:
+        # Metadata stands above an empty row or has keys that end in colons, and units repeat more than names.
+        matches, row = candidate
+        return matches, row.line >= last_block, not row.cells[0].endswith(":"), len(set(row.filled))
+
+    return max(candidates, key=rank)[1] if candidates else None
 
 
-def _is_numbered(row: _Row, below: list[_Row]) -> bool:
-    """Whether the row counts its columns, as 0, 1, 2 or as years, above rows that hold fractions."""
+def _numbers_the_columns(row: _Row, below: list[_Row]) -> bool:
+    """Return whether `row` is 0, 1, 2, ... or consecutive years, above a row that is not all integers."""
     numbers = [int(cell) for cell in row.cells[1:] if cell.isascii() and cell.isdigit() and len(cell) < 5]
     if len(numbers) < 2 or len(numbers) < len(row.filled) - 1 or not below:
         return False
-    counts = numbers == list(range(numbers[0], numbers[0] + len(numbers)))
-    starts = (row.cells[0], numbers[0]) in (("", 0), ("0", 1)) or (
-        numbers[0] > 1800 and is_word(row.cells[0])
-    )
-    return counts and starts and not all(cell.isdigit() for cell in below[0].filled[1:])
+    is_consecutive = numbers == list(range(numbers[0], numbers[0] + len(numbers)))
+    is_from_zero = (row.cells[0], numbers[0]) in (("", 0), ("0", 1))
+    are_years = numbers[0] > 1800 and is_word(row.cells[0])
+    return is_consecutive and (is_from_zero or are_years) and not all(map(str.isdigit, below[0].filled[1:]))
 
 
 def _is_units(row: _Row) -> bool:
     return not any(map(is_value, row.filled)) and all(UNIT.fullmatch(cell) for cell in row.filled)
 
 
-def _refuse_misfit(row: _Row, width: int, findings: Findings) -> None:
-    """Names that are too few or too many for the columns must not pass for a title."""
-    if len(row.filled) > max(1, width / 2) and all(map(is_word, row.filled[:_INSPECTED])):
+def _refuse_if_names(row: _Row, width: int, context: ReadContext) -> None:
+    """Raise if `row`, which does not have `width` cells, looks more like a faulty header than a title."""
+    if len(row.filled) > max(1, width / 2) and all(map(is_word, row.filled[:INSPECTED_COLUMNS])):
         raise DataError(
-            f"{findings.at(row.line)} has {counted(len(row.filled), 'name')}, but the rows below it have "
+            f"{context.at(row.line)} has {counted(len(row.filled), 'name')}, but the rows below it have "
             f"{counted(width, 'cell')}. Name each column in data.names or, for a title, set data.header: 0."
         )

@@ -6,31 +6,33 @@ from pathlib import Path
 
 from nnode.errors import DataError
 
-LONGEST_LINE = 10_000_000
-MOST_COLUMNS = 100_000
-MOST_SHEET_CELLS = 100_000_000
+MAX_LINE_LENGTH = 10_000_000
+MAX_COLUMNS = 100_000
+MAX_SHEET_CELLS = 100_000_000
 
 
-def most_unpacked(path: Path) -> int:
-    """The bytes that a compressed file may unpack to."""
+def max_unpacked_bytes(path: Path) -> int:
+    """Return the number of bytes that a compressed file may unpack to."""
     return 100_000_000 + 200 * path.stat().st_size
 
 
-def too_packed(path: Path) -> DataError:
+def too_compressed(path: Path) -> DataError:
+    """Return the error for a file that unpacks to more than `max_unpacked_bytes`."""
     return DataError(
         f"{path.name} unpacks to over 200 times its size. If that is right, save it uncompressed."
     )
 
 
 def check_width(columns: int, source: str) -> None:
-    if columns > MOST_COLUMNS:
-        raise DataError(f"{source} has over {MOST_COLUMNS:,} columns, which is the limit.")
+    """Refuse a table of more than `MAX_COLUMNS` columns."""
+    if columns > MAX_COLUMNS:
+        raise DataError(f"{source} has over {MAX_COLUMNS:,} columns, which is the limit.")
 
 
 def check_cells(cells: float, path: Path) -> None:
     """Refuse a compressed table that declares more cells than its file may unpack to."""
-    if cells > most_unpacked(path):
-        raise too_packed(path)
+    if cells > max_unpacked_bytes(path):
+        raise too_compressed(path)
 
 
 def check_archive(path: Path) -> None:
@@ -38,8 +40,8 @@ def check_archive(path: Path) -> None:
     if not zipfile.is_zipfile(path):
         return
     with zipfile.ZipFile(path) as archive:
-        if sum(member.file_size for member in archive.infolist()) > most_unpacked(path):
-            raise too_packed(path)
+        if sum(member.file_size for member in archive.infolist()) > max_unpacked_bytes(path):
+            raise too_compressed(path)
         for name in archive.namelist():
             if name.startswith("xl/worksheets/") and name.endswith(".xml"):
                 _check_sheet(archive.read(name), path)
@@ -50,9 +52,10 @@ def _check_sheet(xml: bytes, path: Path) -> None:
     columns, rows = 0, 0
     for cell in re.finditer(rb'<c r="([A-Z]{1,3})(\d{1,9})"[^>/]{0,99}>', xml):
         columns, rows = max(columns, int(cell[1], 36)), max(rows, int(cell[2]))
+    # Column letters were compared as base-36 numbers, in which A is 10. In a column's position, A is 1.
     width = sum((columns // 36**place % 36 - 9) * 26**place for place in range(3) if columns >= 36**place)
-    if width * rows > MOST_SHEET_CELLS:
+    if width * rows > MAX_SHEET_CELLS:
         raise DataError(
             f"{path.name} has a sheet of {rows:,} rows by {width:,} columns, past the limit of "
-            f"{MOST_SHEET_CELLS:,} cells. Look for a stray cell far from the table."
+            f"{MAX_SHEET_CELLS:,} cells. Look for a stray cell far from the table."
         )

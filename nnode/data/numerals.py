@@ -1,4 +1,8 @@
-"""Numbers as people write them: with either decimal mark, grouped digits, a currency or a percent sign."""
+"""Numbers as people write them: with either decimal mark, grouped digits, a currency or a percent sign.
+
+`pandas.read_csv` parses the plain ones. Its `thousands` option is of no use for the rest, since it drops the
+mark wherever it stands and so reads a stray 2.5 among decimal commas as 25.
+"""
 
 import math
 import re
@@ -10,6 +14,7 @@ _CURRENCY = "[$€£¥₹]"
 
 
 def _pattern(decimal: str, grouping: str) -> re.Pattern[str]:
+    """Return the pattern of a number with these marks. Spaces and apostrophes group digits too."""
     grouped = rf"[1-9]\d{{0,2}}(?:(?P<mark>[{grouping} '’])\d{{3}})(?:(?P=mark)\d{{3}})*"
     return re.compile(
         rf"(?P<sign>[+-]?)(?:{_CURRENCY} ?)?(?=[{decimal}]?\d)(?P<whole>{grouped}|\d*)"
@@ -21,15 +26,15 @@ def _pattern(decimal: str, grouping: str) -> re.Pattern[str]:
 
 _NUMBER = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 _POUNDS_OR_DOLLARS = re.compile(r"-?[$£]\d+,\d{3}")
-"""Such an amount has no three decimals."""
+"""Money has no three decimals, so the comma in such a cell groups thousands."""
 _NEGATIVE = re.compile(r"\(([^()+-]+)\)|([^()+-]+)-")
 _INFINITY = re.compile(r"[+-]?inf(inity)?", re.IGNORECASE)
 
 
 def parse_number(cell: str, decimal: str) -> float:
-    """The value of `cell` under this decimal mark, or NaN if it is no number. `5%` is 0.05."""
+    """Return the value of `cell` under this decimal mark, or NaN if it is no number. `5%` is 0.05."""
     if not cell.isascii():
-        # Only widths and spaces: NFKC would also turn 10² into 102.
+        # Full-width digits and special spaces become ASCII. Superscripts stay, or 10² would turn into 102.
         cell = "".join(
             unicodedata.normalize("NFKC", letter) if unicodedata.category(letter) != "No" else letter
             for letter in cell.replace("−", "-")
@@ -46,12 +51,12 @@ def parse_number(cell: str, decimal: str) -> float:
 
 
 def decimal_marks(cell: str) -> str:
-    """The decimal marks under which `cell` is a number."""
+    """Return the decimal marks under which `cell` is a number."""
     return "".join(mark for mark in ".," if not math.isnan(parse_number(cell, mark)))
 
 
-def shown_decimal(cells: Iterable[str]) -> str | None:
-    """The decimal mark of most of the first cells that are numbers under one mark alone."""
+def infer_decimal(cells: Iterable[str]) -> str | None:
+    """Return the decimal mark of most of the first 200 cells that only one mark makes numbers, or None."""
     votes: Counter[str] = Counter()
     for cell in cells:
         marks = decimal_marks(cell) if "." in cell or "," in cell else ""

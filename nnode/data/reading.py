@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,23 +9,23 @@ import pandas as pd
 
 from nnode.config.data import BUILTIN, Reading
 from nnode.data.builtin import simulate
-from nnode.data.delimited import text_grid
-from nnode.data.findings import Findings
-from nnode.data.frames import frame_grid, matlab_grid, numpy_grid, parquet_grid
-from nnode.data.grid import Grid
+from nnode.data.cells import RawTable
+from nnode.data.context import ReadContext
+from nnode.data.delimited import read_text
+from nnode.data.frames import read_frame, read_matlab, read_numpy, read_parquet
 from nnode.data.kinds import typed_columns
 from nnode.data.naming import named_columns
 from nnode.data.table import Table
-from nnode.data.workbook import workbook_grid
+from nnode.data.workbook import read_workbook
 from nnode.errors import DataError
 
 log = logging.getLogger(__name__)
 
-FORMATS: dict[str, Callable[[Path, Findings], Grid]] = {
-    **dict.fromkeys([".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"], workbook_grid),
-    **dict.fromkeys([".parquet", ".pq"], parquet_grid),
-    **dict.fromkeys([".npy", ".npz"], numpy_grid),
-    ".mat": matlab_grid,
+FORMATS: dict[str, Callable[[Path, ReadContext], RawTable]] = {
+    **dict.fromkeys([".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"], read_workbook),
+    **dict.fromkeys([".parquet", ".pq"], read_parquet),
+    **dict.fromkeys([".npy", ".npz"], read_numpy),
+    ".mat": read_matlab,
 }
 """A file with any other ending is text."""
 
@@ -34,36 +33,44 @@ FORMATS: dict[str, Callable[[Path, Findings], Grid]] = {
 def read_table(
     source: object, settings: Reading | None = None, *, original: bool = True, quiet: bool = False
 ) -> Table:
-    """Read a path, `builtin:NAME` or a DataFrame, and log the table's notes unless `quiet`.
+    """Read a table, detecting how it was saved.
 
-    `original=False` is for a file other than the one that `settings` were written for, such as one to
-    predict from. It may be saved differently, so the settings decide only what it leaves open.
+    Args:
+        source: A path, `builtin:NAME` or a DataFrame.
+        settings: The keys of a config's `data` section that say how to read, such as
+            `nnode.config.data.Reading(decimal=",")`. By default everything is detected.
+        original: False for a file other than the one that `settings` were written for, such as one to
+            predict from. It may be saved differently, so they decide only what it leaves ambiguous.
+        quiet: Do not log the table's `notes` as warnings.
+
+    Raises:
+        DataError: The file is missing or is no table. A cell that cannot be read raises only when it is used.
     """
     settings = settings or Reading()
     if isinstance(source, pd.DataFrame):
-        findings = Findings("the DataFrame", settings, original)
-        grid = frame_grid(source, findings)
+        context = ReadContext("the DataFrame", settings, original)
+        raw = read_frame(source, context)
     elif str(source).startswith(BUILTIN):
-        findings = Findings(str(source), settings, original)
-        grid = frame_grid(simulate(str(source).removeprefix(BUILTIN)), findings)
+        context = ReadContext(str(source), settings, original)
+        raw = read_frame(simulate(str(source).removeprefix(BUILTIN)), context)
     elif isinstance(source, str | Path):
-        findings = Findings(Path(source).name, settings, original)
-        grid = _file_grid(Path(source), findings)
+        context = ReadContext(Path(source).name, settings, original)
+        raw = _read_file(Path(source), context)
     else:
         raise DataError(f"A table is a path or a DataFrame, not a {type(source).__name__}.")
-    columns = typed_columns(named_columns(grid, findings), grid.decimal, findings)
-    table = Table(findings.source, columns, grid.lines, np.arange(len(grid.lines)), findings.line_word)
-    table = replace(table, reading=findings.reading, notes=tuple(findings.notes))
-    for note in () if quiet else table.notes:
-        log.warning("%s: %s", table.source, note)
-    return table.matching(settings.mentioned())
+    columns = typed_columns(named_columns(raw, context), raw.decimal, context)
+    rows, notes = np.arange(len(raw.lines)), tuple(context.notes)
+    for note in () if quiet else notes:
+        log.warning("%s: %s", context.source, note)
+    table = Table(context.source, columns, raw.lines, rows, context.line_word, context.chosen, notes)
+    return table.matching(settings.possible_columns())
 
 
-def _file_grid(path: Path, findings: Findings) -> Grid:
+def _read_file(path: Path, context: ReadContext) -> RawTable:
     try:
         if not path.is_file():
             raise DataError(f"{path} is not a file." if path.exists() else f"There is no file {path}.")
-        return FORMATS.get(path.suffix.lower(), text_grid)(path, findings)
+        return FORMATS.get(path.suffix.lower(), read_text)(path, context)
     except (DataError, KeyboardInterrupt, SystemExit):
         raise
     # Each format's library has errors of its own for a damaged file, and a Rust panic is no Exception.

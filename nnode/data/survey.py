@@ -7,10 +7,9 @@ from typing import Literal
 
 import numpy as np
 
-from nnode.data.findings import counted
 from nnode.data.splits import duplicate_codes
-from nnode.data.table import Table, folded, number_label, to_dates
-from nnode.errors import DataError
+from nnode.data.table import Table, normalized, number_label, to_dates
+from nnode.errors import DataError, counted
 
 MOST_DAMAGED_TEXTS = 10
 _ID = re.compile(
@@ -58,7 +57,9 @@ def describe(table: Table, name: str) -> str:
 def find_timeline(table: Table) -> tuple[str | None, str | None]:
     """The column that the rows follow in time, and that of the groups within which they do."""
     dates = [name for name in table.names if table.kind(name) == "date"]
-    times = [name for name in table.names if table.kind(name) == "number" and _TIME.fullmatch(folded(name))]
+    times = [
+        name for name in table.names if table.kind(name) == "number" and _TIME.fullmatch(normalized(name))
+    ]
     for time in (dates + times)[:5]:
         values = table.column(time).values
         if not np.isfinite(values).all():
@@ -81,7 +82,7 @@ def find_timeline(table: Table) -> tuple[str | None, str | None]:
 
 def find_calendar(table: Table) -> list[str]:
     """Columns such as Year and Month, if together they date the rows and the years are in order."""
-    named = {folded(name): name for name in table.names}
+    named = {normalized(name): name for name in table.names}
     parts = [named[word] for word in _CALENDAR if word in named]
     if len(parts) < 2 or "year" not in named or table.kind(parts[0]) != "number":
         return []
@@ -90,13 +91,13 @@ def find_calendar(table: Table) -> list[str]:
 
 
 def is_named_as_id(name: str) -> bool:
-    return bool(_ID.fullmatch(folded(re.sub(r"(?<=[a-z])(?=I[dD]$)", " ", name))))
+    return bool(_ID.fullmatch(normalized(re.sub(r"(?<=[a-z])(?=I[dD]$)", " ", name))))
 
 
 def is_dose(table: Table, name: str) -> bool:
     """Named like one, and empty or zero in most rows."""
     return (
-        bool(_DOSE.search(folded(name)))
+        bool(_DOSE.search(normalized(name)))
         and np.nan_to_num(table.column(name).values).astype(bool).mean() < 0.7
     )
 

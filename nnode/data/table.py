@@ -32,8 +32,13 @@ class Column:
     cells: pd.Categorical | None = None
     advice: str = ""
 
+    @classmethod
+    def of_labels(cls, cells: pd.Categorical) -> "Column":
+        """Return a column of the kind `text`."""
+        return cls("text", np.broadcast_to(np.nan, len(cells)), cells)
 
-def folded(name: str) -> str:
+
+def normalized(name: str) -> str:
     """`name` without what people type differently: case, width, spaces, underscores and typography."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().translate(_PLAIN).split())
 
@@ -110,8 +115,8 @@ class Table:
         columns, parts = {}, (self, other)
         for name, column in self.columns.items():
             if column.kind == "text":
-                labels = pd.Categorical(np.concatenate([part.labels(name, missing=True) for part in parts]))
-                columns[name] = Column("text", np.broadcast_to(np.nan, len(labels)), labels)
+                labels = np.concatenate([part.labels(name, missing=True) for part in parts])
+                columns[name] = Column.of_labels(pd.Categorical(labels))
             else:
                 columns[name] = Column(
                     column.kind, np.concatenate([part.values(name, missing=True) for part in parts])
@@ -121,13 +126,13 @@ class Table:
         return replace(self, source=source, columns=columns, lines=lines, rows=np.arange(len(lines)))
 
     def matching(self, names: Iterable[str]) -> "Table":
-        """This table, with columns renamed to those `names` that differ from them only as `folded` allows."""
+        """Return this table with its columns respelled as in `names`, where they agree once `normalized`."""
         wanted = set(names)
         absent = [name for name in wanted if name not in self.columns]
         spare = [name for name in self.columns if name not in wanted]
-        counts = Counter(folded(name) for name in absent + spare)
-        spelling = {folded(name): name for name in absent}
-        new = {name: spelling.get(folded(name), name) for name in spare if counts[folded(name)] == 2}
+        counts = Counter(normalized(name) for name in absent + spare)
+        spelling = {normalized(name): name for name in absent}
+        new = {name: spelling.get(normalized(name), name) for name in spare if counts[normalized(name)] == 2}
         return replace(self, columns={new.get(name, name): column for name, column in self.columns.items()})
 
     def present(self, name: str) -> np.ndarray:

@@ -4,23 +4,24 @@ from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 
-from nnode.data.cells import CELL_BREAK, Record
-from nnode.data.findings import Findings, counted
-from nnode.data.grid import Grid, read_grid
+from nnode.data.cells import RawTable, Record, join_cells
+from nnode.data.context import ReadContext
+from nnode.data.delimited import UNIT_SEPARATOR
 from nnode.data.limits import check_archive
-from nnode.data.table import folded, number_label
-from nnode.errors import DataError
+from nnode.data.records import read_records
+from nnode.data.table import normalized, number_label
+from nnode.errors import DataError, counted
 
-_BREAKS = str.maketrans(dict.fromkeys(f"\r\n\0{CELL_BREAK}", " "))
+_BREAKS = str.maketrans(dict.fromkeys(f"\r\n\0{UNIT_SEPARATOR}", " "))
 
 
-def workbook_grid(path: Path, findings: Findings) -> Grid:
-    """The sheet that `data.sheet` names, or else the one with the config's columns, or the largest."""
+def read_workbook(path: Path, context: ReadContext) -> RawTable:
+    """Read the sheet that `data.sheet` names, or else the one with the config's columns, or the largest."""
     from python_calamine import CalamineWorkbook
 
     check_archive(path)
     with CalamineWorkbook.from_path(path) as book:
-        names, chosen = book.sheet_names, findings.given("sheet")
+        names, chosen = book.sheet_names, context.required("sheet")
         if chosen is not None:
             name = str(chosen) if str(chosen) in names else dict(enumerate(names)).get(chosen)
             if name is None:
@@ -35,29 +36,29 @@ def workbook_grid(path: Path, findings: Findings) -> Grid:
         raise DataError(
             f"{path.name} is empty." if chosen is None else f"{path.name}: sheet {chosen} is empty."
         )
-    wanted = {folded(name) for name in findings.settings.mentioned()}
+    wanted = {normalized(name) for name in context.settings.possible_columns()}
 
-    def merit(name: str) -> tuple[int, int]:
-        top = {folded(str(cell)) for row in sheets[name].to_python(nrows=30) for cell in row}
+    def names_and_size(name: str) -> tuple[int, int]:
+        top = {normalized(str(cell)) for row in sheets[name].to_python(nrows=30) for cell in row}
         return len(wanted & top), sheets[name].height * sheets[name].width
 
-    name = findings.reading["sheet"] = max(sheets, key=merit)
+    name = context.chosen["sheet"] = max(sheets, key=names_and_size)
     if len(sheets) > 1:
-        findings.note(f"Read sheet {name}, of {', '.join(sheets)}. Set data.sheet for another.")
-    findings.line_word = "row"
+        context.note(f"Read sheet {name}, of {', '.join(sheets)}. Set data.sheet for another.")
+    context.line_word = "row"
 
     def records() -> Iterator[Record]:
         comments = 0
         for number, row in enumerate(sheets[name].iter_rows(), 1):
-            record = CELL_BREAK.join(map(_text, row))
-            if record.startswith("# "):
+            record = join_cells(map(_text, row), UNIT_SEPARATOR)
+            if record.startswith(("# ", '"# ')):
                 comments += 1
             else:
                 yield number, record if record.strip() else ""
         if comments:
-            findings.note(f"Skipped {counted(comments, 'comment line')}.")
+            context.note(f"Skipped {counted(comments, 'comment line')}.")
 
-    return read_grid(records, findings)
+    return read_records(records, UNIT_SEPARATOR, context)
 
 
 def _text(cell: object) -> str:

@@ -12,9 +12,8 @@ from nnode.config.data import BUILTIN, Reading
 from nnode.config.loading import validated
 from nnode.data import Table, read_table
 from nnode.data.delimited import SEPARATORS
-from nnode.data.findings import counted
 from nnode.data.survey import Remark, describe, find_calendar, find_timeline, is_covariate, is_dose, remarks
-from nnode.errors import DataError
+from nnode.errors import DataError, counted
 
 MOST_LISTED = 40
 MOST_NUMBERED_CLASSES = 12

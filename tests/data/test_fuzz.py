@@ -2,7 +2,6 @@
 
 import io
 import random
-from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -40,23 +39,35 @@ def mutated(rng, content, pieces):
     return content
 
 
-def use(read, content, name):
-    with suppress(DataError):
+def is_read(read, content, name):
+    """Only the first reading may refuse a file. A table that it returns must be usable, and repeatable."""
+    try:
         table = read(content, name)
-        assert {len(column.values) for column in table.columns.values()} == {len(table)}
-        assert read(content, name, **table.reading).digest() == table.digest()
-        assert len(table.frame()) == len(table)
-        Encoder.fit(table, table.names).transform(table)
+    except DataError as error:
+        # The reader wraps what a library raises on a damaged binary file. For text, that would hide a bug.
+        assert name != "a.csv" or error.__cause__ is None
+        return False
+    assert {len(column.values) for column in table.columns.values()} == {len(table)}
+    assert read(content, name, **table.reading).digest() == table.digest()
+    assert len(table.frame()) == len(table)
+    for name, column in table.columns.items():
+        if column.kind != "text" and (table.present(name) & ~np.isfinite(column.values)).any():
+            with pytest.raises(DataError, match=r"(line|row) \d+, column"):
+                Encoder.fit(table, [name])
+        else:
+            assert np.isfinite(Encoder.fit(table, [name]).transform(table)).all()
+    return True
 
 
 def test_mangled_text(read):
-    rng = random.Random(0)
+    rng, tables = random.Random(0), 0
     for _ in range(200):
         content = mutated(rng, rng.choice(SEEDS), PIECES).encode(rng.choice(["utf-8"] * 4 + ["utf-16"]))
         try:
-            use(read, content, "a.csv")
+            tables += is_read(read, content, "a.csv")
         except Exception as error:
             raise AssertionError(content) from error
+    assert 80 < tables < 180
 
 
 @pytest.mark.parametrize(
@@ -72,5 +83,6 @@ def test_mangled_text(read):
 def test_mangled_binary_files(read, name, write):
     rng, file = random.Random(0), io.BytesIO()
     write(file)
+    assert is_read(read, file.getvalue(), name)
     for _ in range(25):
-        use(read, mutated(rng, file.getvalue(), [bytes([k]) for k in range(256)]), name)
+        is_read(read, mutated(rng, file.getvalue(), [bytes([k]) for k in range(256)]), name)

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from nnode.data import grid
+from nnode.data import records
 from nnode.errors import DataError
 
 CLEAN = """\
@@ -171,6 +171,26 @@ def test_a_file_without_a_header_keeps_its_first_row(read):
         read("1,2\n", names=["a", "b", "c"])
 
 
+def test_an_unnamed_index_beside_one_column_of_numbers_leaves_the_header_a_header(read):
+    assert read(",x,s\n0,1.5,a\n1,2.5,b\n").frame().to_dict("list") == {"x": [1.5, 2.5], "s": ["a", "b"]}
+
+
+@pytest.mark.parametrize(
+    ("cell", "moment"),
+    [
+        ("Sept 5th, 1999", "1999-09-05"),
+        ("Jan-39", "2039-01-01"),
+        ("Jan-40", "1940-01-01"),
+        ("Q3 2020", "2020-07-01"),
+        ("2024/1/5 3:04 pm", "2024-01-05 15:04:00"),
+        ("2024-01-31 24:00", "2024-02-01"),
+        ("2024-01-31T10:00:00.250000001+05:30", "2024-01-31 04:30:00.250000"),
+    ],
+)
+def test_forms_of_dates(read, cell, moment):
+    assert read(f"t;x\n{cell};1\n").labels("t") == [moment]
+
+
 def test_labels_keep_their_spelling(read):
     table = read("code,long,level\n007,12345678901234567891,None\n7,12345678901234567892,High\n")
     assert table.labels("code").tolist() == ["007", "7"]
@@ -186,6 +206,11 @@ def test_another_file_may_be_saved_another_way(read):
     assert read("a,b\n03/04/2026,1\n", original=False, **reading).labels("a") == ["2026-04-03"]
 
 
+def test_another_file_is_in_the_code_page_of_the_config_or_in_unicode(read):
+    for encoding in ("cp1251", "utf-8", "utf-16"):
+        assert read("имя,b\nя,1\n".encode(encoding), original=False, encoding="cp1251").names == ["имя", "b"]
+
+
 def test_times_of_day_and_zones(read):
     table = read("Date;Time;x\n25/03/2004;18.00.00;1\n26/03/2004;07.30.00;2\n")
     assert table.labels("Date").tolist() == ["2004-03-25 18:00:00", "2004-03-26 07:30:00"]
@@ -196,7 +221,8 @@ def test_times_of_day_and_zones(read):
 
 
 def test_what_turns_up_late_in_a_long_file_counts_as_if_it_came_first(read, monkeypatch):
-    monkeypatch.setattr(grid, "BLOCK_LETTERS", 5000)
+    monkeypatch.setattr(records, "BLOCK_CHARACTERS", 5000)
+    monkeypatch.setattr(records, "CHUNK_CELLS", 9000)
     rows = "".join(f"{k};{k % 7};x\n" for k in range(30_000))
     table = read(f"a;b;c\n{rows}1.234;2,5;é\nbad;1;x\n".encode("cp1252"))
     assert table.values("b")[-3:].tolist() == [29_999 % 7, 2.5, 1]

@@ -10,7 +10,7 @@ import pandas as pd
 from pydantic import BaseModel
 
 from nnode.data import Table
-from nnode.data.table import folded, number_label
+from nnode.data.table import normalized, number_label
 from nnode.errors import ConfigError, DataError, not_one_of
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class Classes(BaseModel, frozen=True):
             raise DataError(f"{place} needs two or more classes in its training rows, and has {len(labels)}.")
         spellings: dict[str, str] = {}
         for label in labels:
-            if (other := spellings.setdefault(folded(label), label)) != label:
+            if (other := spellings.setdefault(normalized(label), label)) != label:
                 log.warning(f"{place}: {other!r} and {label!r} count as different classes.")
                 break
         order = np.argsort(original_labels(labels))
@@ -83,7 +83,7 @@ class Classes(BaseModel, frozen=True):
         """The class of that label or, failing that, the only one that differs from it just in spelling."""
         if label in self._exact:
             return self._exact[label]
-        return self._loose.get(folded(label.removesuffix(".0")))
+        return self._loose.get(normalized(label.removesuffix(".0")))
 
     @cached_property
     def _exact(self) -> dict[str, int]:
@@ -91,7 +91,7 @@ class Classes(BaseModel, frozen=True):
 
     @cached_property
     def _loose(self) -> dict[str, int]:
-        keys = [folded(label) for label in self.labels]
+        keys = [normalized(label) for label in self.labels]
         counts = Counter(keys)
         return {key: number for number, key in enumerate(keys) if counts[key] == 1}
 

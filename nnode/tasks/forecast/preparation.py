@@ -8,8 +8,7 @@ import numpy as np
 
 from nnode.config.data import Selection
 from nnode.data import Encoder, Parts, Scaler, Table, read_table, split
-from nnode.data.findings import counted
-from nnode.errors import ConfigError, DataError
+from nnode.errors import ConfigError, DataError, counted
 from nnode.tasks.forecast.clock import Clock, find_season
 from nnode.tasks.forecast.derive import Derivation
 from nnode.tasks.forecast.series import Layout, Series, ages_of, in_order

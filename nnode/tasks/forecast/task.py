@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from nnode.config.train import Train
 from nnode.contract import Portable, Results, Stage, Task
-from nnode.data.findings import counted
-from nnode.errors import ConfigError, DataError
+from nnode.errors import ConfigError, DataError, counted
 from nnode.tasks.forecast import plots, scoring
 from nnode.tasks.forecast.autoregression import fit_autoregression
 from nnode.tasks.forecast.clock import CYCLE_INPUTS

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from nnode.data import Table, read_table, split
-from nnode.data.table import Column, folded
+from nnode.data.table import Column, normalized
 from nnode.errors import DataError
 
 log = logging.getLogger(__name__)
@@ -86,17 +86,17 @@ def _stability(table: Table, name: str) -> np.ndarray:
     """Return the column `name` as 1 for stable, 0 for unstable and NaN for an empty cell."""
     codes, labels = table.codes(name, missing=True)
     for code, label in enumerate(labels):
-        if folded(label) not in STABILITY_OF_WORD:
+        if normalized(label) not in STABILITY_OF_WORD:
             raise DataError(
                 f"{table.where(int(np.argmax(codes == code)), name)}: {label[:40]!r} does not say whether "
                 "the state is stable. Write true or false, 1 or 0, yes or no, or stable or unstable."
             )
-    return np.array([*(STABILITY_OF_WORD[folded(label)] for label in labels), np.nan])[codes]
+    return np.array([*(STABILITY_OF_WORD[normalized(label)] for label in labels), np.nan])[codes]
 
 
 def stability_words(table: Table, name: str) -> list[Any]:
     """Return [unstable, stable] as the column `name` spells them, so that predictions can do the same."""
-    spelled = {folded(label): label for label in table.codes(name, missing=True)[1]}
+    spelled = {normalized(label): label for label in table.codes(name, missing=True)[1]}
     pair = max(STABILITY_WORDS, key=lambda pair: len(spelled.keys() & set(pair)))
     if pair == STABILITY_WORDS[0]:
         return [False, True]

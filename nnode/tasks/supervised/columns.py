@@ -12,7 +12,7 @@ from nnode.config.model import CustomSettings, FlowSettings
 from nnode.data import Encoder, Table, read_table, split
 from nnode.data.encoding import CategoryFeature, NumberFeature
 from nnode.data.survey import is_named_as_id
-from nnode.data.table import folded
+from nnode.data.table import normalized
 from nnode.errors import ConfigError, DataError
 from nnode.nn.families import build_map
 from nnode.tasks.supervised.inputs import Budget, Examples, Inputs, Prepared, labelled_rows
@@ -180,7 +180,7 @@ def _sized(config: Any) -> Any:
 
 def _note_unseen(table: Table, feature: CategoryFeature) -> None:
     known = set(feature.categories)
-    unseen = [label for label in table.codes(feature.name, missing=True)[1] if folded(label) not in known]
+    unseen = [label for label in table.codes(feature.name, missing=True)[1] if normalized(label) not in known]
     if unseen:
         shown = ", ".join(repr(label[:40]) for label in unseen[:5]) + (", ..." if len(unseen) > 5 else "")
         log.warning(f"Column {feature.name} has labels that were not learned, which count as empty: {shown}.")

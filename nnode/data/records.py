@@ -1,0 +1,206 @@
+"""From the records of a text file or a sheet to columns.
+
+The first records show where the table is and which columns hold text. The data rows are then streamed to
+`pandas.read_csv`, which splits them and parses the numbers, so a large file is never held as text.
+"""
+
+import io
+import re
+from array import array
+from bisect import bisect
+from collections.abc import Callable, Iterator
+from functools import cache
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import union_categoricals
+
+from nnode.data.cells import (
+    MISSING,
+    RawColumn,
+    RawTable,
+    Record,
+    is_code,
+    is_word,
+    join_cells,
+    split_cells,
+    text_column,
+)
+from nnode.data.context import ReadContext
+from nnode.data.layout import FileLayout, find_layout, footer_length
+from nnode.data.numerals import infer_decimal
+from nnode.data.table import normalized
+from nnode.errors import DataError, counted
+
+HEAD_RECORDS = 2000
+HEAD_CHARACTERS = 200_000
+INSPECTED_ROWS = 100
+"""The data rows that show the decimal mark and the columns of text."""
+BLOCK_CHARACTERS = 1_000_000
+CHUNK_CELLS = 200_000
+MAX_FOOTER_ROWS = 30
+_NO_DECIMAL_MARK = "\x1e"
+
+
+def head(records: Iterator[Record], at_least: int) -> list[Record]:
+    """Return the first `HEAD_RECORDS` records, or of a wide file as few as `at_least`."""
+    return _take(islice(records, HEAD_RECORDS), HEAD_CHARACTERS, at_least)
+
+
+@cache
+def quoted_cell(separator: str) -> re.Pattern[str]:
+    """Return the pattern of a cell in quotation marks. Its group is empty if the line ends inside it."""
+    return re.compile(rf'(?<![^{re.escape(separator)}]) *+"(?:[^"]++|"")*+("?)')
+
+
+def read_records(records: Callable[[], Iterator[Record]], separator: str, context: ReadContext) -> RawTable:
+    """Read the table in a file. Each call of `records` goes through the file from its start."""
+    first = head(records(), INSPECTED_ROWS)
+    layout = find_layout(first, separator, context)
+    data = [text for line, text in first if text and line >= layout.first_line]
+    rows = [split_cells(text, separator) for text in data[:INSPECTED_ROWS]]
+    inferred = infer_decimal(cell for cells in rows for cell in cells)
+    # While the mark is unknown, 1.234 may be 1234. pandas then parses only integers, and leaves it as text.
+    decimal = (
+        context.required("decimal") or inferred or ("." if context.point_is_decimal else _NO_DECIMAL_MARK)
+    )
+    text_columns = _text_columns(rows, layout, decimal, context)
+    has_row_labels = layout.min_cells == 1 or any(is_word(cells[0]) for cells in rows[:1])
+
+    while True:
+        lines = array("q")
+        stream = _Stream(_data_blocks(records(), layout, has_row_labels, lines, context))
+        columns, late_text = _parse(stream, layout, decimal, text_columns)
+        if not lines:
+            raise DataError(f"{context.source} has a header but no rows.")
+        if not late_text:
+            return RawTable(layout.header, columns, np.frombuffer(lines, np.int64), inferred)
+        # Text among numbers below the inspected rows is rare. A second pass gets those cells as spelled.
+        text_columns |= late_text
+        del columns
+
+
+def _parse(
+    stream: io.RawIOBase, layout: FileLayout, decimal: str, text_columns: set[int]
+) -> tuple[list[RawColumn], set[int]]:
+    """Return the columns in `stream`, and which of them hold text although they are not in `text_columns`."""
+    chunks = pd.read_csv(
+        stream,
+        sep=layout.separator,
+        decimal=decimal,
+        names=range(layout.width),
+        dtype=dict.fromkeys(text_columns, object),
+        na_values={k: MISSING for k in range(layout.width) if k not in text_columns},
+        keep_default_na=False,
+        skipinitialspace=layout.separator != " ",
+        skip_blank_lines=False,
+        lineterminator="\n",
+        chunksize=max(CHUNK_CELLS // layout.width, 10),
+        low_memory=False,
+    )
+    # An `array` grows in place, where concatenating the chunks would hold every number twice.
+    parts: list[Any] = [[] if k in text_columns else array("d") for k in range(layout.width)]
+    late_text = set()
+    for chunk in chunks:
+        for k, cells in chunk.items():
+            if k in text_columns:
+                parts[k].append(text_column(*pd.factorize(cells)))
+            elif _fits_float64(values := cells.to_numpy()):
+                parts[k].frombytes(values.astype(np.float64).tobytes())
+            else:
+                late_text.add(k)
+    return [
+        np.frombuffer(part) if isinstance(part, array) else union_categoricals(part) for part in parts
+    ], late_text
+
+
+def _text_columns(rows: list[list[str]], layout: FileLayout, decimal: str, context: ReadContext) -> set[int]:
+    """Return the columns in `data.categories`, and those in which `rows` hold more than plain numbers."""
+    categories = {normalized(name) for name in context.settings.categories}
+    names = context.settings.names or layout.header or [f"column_{k + 1}" for k in range(layout.width)]
+    plain = re.compile(rf"[-+]?\d*({re.escape(decimal)}\d*)?([eE][-+]?\d+)?")
+    found = {k for k, name in enumerate(names) if normalized(name) in categories}
+    for cells in rows:
+        found |= {k for k, c in enumerate(cells) if is_code(c) or not (c in MISSING or plain.fullmatch(c))}
+    return found & set(range(layout.width))
+
+
+def _fits_float64(values: np.ndarray) -> bool:
+    kind = values.dtype.kind
+    return kind == "f" or (kind == "i" and max(-int(values.min()), int(values.max())) < 2**53)
+
+
+def _take(records: Iterator[Record], characters: int, at_least: int) -> list[Record]:
+    """Return the next records, `at_least` at a time, until they have this many characters."""
+    taken: list[Record] = []
+    while characters > 0 and (more := list(islice(records, at_least))):
+        taken += more
+        characters -= sum(len(text) + 1 for _, text in more)
+    return taken
+
+
+def _data_blocks(
+    records: Iterator[Record], layout: FileLayout, has_row_labels: bool, lines: array, context: ReadContext
+) -> Iterator[str]:
+    """Yield the data rows as blocks of CSV text, and append each row's line number to `lines`.
+
+    Empty rows, repeated headers and the footer are left out, with a note.
+    """
+    empty, repeated = array("q"), array("q")
+
+    def data_records() -> Iterator[Record]:
+        for line, text in records:
+            if line >= layout.first_line:
+                if text and text != layout.header_text:
+                    yield line, text
+                else:
+                    (repeated if text else empty).append(line)
+
+    def block(rows: list[Record]) -> str:
+        lines.extend([line for line, _ in rows])
+        return "\n".join([*_with_full_width(rows, layout, context), ""])
+
+    # The last rows that were read are held back, until it is known whether they are the footer.
+    remaining = data_records()
+    held = _take(remaining, BLOCK_CHARACTERS, 2 * MAX_FOOTER_ROWS)
+    while more := _take(remaining, BLOCK_CHARACTERS, 2 * MAX_FOOTER_ROWS):
+        yield block(held[:-MAX_FOOTER_ROWS])
+        held = held[-MAX_FOOTER_ROWS:] + more
+    end = len(held) - footer_length(held[1:][-MAX_FOOTER_ROWS:], layout, has_row_labels)
+    yield block(held[:end])
+    context.note_skipped([line for line, _ in held[end:]], "a footer")
+    for skipped, what in ((empty, "empty row"), (repeated, "repeated header")):
+        if count := bisect(skipped, lines[-1] if lines else 0):
+            context.note(
+                f"Skipped {counted(count, what)} among the data, from {context.line_word} {skipped[0]}."
+            )
+
+
+def _with_full_width(rows: list[Record], layout: FileLayout, context: ReadContext) -> Iterator[str]:
+    """Yield each row's text with `layout.width` cells, or refuse it. pandas pads short rows silently."""
+    separator, quoted = layout.separator, quoted_cell(layout.separator)
+    for line, text in rows:
+        if (quoted.sub("", text) if '"' in text else text).count(separator) != layout.width - 1:
+            cells = split_cells(text, separator)
+            if len(cells) < layout.min_cells or any(cells[layout.width :]):
+                raise DataError(
+                    f"{context.at(line)} has {counted(len(cells), 'cell')}, where the table has "
+                    f"{counted(layout.min_cells, 'column')}. Correct the line, quote text that holds the "
+                    "separator, or start the line with # to skip it."
+                )
+            text = join_cells((cells + [""] * layout.width)[: layout.width], separator)
+        yield text
+
+
+class _Stream(io.RawIOBase):
+    """Blocks of text as a UTF-8 file, for `read_csv`."""
+
+    def __init__(self, blocks: Iterator[str]) -> None:
+        self.blocks, self.block = blocks, io.BytesIO()
+
+    def readinto(self, buffer: Any) -> int:
+        while not (count := self.block.readinto(buffer)) and (text := next(self.blocks, None)) is not None:
+            self.block = io.BytesIO(text.encode(errors="replace"))
+        return count
