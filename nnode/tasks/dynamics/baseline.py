@@ -1,58 +1,65 @@
-"""Fitting the linear state-space model: a regression on slopes, refined on the error of simulation."""
+"""Fitting the linear state-space model: a regression on derivatives, refined by multiple shooting."""
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from nnode.tasks.dynamics.misfit import Misfit
 from nnode.tasks.dynamics.records import Records
-from nnode.tasks.dynamics.scales import filled, means
+from nnode.tasks.dynamics.residuals import ErrorModel
 from nnode.tasks.dynamics.shooting import Shooting
 from nnode.tasks.dynamics.systems.statespace import Linear
-from nnode.tasks.dynamics.windows import Windows, tile
+from nnode.tasks.dynamics.windows import Windows
 from nnode.tasks.linear import fit_linear
 
-MOST_POINTS = 4096
+MAX_POINTS = 4096
 ROUNDS, TRIALS = 12, 8
 PROGRESS = 5e-3
 
 
-def fit_baseline(linear: Linear, records: Records, horizons: list[int]) -> None:
-    """The same for every optimiser, so it does not go through the trainer."""
+def fit_linear_system(linear: Linear, records: Records, horizons: list[int]) -> None:
+    """Fit `linear` to `records` in place, on windows of each of the rising `horizons`.
+
+    The baseline must not depend on `train.optimizer`, so it does not go through the trainer.
+    """
     _regress(linear, records)
-    misfit = Misfit(tuple(linear.scales.outputs.scale))
-    for horizon in [*horizons, MOST_POINTS]:
+    error_model = ErrorModel.standardised(linear.scales)
+    for horizon in [*horizons, MAX_POINTS]:
         # A mode that grows may help in short windows and ruin a free run. Only long ones can tell.
         if horizon > horizons[-1]:
             rates = torch.linalg.eigvals(linear.linear.weight[:, : linear.size]).real
             if rates.max() <= 0 or np.diff(records.edges).max() <= horizons[-1]:
                 break
-        windows = Windows.cut(records, *tile(records, horizon, MOST_POINTS), linear.centre)
-        nodes = _refine(Shooting(linear, windows, misfit, pull=0.1 * float(linear.noise)))
-    linear.centre.copy_(nodes[windows.fresh[0, :, 0]].mean(0).nan_to_num(0.0))
+        windows = Windows.cover(records, horizon, MAX_POINTS, linear.centre)
+        nodes = _refine(Shooting(linear, windows, error_model, node_prior=0.1 * float(linear.noise)))
+    linear.centre.copy_(nodes[windows.at_origin[0, :, 0]].mean(0).nan_to_num(0.0))
 
 
 def _regress(linear: Linear, records: Records) -> None:
-    """The first hidden states stand for the outputs' slopes, and any others for lags of the first states."""
+    """Set the weights by a ridge regression of the states' finite differences on the states and inputs.
+
+    The first hidden states stand for the outputs' derivatives, and any others for lags of the first states.
+    """
     scales, size = linear.scales, linear.size
     point, reach = np.arange(len(records.time)), max(scales.rows // 4, 1)
     before = np.maximum(point - reach, records.edges[:-1][records.record])
     after = np.minimum(point + reach, records.edges[1:][records.record] - 1)
     elapsed = np.where(after > before, records.time[after] - records.time[before], np.inf) / scales.time
 
-    def slope(values: np.ndarray) -> np.ndarray:
+    def derivative(values: np.ndarray) -> np.ndarray:
         return (values[after] - values[before]) / elapsed[:, None]
 
-    outputs = filled(records, scales.outputs.transform(means(records)))
-    states = np.hstack([outputs, slope(outputs)])[:, :size]
+    outputs = records.interpolated_outputs(scales.outputs)
+    states = np.hstack([outputs, derivative(outputs)])[:, :size]
     known = states.shape[1]
-    given = scales.given.transform(np.hstack([records.inputs, records.covariates[records.record]]))
-    fit = fit_linear(np.hstack([states, given]), slope(states), ridge=1e-3)
+    given = scales.given.transform(records.given)
+    fit = fit_linear(np.hstack([states, given]), derivative(states), ridge=1e-3)
     weight = np.zeros(linear.linear.weight.shape)
     weight[:known, :known], weight[:known, size:] = fit.weights.T[:, :known], fit.weights.T[:, known:]
+    # Shift the eigenvalues so that no mode grows.
     growth = np.linalg.eigvals(weight[:known, :known]).real.max()
     weight[:known, :known] -= max(growth, 0) * np.eye(known)
+    # Each further state is a slower lag, with a small coupling so that it has a gradient.
     for state in range(known, size):
         rate = 2.0 ** (known - state)
         weight[state, state], weight[state, state - known] = -rate, rate
@@ -65,7 +72,7 @@ def _refine(shooting: Shooting) -> Tensor:
     """Damped Gauss-Newton steps on the weights and the nodes together. Returns the nodes."""
     system = shooting.system
     parameters: list[Tensor] = list(system.parameters())
-    nodes = shooting.settle(system.guess(shooting.windows.outputs[0].nanmean(1)), 1)
+    nodes = shooting.fit_nodes(shooting.observed_nodes(), 1)
     error, damping = shooting.residuals(nodes).square().sum(), 1e-4
     for _ in range(ROUNDS):
         parts = [part.eliminate() for part in shooting.linearise(nodes, parameters)]

@@ -4,7 +4,7 @@ from typing import Any
 
 from nnode.errors import ConfigError
 from nnode.tasks.dynamics import settings
-from nnode.tasks.dynamics.records import Layout
+from nnode.tasks.dynamics.records import ColumnEncoding
 from nnode.tasks.dynamics.scales import Scales
 from nnode.tasks.dynamics.settings import Data, Model
 from nnode.tasks.dynamics.systems.base import System
@@ -13,15 +13,18 @@ from nnode.tasks.dynamics.systems.equations import EquationSystem
 from nnode.tasks.dynamics.systems.statespace import Linear, Neural
 from nnode.tasks.dynamics.systems.universal import UNIVERSAL
 
+# Solver defaults: for standard errors, for networks under least squares, and under noisy gradients.
 TIGHT = {"method": "tsit5", "rtol": 1e-8, "atol": 1e-9}
 USUAL = {"method": "tsit5", "rtol": 1e-5, "atol": 1e-5}
 ROUGH = {"method": "tsit5", "rtol": 1e-3, "atol": 1e-4}
-MOST_HIDDEN_LINEAR = 4
+MAX_HIDDEN_LINEAR = 4
+"""The most hidden states of the linear baseline."""
 MANY_ROWS = 4000
+"""With more training rows than this, the default network is twice as wide."""
 
 
-def natural_states(data: Data) -> int:
-    """The outputs. A lone output gets a hidden partner if an input or the warm-up can set it."""
+def default_states(data: Data) -> int:
+    """Return one state for each output. A lone output gets a second if inputs or a warm-up can set it."""
     return max(len(data.outputs), 2 if data.inputs or data.impulses or data.warmup > 1 else 1)
 
 
@@ -32,7 +35,8 @@ def _filled(model: Any, solver: dict[str, Any] | None, **defaults: Any) -> Any:
     return model.model_copy(update=update)
 
 
-def resolved(model: Model, data: Data, rows: int) -> Model:
+def with_defaults(model: Model, data: Data, rows: int) -> Model:
+    """Return `model` with every size and solver option filled in, for `rows` training rows."""
     outputs = len(data.outputs)
     match model:
         case settings.Equations():
@@ -54,7 +58,7 @@ def resolved(model: Model, data: Data, rows: int) -> Model:
             augment = getattr(model, "augment", None)
             if augment is not None and model.states not in (None, outputs + augment):
                 raise ConfigError("model.states and model.augment disagree. Keep one.", "model.augment")
-            states = natural_states(data) if augment is None else outputs + augment
+            states = default_states(data) if augment is None else outputs + augment
             width = min(4 * max(model.states or states, 2) * (2 if rows > MANY_ROWS else 1), 64)
             depth = 4 if isinstance(model, settings.ResNet) else 2
             model = model.with_defaults(
@@ -66,10 +70,11 @@ def resolved(model: Model, data: Data, rows: int) -> Model:
     return model
 
 
-def build(model: Model, data: Data, scales: Scales, layout: Layout) -> System:
+def build_system(model: Model, data: Data, scales: Scales, encoding: ColumnEncoding) -> System:
+    """Return the untrained system, for a `model` that `with_defaults` returned."""
     match model:
         case settings.Equations():
-            return EquationSystem(data, scales, layout, model)
+            return EquationSystem(data, scales, encoding, model)
         case settings.Recurrent():
             return RecurrentSystem(data, scales, model)
         case settings.LatentODE():
@@ -80,7 +85,7 @@ def build(model: Model, data: Data, scales: Scales, layout: Layout) -> System:
 
 
 def build_baseline(system: System) -> Linear:
-    """A linear model with as many states as the system, where that number says something of the physics."""
+    """Return an unfitted linear model with as many states as `system`, where that number has a meaning."""
     data, outputs = system.data, len(system.data.outputs)
     order = system.size if isinstance(system, Neural | EquationSystem) else min(system.size, 2 * outputs)
-    return Linear(data, system.scales, min(max(order, outputs), outputs + MOST_HIDDEN_LINEAR), USUAL)
+    return Linear(data, system.scales, min(max(order, outputs), outputs + MAX_HIDDEN_LINEAR), USUAL)

@@ -6,19 +6,21 @@ import numpy as np
 import torch
 
 from nnode.contract import Arrows, Plot, Series
+from nnode.tasks.dynamics.free_run import FreeRun
 from nnode.tasks.dynamics.records import Records
-from nnode.tasks.dynamics.running import FreeRun
-from nnode.tasks.dynamics.scales import means
 from nnode.tasks.dynamics.systems.base import System, shared
 from nnode.tasks.dynamics.systems.statespace import Neural
 
-MOST_RECORDS, MOST_OUTPUTS, MOST_STATES = 8, 4, 8
-MOST_DOTS = 2000
+MAX_RECORDS, MAX_OUTPUTS, MAX_STATES = 8, 4, 8
+MAX_DOTS = 2000
+"""More measurements than this are drawn as a line."""
 ARROWS = 15
+"""Along each axis of the phase portrait."""
 
 
 def run_plots(system: System, records: Records, run: FreeRun, linear: FreeRun, part: str) -> list[Plot]:
-    data, edges = system.data, records.edges[: MOST_RECORDS + 1]
+    """Return the figures of `run` and of the baseline's run `linear`, over the first records of a `part`."""
+    data, edges = system.data, records.edges[: MAX_RECORDS + 1]
     clock = data.time or "time"
     if data.time and records.table.kind(data.time) == "date":
         clock = f"{data.time_unit}s since the first training row"
@@ -27,10 +29,12 @@ def run_plots(system: System, records: Records, run: FreeRun, linear: FreeRun, p
         """The first records, with a gap between each two."""
         return np.insert(values[: edges[-1]], edges[1:-1], np.nan, axis=0)
 
-    time, measured, simulated, states = map(shown, (records.time, means(records), run.outputs, run.states))
-    dots: Literal["points", "line"] = "points" if len(time) <= MOST_DOTS else "line"
+    time, measured, simulated, states = map(
+        shown, (records.time, records.mean_outputs, run.outputs, run.states)
+    )
+    dots: Literal["points", "line"] = "points" if len(time) <= MAX_DOTS else "line"
     plots = []
-    for k, name in enumerate(data.outputs[:MOST_OUTPUTS]):
+    for k, name in enumerate(data.outputs[:MAX_OUTPUTS]):
         lines = [
             Series("measured", time, measured[:, k], dots),
             Series("simulated", time, simulated[:, k]),
@@ -43,10 +47,10 @@ def run_plots(system: System, records: Records, run: FreeRun, linear: FreeRun, p
         plots.append(Plot(f"Measured and simulated {name} ({part})", clock, name, [*lines]))
     errors = [
         Series(name, time, simulated[:, k] - measured[:, k], dots)
-        for k, name in enumerate(data.outputs[:MOST_STATES])
+        for k, name in enumerate(data.outputs[:MAX_STATES])
     ]
     plots.append(Plot(f"Residuals ({part})", clock, "simulated − measured", [*errors]))
-    hidden = [k for k in range(system.size) if k not in system.measured][:MOST_STATES]
+    hidden = [k for k in range(system.size) if k not in system.measured][:MAX_STATES]
     if hidden:
         lines = [Series(system.names[k], time, states[:, k]) for k in hidden]
         plots.append(Plot(f"Hidden states ({part})", clock, "state", [*lines]))
@@ -56,7 +60,7 @@ def run_plots(system: System, records: Records, run: FreeRun, linear: FreeRun, p
 
 
 def _portrait(system: System, states: np.ndarray, measured: np.ndarray, part: str) -> Plot:
-    layers: list = [_arrows(system, states)] if system.size == 2 and not system.timed else []
+    layers: list = [_arrows(system, states)] if system.size == 2 and not system.time_dependent else []
     names = system.names[:2]
     if isinstance(system, Neural) and system.sensor:
         names = [f"state behind {name}" if k in system.measured else name for k, name in enumerate(names)]

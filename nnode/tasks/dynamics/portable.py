@@ -10,14 +10,15 @@ from nnode import ode
 from nnode.contract import Portable
 from nnode.errors import RunError
 from nnode.methods import METHODS
-from nnode.tasks.dynamics.records import Layout
+from nnode.tasks.dynamics.records import ColumnEncoding
 from nnode.tasks.dynamics.systems.base import System, shared
 
-STEPS_PER_TIME_SCALE, MOST_STEPS = 8, 32
+STEPS_PER_TIME_SCALE, MAX_STEPS = 8, 32
+"""The RK4 steps that replace an adaptive solver, for each time scale and at most for each row."""
 
 
 class Step(nn.Module):
-    """A row holds the state, the inputs and covariates, those of the next row, its doses, the time and dt."""
+    """Advances `system` from one row of a record to the next."""
 
     def __init__(self, system: System) -> None:
         super().__init__()
@@ -25,11 +26,15 @@ class Step(nn.Module):
         self.method, self.steps = system.options["method"], system.options.get("steps", 1)
         if METHODS[self.method].adaptive:
             needed = math.ceil(STEPS_PER_TIME_SCALE * scales.gaps[1] / scales.time)
-            self.method, self.steps = "rk4", min(needed, MOST_STEPS)
-        self.blends = not (system.discrete or system.holds)
+            self.method, self.steps = "rk4", min(needed, MAX_STEPS)
+        self.interpolates = not (system.discrete or system.holds)
 
     def forward(self, rows: Tensor, exact: bool = False) -> Tensor:
-        """With `exact`, the run's own solver takes the step."""
+        """Return [rows, states + outputs]: the next state and its outputs.
+
+        Each of `rows` holds the state, the inputs and covariates, the next row's inputs and doses, the time
+        and dt. With `exact`, the run's own solver takes the step in place of a fixed one.
+        """
         system, data = self.system, self.system.data
         sizes = [system.size, len(system.scales.ranges), len(data.inputs), len(data.impulses), 1, 1]
         state, given, coming, doses, time, gap = rows.split(sizes, 1)
@@ -38,7 +43,7 @@ class Step(nn.Module):
         field, span = system.field(shared), 1.0 if system.discrete else gap / system.scales.time
 
         def rate(part: Tensor, x: Tensor) -> Tensor:
-            now = given + part * (later - given) if self.blends else given
+            now = given + part * (later - given) if self.interpolates else given
             return span * field(torch.cat([x, system.features(now, (time + part * gap)[:, 0], gap[:, 0])], 1))
 
         x = (state - offset) / factor
@@ -52,7 +57,8 @@ class Step(nn.Module):
         return torch.cat([x * factor + offset, outputs], 1)
 
 
-def as_step(system: System, layout: Layout) -> Portable:
+def as_step(system: System, encoding: ColumnEncoding) -> Portable:
+    """Return the system's `Step` with the names of its columns and example rows."""
     data, scales = system.data, system.scales
     if METHODS[system.options["method"]].diagonal:
         raise RunError("A model on an implicit solver has no fixed-step form to export. Use nnode.load.")
@@ -61,7 +67,7 @@ def as_step(system: System, layout: Layout) -> Portable:
         (system.centre * factor + offset).tolist() + scales.given.mean + scales.given.mean[: len(data.inputs)]
     )
     row += [*scales.doses, scales.span[0], scales.gap]
-    inputs = [*system.names, *data.inputs, *layout.covariates]
+    inputs = [*system.names, *data.inputs, *encoding.covariates]
     inputs += [f"next {name}" for name in (*data.inputs, *data.impulses.values())]
     outputs = [*(f"next {name}" for name in system.names), *(f"output {name}" for name in data.outputs)]
     example = system.constant([row]) * system.constant([[0.99], [1.0], [1.01], [1.02]])

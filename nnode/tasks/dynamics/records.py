@@ -6,29 +6,35 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
+import torch
 from pydantic import BaseModel
+from torch import Tensor
 
-from nnode.data import Table
+from nnode.data import Scaler, Table
 from nnode.errors import DataError
 from nnode.tasks.dynamics.settings import SECONDS, Data
 
 log = logging.getLogger(__name__)
 
-MOST_CATEGORIES = 100
-MOST_EMPTY_REPLICATES = 10**7
+MAX_CATEGORIES = 100
+"""Each label of a text covariate becomes a feature."""
+MAX_EMPTY_REPLICATES = 10**7
+"""Every point is padded to the most replicates of any. This bounds the padding."""
 
 
-class Layout(BaseModel, frozen=True):
+class ColumnEncoding(BaseModel, frozen=True):
     """How the columns of the training table became numbers."""
 
     epoch: float | None
     """The first date, in seconds, if the times are dates."""
     categories: dict[str, list[str]]
+    """The sorted labels of each text covariate."""
     covariates: list[str]
     """The numeric covariates, and `column=label` for each label of the others."""
 
     @classmethod
     def fit(cls, table: Table, data: Data) -> Self:
+        """Find the encoding of the columns that `data` names, from the training rows in `table`."""
         dated = data.time is not None and table.kind(data.time) == "date"
         categories = {
             name: sorted(table.codes(name, missing=True)[1])
@@ -37,8 +43,8 @@ class Layout(BaseModel, frozen=True):
         }
         names = []
         for name in data.covariates:
-            if len(categories.get(name, ())) > MOST_CATEGORIES:
-                raise DataError(f"{table.source}, column {name} has over {MOST_CATEGORIES} labels.")
+            if len(categories.get(name, ())) > MAX_CATEGORIES:
+                raise DataError(f"{table.source}, column {name} has over {MAX_CATEGORIES} labels.")
             names += [f"{name}={label}" for label in categories[name]] if name in categories else [name]
         epoch = float(table.values(str(data.time)).min()) if dated else None
         return cls(epoch=epoch, categories=categories, covariates=names)
@@ -54,13 +60,16 @@ class Records:
     edges: np.ndarray
     """Record r has the points from `edges[r]` up to `edges[r + 1]`."""
     time: np.ndarray
+    """[points]"""
     inputs: np.ndarray
+    """[points, inputs], with empty cells filled."""
     doses: np.ndarray
+    """[points, impulses], zero where none was given."""
     outputs: np.ndarray
     """[points, replicates, outputs], NaN where nothing was observed."""
     covariates: np.ndarray
     """[records, covariates]"""
-    fresh: np.ndarray
+    at_origin: np.ndarray
     """Whether each record is the start of its experiment, where `initial` formulas hold."""
     warmup: np.ndarray
     """How many points of each record the model may see."""
@@ -87,19 +96,46 @@ class Records:
 
     @cached_property
     def observed(self) -> np.ndarray:
+        """Whether each point has any observation."""
         return ~np.isnan(self.outputs).all((1, 2))
+
+    @property
+    def given(self) -> np.ndarray:
+        """[points, inputs + covariates]: all that the model is given at each point, apart from doses."""
+        return np.hstack([self.inputs, self.covariates[self.record]])
+
+    @property
+    def mean_outputs(self) -> np.ndarray:
+        """[points, outputs]: the mean of the replicates, NaN where there is none."""
+        with np.errstate(invalid="ignore"):
+            return np.nansum(self.outputs, 1) / (~np.isnan(self.outputs)).sum(1)
+
+    def interpolated_outputs(self, scaler: Scaler) -> np.ndarray:
+        """Return `mean_outputs`, standardised. Missing ones are interpolated in their record, or are 0."""
+        values = scaler.transform(self.mean_outputs)
+        for record in np.unique(self.record[np.isnan(values).any(1)]):
+            span = slice(self.edges[record], self.edges[record + 1])
+            time = self.time[span]
+            for column in values[span].T:
+                known = ~np.isnan(column)
+                column[:] = np.interp(time, time[known], column[known]) if known.any() else 0
+        return values
+
+    def file_rows(self, points: Tensor) -> Tensor:
+        """Return `rows` for a tensor of points, on its device."""
+        return torch.from_numpy(self.rows).to(points.device)[points]
 
 
 def group_codes(table: Table, data: Data) -> np.ndarray:
-    """A number for each row's group that does not depend on the order of the rows."""
+    """Return [rows]: a number for each row's group that does not depend on the order of the rows."""
     if data.group is None:
         return np.zeros(len(table), int)
     codes, labels = table.codes(data.group)
     return np.argsort(sorted(range(len(labels)), key=lambda code: (len(labels[code]), labels[code])))[codes]
 
 
-def times(table: Table, data: Data, layout: Layout) -> np.ndarray:
-    """Each row's time. Without a time column, each group counts from its first row in the file."""
+def times(table: Table, data: Data, encoding: ColumnEncoding) -> np.ndarray:
+    """Return [rows]: each row's time. Without a time column, each group counts from its first row."""
     if data.time is None:
         whole = table.whole()
         groups = group_codes(whole, data)
@@ -107,28 +143,34 @@ def times(table: Table, data: Data, layout: Layout) -> np.ndarray:
         place = np.argsort(order) - np.searchsorted(groups[order], groups)
         return place[table.rows] * (data.dt or 1.0)
     values = table.values(data.time)
-    if (table.kind(data.time) == "date") != (layout.epoch is not None):
-        kind = "numbers" if layout.epoch is None else "dates"
+    if (table.kind(data.time) == "date") != (encoding.epoch is not None):
+        kind = "numbers" if encoding.epoch is None else "dates"
         raise DataError(f"{table.source}, column {data.time} must hold {kind}, as in training.")
-    return values if layout.epoch is None else (values - layout.epoch) / SECONDS[data.time_unit]
+    return values if encoding.epoch is None else (values - encoding.epoch) / SECONDS[data.time_unit]
 
 
 def read_records(
     table: Table,
     data: Data,
-    layout: Layout,
+    encoding: ColumnEncoding,
     record: np.ndarray | None = None,
     *,
     only_warmup: bool = False,
 ) -> Records:
-    """The records of a table: one for each group, or for each value of `record`.
+    """Sort a table into records, and merge the rows that share a time.
 
-    With `only_warmup`, outputs after the warm-up are not read, and their columns may be absent.
+    Args:
+        table: The rows to read.
+        data: Names the columns.
+        encoding: How dates and labels become numbers.
+        record: [rows], a number that tells each row's record. The default, None, is one for each group.
+        only_warmup: Whether to leave outputs after the warm-up unread, as a prediction must. Their columns
+            may then be absent. Default: False.
     """
     if not len(table):
         raise DataError(f"{table.source} has no rows.")
     record = np.unique(group_codes(table, data) if record is None else record, return_inverse=True)[1]
-    clock = times(table, data, layout)
+    clock = times(table, data, encoding)
     order = np.lexsort((clock, record))
     first = np.append(True, (np.diff(clock[order]) != 0) | (np.diff(record[order]) != 0))
     point = np.empty(len(table), int)
@@ -153,14 +195,14 @@ def read_records(
         _inputs(table, data, point, edges, time),
         doses,
         _replicates(table, values, point, len(time)),
-        _covariates(table, data, layout, record),
-        fresh=np.ones(len(edges) - 1, bool),
+        _covariates(table, data, encoding, record),
+        at_origin=np.ones(len(edges) - 1, bool),
         warmup=np.minimum(data.warmup, np.diff(edges)),
     )
 
 
 def _single(table: Table, name: str, values: np.ndarray, unit: np.ndarray, clash: str) -> np.ndarray:
-    """The one value that the rows of each unit hold, or NaN where they hold none."""
+    """Return the one value in the rows of each `unit`, or NaN. Two values raise the message `clash`."""
     single = np.full(unit.max() + 1, np.nan)
     present = np.flatnonzero(~np.isnan(values))
     single[unit[present[::-1]]] = values[present[::-1]]
@@ -171,7 +213,7 @@ def _single(table: Table, name: str, values: np.ndarray, unit: np.ndarray, clash
 
 
 def _inputs(table: Table, data: Data, point: np.ndarray, edges: np.ndarray, time: np.ndarray) -> np.ndarray:
-    """An empty cell is filled as the input runs between rows: held, or on a line."""
+    """Return [points, inputs]. An empty cell is filled as `data.interpolation` says: held, or linearly."""
     inputs = np.empty((len(time), len(data.inputs)))
     clash = "an earlier row has the same time and another value. If they are two records, set data.group."
     for column, name in enumerate(data.inputs):
@@ -191,11 +233,12 @@ def _inputs(table: Table, data: Data, point: np.ndarray, edges: np.ndarray, time
 
 
 def _replicates(table: Table, values: np.ndarray, point: np.ndarray, points: int) -> np.ndarray:
+    """Return [points, replicates, outputs] from `values` [rows, outputs], padded with NaN."""
     rows = np.flatnonzero(~np.isnan(values).all(1))
     rows = rows[np.argsort(point[rows], kind="stable")]
     turn = np.arange(len(rows)) - np.searchsorted(point[rows], point[rows])
     replicates = turn.max(initial=0) + 1
-    if points * (replicates - 1) > len(rows) + MOST_EMPTY_REPLICATES:
+    if points * (replicates - 1) > len(rows) + MAX_EMPTY_REPLICATES:
         raise DataError(
             f"{table.where(rows[turn.argmax()])}: {replicates:,} rows share this time. Check the time column."
         )
@@ -204,10 +247,11 @@ def _replicates(table: Table, values: np.ndarray, point: np.ndarray, points: int
     return outputs
 
 
-def _covariates(table: Table, data: Data, layout: Layout, record: np.ndarray) -> np.ndarray:
+def _covariates(table: Table, data: Data, encoding: ColumnEncoding, record: np.ndarray) -> np.ndarray:
+    """Return [records, covariates], with a column of 0 and 1 for each label of a text covariate."""
     columns = [np.empty((record.max() + 1, 0))]
     for name in data.covariates:
-        labels = layout.categories.get(name)
+        labels = encoding.categories.get(name)
         if labels is None:
             values = table.numbers([name], missing=True)[:, 0]
         else:

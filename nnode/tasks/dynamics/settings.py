@@ -39,7 +39,7 @@ class Data(DataSettings):
     inputs: Names = Field(default_factory=list)
     """Columns that drive the system and are known at all times."""
     interpolation: Literal["hold", "linear", "fit"] | None = None
-    """The inputs between rows. `fit` tries both ways, and is the default unless they mostly stay level."""
+    """The inputs between rows. `fit` tries both ways, and is the default unless they rarely change."""
     group: Name | None = None
     """The column that tells one record from another."""
     covariates: Names = Field(default_factory=list)
@@ -75,7 +75,7 @@ class Fitting(Settings):
     restarts: Annotated[Whole, Field(le=100)] | None = None
     """Further fits from other first guesses. The best one is kept."""
     penalty: NonNegative | None = None
-    """How firmly network weights are held near zero, relative to the remaining error. 0 turns it off."""
+    """The weight of the L2 penalty on network weights, relative to the residual variance. 0 turns it off."""
 
 
 class StateSpace(Fitting):
@@ -88,7 +88,7 @@ class NeuralODE(NeuralODESettings, StateSpace):
 
 
 class ResNet(ResNetSettings, StateSpace):
-    """The same field, crossed from row to row in `depth` blocks that share their weights."""
+    """The same field, integrated from row to row in `depth` blocks that share their weights."""
 
 
 class Stepper(MLPSettings, StateSpace):

@@ -12,7 +12,7 @@ from nnode.leastsq import RowCopies
 from nnode.tasks.dynamics.systems.base import Field, System, Weights, shared
 from nnode.tasks.dynamics.windows import Windows
 
-PATIENT = 100
+PREDICTION_STEPS_FACTOR = 100
 """How many times more solver steps a prediction may take than a trial in training."""
 
 
@@ -23,14 +23,16 @@ class Trajectory:
     states: Tensor
     outputs: Tensor
     features: Tensor
+    """What the field read beside the state."""
     stiff: Tensor
     """[1, windows, 1]: whether stability held an explicit method's steps back."""
 
     def take(self, windows: slice) -> "Trajectory":
+        """Return the trajectories of some windows."""
         return Trajectory(*(part[:, windows] for part in vars(self).values()))
 
 
-def features(system: System, windows: Windows) -> Tensor:
+def _features(system: System, windows: Windows) -> Tensor:
     time = windows.time
     gap = torch.diff(time, dim=0, append=time[-1:] * torch.nan).nan_to_num(system.scales.gap)
     return system.features(windows.given, torch.where(time.isnan(), time[:1], time), gap)
@@ -39,38 +41,49 @@ def features(system: System, windows: Windows) -> Tensor:
 def integrate(
     system: System, field: Field, x: Tensor, time: Tensor, signal: Tensor, jumps: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The states at `time`, which is [points, rows] in the user's units, from the state `x` at the first.
+    """Solve the system's equation for several rows, each with its own times.
 
-    Also which rows were stiff.
+    Args:
+        system: Gives the solver's options and the scales.
+        field: From `system.field`.
+        x: [rows, states], the state at the first time.
+        time: [points, rows] in the user's units, NaN past a row's end.
+        signal: [points, rows, features], what the field reads beside the state.
+        jumps: [points, rows, states], added to the state at each time but the first. Default: none.
+
+    Returns:
+        The states [points, rows, states], NaN after a failure, and a mask [rows] of the stiff rows.
     """
     if len(time) == 1:
         return x[None], x.new_zeros(len(x), dtype=torch.bool)
     if system.discrete:
         clock = torch.arange(len(time), device=time.device)[:, None] + 0 * time
     else:
+        # Each row counts from its own start, so that late times lose no precision.
         clock = (time - time[:1]) / system.scales.time
     extras: dict[str, Any] = {}
-    if system.timed:
+    if system.time_dependent:
+        # The time feature is kept at its first value here, and `f` adds the time that has passed.
         signal = torch.cat([signal[..., :-1], signal[:1, :, -1:].expand(len(signal), -1, -1)], 2)
     if signal.shape[2]:
-        held = system.discrete or bool(system.holds)
-        extras["inputs"] = ode.Signal(clock, signal, "hold" if held else "linear")
+        holds = system.discrete or bool(system.holds)
+        extras["inputs"] = ode.Signal(clock, signal, "hold" if holds else "linear")
     if jumps is not None:
         extras["impulses"] = ode.Impulses(clock[1:], jumps[1:])
 
     # The solver inspects all that `f` can reach on every call, so `f` holds no reference to the system.
-    timed, rate = system.timed, system.clock_rate
+    reads_time, rate = system.time_dependent, system.clock_rate
 
     def f(t: Tensor, x: Tensor, u: Tensor | None = None) -> Tensor:
         if u is None:
             return field(x)
-        if not timed:
+        if not reads_time:
             return field(torch.cat([x, u], 1))
         now = u[:, -1:] + rate * t.to(u.dtype)
         return field(torch.cat([x, u[:, :-1], now] if u.shape[1] > 1 else [x, now], 1))
 
     longest = 1 + int(system.scales.gaps[1] / system.scales.time)
-    limit = system.effort * longest * (1 if system.training else PATIENT)
+    limit = system.steps_per_time_scale * longest * (1 if system.training else PREDICTION_STEPS_FACTOR)
     try:
         solution = ode.solve(f, x, clock, on_failure="flag", max_steps=limit, **extras, **system.options)
     except SolverError:
@@ -82,19 +95,19 @@ def integrate(
 
 
 def _first_state(system: System, w: Weights, windows: Windows, nodes: Tensor, signal: Tensor) -> Tensor:
-    x = system.start(w, nodes, signal[0], windows.fresh[0])
+    x = system.start(w, nodes, signal[0], windows.at_origin[0])
     return x + system.jump(w, windows.doses[0]) if system.data.impulses else x
 
 
 def simulate(system: System, windows: Windows, nodes: Tensor) -> Trajectory:
-    """Run freely from `nodes`, the states before any dose at each window's first row."""
-    signal = features(system, windows)
+    """Simulate the windows from `nodes` [windows, states], the first states, before any dose."""
+    signal = _features(system, windows)
     jumps = system.jump(shared, windows.doses) if system.data.impulses else None
     x = _first_state(system, shared, windows, nodes, signal)
     # A start that is not finite fails alone, like any other row.
-    sound = x.isfinite().all(1, keepdim=True)
-    states, stiff = integrate(system, system.field(shared), x.where(sound, 0.0), windows.time, signal, jumps)
-    alive = states.isfinite().all(2, keepdim=True) & sound & windows.inside[..., None]
+    finite = x.isfinite().all(1, keepdim=True)
+    states, stiff = integrate(system, system.field(shared), x.where(finite, 0.0), windows.time, signal, jumps)
+    alive = states.isfinite().all(2, keepdim=True) & finite & windows.inside[..., None]
     rows = states.where(alive, system.centre).flatten(0, 1)
     outputs = system.observe(shared, rows, signal.flatten(0, 1)).unflatten(0, states.shape[:2])
     states, outputs = states.where(alive, torch.nan), outputs.where(alive, torch.nan)
@@ -115,10 +128,10 @@ def _nudge(system: System) -> Tensor:
 def sensitivities(
     system: System, windows: Windows, nodes: Tensor, run: Trajectory, parameters: list[Tensor]
 ) -> Tensor:
-    """The slopes of the run's outputs by the nodes, then by the parameters: [points, windows, outputs, ·].
+    """Return [points, windows, outputs, states + weights]: the Jacobian of `run` in nodes and parameters.
 
-    Every interval between two points is one row of a single short solve, which gives its slopes A and B by
-    its own start and by the parameters. The chain rule S ← AS + B then runs along each window.
+    Every interval between two points is one row of a single short solve, which gives its Jacobians A and B in
+    its own start and in the parameters. The chain rule S ← AS + B then runs along each window.
     """
     size, shape = system.size, run.states.shape[:2]
     alive = ~run.states[..., 0].isnan()
@@ -142,7 +155,7 @@ def sensitivities(
             later.baddbmm_(matrix, earlier)
 
     w = RowCopies(parameters, states.flatten(0, 1))
-    slopes = w.jacobian(system.observe(w, w.inputs, signal.flatten(0, 1)))
-    by_state = slopes[..., :size].clone()
-    slopes[..., :size] = 0
-    return slopes.baddbmm_(by_state, total.flatten(0, 1)).unflatten(0, shape)
+    direct = w.jacobian(system.observe(w, w.inputs, signal.flatten(0, 1)))
+    by_state = direct[..., :size].clone()
+    direct[..., :size] = 0
+    return direct.baddbmm_(by_state, total.flatten(0, 1)).unflatten(0, shape)

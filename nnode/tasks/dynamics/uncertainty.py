@@ -11,33 +11,44 @@ from nnode.leastsq import Covariance, flat_gradients
 from nnode.tasks.dynamics.shooting import Shooting
 from nnode.tasks.dynamics.systems.equations import EquationSystem
 
-RUNAWAY = 1e3
+MAX_RELATIVE_ERROR = 1e3
 """A standard error this many times the value, and the first guess, says that the data set no limit."""
 
 
-def describe(system: EquationSystem, shooting: Shooting, nodes: Tensor, penalty: float) -> dict[str, Any]:
-    """Each parameter's value and standard error, allowing for the fitted starts and the networks.
+def parameter_estimates(
+    system: EquationSystem, shooting: Shooting, nodes: Tensor, precision: float
+) -> dict[str, Any]:
+    """Return the `value`, `std_error`, `determined` and perhaps `at_bound` of each parameter, by name.
 
-    The errors assume independent noise of one size in the residuals.
+    The errors allow for the fitted nodes and networks, and assume independent residuals of one variance.
+
+    Args:
+        system: The fitted equations.
+        shooting: Their least-squares problem.
+        nodes: [windows, states], the fitted nodes.
+        precision: The factor on the squared network weights in the sum of squares.
     """
     raw = system.unknowns.raw
     if not raw.numel():
         return {}
     weights = [raw, *system.penalised()]
-    spare = shooting.count - shooting.fitted_states - len(raw)
-    variance = float(shooting.residuals(nodes).square().sum()) / spare if spare > 0 else math.inf
-    prior = penalty**0.5 * torch.eye(sum(map(torch.numel, weights))).to(raw)[len(raw) :]
+    freedom = shooting.count - shooting.fitted_states - len(raw)
+    variance = float(shooting.residuals(nodes).square().sum()) / freedom if freedom > 0 else math.inf
+    prior = precision**0.5 * torch.eye(sum(map(torch.numel, weights))).to(raw)[len(raw) :]
     covariance = Covariance(chain([prior], shooting.linearise(nodes, weights)))
     with torch.enable_grad():
         values = torch.cat(list(system.unknowns().values()))
         gradients = torch.stack([flat_gradients(value, weights) for value in values])
-    errors, free = covariance.standard_errors(gradients, variance), covariance.undetermined
+    errors, undetermined = covariance.standard_errors(gradients, variance), covariance.undetermined
     described = {}
     for place, (name, unknown) in enumerate(system.unknowns.unknowns.items()):
         value, error = values[place].item(), errors[place].item()
-        known = not free[place] and error < RUNAWAY * (max(abs(value), abs(unknown.init)) or 1)
+        known = not undetermined[place] and error < MAX_RELATIVE_ERROR * (
+            max(abs(value), abs(unknown.init)) or 1
+        )
         described[name] = {"value": value, "std_error": error if known else None, "determined": bool(known)}
         bounds = [bound for bound in (unknown.min, unknown.max) if bound is not None]
+        # At a bound, the parameter has all but reached it, and lies within one standard error of it.
         if any(abs(value - bound) <= 1e-4 * abs(unknown.init - bound) for bound in bounds) and error > min(
             abs(value - bound) for bound in bounds
         ):
@@ -45,8 +56,8 @@ def describe(system: EquationSystem, shooting: Shooting, nodes: Tensor, penalty:
     return described
 
 
-def remarks(parameters: dict[str, Any]) -> list[str]:
-    """Sentences that name the parameters whose values should not be trusted."""
+def parameter_warnings(parameters: dict[str, Any]) -> list[str]:
+    """Return sentences that name the parameters whose values should not be trusted."""
     groups = {
         "The data cannot determine {}: other values fit as well.": lambda one: not one["determined"],
         "The standard error exceeds the value of {}.": lambda one: (

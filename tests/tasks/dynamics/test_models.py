@@ -58,8 +58,10 @@ def test_universal_systems_hold_a_sine(fit, kind):
         {"time": "x", "outputs": "y", "test": 0, "validation": 0},
     )
     run = fit(frame, data, {"kind": kind, "states": 3, "restarts": 0}, train={"steps": 40})
-    assert run.metrics["train"]["mse"] < 1e-4
-    assert nnode.load(run.path).evaluate(frame)["mse"] < 1e-4
+    # The first point gives the start. The others lie between the training points, and a little beyond them.
+    unseen = np.r_[0, np.arange(0.025, 3.2, 0.05)]
+    predicted = nnode.load(run.path).predict(pd.DataFrame({"x": unseen, "y": np.where(unseen, np.nan, 0)}))
+    assert np.mean((predicted.y - np.sin(3 * unseen)) ** 2) < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -68,12 +70,12 @@ def test_universal_systems_hold_a_sine(fit, kind):
 )
 def test_an_encoder_reads_each_record_alone(fit, model):
     rng = np.random.default_rng(0)
-    t = np.sort(rng.uniform(0, 2, (40, 40)), 1)
-    point = (np.exp(2j * np.pi * rng.random((40, 1)) + (1j - 0.1) * t)).ravel()
-    frame = pd.DataFrame({"spiral": np.arange(1600) // 40, "t": t.ravel(), "x": point.real, "y": point.imag})
+    t = np.sort(rng.uniform(0, 2, (160, 40)), 1)
+    point = (np.exp(2j * np.pi * rng.random((160, 1)) + (1j - 0.1) * t)).ravel()
+    frame = pd.DataFrame({"spiral": np.arange(6400) // 40, "t": t.ravel(), "x": point.real, "y": point.imag})
     data = {"group": "spiral", "time": "t", "outputs": ["x", "y"], "warmup": 8}
     run = fit(frame, data, model | {"width": 12}, train={"steps": 150, "batch_size": 16})
-    assert run.metrics["train"]["rmse"] < 0.5 * run.metrics["baselines"]["mean"]["rmse"]
+    assert run.metrics["test"]["rmse"] < 0.5 * run.metrics["baselines"]["mean"]["rmse"]
     short = frame[:5]
     together = run.predict(pd.concat([short, frame[40:80]]))[:5]
     np.testing.assert_allclose(run.predict(short)[["x", "y"]], together[["x", "y"]], atol=1e-4)

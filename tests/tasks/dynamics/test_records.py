@@ -14,7 +14,7 @@ def ramp(rows=40, **columns):
 
 def test_rows_at_one_time_merge(untrained):
     frame = pd.DataFrame({"t": [2, 0, 2, 1, 2], "y": [5, 1, 6, np.nan, np.nan], "d": [1, np.nan, 2, 0, 4]})
-    records = untrained(frame, DATA | {"impulses": {"y": "d"}}, NEURAL).study.train
+    records = untrained(frame, DATA | {"impulses": {"y": "d"}}, NEURAL).fit.train
     assert records.time.tolist() == [0, 1, 2]
     assert records.doses[:, 0].tolist() == [0, 0, 7]
     np.testing.assert_array_equal(records.outputs[..., 0], [[1, np.nan], [np.nan, np.nan], [5, 6]])
@@ -24,7 +24,7 @@ def test_rows_at_one_time_merge(untrained):
 def test_empty_inputs_are_filled_as_they_run(untrained, way, filled):
     frame = ramp(4, u=[np.nan, 1, np.nan, 3])
     task = untrained(frame, DATA | {"inputs": "u", "interpolation": way}, NEURAL)
-    assert task.study.train.inputs[:, 0].tolist() == filled
+    assert task.fit.train.inputs[:, 0].tolist() == filled
 
 
 def test_switched_inputs_are_held_and_smooth_ones_are_not(untrained):
@@ -33,10 +33,10 @@ def test_switched_inputs_are_held_and_smooth_ones_are_not(untrained):
 
 
 def test_held_out_rows_break_a_record(untrained):
-    study = untrained(ramp(), DATA | {"test": {"rows": "10:20"}, "validation": {"rows": "30:"}}, NEURAL).study
-    assert study.train.edges.tolist() == [0, 10, 20]
-    assert study.train.fresh.tolist() == [True, False]
-    validation = study.validation()
+    fit = untrained(ramp(), DATA | {"test": {"rows": "10:20"}, "validation": {"rows": "30:"}}, NEURAL).fit
+    assert fit.train.edges.tolist() == [0, 10, 20]
+    assert fit.train.at_origin.tolist() == [True, False]
+    validation = fit.validation()
     assert validation.table.rows.min() >= 20
     assert validation.time[validation.scored].tolist() == ramp().t[30:].tolist()
 
@@ -44,14 +44,14 @@ def test_held_out_rows_break_a_record(untrained):
 def test_without_a_time_column_each_group_has_its_own_clock(untrained):
     frame = ramp(6, id=list("ababab"))
     data = {"dt": 2, "group": "id", "outputs": "y", "test": 0, "validation": 0}
-    assert untrained(frame, data, NEURAL).study.train.time.tolist() == [0, 2, 4, 0, 2, 4]
+    assert untrained(frame, data, NEURAL).fit.train.time.tolist() == [0, 2, 4, 0, 2, 4]
 
 
 def test_labels_become_covariates(untrained):
     frame = ramp(6, id=[1, 1, 1, 2, 2, 2], sex=["m", None, "m", "f", "f", "f"])
     task = untrained(frame, DATA | {"group": "id", "covariates": "sex"}, NEURAL)
-    assert task.layout.covariates == ["sex=f", "sex=m"]
-    assert task.study.train.covariates.tolist() == [[0, 1], [1, 0]]
+    assert task.encoding.covariates == ["sex=f", "sex=m"]
+    assert task.fit.train.covariates.tolist() == [[0, 1], [1, 0]]
 
 
 @pytest.mark.parametrize("pace", [1e-4, 1e4])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from nnode.tasks.dynamics.shooting import Shooting
-from nnode.tasks.dynamics.windows import Windows, tile
+from nnode.tasks.dynamics.windows import Windows
 
 FIXED = {"solver": {"method": "rk4", "steps": 2}}
 EQUATIONS = {
@@ -37,8 +37,8 @@ def test_the_jacobian_equals_finite_differences(untrained, name):
     frame = pd.concat([frame, frame.iloc[[5]].assign(y=1.5, dose=0)])
     data = {"time": "t", "group": "id", "outputs": ["y"], "inputs": ["u"], "covariates": ["w"]}
     task = untrained(frame, data | {"impulses": {"x": "dose"}, "test": 0, "validation": 0}, MODELS[name])
-    system, records = task.system, task.study.train
-    shooting = Shooting(system, Windows.cut(records, *tile(records, 4, 100), system.centre), task.misfit, 0.1)
+    system, records = task.system, task.fit.train
+    shooting = Shooting(system, Windows.cover(records, 4, 100, system.centre), task.error_model, 0.1)
     parameters, generator = list(system.parameters()), torch.Generator().manual_seed(0)
 
     def random(like):

@@ -1,1 +1,1 @@
-"""The kinds of model. Each is a `System`: a field, a start, jumps and a read-out."""
+"""The models of dynamics. Each is a `System`: a vector field, an observation map and the effect of a dose."""

@@ -9,22 +9,25 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from nnode.nn import MLP
+from nnode.tasks.dynamics.records import Records
 from nnode.tasks.dynamics.scales import Scales
 from nnode.tasks.dynamics.settings import Data
 from nnode.tasks.dynamics.windows import Windows
 
 Weights = Callable[[Tensor], Tensor]
-"""Gives the value to use for a parameter: itself, or a copy for each row along a new first axis."""
+"""Gives the value to use for a parameter: `shared`, or the `nnode.leastsq.RowCopies` of a Jacobian."""
 Map = Callable[[Tensor], Tensor]
 Field = Callable[[Tensor], Tensor]
-"""From the state and the features, side by side, to the rate of the state."""
+"""Maps [rows, states + features] to the rate of the state in scaled time, [rows, states]."""
 
 
 def shared(parameter: Tensor) -> Tensor:
+    """The `Weights` with which all rows share each parameter."""
     return parameter
 
 
 def affine(layer: nn.Linear, w: Weights) -> Map:
+    """Return the layer's map, with weights that `w` may give for each row."""
     weight, bias = w(layer.weight), w(layer.bias)
     if weight.ndim == 2:
         return lambda x: F.linear(x, weight, bias)
@@ -37,6 +40,7 @@ def affine(layer: nn.Linear, w: Weights) -> Map:
 
 
 def network(mlp: MLP, w: Weights) -> Map:
+    """Return the network's map, with weights that `w` may give for each row."""
     layers = [(affine(layer, w), activation) for layer, activation in mlp.pairs()]
 
     def apply(x: Tensor) -> Tensor:
@@ -47,8 +51,8 @@ def network(mlp: MLP, w: Weights) -> Map:
     return apply
 
 
-def silence(mlp: MLP) -> None:
-    """Draw new hidden layers, and zero the last so that the network starts by adding nothing."""
+def zero_initialise(mlp: MLP) -> None:
+    """Draw new hidden layers, and zero the last so that the network's output starts at zero."""
     *hidden, last = (layer for layer, _ in mlp.pairs())
     for layer in hidden:
         layer.reset_parameters()
@@ -57,20 +61,30 @@ def silence(mlp: MLP) -> None:
 
 
 class System(nn.Module, ABC):
-    """A model on a scaled state and a scaled time. Inputs and outputs are in the user's units."""
+    """A model on a scaled state, and on time in units of `scales.time`. Data are in the user's units.
+
+    The *features* are what the field reads beside the state: the inputs, the covariates, and perhaps the time
+    to the next row and the time.
+
+    Args:
+        data: Names the columns.
+        scales: The sizes of the training data.
+        names: The names of the states.
+        options: Keyword arguments of `nnode.solve`.
+    """
 
     discrete = False
     """Whether the field is the change from one row to the next, whatever time lies between."""
-    timed = False
+    time_dependent = False
     """Whether the last feature is the time."""
-    effort = 30
-    """The solver steps between two rows, for each unit of scaled time, beyond which a trial fails."""
+    steps_per_time_scale = 30
+    """In training, a solve between two rows fails beyond this many steps, so bad weights cost little."""
     centre: Tensor
-    """The state from which the estimate of a new record's start sets out."""
+    """[states]: the typical start of a training record, and the prior mean of a new record's."""
     noise: Tensor
-    """The scaled error that training left."""
+    """The root mean squared residual that training left."""
     holds: Tensor
-    """Whether the inputs keep their value until the next row, and do not run on a line to it."""
+    """Whether the inputs keep their value until the next row, and are not interpolated linearly."""
 
     def __init__(self, data: Data, scales: Scales, names: list[str], options: dict[str, Any]) -> None:
         super().__init__()
@@ -83,20 +97,31 @@ class System(nn.Module, ABC):
         self.register_buffer("holds", torch.tensor(data.interpolation == "hold"))
 
     def constant(self, values: object) -> Tensor:
+        """Return `values` as a tensor of the system's dtype, on its device."""
         return torch.tensor(values, dtype=self.centre.dtype, device=self.centre.device)
 
     @property
-    def width(self) -> int:
+    def fully_observed(self) -> bool:
+        """Whether every state is an output."""
+        return len(self.measured) == self.size
+
+    @property
+    def start_is_known(self) -> bool:
+        """Whether formulas give the whole state at a record's first row, so that it needs no warm-up."""
+        return False
+
+    @property
+    def feature_count(self) -> int:
         """The number of features."""
-        return len(self.scales.ranges) + self.timed + (self.discrete and not self.scales.regular)
+        return len(self.scales.ranges) + self.time_dependent + (self.discrete and not self.scales.regular)
 
     def features(self, given: Tensor, time: Tensor, gap: Tensor) -> Tensor:
-        """What the field reads beside the state, from the inputs, the time and the time to the next row."""
+        """Return [..., features] from the inputs and covariates, the time [...] and the next `gap` [...]."""
         scales = self.scales
         columns = [(given - self.constant(scales.given.mean)) / self.constant(scales.given.scale)]
         if self.discrete and not scales.regular:
             columns.append((gap / scales.gap - 1).to(given)[..., None])
-        if self.timed:
+        if self.time_dependent:
             columns.append(((time - scales.span[0]) / (scales.span[1] - scales.span[0])).to(given)[..., None])
         return torch.cat(columns, -1)
 
@@ -106,46 +131,55 @@ class System(nn.Module, ABC):
         return self.scales.time / (self.scales.span[1] - self.scales.span[0])
 
     @abstractmethod
-    def field(self, w: Weights) -> Field: ...
+    def field(self, w: Weights) -> Field:
+        """Return the vector field, with each parameter p replaced by `w(p)`."""
 
     @abstractmethod
     def observe(self, w: Weights, x: Tensor, features: Tensor) -> Tensor:
-        """The outputs of rows of states."""
+        """Return [rows, outputs] in the user's units, from states `x` [rows, states] and their features."""
 
     @abstractmethod
     def jump(self, w: Weights, doses: Tensor) -> Tensor:
-        """What rows of doses add to the state."""
+        """Return [..., states]: what `doses` [..., impulses] add to the state."""
 
-    def start(self, w: Weights, nodes: Tensor, features: Tensor, fresh: Tensor) -> Tensor:
-        """The state before any dose at a window's first row, given its fitted part."""
+    def start(self, w: Weights, nodes: Tensor, features: Tensor, at_origin: Tensor) -> Tensor:
+        """Return [windows, states]: the state at each window's first point, before any dose.
+
+        It is the node, apart from the entries that `initial` formulas give where `at_origin` [windows, 1].
+        """
         return nodes
 
-    def free(self, windows: Windows) -> Tensor:
-        """[windows, states]: which entries of the nodes `start` reads."""
-        return windows.fresh.new_ones(len(windows), self.size)
+    def fitted_entries(self, windows: Windows) -> Tensor:
+        """Return a mask [windows, states] of the entries of the nodes that `start` reads."""
+        return windows.at_origin.new_ones(len(windows), self.size)
 
     def penalised(self) -> list[Tensor]:
-        """The parameters that are held near zero."""
+        """Return the parameters that `model.penalty` draws towards zero."""
         return []
 
     def units(self) -> tuple[Tensor, Tensor]:
-        """The offset and the factor that take a state to the user's units."""
+        """Return the offset and the factor, each [states], that take a scaled state to the user's units."""
         offset, factor = torch.zeros_like(self.centre), torch.ones_like(self.centre)
         for state, output in self.measured.items():
             offset[state], factor[state] = self.scales.outputs.mean[output], self.scales.outputs.scale[output]
         return offset, factor
 
-    def guess(self, outputs: Tensor) -> Tensor:
-        """States that agree with rows of outputs where they can, and are `centre` elsewhere."""
+    def states_from(self, outputs: Tensor) -> Tensor:
+        """Return [rows, states]: `outputs` [rows, outputs], scaled, for measured states; else `centre`."""
         offset, factor = self.units()
         states = self.centre.repeat(len(outputs), 1)
         for state, output in self.measured.items():
             states[:, state] = (outputs[:, output] - offset[state]) / factor[state]
         return torch.where(states.isnan(), self.centre, states)
 
+    def observed_states(self, records: Records) -> Tensor:
+        """Return [points, states]: `states_from` the outputs at every point, missing ones interpolated."""
+        scaler = self.scales.outputs
+        return self.states_from(self.constant(scaler.inverse(records.interpolated_outputs(scaler))))
+
 
 class BlackBox(System):
-    """A system that knows nothing of the physics: what a dose does is learned too."""
+    """A system without equations. The effect of a dose is learned too, as `gains` [states, impulses]."""
 
     def __init__(self, data: Data, scales: Scales, names: list[str], options: dict[str, Any]) -> None:
         super().__init__(data, scales, names, options)
@@ -156,8 +190,10 @@ class BlackBox(System):
         return (w(self.gains) * (doses / self.constant(self.scales.doses))[..., None, :]).sum(-1)
 
     def unscaled(self, outputs: Tensor) -> Tensor:
+        """Convert standardised outputs [rows, outputs] to the user's units."""
         return outputs * self.constant(self.scales.outputs.scale) + self.constant(self.scales.outputs.mean)
 
 
 def hidden_names(count: int, first: int = 0) -> list[str]:
+    """Return "state 1", "state 2" and so on up to `count`, without the `first` ones."""
     return [f"state {number + 1}" for number in range(first, count)]

@@ -13,7 +13,7 @@ from nnode.tasks.dynamics.systems.base import BlackBox, Field, Weights, affine, 
 from nnode.tasks.dynamics.windows import Windows
 
 
-class Gated(nn.Module):
+class GRUField(nn.Module):
     """The gated recurrent unit of Cho et al. (2014), as the change that it makes to its state."""
 
     def __init__(self, size: int, inputs: int) -> None:
@@ -22,6 +22,7 @@ class Gated(nn.Module):
         self.gates, self.candidate = nn.Linear(size + inputs, 2 * size), nn.Linear(size + inputs, size)
 
     def field(self, w: Weights) -> Field:
+        """Return the map from [rows, size + inputs] to the change of the state, [rows, size]."""
         gates, candidate, size = affine(self.gates, w), affine(self.candidate, w), self.size
 
         def change(z: Tensor) -> Tensor:
@@ -34,13 +35,18 @@ class Gated(nn.Module):
 
 
 class EncodedSystem(BlackBox):
+    """A system with a GRU encoder for its start, and an affine map from its state to the outputs.
+
+    The encoder gives `moments` numbers for each state: 1 for a value, or 2 for a mean and a log deviation.
+    """
+
     def __init__(
         self, data: Data, scales: Scales, model: Recurrent | LatentODE, options: dict[str, Any], moments: int
     ) -> None:
         assert model.states and model.width
         super().__init__(data, scales, hidden_names(model.states), options)
         read = 2 * len(data.outputs) + len(scales.ranges) + len(data.impulses) + 2
-        self.encoder = Gated(model.width, read)
+        self.encoder = GRUField(model.width, read)
         self.summary = nn.Linear(model.width, moments * self.size)
         self.readout = nn.Linear(self.size, len(data.outputs))
         if self.gains is not None:
@@ -50,7 +56,7 @@ class EncodedSystem(BlackBox):
         return self.unscaled(affine(self.readout, w)(x))
 
     def encode(self, warmup: Windows) -> Tensor:
-        """Read the warm-up backwards, so that the summary ends at the first row, where the state starts."""
+        """Return [windows, moments · states]. It reads the warm-up backwards, to end at the first point."""
         scales, time, like = self.scales, warmup.time, warmup.given
         outputs = warmup.outputs.nanmean(2) - self.constant(scales.outputs.mean)
         gap = torch.diff(time, dim=0, append=time[-1:])
@@ -77,18 +83,20 @@ class EncodedSystem(BlackBox):
 
 
 class RecurrentSystem(EncodedSystem):
+    """`model.kind: rnn`: a GRU, a plain recurrent cell, or a continuous-time recurrent network."""
+
     def __init__(self, data: Data, scales: Scales, model: Recurrent) -> None:
         self.discrete = model.cell != "continuous"
         super().__init__(
             data, scales, model, {"method": "euler"} if self.discrete else model.solver.options(), 1
         )
-        self.cell = Gated(self.size, self.width) if model.cell == "gru" else None
-        self.linear = None if self.cell else nn.Linear(self.size + self.width, self.size)
+        self.cell = GRUField(self.size, self.feature_count) if model.cell == "gru" else None
+        self.linear = None if self.cell else nn.Linear(self.size + self.feature_count, self.size)
         self.log_time = None if self.discrete else nn.Parameter(torch.linspace(-0.5, 1.5, self.size))
         if self.linear and self.discrete:
             # Near the identity, the state outlasts the many rows that a slow system needs.
-            pace = min(scales.gap / scales.time, 1.0)
-            self.linear.weight.data.mul_(pace).diagonal().add_(1 - pace / 2)
+            step_size = min(scales.gap / scales.time, 1.0)
+            self.linear.weight.data.mul_(step_size).diagonal().add_(1 - step_size / 2)
             self.linear.bias.data.zero_()
 
     def field(self, w: Weights) -> Field:
@@ -98,7 +106,7 @@ class RecurrentSystem(EncodedSystem):
         linear, size = affine(self.linear, w), self.size
         if self.log_time is None:
             return lambda z: torch.tanh(linear(z)) - z[:, :size]
-        rate, driven = torch.exp(-w(self.log_time)), self.width > 0
+        rate, driven = torch.exp(-w(self.log_time)), self.feature_count > 0
 
         def velocity(z: Tensor) -> Tensor:
             active = torch.tanh(z[:, :size])
@@ -112,7 +120,7 @@ class LatentSystem(EncodedSystem):
 
     def __init__(self, data: Data, scales: Scales, model: LatentODE) -> None:
         super().__init__(data, scales, model, model.solver.options(), 2)
-        self.network = build_field(model, self.size + self.width, self.size)
+        self.network = build_field(model, self.size + self.feature_count, self.size)
         self.summary.bias.data[self.size :] = -3.0
 
     def field(self, w: Weights) -> Field:

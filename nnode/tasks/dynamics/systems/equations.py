@@ -9,20 +9,21 @@ from torch import Tensor, nn
 
 from nnode.formula import Formula, Function
 from nnode.nn import build_field
-from nnode.tasks.dynamics.records import Layout, Records
-from nnode.tasks.dynamics.scales import Scales, filled, means
+from nnode.tasks.dynamics.records import ColumnEncoding, Records
+from nnode.tasks.dynamics.scales import Scales
 from nnode.tasks.dynamics.settings import Data, Equations, Guess
-from nnode.tasks.dynamics.systems.base import Field, System, Weights, network, shared, silence
+from nnode.tasks.dynamics.systems.base import Field, System, Weights, network, shared, zero_initialise
 from nnode.tasks.dynamics.systems.formulas import FUNCTIONS, Formulas
 from nnode.tasks.dynamics.windows import Windows
 from nnode.tasks.parameters import Bounded
 
 Scope = dict[str, Any]
 CALIBRATION_ROWS = 2000
+"""The points, spread over the records, at which sizes are measured."""
 
 
-class Term(nn.Module):
-    """A network in a formula. Its arguments and its value are scaled to suit their place there."""
+class NetworkTerm(nn.Module):
+    """A network in a formula: gain·mlp((arguments − mean)/spread), with scales that `calibrate` sets."""
 
     mean: Tensor
     spread: Tensor
@@ -36,12 +37,13 @@ class Term(nn.Module):
         self.register_buffer("gain", torch.ones(()))
 
     def function(self, w: Weights) -> Function:
+        """Return the network as a function that formulas can call."""
         apply, mean, spread, gain = network(self.mlp, w), self.mean, self.spread, self.gain
         return Function(lambda *values: gain * apply((_columns(values) - mean) / spread), len(mean))
 
 
 def _columns(values: Any, like: Tensor | None = None) -> Tensor:
-    """Numbers, and tensors of one column, side by side."""
+    """Join numbers and tensors [rows, 1] into [rows, values]. `like` is one such tensor."""
     if like is None:
         like = next(value for value in values if isinstance(value, Tensor) and value.ndim == 2)
     whole = [v if isinstance(v, Tensor) and v.shape == like.shape else 0 * like + v for v in values]
@@ -49,18 +51,20 @@ def _columns(values: Any, like: Tensor | None = None) -> Tensor:
 
 
 class EquationSystem(System):
-    effort = 500
+    """The equations of `model`. Its parameters are in `unknowns`, and its networks in `terms`."""
+
+    steps_per_time_scale = 500
     scale: Tensor
     """Each state's typical size, by which the solver's tolerances are measured."""
 
-    def __init__(self, data: Data, scales: Scales, layout: Layout, model: Equations) -> None:
+    def __init__(self, data: Data, scales: Scales, encoding: ColumnEncoding, model: Equations) -> None:
         super().__init__(data, scales, list(model.equations), model.solver.options())
-        self.model, self.formulas = model, Formulas(model, data, layout)
-        self.timed = self.formulas.timed
+        self.model, self.formulas = model, Formulas(model, data, encoding)
+        self.time_dependent = self.formulas.time_dependent
         self.measured = self.formulas.measured
         self.unknowns = Bounded(model.parameters)
         self.terms = nn.ModuleList(
-            Term(build_field(model.networks[name], count, 1), count)
+            NetworkTerm(build_field(model.networks[name], count, 1), count)
             for name, count in self.formulas.arities.items()
         )
         self.register_buffer("scale", torch.ones(self.size))
@@ -70,7 +74,16 @@ class EquationSystem(System):
         return self.scales.time
 
     def features(self, given: Tensor, time: Tensor, gap: Tensor) -> Tensor:
-        return torch.cat([given, time.to(given)[..., None]], -1) if self.timed else given
+        return torch.cat([given, time.to(given)[..., None]], -1) if self.time_dependent else given
+
+    def features_of(self, records: Records) -> Tensor:
+        """Return the features [points, features] at every point."""
+        time = torch.from_numpy(records.time).to(self.centre.device)
+        return self.features(self.constant(records.given), time, time)
+
+    @property
+    def start_is_known(self) -> bool:
+        return len(self.formulas.initialised) == self.size
 
     def units(self) -> tuple[Tensor, Tensor]:
         return torch.zeros_like(self.scale), self.scale
@@ -114,32 +127,30 @@ class EquationSystem(System):
         targets = self.constant([[name == state for name in self.names] for state in self.data.impulses])
         return doses @ targets / self.scale
 
-    def start(self, w: Weights, nodes: Tensor, features: Tensor, fresh: Tensor) -> Tensor:
-        if not self.formulas.given:
+    def start(self, w: Weights, nodes: Tensor, features: Tensor, at_origin: Tensor) -> Tensor:
+        if not self.formulas.initialised:
             return nodes
         values = self._evaluator(w, self.formulas.starts)(torch.cat([nodes, features], 1))
-        return torch.where(fresh & self._given, values / self.scale, nodes)
+        return torch.where(at_origin & self._has_formula, values / self.scale, nodes)
 
     @property
-    def _given(self) -> Tensor:
-        return self.constant([name in self.formulas.given for name in self.names]) > 0
+    def _has_formula(self) -> Tensor:
+        return self.constant([name in self.formulas.initialised for name in self.names]) > 0
 
-    def free(self, windows: Windows) -> Tensor:
-        return ~(windows.fresh[0] & self._given)
+    def fitted_entries(self, windows: Windows) -> Tensor:
+        return ~(windows.at_origin[0] & self._has_formula)
 
     def calibrate(self, records: Records) -> None:
-        """Find the size of each state, and of what goes into and out of each network."""
+        """Set the scales of the states, the networks and the parameters guessed as 0, from `records`."""
         spread = np.unique(np.linspace(0, len(records.time) - 1, CALIBRATION_ROWS).astype(int))
-        scaler = self.scales.outputs
-        outputs = scaler.inverse(filled(records, scaler.transform(means(records))))[spread]
-        given = self.constant(np.hstack([records.inputs, records.covariates[records.record]])[spread])
-        time = torch.from_numpy(records.time[spread]).to(given.device)
-        features = self.features(given, time, time)
-        self.redraw_networks()
+        scaler, features = self.scales.outputs, self.features_of(records)[spread]
+        self.initialise_networks()
 
+        # A measured state has its output's size. A hidden one has that of its first guess, of its dose, or
+        # else the geometric mean of the outputs' sizes.
         sizes = [size or 1.0 for size in np.hypot(scaler.mean, scaler.scale).tolist()]
         doses = dict(zip(self.data.impulses, self.scales.doses, strict=True))
-        zeros = given.new_zeros(len(given), self.size)
+        zeros = features.new_zeros(len(features), self.size)
         starts = self.start(shared, zeros, features, torch.tensor(True)).nan_to_num(0.0, 0.0, 0.0).mean(0)
         for state, name in enumerate(self.names):
             initial = self.model.initial.get(name)
@@ -150,25 +161,31 @@ class EquationSystem(System):
                 size = abs(guess) or doses.get(name) or float(np.exp(np.log(sizes).mean()))
                 guess = guess if initial is not None else float(np.mean(scaler.mean))
             self.scale[state], self.centre[state] = size, guess / size
-        z = torch.cat([self.guess(self.constant(outputs)), features], 1)
+        z = torch.cat([self.observed_states(records)[spread], features], 1)
         if len(self.terms):
             self._calibrate_terms(z)
         if any(self.unknowns.sizeless):
             self._calibrate_parameters(z)
 
-    def _gains(self, evaluate: Callable[[list[Formula]], Tensor], probe: Tensor) -> Tensor:
-        """For each column of the probe, the change that moves a scaled rate or output by about 1."""
+    def _unit_effects(self, evaluate: Callable[[list[Formula]], Tensor], probe: Tensor) -> Tensor:
+        """Return, for each column of `probe` [rows, k], the change that moves a scaled rate or output by 1.
+
+        `evaluate` gives the values of formulas as a function of `probe`.
+        """
         factor = torch.cat([self.scales.time / self.scale, 1 / self.constant(self.scales.outputs.scale)])
         sizes = probe.new_zeros(probe.shape[1])
         with torch.enable_grad():
             effects = (evaluate([*self.formulas.rates, *self.formulas.outputs]) * factor).sum(0)
             for effect in effects if effects.requires_grad else []:
-                (slopes,) = torch.autograd.grad(effect, probe, retain_graph=True, materialize_grads=True)
-                sizes = sizes.maximum(slopes.nan_to_num(0.0, 0.0, 0.0).square().mean(0))
+                (gradients,) = torch.autograd.grad(effect, probe, retain_graph=True, materialize_grads=True)
+                sizes = sizes.maximum(gradients.nan_to_num(0.0, 0.0, 0.0).square().mean(0))
         return torch.where(sizes > 0, sizes**-0.5, 1.0)
 
     def _calibrate_parameters(self, z: Tensor) -> None:
-        """One parameter in far too large a unit would take all of the optimiser's damping."""
+        """Give each parameter whose guess is zero a unit, from its effect at the states and features `z`.
+
+        Damping is relative to the largest curvature, so one unit that is far too large would freeze the rest.
+        """
         unknowns = self.unknowns
         unknowns.units.fill_(1)
         probe = z.new_zeros(len(z), len(unknowns.raw)).requires_grad_()
@@ -176,14 +193,15 @@ class EquationSystem(System):
         def weights(tensor: Tensor) -> Tensor:
             return probe if tensor is unknowns.raw else tensor
 
-        gains = self._gains(lambda formulas: self._evaluator(weights, formulas)(z), probe)
+        gains = self._unit_effects(lambda formulas: self._evaluator(weights, formulas)(z), probe)
         unknowns.units.copy_(gains.where(self.constant(unknowns.sizeless) > 0, 1.0))
 
     def _calibrate_terms(self, z: Tensor) -> None:
+        """Standardise each network's arguments at `z`, and give its value a unit from its effect there."""
         names, terms = list(self.formulas.arities), list[Any](self.terms)
         probes = z.new_zeros(len(z), len(names)).requires_grad_()
 
-        def probe(term: Term, value: Tensor) -> Function:
+        def probe(term: NetworkTerm, value: Tensor) -> Function:
             def apply(*arguments: Any) -> Tensor:
                 seen = _columns(arguments, value.detach()).detach().nan_to_num(0.0, 0.0, 0.0)
                 mean, spread = seen.mean(0), seen.std(0)
@@ -197,11 +215,12 @@ class EquationSystem(System):
             networks = dict(zip(names, map(probe, terms, probes.split(1, 1)), strict=True))
             return self._evaluator(shared, formulas, networks)(z)
 
-        for term, gain in zip(terms, self._gains(evaluate, probes), strict=True):
+        for term, gain in zip(terms, self._unit_effects(evaluate, probes), strict=True):
             term.gain.copy_(gain)
 
-    def redraw_networks(self) -> None:
+    def initialise_networks(self) -> None:
+        """Draw new weights for the networks, with which their values are close to zero."""
         for term in list[Any](self.terms):
-            silence(term.mlp)
-            # Not quite zero, or a network that multiplies another would never get a slope.
+            zero_initialise(term.mlp)
+            # Not quite zero, or a network that multiplies another would never get a gradient.
             nn.init.normal_(term.mlp.layers[-1].weight, std=0.01)

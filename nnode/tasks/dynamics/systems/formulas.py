@@ -8,14 +8,14 @@ import torch
 from nnode.errors import ConfigError, FormulaError, not_one_of
 from nnode.formula import Formula, Function, elementwise, parse
 from nnode.formula.program import Name
-from nnode.tasks.dynamics.records import Layout
+from nnode.tasks.dynamics.records import ColumnEncoding
 from nnode.tasks.dynamics.settings import Data, Equations
 
 _STANDARD = elementwise(torch)
 
 
 def _root(x: Any) -> Any:
-    """The square root with slope 0 at 0, where an empty tank would otherwise turn every gradient into NaN."""
+    """The square root with derivative 0 at 0, where an empty tank would otherwise make every gradient NaN."""
     if isinstance(x, float):
         return _STANDARD["sqrt"].apply(x)
     empty = x == 0.0
@@ -26,9 +26,22 @@ FUNCTIONS = _STANDARD | {"sqrt": Function(_root)}
 
 
 class Formulas:
-    def __init__(self, model: Equations, data: Data, layout: Layout) -> None:
-        states, columns = list(model.equations), [*data.inputs, *layout.covariates]
-        taken = _distinct(model, columns)
+    """Parses the formulas of `model`, and raises a `ConfigError` that names the key of any mistake.
+
+    Attributes:
+        rates: The formula of each state's rate.
+        outputs: The formula of each output.
+        starts: The `initial` formula of each state, or 0.
+        initialised: The states that have an `initial` formula.
+        define: The named formulas.
+        arities: The number of arguments of each network.
+        time_dependent: Whether any formula reads the time.
+        measured: For each state that is an output, that output's position.
+    """
+
+    def __init__(self, model: Equations, data: Data, encoding: ColumnEncoding) -> None:
+        states, columns = list(model.equations), [*data.inputs, *encoding.covariates]
+        taken = _check_distinct(model, columns)
         clocks = [name for name in dict.fromkeys(["t", data.time]) if name and name not in taken]
         self.places = {name: place for place, name in enumerate([*states, *columns])}
         """Where each name stands among the states and the features."""
@@ -40,7 +53,7 @@ class Formulas:
         self.rates = [parsed["equations", name] for name in states]
         self.outputs = [parsed.get(("observe", name)) or _named(name) for name in data.outputs]
         self.starts = [parsed.get(("initial", name)) or parse(0) for name in states]
-        self.given = [name for name in states if ("initial", name) in parsed]
+        self.initialised = [name for name in states if ("initial", name) in parsed]
 
         calls = [call for formula in parsed.values() for call in formula.calls]
         self.arities = {
@@ -58,7 +71,7 @@ class Formulas:
             names += [name] if section == "define" else []
 
         read = self.needed_by([*self.rates, *self.outputs, *self.starts])[1]
-        self.timed = not read.isdisjoint(clocks)
+        self.time_dependent = not read.isdisjoint(clocks)
         for name in model.networks.keys() - read:
             key = f"model.networks.{name}"
             raise ConfigError(f"{key} is in no formula. Call it, as in {name}(x), or remove it.", key)
@@ -71,17 +84,17 @@ class Formulas:
         }
 
     def needed_by(self, formulas: Iterable[Formula]) -> tuple[list[tuple[str, Formula]], set[str]]:
-        """The definitions that these formulas rest on, in order, and every name and function used."""
-        read = {name for formula in formulas for name in _words(formula)}
+        """Return the definitions that `formulas` need, in order, and every name and function used."""
+        read = {name for formula in formulas for name in _names_in(formula)}
         for name, formula in reversed(self.define.items()):
             if name in read:
-                read.update(_words(formula))
+                read.update(_names_in(formula))
         return [(name, formula) for name, formula in self.define.items() if name in read], read
 
     def _check_starts(self, states: list[str]) -> None:
         for name, formula in zip(states, self.starts, strict=True):
             for other in self.needed_by([formula])[1].intersection(states):
-                if other in self.given:
+                if other in self.initialised:
                     key = f"model.initial.{name}"
                     raise ConfigError(
                         f"{key} uses the state {other}, which has an initial formula itself. "
@@ -90,7 +103,7 @@ class Formulas:
                     )
 
     def _check_network_arguments(self, parsed: dict[tuple[str, str], Formula], model: Equations) -> None:
-        """Follows, for each value on a formula's stack, whether it differs from row to row."""
+        """Refuse a network whose arguments are all constant, by following which values vary between rows."""
         varying = set(self.places)
         for (section, name), formula in parsed.items():
             stack: list[bool] = []
@@ -109,11 +122,12 @@ def _named(name: str) -> Formula:
     return Formula(name, (Name(name, 0),))
 
 
-def _words(formula: Formula) -> list[str]:
+def _names_in(formula: Formula) -> list[str]:
     return [*formula.names, *(call.name for call in formula.calls)]
 
 
-def _distinct(model: Equations, columns: list[str]) -> Collection[str]:
+def _check_distinct(model: Equations, columns: list[str]) -> Collection[str]:
+    """Refuse a name with two meanings, and return all names."""
     owners = dict.fromkeys(columns, "a column of the data")
     for section in ("equations", "parameters", "constants", "define", "networks"):
         for name in getattr(model, section):

@@ -1,4 +1,4 @@
-"""Black boxes that set out from a fitted linear model: x' = Ax + Bu + c, and a network beside it."""
+"""Black boxes that start from a fitted linear model: x' = Ax + Bu + c, and a network beside it."""
 
 from abc import abstractmethod
 from typing import Any
@@ -16,46 +16,47 @@ from nnode.tasks.dynamics.systems.base import (
     affine,
     hidden_names,
     network,
-    silence,
+    zero_initialise,
 )
 
 
-class Refinement(BlackBox):
-    """A system that can begin as a copy of a linear one."""
+class StartsLinear(BlackBox):
+    """A system that can be initialised as a copy of a linear one."""
 
     @abstractmethod
-    def become(self, matrix: Tensor) -> None:
-        """Take on the field `matrix @ (x, features, 1)`, with the first states as the outputs."""
+    def set_linear_field(self, matrix: Tensor) -> None:
+        """Make the field `matrix @ (x, features, 1)` near the origin, with the outputs as first states."""
 
-    def adopt(self, linear: "Linear") -> None:
-        """States that the linear model lacks follow the others at random paces, and act on nothing yet."""
+    def initialise_from(self, linear: "Linear") -> None:
+        """Copy `linear`. States that it lacks become random lags of the others, with no effect yet."""
         order, size, given = linear.size, self.size, len(self.scales.ranges)
-        matrix = self.centre.new_zeros(size, size + self.width + 1)
+        matrix = self.centre.new_zeros(size, size + self.feature_count + 1)
         rates = torch.empty(size - order).uniform_(-1, 1).exp().to(matrix)
         mixture = torch.randn(size - order, order).to(matrix) / order**0.5
         matrix[order:, :order], matrix[order:, order:size] = rates[:, None] * mixture, -rates.diag()
         matrix[:order, :order] = linear.linear.weight[:, :order]
         matrix[:order, size : size + given] = linear.linear.weight[:, order:]
         matrix[:order, -1] = linear.linear.bias
-        self.become(matrix)
+        self.set_linear_field(matrix)
         self.noise.copy_(linear.noise)
         if self.gains is not None and linear.gains is not None:
             self.gains.zero_()[:order] = linear.gains
 
 
-def assign(layer: nn.Linear, matrix: Tensor) -> None:
+def set_affine(layer: nn.Linear, matrix: Tensor) -> None:
+    """Set the layer's weight and bias from `matrix` [outputs, inputs + 1], whose last column is the bias."""
     layer.weight.copy_(matrix[:, :-1])
     layer.bias.copy_(matrix[:, -1])
 
 
-class Linear(Refinement):
+class Linear(StartsLinear):
     """The linear state-space model. Its first states are the outputs."""
 
     def __init__(self, data: Data, scales: Scales, size: int, options: dict[str, Any]) -> None:
         outputs = len(data.outputs)
         super().__init__(data, scales, [*data.outputs, *hidden_names(size, outputs)], options)
         self.measured = {output: output for output in range(outputs)}
-        self.linear = nn.Linear(size + self.width, size)
+        self.linear = nn.Linear(size + self.feature_count, size)
 
     def field(self, w: Weights) -> Field:
         return affine(self.linear, w)
@@ -63,23 +64,23 @@ class Linear(Refinement):
     def observe(self, w: Weights, x: Tensor, features: Tensor) -> Tensor:
         return self.unscaled(x[:, : len(self.measured)])
 
-    def become(self, matrix: Tensor) -> None:
-        assign(self.linear, matrix)
+    def set_linear_field(self, matrix: Tensor) -> None:
+        set_affine(self.linear, matrix)
 
 
 class Neural(Linear):
-    """A Neural ODE, a ResNet or a stepper. They differ only in how the field is crossed."""
+    """A Neural ODE, a ResNet or a stepper. They differ only in how the field is integrated."""
 
     def __init__(self, data: Data, scales: Scales, model: NeuralODE | ResNet | Stepper) -> None:
         assert model.states
         self.discrete = isinstance(model, Stepper)
-        self.timed = not isinstance(model, Stepper) and bool(model.time_dependent)
+        self.time_dependent = not isinstance(model, Stepper) and bool(model.time_dependent)
         options = {"method": "euler"} if isinstance(model, Stepper) else model.solve_options()
         super().__init__(data, scales, model.states, options)
-        self.network = build_field(model, self.size + self.width, self.size)
+        self.network = build_field(model, self.size + self.feature_count, self.size)
         outputs = len(data.outputs)
         self.sensor = build_field(model, outputs, outputs) if self.size > outputs else None
-        """Where some states are hidden, the outputs may be a curve of the rest, as when they saturate."""
+        """With hidden states, each output is a nonlinear map of its state, as when a sensor saturates."""
 
     def observe(self, w: Weights, x: Tensor, features: Tensor) -> Tensor:
         seen = x[:, : len(self.measured)]
@@ -87,16 +88,16 @@ class Neural(Linear):
 
     def field(self, w: Weights) -> Field:
         linear, nonlinear = affine(self.linear, w), network(self.network, w)
-        # A stepper's change is scaled as a rate is, so that one penalty suits every sampling rate.
-        pace = min(self.scales.gap / self.scales.time, 1.0)
+        # A stepper's change is scaled as a rate is, so one penalty suits every sampling rate.
+        step_size = min(self.scales.gap / self.scales.time, 1.0)
         if self.discrete:
-            return lambda z: pace * (linear(z) + nonlinear(z))
+            return lambda z: step_size * (linear(z) + nonlinear(z))
         return lambda z: linear(z) + nonlinear(z)
 
-    def sharpen(self) -> None:
-        """Redraw the field's hidden units so that they bend within the data.
+    def enlarge_hidden_weights(self) -> None:
+        """Redraw the field's hidden layers with larger weights, so that their units bend within the data.
 
-        The usual ones are nearly linear there. They overfit less, but are slow to find a sharp turn.
+        The usual ones are nearly linear there. They overfit less, but are slow to fit a sharp turn.
         """
         for layer, _ in list(self.network.pairs())[:-1]:
             nn.init.normal_(layer.weight, std=(2 / layer.in_features) ** 0.5)
@@ -105,14 +106,14 @@ class Neural(Linear):
     def penalised(self) -> list[Tensor]:
         return [*self.network.parameters(), *(self.sensor.parameters() if self.sensor else ())]
 
-    def become(self, matrix: Tensor) -> None:
+    def set_linear_field(self, matrix: Tensor) -> None:
         if self.options["method"] == "euler":
             # The matrix whose Euler step is the linear model's exact step.
             h = self.scales.gap / self.scales.time / self.options.get("steps", 1)
-            square = torch.cat([matrix, matrix.new_zeros(self.width + 1, matrix.shape[1])])
+            square = torch.cat([matrix, matrix.new_zeros(self.feature_count + 1, matrix.shape[1])])
             change = torch.linalg.matrix_exp(h * square)[: self.size] - torch.eye(*matrix.shape).to(matrix)
             matrix = change / (min(h, 1.0) if self.discrete else h)
-        assign(self.linear, matrix)
-        silence(self.network)
+        set_affine(self.linear, matrix)
+        zero_initialise(self.network)
         if self.sensor:
-            silence(self.sensor)
+            zero_initialise(self.sensor)

@@ -6,29 +6,31 @@ from torch import Tensor, nn
 from nnode.tasks.dynamics.scales import Scales
 from nnode.tasks.dynamics.settings import Data, Universal
 from nnode.tasks.dynamics.systems.base import Field, Weights, affine, hidden_names
-from nnode.tasks.dynamics.systems.statespace import Refinement, assign
+from nnode.tasks.dynamics.systems.statespace import StartsLinear, set_affine
 
-SWING = 0.2
-"""A positive state is z = exp(SWING·x). It then stays near 1 at first, where the field is nearly linear."""
+LOG_SCALE = 0.2
+"""A positive state is z = exp(LOG_SCALE·x). It starts near 1, where the field is nearly linear."""
 
 
-class Algebraic(Refinement):
+class Algebraic(StartsLinear):
+    """A field without a network, whose outputs are an affine map of its states."""
+
     def __init__(self, data: Data, scales: Scales, model: Universal) -> None:
         assert model.states
         super().__init__(data, scales, hidden_names(model.states), model.solver.options())
-        self.linear = nn.Linear(self.size + self.width, self.size)
+        self.linear = nn.Linear(self.size + self.feature_count, self.size)
         self.readout = nn.Linear(self.size, len(data.outputs))
 
     @staticmethod
-    def level(x: Tensor) -> Tensor:
-        """What the read-out sees: (z − 1)/SWING, which is affine in z."""
-        return (torch.exp(SWING * x) - 1) / SWING
+    def deviation(x: Tensor) -> Tensor:
+        """Return (z − 1)/LOG_SCALE, which is affine in the positive state z, and is x to first order."""
+        return (torch.exp(LOG_SCALE * x) - 1) / LOG_SCALE
 
     def observe(self, w: Weights, x: Tensor, features: Tensor) -> Tensor:
-        return self.unscaled(affine(self.readout, w)(self.level(x)))
+        return self.unscaled(affine(self.readout, w)(self.deviation(x)))
 
-    def become(self, matrix: Tensor) -> None:
-        assign(self.linear, matrix)
+    def set_linear_field(self, matrix: Tensor) -> None:
+        set_affine(self.linear, matrix)
         nn.init.eye_(self.readout.weight)
         nn.init.zeros_(self.readout.bias)
 
@@ -37,10 +39,10 @@ class LotkaVolterra(Algebraic):
     """z' = z·(λ + Az + Bu), integrated in log z."""
 
     def field(self, w: Weights) -> Field:
-        rate, size, level = affine(self.linear, w), self.size, self.level
-        if not self.width:
-            return lambda z: rate(level(z))
-        return lambda z: rate(torch.cat([level(z[:, :size]), z[:, size:]], 1))
+        rate, size, deviation = affine(self.linear, w), self.size, self.deviation
+        if not self.feature_count:
+            return lambda z: rate(deviation(z))
+        return lambda z: rate(torch.cat([deviation(z[:, :size]), z[:, size:]], 1))
 
 
 class Riccati(Algebraic):
@@ -48,11 +50,11 @@ class Riccati(Algebraic):
 
     def __init__(self, data: Data, scales: Scales, model: Universal) -> None:
         super().__init__(data, scales, model)
-        count = self.size + self.width
+        count = self.size + self.feature_count
         self.quadratic = nn.Linear(count * (count + 1) // 2, self.size)
 
     @staticmethod
-    def level(x: Tensor) -> Tensor:
+    def deviation(x: Tensor) -> Tensor:
         return x
 
     def field(self, w: Weights) -> Field:
@@ -64,8 +66,8 @@ class Riccati(Algebraic):
     def penalised(self) -> list[Tensor]:
         return list(self.quadratic.parameters())
 
-    def become(self, matrix: Tensor) -> None:
-        super().become(matrix)
+    def set_linear_field(self, matrix: Tensor) -> None:
+        super().set_linear_field(matrix)
         for parameter in self.quadratic.parameters():
             parameter.zero_()
 
@@ -75,15 +77,15 @@ class SSystem(Algebraic):
 
     def __init__(self, data: Data, scales: Scales, model: Universal) -> None:
         super().__init__(data, scales, model)
-        self.decay = nn.Linear(self.size + self.width, self.size)
+        self.decay = nn.Linear(self.size + self.feature_count, self.size)
 
     def field(self, w: Weights) -> Field:
         growth, decay = affine(self.linear, w), affine(self.decay, w)
-        return lambda z: (torch.exp(SWING * growth(z)) - torch.exp(SWING * decay(z))) / SWING
+        return lambda z: (torch.exp(LOG_SCALE * growth(z)) - torch.exp(LOG_SCALE * decay(z))) / LOG_SCALE
 
-    def become(self, matrix: Tensor) -> None:
-        super().become(matrix / 2)
-        assign(self.decay, -matrix / 2)
+    def set_linear_field(self, matrix: Tensor) -> None:
+        super().set_linear_field(matrix / 2)
+        set_affine(self.decay, -matrix / 2)
 
 
 UNIVERSAL: dict[str, type[Algebraic]] = {

@@ -5,22 +5,23 @@ import logging
 import numpy as np
 
 from nnode.methods import METHODS
-from nnode.tasks.dynamics.records import Layout, Records
-from nnode.tasks.dynamics.running import FreeRun
+from nnode.tasks.dynamics.free_run import FreeRun
+from nnode.tasks.dynamics.records import ColumnEncoding, Records
 from nnode.tasks.dynamics.systems.base import System
-from nnode.tasks.dynamics.systems.equations import EquationSystem
 
 log = logging.getLogger(__name__)
 
 MARGIN = 0.01
 """The part of a range by which a value may pass it unremarked."""
 GAP_MARGIN = 1.2
+"""The factor by which the time between rows may pass its training range unremarked."""
 
 
-def note_ranges(system: System, layout: Layout, records: Records) -> None:
+def warn_of_ranges(system: System, encoding: ColumnEncoding, records: Records) -> None:
+    """Warn where `records` leave the training range of an input, a covariate, a dose or a fixed step."""
     scales, data, source = system.scales, system.data, records.table.source
     columns = [*records.inputs.T, *records.covariates.T, *records.doses.T]
-    names = [*data.inputs, *layout.covariates, *data.impulses.values()]
+    names = [*data.inputs, *encoding.covariates, *data.impulses.values()]
     for name, values, (low, high) in zip(names, columns, scales.ranges + scales.dose_ranges, strict=True):
         slack = MARGIN * (high - low)
         if values.min() < low - slack or values.max() > high + slack:
@@ -38,8 +39,9 @@ def note_ranges(system: System, layout: Layout, records: Records) -> None:
         )
 
 
-def note_warmup(system: System, records: Records) -> None:
-    if isinstance(system, EquationSystem) and len(system.formulas.given) == system.size:
+def warn_of_warmup(system: System, records: Records) -> None:
+    """Warn of records whose warm-up is empty or short, if the model needs one to find its start."""
+    if system.start_is_known:
         return
     source, warmup = records.table.source, system.data.warmup
     seen = np.bincount(records.record, records.observed & ~records.scored, len(records))
@@ -54,7 +56,8 @@ def note_warmup(system: System, records: Records) -> None:
         )
 
 
-def note_failures(records: Records, run: FreeRun) -> None:
+def warn_of_failures(records: Records, run: FreeRun) -> None:
+    """Warn of the first row at which `run` has no value."""
     for point in np.flatnonzero(~np.isfinite(run.outputs).all(1))[:1]:
         log.warning(
             f"{records.table.where(int(np.argmax(records.point == point)))}: the simulation blows up or is "

@@ -1,39 +1,62 @@
-"""Training, validation and test records. Rows that were cut from a record remember where they stood."""
+"""The training, validation and test rows as records. A split may start in the middle of an experiment."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from nnode.data import Parts, Table
 from nnode.errors import DataError
-from nnode.tasks.dynamics.records import Layout, Records, group_codes, read_records, times
+from nnode.tasks.dynamics.records import ColumnEncoding, Records, group_codes, read_records, times
 from nnode.tasks.dynamics.settings import Data
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Cutter:
+class Splits:
+    """Makes records of the three tables in `parts`, with the columns that `data` and `encoding` describe."""
+
     parts: Parts
     data: Data
-    layout: Layout
+    encoding: ColumnEncoding
+    _validation: dict[int, Records] = field(default_factory=dict)
 
-    def joined(self, *tables: Table) -> Table:
-        """The rows of those tables that come from the same file and columns as the first."""
+    def validation(self, lead: int) -> Records:
+        """Return the validation records. Up to `lead` training points before each count as its warm-up."""
+        if lead not in self._validation:
+            self._validation[lead] = self.records(
+                self.parts.validation, self.parts.train, lead, replaces=True
+            )
+        return self._validation[lead]
+
+    def test(self, lead: int = 0) -> Records:
+        """Return the test records. Up to `lead` earlier points are added in front of each one's warm-up."""
+        return self.records(self.parts.test, self.before_test(), lead)
+
+    def before_test(self) -> Table:
+        """Return the training rows, with the validation rows if those come from the same file and columns."""
+        return self._joined(self.parts.train, self.parts.validation)
+
+    def _joined(self, *tables: Table) -> Table:
+        """Return the rows of those tables that come from the same file and columns as the first."""
         rows = [table.rows for table in tables if table.columns is tables[0].columns]
         return replace(tables[0], rows=np.unique(np.concatenate(rows)))
 
     def records(
         self, table: Table, before: Table | None = None, lead: int = 0, *, replaces: bool = False
     ) -> Records:
-        """The unbroken stretches of `table`.
+        """Return a record for each unbroken stretch of one group in `table`.
 
-        One that goes on from rows of `before` gets up to `lead` of them in front. They add to its
-        warm-up or, with `replaces`, count towards it.
+        Args:
+            table: The rows of a split.
+            before: Rows that may be put in front of a record that continues them. Default: none.
+            lead: The most rows of `before` in front of each record. Default: 0.
+            replaces: Whether those rows count towards `data.warmup`. By default they add to it.
         """
+        # The masks below run over all rows of the file, sorted by group and time.
         whole = table.whole()
-        groups, clock = group_codes(whole, self.data), times(whole, self.data, self.layout)
+        groups, clock = group_codes(whole, self.data), times(whole, self.data, self.encoding)
         order = np.lexsort((clock, groups))
         place = np.arange(len(order))
         opens = np.append(True, np.diff(groups[order]) != 0)
@@ -41,32 +64,32 @@ class Cutter:
         chosen = own.copy()
         if lead and before is not None and before.columns is table.columns:
             chosen |= np.isin(order, before.rows)
-            following = _next(own)
-            unbroken = following < np.minimum(_next(~chosen), _next(np.append(opens[1:], True)) + 1)
+            following = _next_true(own)
+            unbroken = following < np.minimum(_next_true(~chosen), _next_true(np.append(opens[1:], True)) + 1)
             chosen &= own | (unbroken & (following - place <= lead))
         begins = chosen & (opens | ~np.roll(chosen, 1) | (~own & np.roll(own, 1)))
         records = read_records(
-            replace(table, rows=order[chosen]), self.data, self.layout, np.cumsum(begins)[chosen]
+            replace(table, rows=order[chosen]), self.data, self.encoding, np.cumsum(begins)[chosen]
         )
 
-        used = self.joined(table, self.parts.train, self.parts.validation, self.parts.test)
+        used = self._joined(table, self.parts.train, self.parts.validation, self.parts.test)
         earliest = np.full(groups.max() + 1, np.inf)
         np.minimum.at(earliest, groups[used.rows], clock[used.rows])
-        fresh = clock[order][begins] <= earliest[groups[order][begins]]
+        at_origin = clock[order][begins] <= earliest[groups[order][begins]]
         borrowed = np.unique(records.point[~own[chosen]])
         leads = np.bincount(records.record[borrowed], minlength=len(records))
         warmup = np.maximum(leads, self.data.warmup) if replaces else leads + self.data.warmup
-        return replace(records, fresh=fresh, warmup=np.minimum(warmup, np.diff(records.edges)))
+        return replace(records, at_origin=at_origin, warmup=np.minimum(warmup, np.diff(records.edges)))
 
 
-def _next(mask: np.ndarray) -> np.ndarray:
-    """For each place, the nearest one from there on where the mask holds."""
+def _next_true(mask: np.ndarray) -> np.ndarray:
+    """For each index, return the first one from there on where `mask` holds, or one beyond the end."""
     places = np.where(mask, np.arange(len(mask)), 2 * len(mask))
     return np.minimum.accumulate(places[::-1])[::-1]
 
 
 def check_scorable(records: Records, data: Data, what: str, advice: str) -> None:
-    """Refuse records that leave nothing to score, and name those among others that leave nothing."""
+    """Refuse records with nothing to score, and warn of short ones. `what` begins the message."""
     counts = np.bincount(records.record, records.scored & records.observed, len(records))
     if not counts.any():
         longest = np.diff(records.edges).max()
@@ -79,6 +102,7 @@ def check_scorable(records: Records, data: Data, what: str, advice: str) -> None
 
 
 def check_training(records: Records, data: Data) -> None:
+    """Refuse training records with nothing to fit, and warn of repeated times and of a dose on every row."""
     source = records.table.source
     for name, values in zip(data.outputs, np.moveaxis(records.outputs, -1, 0), strict=True):
         if np.isnan(values).all():

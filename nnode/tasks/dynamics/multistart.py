@@ -1,0 +1,226 @@
+"""A fit by multiple shooting from several starts: its windows, the choice of an attempt, and its scores."""
+
+from copy import deepcopy
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nnode.errors import TrainingError
+from nnode.tasks.dynamics.fit import Fit, Split
+from nnode.tasks.dynamics.free_run import FreeRun, free_run, free_run_error
+from nnode.tasks.dynamics.records import Records
+from nnode.tasks.dynamics.residuals import LEAST_SQUARES
+from nnode.tasks.dynamics.schedule import StagePlan, growing_horizons, schedule
+from nnode.tasks.dynamics.shooting import Shooting
+from nnode.tasks.dynamics.state import Candidate
+from nnode.tasks.dynamics.systems.base import shared
+from nnode.tasks.dynamics.systems.equations import EquationSystem
+from nnode.tasks.dynamics.uncertainty import parameter_estimates
+from nnode.tasks.dynamics.windows import Windows
+
+EQUATION_HORIZON, NETWORK_HORIZON = 2048, 1024
+"""The default `model.horizon`. A window is simulated point by point, so its length bounds a step's speed."""
+ATTEMPT_POINTS, FINAL_POINTS = 4096, 65_536
+"""The most points that a stage of an attempt fits, and that the final stage does."""
+MAX_LM_WEIGHTS = 1000
+"""Beyond this the default optimiser is Adam, since JᵀJ costs the square of the weights for each residual."""
+LM_STEPS, ADAM_STEPS = 12, 150
+"""The default steps for each unit of a stage's share."""
+TRACKING_ERROR, BOUNDED_ERROR = 0.25, 5.0
+"""Mean squared residuals of a free run. Below the first, it tracks the data. Up to the second, it has lost
+their phase but keeps their size, as a right model of a chaotic system does: such a run scores about 2."""
+MIN_IMPROVEMENT = 0.999
+"""A candidate must beat the best by this factor. Of equal fits, that from the user's own guess then stays."""
+NO_SIMULATION = (
+    "No attempt could simulate the training records: the solution blows up, is not a number, or "
+    "needs too many steps. Check the formulas and first guesses, or try model.solver.method: stiff."
+)
+
+
+class ShootingFit(Fit):
+    """The fit of any model without an encoder. Its stages are in `plans`, and all they change in `state`."""
+
+    @cached_property
+    def weights(self) -> list[Tensor]:
+        """The parameters that the optimiser sees. The nodes are not among them."""
+        return [parameter for parameter in self.system.parameters() if parameter.numel()]
+
+    def flat_weights(self) -> Tensor:
+        """Return `weights` as one vector."""
+        return torch.cat([weight.flatten() for weight in self.weights])
+
+    @cached_property
+    def final_records(self) -> Records:
+        """The records of the final stage: with `data.refit`, the validation rows join the training rows."""
+        if not (self.config.data.refit and self.has_validation):
+            return self.train
+        joined = self.splits.before_test()
+        return self.splits.records(joined) if len(joined) > len(self.splits.parts.train) else self.train
+
+    @property
+    def mechanistic(self) -> bool:
+        """Whether the model is the user's equations, whose states have a meaning."""
+        return isinstance(self.system, EquationSystem)
+
+    @property
+    def flexible(self) -> bool:
+        """Whether the model can overfit, so that validation must choose among the attempts."""
+        return bool(self.system.penalised()) or not self.mechanistic
+
+    @property
+    def node_prior(self) -> float:
+        """`Shooting.node_prior` in training. The hidden states of a black box have no size without one."""
+        return 0.0 if self.mechanistic else float(self.system.noise)
+
+    def plans(self) -> list[StagePlan]:
+        """Return the schedule, which depends on the settings and the data alone."""
+        model, system, shortest = self.config.model, self.system, self.shortest_horizon
+        limit = model.horizon or (
+            EQUATION_HORIZON if self.mechanistic else max(NETWORK_HORIZON, 4 * shortest)
+        )
+        return schedule(
+            growing_horizons(shortest, min(limit, self.longest_horizon)),
+            limit,
+            restarts=model.restarts,
+            penalty=model.penalty,
+            flexible=self.flexible,
+            penalised=bool(system.penalised()),
+            fully_observed=system.fully_observed,
+            tries_held_inputs=self.config.data.interpolation == "fit" and not system.discrete,
+        )
+
+    def defaults(self) -> dict[str, Any]:
+        given, shares = self.config.train, sum(plan.share for plan in self.plans())
+        second_order = all(entry.second_order for entry in given.chain)
+        if not given.given("optimizer"):
+            small = sum(map(torch.numel, self.weights)) <= MAX_LM_WEIGHTS
+            second_order = small and given.loss in (None, *LEAST_SQUARES)
+        defaults = {"loss": "nmse", "clip": 1.0, "lr": 5e-3 if self.flexible else 5e-2, "batch_size": 128}
+        if second_order:
+            return defaults | {"optimizer": "lm", "validate_every": 10, "steps": round(LM_STEPS * shares)}
+        return defaults | {"optimizer": "adam", "steps": round(ADAM_STEPS * shares)}
+
+    def shooting(self, records: Records, horizon: int, max_points: int = ATTEMPT_POINTS) -> Shooting:
+        """Return the least-squares problem on windows of `records`, with no prior on the nodes."""
+        windows = Windows.cover(records, horizon, max_points, self.system.centre)
+        return Shooting(self.system, windows, self.error_model)
+
+    def guess_nodes(self, records: Records, windows: Windows) -> Tensor:
+        """Return [windows, states]: the attempt's latest estimates of the state where the windows start."""
+        return self.state.attempt.row_states[records.file_rows(windows.points[0])]
+
+    def keep_states(self, records: Records, shooting: Shooting, nodes: Tensor) -> None:
+        """Simulate the windows, and keep their states for `guess_nodes`.
+
+        The system of `shooting` may be a smaller one, whose states are the first of the fitted system's.
+        """
+        system, windows, row_states = shooting.system, shooting.windows, self.state.attempt.row_states
+        states = shooting.simulate(nodes).states
+        if system.data.impulses:
+            states = states - system.jump(shared, windows.doses)
+        alive = ~states[..., 0].isnan()
+        row_states[records.file_rows(windows.points[alive]), : system.size] = states[alive].to(row_states)
+
+    def offer_candidate(self, penalty: float, training_error: float) -> None:
+        """Keep the current attempt as the best one, if it is."""
+        state, system = self.state, self.system
+        # The error in a chaotic attempt's short windows ranks behind that of any run that tracks the data.
+        error = training_error + TRACKING_ERROR * state.attempt.chaotic
+        if self.flexible and self.has_validation:
+            error = self.validation_error()
+        if error < MIN_IMPROVEMENT * (state.best.error if state.best else np.inf):
+            state.best = Candidate(
+                attempt=deepcopy(state.attempt),
+                weights=self.flat_weights(),
+                noise=float(system.noise),
+                holds=bool(system.holds),
+                penalty=penalty,
+                error=error,
+            )
+
+    def restore_best(self) -> None:
+        """Put the best candidate back into the system, and make it the current attempt."""
+        if (best := self.state.best) is None:
+            raise TrainingError(NO_SIMULATION)
+        parts = best.weights.split([weight.numel() for weight in self.weights])
+        for weight, values in zip(self.weights, parts, strict=True):
+            weight.copy_(values.view_as(weight))
+        self.system.noise.fill_(best.noise)
+        self.system.holds.fill_(best.holds)
+        self.state.attempt = deepcopy(best.attempt)
+
+    def validation(self) -> Records:
+        """Return the validation records. The training rows just before one serve as its warm-up."""
+        attempt, lead = self.state.attempt, max(self.config.data.warmup, 2 * self.shortest_horizon)
+        if self.mechanistic:
+            lead = attempt.horizon if attempt.chaotic else EQUATION_HORIZON
+        return self.splits.validation(lead)
+
+    def validation_error(self) -> float:
+        """Return the error of the free run. A chaotic one that only loses phase is scored in windows."""
+        records, attempt = self.validation(), self.state.attempt
+        error = free_run_error(self.error_model, records, self._held_out_run(records))
+        if not attempt.chaotic or not TRACKING_ERROR < error < BOUNDED_ERROR:
+            return error
+        shooting = replace(self.shooting(records, attempt.horizon), node_prior=self.node_prior)
+        return TRACKING_ERROR + shooting.variance(shooting.fit_nodes(shooting.observed_nodes(), 10))
+
+    def keep_validation_run(self) -> None:
+        """Keep the free run over the validation records, if the final stage is about to fit them."""
+        if self.final_records is not self.train:
+            run = self._held_out_run(self.validation())
+            self.state.validation_outputs, self.state.validation_states = map(torch.from_numpy, run)
+
+    def test(self) -> Records:
+        """Return the test records, with earlier rows in front if the warm-up cannot show a hidden state."""
+        system, data, attempt = self.system, self.config.data, self.state.attempt
+        has_formulas = isinstance(system, EquationSystem) and bool(system.formulas.initialised)
+        warmup_suffices = not has_formulas and data.warmup * len(data.outputs) >= 2 * system.size
+        if system.fully_observed or warmup_suffices or not attempt.horizon:
+            return self.splits.test()
+        if has_formulas and not attempt.chaotic:
+            # Back to the record's first row, where the `initial` formulas hold.
+            return self.splits.test(lead=len(self.train.table.lines))
+        return self.splits.test(lead=attempt.horizon if self.mechanistic else 2 * self.shortest_horizon)
+
+    def _first_guess(self, records: Records, trained: np.ndarray) -> Tensor:
+        """Return [records, states]: the fitted state where a first row is `trained`, else its outputs."""
+        first = records.edges[:-1]
+        guess = self.system.states_from(self.system.constant(records.mean_outputs[first]))
+        guess[trained] = self.state.attempt.row_states[records.rows[first][trained]]
+        return guess
+
+    def _held_out_run(self, records: Records) -> FreeRun:
+        guess = self._first_guess(records, trained=records.warmup > self.config.data.warmup)
+        return free_run(self.system, self.error_model, records, guess)
+
+    def with_training_warmup(self, train: Records) -> Records:
+        if self.system.start_is_known:
+            return super().with_training_warmup(train)
+        return replace(train, warmup=np.minimum(self.state.attempt.horizon, np.diff(train.edges)))
+
+    def scored_run(self, split: Split) -> tuple[Records, FreeRun]:
+        state, train = self.state, self.train
+        if split == "train":
+            guess = self._first_guess(train, trained=np.ones(len(train), bool))
+            records = self.with_training_warmup(train)
+            run = free_run(self.system, self.error_model, records, guess, self.node_prior)
+            return replace(train, warmup=0 * train.warmup), run
+        records = self.test() if split == "test" else self.validation()
+        if split == "validation" and len(state.validation_outputs):
+            return records, FreeRun(
+                state.validation_outputs.cpu().numpy(), state.validation_states.cpu().numpy()
+            )
+        return records, self._held_out_run(records)
+
+    def parameter_estimates(self) -> dict[str, Any]:
+        system, attempt, best = self.system, self.state.attempt, self.state.best
+        if not isinstance(system, EquationSystem) or best is None:
+            return {}
+        shooting = self.shooting(self.final_records, attempt.horizon, FINAL_POINTS)
+        nodes = shooting.fit_nodes(self.guess_nodes(self.final_records, shooting.windows), 3)
+        return parameter_estimates(system, shooting, nodes, best.penalty * attempt.prior_scale**2)

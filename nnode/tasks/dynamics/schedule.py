@@ -1,0 +1,119 @@
+"""The stages of a fit by multiple shooting, as plain data.
+
+The fit makes several attempts, each from its own initial weights. An attempt starts on short windows, whose
+loss has few local minima, and lengthens them stage by stage. The best attempt is then fitted to every row.
+"""
+
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+import numpy as np
+
+HORIZON_GROWTH = 3
+"""The factor between the horizons of successive stages."""
+PENALTIES = (1.0, 0.5, 1.0)
+"""The default `model.penalty` of the attempts in turn, so that validation can choose a weaker one."""
+WARM_UP_PENALTY = 0.03
+"""The part of its penalty with which an attempt begins. A new network has not lowered the error yet, so
+the whole penalty would shrink its weights to zero, where it has no gradient."""
+
+
+class Role(Enum):
+    """What becomes of a stage's result."""
+
+    INTERMEDIATE = auto()
+    """The attempt's next stage goes on from it."""
+    CANDIDATE = auto()
+    """It ends an attempt, and is kept if it is the best so far."""
+    HELD_INPUTS = auto()
+    """A candidate that refits the best one with the inputs held between rows, and not interpolated."""
+    FINAL = auto()
+    """It refits the best candidate to every row, and is the model."""
+
+
+@dataclass(frozen=True)
+class StagePlan:
+    """One stage of the fit.
+
+    Attributes:
+        role: What becomes of its result.
+        horizon: The observed points in its longest window. The stage may stop short of that.
+        attempt: Counts from 0, and decides how the weights are initialised.
+        penalty: The weight of the prior on network weights. A refit takes that of the best candidate.
+        share: Its part of `train.steps`, relative to the other stages.
+        tolerance: It has converged once a few steps lower the loss by less than this part.
+        initialises: Whether it starts an attempt.
+    """
+
+    role: Role
+    horizon: int
+    attempt: int = 0
+    penalty: float = 0.0
+    share: float = 1
+    tolerance: float = 1e-2
+    initialises: bool = False
+
+    @property
+    def refits_best(self) -> bool:
+        """Whether it starts from the best candidate."""
+        return self.role in (Role.HELD_INPUTS, Role.FINAL)
+
+    @property
+    def name(self) -> str:
+        """The name that the progress bar shows."""
+        names = {Role.FINAL: "final fit", Role.HELD_INPUTS: "held inputs"}
+        return names.get(self.role, f"attempt {self.attempt + 1}, horizon {self.horizon}")
+
+
+def growing_horizons(first: int, last: int) -> list[int]:
+    """Return horizons from `first` to `last`, each about `HORIZON_GROWTH` times the one before."""
+    if first >= last:
+        return [last]
+    count = max(round(np.log(last / first) / np.log(HORIZON_GROWTH)), 1)
+    return sorted(set(np.geomspace(first, last, count + 1).round().astype(int).tolist()))
+
+
+def schedule(
+    horizons: list[int],
+    final_horizon: int,
+    *,
+    restarts: int,
+    penalty: float | None,
+    flexible: bool,
+    penalised: bool,
+    fully_observed: bool,
+    tries_held_inputs: bool,
+) -> list[StagePlan]:
+    """Return the stages in order.
+
+    Args:
+        horizons: The rising horizons of one attempt.
+        final_horizon: The horizon of the final stage.
+        restarts: The attempts after the first.
+        penalty: `model.penalty`, or None for `PENALTIES`.
+        flexible: Whether the model can overfit. Fitting it to many digits would gain nothing.
+        penalised: Whether it has weights that the penalty applies to.
+        fully_observed: Whether every state is an output.
+        tries_held_inputs: Whether to compare held inputs with interpolated ones.
+    """
+    candidate = StagePlan(Role.CANDIDATE, horizons[-1], share=2, tolerance=1e-3 if flexible else 1e-4)
+    # From a good guess, plain equations are best fitted to whole records: short windows may lead them away.
+    plans = [replace(candidate, initialises=True)] if len(horizons) > 1 and not flexible else []
+    for attempt in range(restarts + 1):
+        weight = PENALTIES[attempt % len(PENALTIES)] if penalty is None else penalty
+        stages = [StagePlan(Role.INTERMEDIATE, horizon, attempt, weight) for horizon in horizons[:-1]]
+        stages.append(replace(candidate, attempt=attempt, penalty=weight))
+        if penalised:
+            warm_up = StagePlan(Role.INTERMEDIATE, horizons[0], attempt, WARM_UP_PENALTY * weight, share=0.75)
+            if fully_observed:
+                # With no hidden state a few rows show the field, and their loss has fewer local minima still.
+                stages.insert(
+                    0, replace(warm_up, horizon=min(max(horizons[0] // 4, 4), horizons[0]), share=2)
+                )
+            else:
+                stages[:1] = warm_up, replace(stages[0], share=2)
+        plans += [replace(stages[0], initialises=True), *stages[1:]]
+    if tries_held_inputs:
+        plans.append(replace(candidate, role=Role.HELD_INPUTS))
+    share, tolerance = (3, 1e-4) if flexible else (10, 1e-7)
+    return [*plans, StagePlan(Role.FINAL, final_horizon, share=share, tolerance=tolerance)]
