@@ -206,7 +206,7 @@ class Loop:
                 break
             validates = state.step % validate_every == 0 or state.step == length or runner.converged
             if validates or state.step % log_every == 0:
-                self._log(runner.scalars() | (runner.validate() if validates else {}), runner.phase)
+                self._log(runner.scalars() | (runner.validate() if validates else {}), runner)
                 if self.train.callbacks and runner.objective.fusing:
                     runner.objective.fusing.refresh()
             if self._checkpoint_due():
@@ -225,13 +225,15 @@ class Loop:
             phase.steps // VALIDATIONS, 1 if phase.optimizer.second_order else 5
         )
 
-    def _log(self, scalars: dict[str, float], phase: Phase) -> None:
+    def _log(self, scalars: dict[str, float], runner: PhaseRunner) -> None:
+        record, phase = self.record, runner.phase
         if len(self.phases) > 1:
             scalars["train/stage"] = phase.number
-        self.record.history.append({"step": self.record.steps, **scalars})
-        progress = Progress(
-            self.record.steps, sum(self.record.lengths), phase.stage.name, scalars, self.model
+        record.history.append({"step": record.steps, **scalars})
+        left = sum(record.lengths[record.phase + 1 :]) + (
+            0 if runner.over else phase.steps - runner.state.step
         )
+        progress = Progress(record.steps, record.steps + left, phase.stage.name, scalars, self.model)
         for observer in self.observers:
             observer(progress)
 

@@ -25,6 +25,7 @@ class ProgressBar:
         }
         scores = ", ".join(f"{label} {value:.4g}" for label, value in self.latest.items())
         if not self.bar.disable:
+            self.bar.total = progress.steps
             self.bar.set_description_str(progress.stage, refresh=False)
             self.bar.set_postfix_str(scores, refresh=False)
             self.bar.update(progress.step - self.bar.n)

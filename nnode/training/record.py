@@ -18,7 +18,7 @@ class Progress:
 
     Attributes:
         step: The steps taken so far.
-        steps: The steps planned in all. Stages that end early leave some of them out.
+        steps: Those and the steps still planned. It falls when a stage ends early.
         stage: The name of the current stage.
         scalars: As in TensorBoard: `train/loss`, `validation/loss` if there was a validation, and so on.
         model: The module in training.

@@ -1,7 +1,6 @@
 """What holds for every task with every family."""
 
 import math
-from itertools import groupby
 from types import SimpleNamespace
 
 import pandas as pd
@@ -11,6 +10,7 @@ from safetensors.torch import load_file
 
 import nnode
 from nnode import tasks
+from nnode.training.phase import PhaseRunner, evaluating
 from tests.conftest import PIXEL
 from tests.contract.examples import EXAMPLES, ONE_OF_EACH_TASK, Example
 
@@ -20,31 +20,54 @@ def stop_midway(progress):
         raise KeyboardInterrupt
 
 
+def watch_phases(patch, losses):
+    """At the end of each phase, note the loss on its last batch at its first and at its last weights."""
+    create, finish = PhaseRunner.__init__, PhaseRunner.finish
+
+    def creating(runner, *arguments):
+        create(runner, *arguments)
+        runner.first_weights = runner.weights.values.clone()
+
+    def finishing(runner):
+        values, pair = runner.weights.values, []
+        for weights in (runner.first_weights, values.clone()):
+            values.copy_(weights)
+            # Both evaluations get the same dropout and the same probes.
+            with torch.random.fork_rng(), evaluating(runner.model):
+                pair.append(runner.objective.value())
+        losses.append((runner.phase.stage.name, *pair))
+        finish(runner)
+
+    patch.setattr(PhaseRunner, "__init__", creating)
+    patch.setattr(PhaseRunner, "finish", finishing)
+
+
 @pytest.fixture(scope="module", params=EXAMPLES)
 def case(request, tmp_path_factory):
     """Two runs. The second starts from the first one's config.yaml, has other test rows, and is resumed."""
-    example, folder, history = Example(request.param), tmp_path_factory.mktemp("runs"), []
+    example, folder, losses = Example(request.param), tmp_path_factory.mktemp("runs"), []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("nnode.runs.figures.draw", lambda plot: PIXEL)
-        watched = example.settings(example.frame) | {"train.callbacks": history.append}
-        first = nnode.train(example.path, watched, out=folder / "first")
+        with pytest.MonkeyPatch.context() as watching:
+            watch_phases(watching, losses)
+            first = nnode.train(example.path, example.settings(example.frame), out=folder / "first")
         data = {} if example.altered is None else {"data.file": example.altered}
         stopped = data | {"train.callbacks": stop_midway, "train.checkpoint_every": 7}
         with pytest.raises(KeyboardInterrupt):
             nnode.train(first.path / "config.yaml", stopped, out=folder / "second")
         second = nnode.resume(folder / "second", data | {"train.callbacks": []})
-    return SimpleNamespace(example=example, first=first, second=second, history=history)
+    return SimpleNamespace(example=example, first=first, second=second, losses=losses)
 
 
 def test_every_task_has_an_example():
     assert [Example(name).task for name in ONE_OF_EACH_TASK] == tasks.names()
 
 
-def test_the_loss_falls(case):
-    stages = groupby(case.history, lambda progress: progress.scalars.get("train/stage"))
-    curves = [[progress.scalars["train/loss"] for progress in stage] for _, stage in stages]
-    falls = [min(curve[len(curve) // 2 :]) < curve[0] for curve in curves if len(curve) > 2]
-    assert sum(falls) >= len(falls) / 2 > 0
+def test_every_stage_lowers_its_loss(case):
+    assert case.losses
+    for stage, first, last in case.losses:
+        # The final fit of equations may begin at the minimum that an attempt found.
+        assert last < first or (stage == "final fit" and last == pytest.approx(first, rel=1e-9)), stage
 
 
 def test_a_saved_model_predicts_and_scores_the_same(case):
