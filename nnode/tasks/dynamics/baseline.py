@@ -1,10 +1,13 @@
 """Fitting the linear state-space model: a regression on derivatives, refined by multiple shooting."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
+from nnode.leastsq import NormalEquations, levenberg_marquardt_step
 from nnode.tasks.dynamics.records import Records
 from nnode.tasks.dynamics.residuals import ErrorModel
 from nnode.tasks.dynamics.shooting import Shooting
@@ -13,8 +16,9 @@ from nnode.tasks.dynamics.windows import Windows
 from nnode.tasks.linear import fit_linear
 
 MAX_POINTS = 4096
-ROUNDS, TRIALS = 12, 8
-PROGRESS = 5e-3
+"""The points that are fitted, and the longest window."""
+MAX_STEPS, MIN_DECREASE = 12, 5e-3
+"""At each horizon: the most steps, and the part of the loss that a step must remove for another to follow."""
 
 
 def fit_linear_system(linear: Linear, records: Records, horizons: list[int]) -> None:
@@ -69,30 +73,27 @@ def _regress(linear: Linear, records: Records) -> None:
 
 
 def _refine(shooting: Shooting) -> Tensor:
-    """Damped Gauss-Newton steps on the weights and the nodes together. Returns the nodes."""
-    system = shooting.system
-    parameters: list[Tensor] = list(system.parameters())
+    """Fit the weights and the nodes together by Levenberg-Marquardt, and return the nodes."""
+    system, parameters = shooting.system, list[Tensor](shooting.system.parameters())
     nodes = shooting.fit_nodes(shooting.observed_nodes(), 1)
-    error, damping = shooting.residuals(nodes).square().sum(), 1e-4
-    for _ in range(ROUNDS):
-        parts = [part.eliminate() for part in shooting.linearise(nodes, parameters)]
-        residuals, jacobian, move, follow = map(torch.cat, zip(*parts, strict=True))
-        start, curvature = parameters_to_vector(parameters), jacobian.T @ jacobian
-        ridge = curvature.diagonal().max() * torch.eye(len(start)).to(start)
-        for _ in range(TRIALS):
-            change = torch.linalg.solve_ex(curvature + damping * ridge, -jacobian.T @ residuals)[0]
-            change = change.nan_to_num(0.0, 0.0, 0.0)
-            vector_to_parameters(start + change, parameters)
-            trial = shooting.residuals(nodes + move + follow @ change).square().sum()
-            if trial < error:
-                break
-            damping *= 10
-        else:
-            vector_to_parameters(start, parameters)
+    loss, damping = float(shooting.residuals(nodes).square().sum()), math.nan
+
+    def loss_after(step: Tensor) -> float:
+        vector_to_parameters(weights + step, parameters)
+        return float(shooting.residuals(nodes + node_step + sensitivity @ step).square().sum())
+
+    for _ in range(MAX_STEPS):
+        blocks = [block.eliminate() for block in shooting.linearise(nodes, parameters)]
+        residuals, jacobian, node_step, sensitivity = map(torch.cat, zip(*blocks, strict=True))
+        weights = parameters_to_vector(parameters)
+        equations = NormalEquations([(residuals, jacobian)], weights)
+        if (found := levenberg_marquardt_step(equations, loss, loss_after, damping)) is None:
+            vector_to_parameters(weights, parameters)
             break
-        nodes, damping = nodes + move + follow @ change, damping / 10
-        error, fall = trial, 1 - trial / error
-        if fall < PROGRESS:
+        step, damping = found
+        before, loss = loss, loss_after(step)
+        nodes = nodes + node_step + sensitivity @ step
+        if loss > (1 - MIN_DECREASE) * before:
             break
     # Parameters that are views of one vector could not be stored.
     for parameter in parameters:
