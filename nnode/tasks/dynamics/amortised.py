@@ -11,7 +11,6 @@ from nnode.config.train import Train
 from nnode.contract import Draw, Loss, Stage
 from nnode.tasks.dynamics.fit import Fit
 from nnode.tasks.dynamics.free_run import free_run, free_run_error
-from nnode.tasks.dynamics.records import Records
 from nnode.tasks.dynamics.schedule import growing_horizons
 from nnode.tasks.dynamics.simulation import simulate
 from nnode.tasks.dynamics.systems.encoded import EncodedSystem, LatentSystem
@@ -31,7 +30,7 @@ class AmortisedFit(Fit):
 
     def defaults(self) -> dict[str, Any]:
         given = self.config.train
-        elbo = isinstance(self.system, LatentSystem) and "lm" not in [link.name for link in given.chain]
+        elbo = isinstance(self.system, LatentSystem) and "lm" not in [entry.name for entry in given.chain]
         return {
             "loss": "elbo" if elbo else "nmse",
             "steps": STEPS,
@@ -47,9 +46,6 @@ class AmortisedFit(Fit):
         top = min(self.config.model.horizon or max(HORIZON, 8 * self.system.scales.rows), beyond)
         horizons = growing_horizons(max(2 * self.system.scales.rows, 4), top)
         return [EncoderStage(self, horizon, horizons, train.loss == "elbo") for horizon in horizons]
-
-    def validation(self) -> Records:
-        return self.splits.validation(self.config.data.warmup)
 
 
 @dataclass(frozen=True)
@@ -81,12 +77,13 @@ class EncoderStage(Stage):
             self.fit.fit_baseline()
 
     def batch(self, draw: Draw) -> Batch:
+        """Draw windows from random records, each record in proportion to its length."""
         records, like = self.fit.train, self.system.centre
         rng = draw.rng(0 if draw.second_order else None)
         lengths = np.diff(records.edges)
         count = draw.batch_size or ALL_WINDOWS
         chosen = records.record[rng.integers(len(records.time), size=count)]
-        # Only from its first row is it known which doses a record has had.
+        # With doses, windows start at the record's first row, since only there are all earlier doses known.
         slack = np.maximum(lengths[chosen] - self.length, 0) * (
             not self.system.data.impulses or len(records) == 1
         )
@@ -101,6 +98,7 @@ class EncoderStage(Stage):
         return Batch(warmup, windows, noise[mine])
 
     def loss(self, batch: Batch) -> Loss:
+        """Simulate each window from its encoded start, which is sampled under the ELBO, and compare."""
         summary, size, observed = self.system.encode(batch.warmup), self.system.size, batch.windows.outputs
         mean, log_deviation = summary[:, :size], summary[:, size:]
         nodes = mean + log_deviation.exp() * batch.noise if self.elbo else mean
@@ -119,6 +117,7 @@ class EncoderStage(Stage):
         return Loss(nll + divergence, {"kl": divergence, "nmse": variances.mean()}, count=count)
 
     def validate(self) -> dict[str, float]:
+        """Return the error of the validation run. Only the last stage chooses its weights by it."""
         fit = self.fit
         if not fit.has_validation:
             return {}

@@ -61,9 +61,9 @@ class Fit(ABC):
     def defaults(self) -> dict[str, Any]:
         """Return the `train.*` defaults."""
 
-    @abstractmethod
     def validation(self) -> Records:
-        """Return the validation records."""
+        """Return the validation records. The training rows just before one serve as its warm-up."""
+        return self.splits.validation(self.config.data.warmup)
 
     def test(self) -> Records:
         """Return the test records."""

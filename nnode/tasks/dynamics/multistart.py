@@ -94,6 +94,7 @@ class ShootingFit(Fit):
         )
 
     def defaults(self) -> dict[str, Any]:
+        """Return the `train.*` defaults: Levenberg-Marquardt for a small least-squares fit, or else Adam."""
         given, shares = self.config.train, sum(plan.share for plan in self.plans())
         second_order = all(entry.second_order for entry in given.chain)
         if not given.given("optimizer"):
@@ -154,7 +155,7 @@ class ShootingFit(Fit):
         self.state.attempt = deepcopy(best.attempt)
 
     def validation(self) -> Records:
-        """Return the validation records. The training rows just before one serve as its warm-up."""
+        """Return the validation records, led by enough training rows to determine their hidden states."""
         attempt, lead = self.state.attempt, max(self.config.data.warmup, 2 * self.shortest_horizon)
         if self.mechanistic:
             lead = attempt.horizon if attempt.chaotic else EQUATION_HORIZON
@@ -199,11 +200,13 @@ class ShootingFit(Fit):
         return free_run(self.system, self.error_model, records, guess)
 
     def with_training_warmup(self, train: Records) -> Records:
+        """Return training records whose warm-up is their first window, unless formulas give their start."""
         if self.system.start_is_known:
             return super().with_training_warmup(train)
         return replace(train, warmup=np.minimum(self.state.attempt.horizon, np.diff(train.edges)))
 
     def scored_run(self, split: Split) -> tuple[Records, FreeRun]:
+        """Return the records of a split with their free run. Training records are scored on every point."""
         state, train = self.state, self.train
         if split == "train":
             guess = self._first_guess(train, trained=np.ones(len(train), bool))
@@ -218,6 +221,7 @@ class ShootingFit(Fit):
         return records, self._held_out_run(records)
 
     def parameter_estimates(self) -> dict[str, Any]:
+        """Return each parameter of the equations with its standard error, on the final stage's windows."""
         system, attempt, best = self.system, self.state.attempt, self.state.best
         if not isinstance(system, EquationSystem) or best is None:
             return {}

@@ -59,19 +59,23 @@ class Splits:
         groups, clock = group_codes(whole, self.data), times(whole, self.data, self.encoding)
         order = np.lexsort((clock, groups))
         place = np.arange(len(order))
-        opens = np.append(True, np.diff(groups[order]) != 0)
+        group_starts = np.append(True, np.diff(groups[order]) != 0)
         own = np.isin(order, table.rows)
         chosen = own.copy()
         if lead and before is not None and before.columns is table.columns:
+            # Keep a row of `before` if one of `table` follows within `lead`, in its group and with no gap.
             chosen |= np.isin(order, before.rows)
             following = _next_true(own)
-            unbroken = following < np.minimum(_next_true(~chosen), _next_true(np.append(opens[1:], True)) + 1)
+            unbroken = following < np.minimum(
+                _next_true(~chosen), _next_true(np.append(group_starts[1:], True)) + 1
+            )
             chosen &= own | (unbroken & (following - place <= lead))
-        begins = chosen & (opens | ~np.roll(chosen, 1) | (~own & np.roll(own, 1)))
+        begins = chosen & (group_starts | ~np.roll(chosen, 1) | (~own & np.roll(own, 1)))
         records = read_records(
             replace(table, rows=order[chosen]), self.data, self.encoding, np.cumsum(begins)[chosen]
         )
 
+        # A record is at its origin if no split has an earlier row of its group.
         used = self._joined(table, self.parts.train, self.parts.validation, self.parts.test)
         earliest = np.full(groups.max() + 1, np.inf)
         np.minimum.at(earliest, groups[used.rows], clock[used.rows])

@@ -90,6 +90,7 @@ class ShootingStage(Stage):
         return self.fit.weights
 
     def begin(self) -> None:
+        """Set the weights that the stage starts from, cut its windows and fit their nodes."""
         fit, plan, state = self.fit, self.plan, self.fit.state
         state.recent_losses = EMPTY
         if not state.attempt.horizon:
@@ -217,6 +218,7 @@ class ShootingStage(Stage):
         return torch.cat([w.new_full((w.numel(),), factor * (id(w) in penalised)) for w in self.fit.weights])
 
     def loss(self, batch: Tensor | None) -> Loss:
+        """Return the loss on the windows with the indices `batch`, or on all for None."""
         whole, nodes = self.shooting, self._current_nodes()
         shooting, nodes = (whole, nodes) if batch is None else (whole.take(batch), nodes[batch])
         prior = self._prior_factors() * self.fit.flat_weights() / whole.count**0.5
@@ -248,6 +250,7 @@ class ShootingStage(Stage):
             yield StepLimit(system.constant(limits + [math.inf] * (len(weights) - len(limits))))
 
     def validate(self) -> dict[str, float]:
+        """Return the error of the validation run, in the stages of a flexible model that may be kept."""
         fit = self.fit
         held_out = fit.has_validation and self.records is fit.train
         if not (held_out and fit.flexible) or self.plan.role is Role.INTERMEDIATE:
@@ -255,6 +258,7 @@ class ShootingStage(Stage):
         return {"loss" if self.stops_early else "free_run": fit.validation_error()}
 
     def end(self) -> None:
+        """Refit the nodes and the noise, keep the states for the next stage, and offer a candidate."""
         fit, state, shooting = self.fit, self.fit.state, self.shooting
         # The trainer may have gone back to earlier weights, so the nodes follow only where that helps.
         moved = shooting.try_node_step(state.nodes, self._current_nodes() - state.nodes)[0]

@@ -53,6 +53,7 @@ class Dynamics(Task):
 
     @classmethod
     def from_data(cls, config: Config) -> Self:
+        """Read and split the records, measure their scales, fill in the model's defaults and set up `fit`."""
         table = read_table(config.data.file, config.data)
         data = config.data.model_copy(update=table.reading)
         parts = split(table, data, time=data.time, ordered=True, group=data.group)
@@ -118,6 +119,7 @@ class Dynamics(Task):
         return regression_metrics(records.outputs[scored], outputs[scored][:, None], self.data.outputs)
 
     def results(self) -> Results:
+        """Score a free run on each split, and compare the most held-out one with the baselines."""
         fit = self.fit
         parameters = fit.parameter_estimates()
         runs: dict[Split, tuple[Records, FreeRun]] = {"train": fit.scored_run("train")}
@@ -126,7 +128,6 @@ class Dynamics(Task):
         metrics: dict[str, Any] = {
             part: self._scores(records, run.outputs) for part, (records, run) in runs.items()
         }
-        # The baselines, the verdict and the figures are those of the most held-out split that there is.
         part, (records, run) = list(runs.items())[-1]
         linear = fit.baseline_run(records, part)
         baselines = {
@@ -194,11 +195,13 @@ class Dynamics(Task):
         return records, run
 
     def predict(self, source: Any) -> pd.DataFrame:
+        """Return the simulated outputs for each row of `source`, beside its group and time."""
         records, run = self._simulate(source, only_warmup=True)
         outputs = pd.DataFrame(run.outputs[records.point], columns=self.data.outputs)
         return pd.concat([self._keys(records.table), outputs], axis=1)
 
     def evaluate(self, source: Any) -> dict[str, Any]:
+        """Return the scores of a free run over the records of `source`, after their warm-up."""
         records, run = self._simulate(source, only_warmup=False)
         return self._scores(records, run.outputs)
 
