@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import nnode
 from nnode.errors import NnodeError, RunError
-from nnode.runs.folder import RunFolder, leads
+from nnode.runs.folder import RunFolder, is_main_process
 
 Arguments = argparse.Namespace
 
@@ -25,7 +25,7 @@ def _overrides(arguments: Arguments) -> dict[str, Any]:
 
 
 def _show(run: Any) -> None:
-    if leads():
+    if is_main_process():
         print(run.about.get("verdict", ""))
         print(f"Run folder: {os.path.relpath(run.path) if run.path.is_relative_to(Path.cwd()) else run.path}")
 
@@ -60,6 +60,9 @@ def _sample(arguments: Arguments) -> None:
 
 
 def _protect(out: Path | None, *files: Path) -> None:
+    """Refuse an `out` that would overwrite one of `files`, or whose ending promises another format
+    than CSV.
+    """
     if out and out.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".npy", ".npz", ".mat", ".json"):
         raise RunError(f"--out is written as CSV, which {out.name} would hide. Name it {out.stem}.csv.")
     for file in files:
@@ -149,7 +152,7 @@ def _parser() -> argparse.ArgumentParser:
     sample.add_argument("--out", metavar="FILE", type=Path, help="default: standard output")
     sweep = verb(_sweep, "search settings on validation data; the winner is DIR/best", "config", "overrides")
     sweep.add_argument(
-        "--out", metavar="DIR", type=Path, help="an earlier sweep there goes on; default: under runs/"
+        "--out", metavar="DIR", type=Path, help="continues a sweep that is there; default: under runs/"
     )
     export = verb(_export, "write a run's model for use without nnode", "run")
     export.add_argument("--out", metavar="FILE", type=Path, required=True, help="a .onnx or .pt2 file")
@@ -158,7 +161,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def console() -> NoReturn:
-    """The process's entry. Collecting garbage among torch's many objects is a third of a short command."""
+    """Run the `nnode` command, and exit with its code.
+
+    Garbage collection is put off, since scanning torch's many objects takes a third of a short command.
+    """
     if sys.argv[1:2] in (["train"], ["resume"]):
         # Young cycles still go at once, but the first full collection comes after the imports.
         gc.set_threshold(*gc.get_threshold()[:2], 200)
@@ -172,6 +178,7 @@ def console() -> NoReturn:
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Run the command in `argv`, by default the process's. Returns 0, or 2 after printing an error."""
     parser = _parser()
     # argparse alone refuses an override that follows an option.
     arguments, rest = parser.parse_known_args(argv)
@@ -180,7 +187,7 @@ def main(argv: list[str] | None = None) -> int:
     arguments.overrides = [*getattr(arguments, "overrides", []), *rest]
     logger, handler = logging.getLogger("nnode"), logging.StreamHandler()
     level = logger.level
-    logger.setLevel(logging.INFO if leads() else logging.ERROR)
+    logger.setLevel(logging.INFO if is_main_process() else logging.ERROR)
     logger.addHandler(handler)
     try:
         arguments.action(arguments)

@@ -67,11 +67,11 @@ class FormulaError(NnodeError, ValueError):
 
 
 class ModelError(NnodeError, ValueError):
-    """A network or construction that the mathematics does not allow."""
+    """A network cannot be built or run as it was specified."""
 
 
 class TrainingError(NnodeError, RuntimeError):
-    """Training cannot go on."""
+    """Training cannot continue, as when the loss diverges."""
 
 
 class RunError(NnodeError):

@@ -23,7 +23,10 @@ IN_MEMORY = "<in memory>"
 
 
 class Settings(BaseModel):
-    """Strict and frozen. An attribute's docstring is its entry in the config reference."""
+    """The base of every section of a config. It is immutable, and refuses unknown keys and wrong types.
+
+    An attribute's docstring is its entry in the config reference.
+    """
 
     model_config = ConfigDict(
         strict=True,
@@ -36,13 +39,13 @@ class Settings(BaseModel):
 
 
 def is_frame(value: object) -> bool:
-    """Whether `value` is a DataFrame, without the cost of importing pandas."""
+    """Return whether `value` is a DataFrame, without the cost of importing pandas."""
     pandas = sys.modules.get("pandas")
     return pandas is not None and isinstance(value, pandas.DataFrame)
 
 
-def at_home(path: str | Path) -> Path:
-    """`path` with ~ expanded. `Path.expanduser` would raise on a name such as ~old.csv."""
+def expand_user(path: str | Path) -> Path:
+    """Return `path` with ~ expanded. `Path.expanduser` would raise on a name such as ~old.csv."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
@@ -60,7 +63,7 @@ def _source(value: object, info: ValidationInfo) -> object:
     if not isinstance(value, str | Path) or not str(value) or "\0" in str(value):
         raise ValueError("must be the path of a file")
     folder = (info.context or {}).get("folder", Path())
-    return (folder / at_home(value)).absolute()
+    return (folder / expand_user(value)).absolute()
 
 
 Whole = Annotated[int, Field(ge=0, le=10**12), BeforeValidator(_whole)]

@@ -24,7 +24,10 @@ class Code:
         self.target = target
 
     def load(self, key: str | None = None) -> Callable:
-        """The callable. Its module may lie beside the config, in the working folder or on Python's path."""
+        """Import and return the callable. `key` is the setting that an error names.
+
+        Its module may lie beside the config, in the working folder or on Python's path.
+        """
         if self.target is None:
             before = list(sys.path)
             sys.path[:0] = [str(self.folder or Path.cwd()), str(Path.cwd())]
@@ -53,6 +56,7 @@ class Code:
 
     @classmethod
     def of(cls, value: object, folder: Path | None = None) -> "Code":
+        """Return the `Code` for a callable or an import path. `folder` is the config's."""
         if isinstance(value, Code):
             return value
         if callable(value):

@@ -45,7 +45,10 @@ def _encoding(name: str) -> str:
 
 
 def row_ranges(rows: str | list[int]) -> list[tuple[int | None, int | None]]:
-    """The start and stop of each range in `"0:100, 200:"` or `[3, 7]`; None is an open end."""
+    """Return the start and stop of each range in `"0:100, 200:"` or `[3, 7]`, with None for an open end.
+
+    The result is empty if the text is no list of ranges.
+    """
     if isinstance(rows, list):
         return [(row, row + 1 or None) for row in rows]
     matches = [re.fullmatch(r"\s*(-?\d{1,18})?\s*:\s*(-?\d{1,18})?\s*", part) for part in rows.split(",")]
@@ -89,7 +92,8 @@ class Selection(Settings):
     groups: Labels | None = None
     """All rows of these groups."""
     columns: dict[Name, Name] | None = None
-    """The record stands beside the training record: each training column and its counterpart."""
+    """Held-out data in further columns of the same file: each training column, and its held-out counterpart.
+    """
 
     @model_validator(mode="after")
     def _one_key(self) -> Self:
@@ -110,15 +114,16 @@ Holdout = Annotated[
 
 
 class Reading(Settings):
-    """How a table is read. All of it is found from the file; a key settles what the file leaves open."""
+    """How a table is read. Everything is detected from the file; set a key where the file is ambiguous."""
 
     names: Names | None = None
     """The column names of a file that has none, or new names for all columns of one that has."""
     header: Whole | None = None
     """The line that holds the column names, counted from 1, or 0 if there is none."""
     missing: Marks = Field(default_factory=list)
-    """Marks that mean "no value", such as -200, besides empty cells, NA, NaN, null and ?.
-    A mapping gives each column its own."""
+    """Values that mean "missing", such as -200, besides empty cells, NA, NaN, null and ?. A mapping gives
+    each column its own.
+    """
     sheet: str | int | None = None
     """The sheet of a workbook (name, or position from 0), or the variable of a MATLAB or NumPy file."""
     separator: str | None = Field(default=None, pattern=r"^([^\w\r\n\"#.]|whitespace)$")
@@ -135,20 +140,20 @@ class Reading(Settings):
     """Columns to leave out."""
 
     def missing_markers(self, column: str) -> list[str]:
-        """What `missing` lists for this column, as text."""
+        """Return what `missing` lists for this column, as text."""
         marks = self.missing.get(column, []) if isinstance(self.missing, dict) else self.missing
         return [str(mark) for mark in marks]
 
     def columns_to_read(self) -> list[str]:
-        """The columns that these settings say how to read."""
+        """Return the columns that `drop`, `categories` and `missing` name, which must exist."""
         return [*self.drop, *self.categories, *(self.missing if isinstance(self.missing, dict) else [])]
 
     def target_columns(self) -> list[str]:
-        """The columns that a model predicts, and a file to predict from may lack."""
+        """Return the columns that a model predicts, which a file to predict from may lack."""
         return list(_words(dict(self).get("target")))
 
     def possible_columns(self) -> Iterator[str]:
-        """Every word in the settings that may be the name of a column."""
+        """Yield every text in the settings that may be the name of a column."""
         for key, value in self:
             if key not in {"file", "names", "missing", "sheet", "separator", "decimal", "dates", "encoding"}:
                 yield from _words(value)
@@ -174,9 +179,10 @@ class DataSettings(Reading):
     test: Holdout = 0.25
     """The test rows: a fraction (0 for none), or one of file, rows, from, groups and columns."""
     validation: Holdout = 0.15
-    """The validation rows, in the same forms. A fraction is one of the rows that the test leaves."""
+    """The validation rows, in the same forms as `test`. A fraction is one of the rows that are not test rows.
+    """
     split_seed: Whole = 0
-    """Draws a random split. It is apart from `seed`, so that runs are compared on the same rows."""
+    """The seed of a random split. It is separate from `seed`, so that runs are compared on the same rows."""
 
     @model_validator(mode="before")
     @classmethod

@@ -32,6 +32,8 @@ _QUOTE = "If it is a formula or holds one of : , [ ] { } ` * # %, quote it."
 
 @dataclass(frozen=True)
 class Document:
+    """Parsed YAML: its `data`, and the line on which each key stands."""
+
     data: Any
     lines: dict[Key, int]
 
@@ -68,6 +70,8 @@ for _name, (_pattern, _) in _SCALARS.items():
 
 
 class _Builder:
+    """Turns YAML nodes into plain data, and records the line of each key."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.lines: dict[Key, int] = {}
@@ -127,7 +131,7 @@ class _Builder:
         return merged | own
 
     def check_commas(self, node: yaml.CollectionNode, parts: list[yaml.Node]) -> None:
-        """Inside braces or brackets, a comma ends an unquoted value even within parentheses."""
+        """Refuse a formula such as `{u: max(x, 0)}`, which YAML would silently split at its comma."""
         opened = None
         for part in parts if node.flow_style else []:
             if isinstance(part, yaml.ScalarNode) and not part.style:
@@ -141,11 +145,12 @@ class _Builder:
 
 
 def dotted(key: Key) -> str:
+    """Return a key's path as text: `train.lr`."""
     return ".".join(map(str, key))
 
 
 def parse(text: str | bytes, name: str) -> Document:
-    """`name` says in errors where the text came from."""
+    """Parse YAML, or raise a `ConfigError` with the line. `name` says there where the text came from."""
     if len(text) > MAX_BYTES:
         raise ConfigError(f"{name} is larger than {MAX_BYTES:,} bytes. Is it a config?")
     try:
@@ -183,4 +188,5 @@ def _syntax_message(error: yaml.MarkedYAMLError, name: str) -> str:
 
 
 def dump(data: Any) -> str:
+    """Return plain data as YAML that `parse` reads back the same."""
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from nnode.config import document
-from nnode.config.base import at_home
+from nnode.config.base import expand_user
 from nnode.config.document import MAX_DEPTH, Key, dotted
 from nnode.config.messages import explain
 from nnode.errors import ConfigError
@@ -21,7 +21,7 @@ _ALTERNATIVES = {"train.steps": "epochs", "train.epochs": "steps"}
 
 
 def parse_overrides(arguments: list[str]) -> dict[str, Any]:
-    """`key=value` arguments, each value read as YAML."""
+    """Return command-line arguments `key=value` as a dict, with each value read as YAML."""
     overrides = {}
     for argument in arguments:
         key, equals, text = argument.partition("=")
@@ -35,7 +35,7 @@ def parse_overrides(arguments: list[str]) -> dict[str, Any]:
 
 
 def plain(value: Any, depth: int = 0) -> Any:
-    """A copy of nested containers as dicts and lists, with NumPy's numbers as Python's."""
+    """Return a copy of nested containers as dicts and lists, with NumPy's values as Python's."""
     if depth > MAX_DEPTH:
         raise ConfigError(f"The config nests deeper than {MAX_DEPTH} levels.")
     if isinstance(value, Mapping):
@@ -46,7 +46,7 @@ def plain(value: Any, depth: int = 0) -> Any:
 
 
 def leaves(value: Any, key: Key = ()) -> Iterator[tuple[str, Any]]:
-    """Every value in nested settings, dicts and lists, with its dotted key."""
+    """Yield the dotted key and the value of every scalar in nested settings, dicts and lists."""
     if isinstance(value, BaseModel | dict | list):
         for name, item in enumerate(value) if isinstance(value, list) else dict(value).items():
             yield from leaves(item, (*key, name))
@@ -55,6 +55,9 @@ def leaves(value: Any, key: Key = ()) -> Iterator[tuple[str, Any]]:
 
 
 def validated(section: type[Section], data: Any, folder: Path | None = None) -> Section:
+    """Return `data` as the settings class `section`, or raise a `ConfigError`. Paths are relative to
+    `folder`.
+    """
     try:
         return section.model_validate(data, context={"folder": folder or Path()})
     except ValidationError as failure:
@@ -62,11 +65,16 @@ def validated(section: type[Section], data: Any, folder: Path | None = None) -> 
 
 
 def within(key: str, section: str) -> bool:
+    """Return whether the dotted `key` is `section` or lies inside it."""
     return f"{key}.".startswith(f"{section}.")
 
 
 class Draft:
-    """A config before validation: its data, and where each part came from."""
+    """A config before validation, from a YAML file or a dict.
+
+    It remembers which values came from the file. That decides what a path is relative to, whether code needs
+    `allow_code`, and which line an error names.
+    """
 
     def __init__(self, source: ConfigSource) -> None:
         if isinstance(source, str) and "\n" in source:
@@ -90,23 +98,25 @@ class Draft:
 
     @property
     def folder(self) -> Path:
+        """The folder to which the config's paths are relative."""
         return Path.cwd() if self.path is None else self.path.absolute().parent
 
     @property
     def name(self) -> str:
-        """What a new folder is called after."""
+        """The start of the name of a new run folder: the file's stem, or the task."""
         task = self.data.get("task")
         return (
             self.path.stem if self.path else task if isinstance(task, str) and task.isidentifier() else "run"
         )
 
     def with_overrides(self, overrides: Mapping[str, Any] | None) -> "Draft":
+        """Return a copy with these values, by dotted key. They count as not from the file."""
         draft = self._with(overrides or {})
         draft.overridden = [*self.overridden, *(overrides or {})]
         return draft
 
     def with_searched(self, values: Mapping[str, Any]) -> "Draft":
-        """With values from `sweep.space`, whose place in the file decides their paths and their trust."""
+        """Return a copy with a sweep's values. They count as coming from where `sweep.space` does."""
         draft = self._with(values)
         draft.searched = list(values)
         return draft
@@ -122,7 +132,7 @@ class Draft:
         return draft
 
     def place(self, key: str) -> tuple[Any, Any]:
-        """The container of `key`, made if need be, and the last part of `key` within it."""
+        """Return the container of the dotted `key`, created if need be, and the key's name or index in it."""
         parent: Any = self.data
         # The keys of a search space hold dots themselves.
         parts = key.split(".", 2 if within(key, "sweep.space") else -1)
@@ -148,10 +158,12 @@ class Draft:
         return next((f"sweep.space.{other}" for other in self.searched if within(key, other)), key)
 
     def from_file(self, key: str) -> bool:
+        """Return whether the value of `key` came from a file, and not from a dict or an override."""
         key = self._origin(key)
         return self.path is not None and not any(within(key, other) for other in self.overridden)
 
     def validate(self, section: type[Section]) -> Section:
+        """Return the config as the settings class `section`, with absolute paths."""
         config = validated(section, self.data, self.folder)
         if self.path is None:
             return config
@@ -159,11 +171,11 @@ class Draft:
         moved = [key for key, value in leaves(config) if isinstance(value, Path) and not self.from_file(key)]
         for key in moved:
             parent, name = self.place(key)
-            parent[name] = at_home(parent[name]).absolute()
+            parent[name] = expand_user(parent[name]).absolute()
         return validated(section, self.data, self.folder) if moved else config
 
     def where(self, key: str) -> str:
-        """The file and line of `key`, or of the nearest section around it."""
+        """Return the start of a message about `key`: its file and line, or those of the section around it."""
         key = self._origin(key)
         if not self.from_file(key) or (
             key not in self.lines and any(within(o, key) for o in self.overridden)

@@ -30,7 +30,7 @@ class UnknownSetting(ConfigError):
 
 
 def sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
-    """The settings classes that a field's type mentions."""
+    """Yield the settings classes that a field's type mentions."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     elif get_origin(annotation) is not Literal:
@@ -39,6 +39,7 @@ def sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
 
 
 def kinds_of(section: type[BaseModel]) -> tuple[str, ...]:
+    """Return the values of `kind` that select this settings class."""
     field = section.model_fields.get("kind")
     return get_args(field.annotation) if field else ()
 
@@ -66,6 +67,7 @@ def _path(error: ErrorDetails, data: Any) -> Key:
 
 
 def _sections_at(root: type[BaseModel], path: Key, data: Any) -> tuple[list[type[BaseModel]], Any]:
+    """Return the settings classes that may apply at `path` within `data`, and the value there."""
     sections = [root]
     for item in path:
         data = data[item]
@@ -77,6 +79,7 @@ def _sections_at(root: type[BaseModel], path: Key, data: Any) -> tuple[list[type
 
 
 def _unknown(root: type[BaseModel], path: Key, data: Any) -> ConfigError:
+    """Return the error for the unknown key at `path`, with the likeliest correction."""
     sections, parent = _sections_at(root, path[:-1], data)
     word = str(path[-1])
     owner = parent.get("kind") or dotted(path[:-1]) or parent.get("task")
@@ -101,7 +104,10 @@ def _expectation(error: ErrorDetails) -> str:
 
 
 def explain(failure: ValidationError, root: type[BaseModel], data: Any) -> ConfigError:
-    """The most telling of the errors. A misspelt key comes first, since it also leaves a key missing."""
+    """Return the most useful of pydantic's errors on `data`, validated as `root`, as a `ConfigError`.
+
+    An unknown key comes first, since a misspelling also leaves a key missing.
+    """
     located = [(_path(error, data), error) for error in failure.errors(include_url=False)]
     unknown = [path for path, error in located if error["type"] == "extra_forbidden"]
     if unknown:

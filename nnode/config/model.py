@@ -55,7 +55,10 @@ class SolverSettings(Settings):
     """The library that integrates. The default is nnode."""
 
     def with_defaults(self, **defaults: Any) -> Self:
-        """A copy with unset keys filled in. Set `steps` or tolerances overrule a method that ignores them."""
+        """Return a copy with unset keys taken from `defaults`.
+
+        If the user set `steps` or a tolerance that the default method would ignore, rk4 or tsit5 replaces it.
+        """
         wants_steps = self.steps is not None
         if wants_steps != (self.rtol is not None or self.atol is not None):
             offered = METHODS[defaults.get("method", "tsit5")]
@@ -64,7 +67,7 @@ class SolverSettings(Settings):
         return self.model_validate(defaults | self.model_dump(exclude_none=True))
 
     def options(self) -> dict[str, Any]:
-        """Keyword arguments for `nnode.solve`: those that are set and that the method reads."""
+        """Return the keyword arguments for `nnode.solve`: those that are set and that the method reads."""
         options = self.with_defaults(method="tsit5").model_dump(exclude_none=True)
         unread = ("steps",) if METHODS[options["method"]].adaptive else ("rtol", "atol")
         return {key: value for key, value in options.items() if key not in unread}
@@ -97,9 +100,9 @@ class NetworkSettings(Settings):
         return self.depth or (len(self.activation) + 1 if isinstance(self.activation, list) else 3)
 
     def with_defaults(self, **defaults: Any) -> Self:
-        """A copy in which each unset key has the task's default. `solver` takes a dict.
+        """Return a copy with unset keys taken from `defaults`, in which `solver` is a dict.
 
-        Defaults for keys that this family lacks are passed over, so one call serves every family.
+        Defaults for keys that this family lacks are ignored, so one call serves every family.
         """
         if isinstance(self.activation, list) and not isinstance(self, ResNetSettings):
             defaults["depth"] = self.affine_maps
@@ -165,10 +168,11 @@ class ResNetSettings(FlowSettings):
 
     @property
     def affine_maps(self) -> int:
+        """The depth of one block's field."""
         return 2
 
     def with_defaults(self, **defaults: Any) -> Self:
-        """As for the other families, but a task's `solver` defaults are meant for a Neural ODE."""
+        """Fill in defaults as the other families do, but ignore `solver`, which is meant for a Neural ODE."""
         if self.variant in ("antisymmetric", "hamiltonian"):
             # Their stability needs an increasing activation.
             defaults["activation"] = "tanh"
@@ -199,7 +203,7 @@ class CustomSettings(Settings):
     """Its keyword arguments."""
 
     def with_defaults(self, **_: Any) -> Self:
-        """A task's sizes mean nothing to the user's module."""
+        """Return these settings unchanged: a task's default sizes do not apply to the user's module."""
         return self
 
 

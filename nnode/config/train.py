@@ -11,19 +11,21 @@ OptimizerName = Literal["sgd", "adam", "adamw", "lbfgs", "lm"]
 SECOND_ORDER = ("lbfgs", "lm")
 
 
-class Link(Settings):
-    """One optimiser of a chain."""
+class OptimizerSpec(Settings):
+    """One entry of a list of optimisers."""
 
     name: OptimizerName
     """The optimiser."""
     steps: Count | None = None
-    """Its part of `train.steps`. Links without one share the rest, a second-order link getting 1 in 20.
-    If every link has one and `train.steps` is set too, they are scaled to that total."""
+    """Its share of `train.steps`. Entries without one divide the rest, of which `lbfgs` or `lm` gets 1 in 20.
+    If every entry has one and `train.steps` is set too, they are scaled to that total.
+    """
     lr: Positive | None = None
     """Its learning rate, in place of `train.lr`."""
 
     @property
     def second_order(self) -> bool:
+        """Whether it is `lbfgs` or `lm`, which see every row in each step."""
         return self.name in SECOND_ORDER
 
 
@@ -38,14 +40,14 @@ class Train(Settings):
     """Rows in a step of a first-order optimiser. `lbfgs` and `lm` always see every row."""
     sampling: Literal["shuffle", "replacement"] = "shuffle"
     """`shuffle` visits every row once per epoch; `replacement` draws each batch uniformly and afresh."""
-    optimizer: OptimizerName | Annotated[list[OptimizerName | Link], Field(min_length=1)] = "adam"
+    optimizer: OptimizerName | Annotated[list[OptimizerName | OptimizerSpec], Field(min_length=1)] = "adam"
     """An optimiser (`lm` is Levenberg-Marquardt), or a list of them that run one after another."""
     lr: Positive = 3e-3
     """The peak learning rate of `sgd`, `adam` and `adamw`."""
     schedule: Literal["cosine", "constant", "linear", "exponential", "inverse"] = "cosine"
     """How the learning rate falls within a stage. `inverse` falls as 1/k."""
     warmup: Fraction = 0.0
-    """The part of each stage over which the learning rate first rises from zero."""
+    """The fraction of each stage over which the learning rate rises from zero."""
     momentum: Fraction = 0.0
     """The momentum of `sgd`."""
     weight_decay: NonNegative = 0.0
@@ -80,10 +82,10 @@ class Train(Settings):
         return self
 
     @property
-    def chain(self) -> list[Link]:
+    def chain(self) -> list[OptimizerSpec]:
         """The optimisers in their order."""
-        links = self.optimizer if isinstance(self.optimizer, list) else [self.optimizer]
-        return [link if isinstance(link, Link) else Link(name=link) for link in links]
+        entries = self.optimizer if isinstance(self.optimizer, list) else [self.optimizer]
+        return [entry if isinstance(entry, OptimizerSpec) else OptimizerSpec(name=entry) for entry in entries]
 
     def given(self, key: str) -> bool:
         """Whether the user set `key`."""

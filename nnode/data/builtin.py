@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from numpy.random import Generator
 
-from nnode.errors import DataError
+from nnode.errors import DataError, not_one_of
 
 
 def _integrate(
@@ -165,8 +165,8 @@ SIMULATIONS = {
 
 
 def simulate(name: str) -> pd.DataFrame:
-    """The built-in table of this name, the same on every call."""
+    """Return the built-in table `name`, such as `pendulum`. It is the same on every call."""
     if name not in SIMULATIONS:
-        raise DataError(f"There is no built-in table {name}. Choose from: {', '.join(SIMULATIONS)}.")
+        raise DataError(not_one_of(name, "a built-in table", SIMULATIONS))
     frame = pd.DataFrame(SIMULATIONS[name](np.random.default_rng(0)))
     return frame.round(dict.fromkeys(frame.select_dtypes("float"), 5))

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 from nnode.data.table import Table, normalized
 from nnode.errors import DataError
 
-MOST_CATEGORIES = 100
+MAX_CATEGORIES = 100
 ROUNDING_ERROR = 1e-14
 """A standard deviation below this share of the largest value is within 50 units in the last place."""
 
@@ -58,7 +58,7 @@ class Scaler(BaseModel, frozen=True):
 
 
 class NumberFeature(BaseModel, frozen=True):
-    """A standardised number or date. An empty cell gets the median, and a flag if training had any."""
+    """A standardised number or date. A missing cell gets the median, and an indicator if training had any."""
 
     kind: Literal["number", "date"]
     name: str
@@ -71,6 +71,7 @@ class NumberFeature(BaseModel, frozen=True):
 
     @classmethod
     def fit(cls, table: Table, name: str) -> Self:
+        """Fit to the column `name` of the training rows."""
         values = table.values(name, missing=True)
         empty = np.isnan(values)
         mean, scale = mean_and_std(values[:, None])[:, 0].tolist()
@@ -86,9 +87,11 @@ class NumberFeature(BaseModel, frozen=True):
 
     @property
     def outputs(self) -> list[str]:
+        """The names of the encoded columns. A constant has no standardised value."""
         return [self.name] * (self.scale > 0) + [f"{self.name} is missing"] * self.flagged
 
     def write(self, table: Table, out: np.ndarray) -> None:
+        """Write the encoding of this column of `table` into `out`, `[rows, len(outputs)]`."""
         values = table.values(self.name, missing=True)
         empty = np.isnan(values)
         if (table.kind(self.name) == "date") != (self.kind == "date") and not empty.all():
@@ -101,7 +104,7 @@ class NumberFeature(BaseModel, frozen=True):
 
 
 class CategoryFeature(BaseModel, frozen=True):
-    """One input for each category. An empty, rare or unseen one sets none of them."""
+    """A one-hot encoding of labels. A missing, rare or unseen label is all zeros."""
 
     kind: Literal["category"] = "category"
     name: str
@@ -109,19 +112,22 @@ class CategoryFeature(BaseModel, frozen=True):
 
     @classmethod
     def fit(cls, table: Table, name: str) -> Self:
+        """Keep the `MAX_CATEGORIES` commonest labels in the column `name` of the training rows."""
         codes, labels = table.codes(name, missing=True)
         counts: dict[str, int] = {}
         for label, count in zip(labels, np.bincount(codes[codes >= 0]), strict=True):
             counts[normalized(label)] = counts.get(normalized(label), 0) + int(count)
-        # A label seen once can only be memorised, and one seen in every row says nothing.
+        # A label seen once can only be memorised, and one seen in every row is constant.
         useful = sorted((-count, label) for label, count in counts.items() if 1 < count < len(table))
-        return cls(name=name, categories=sorted(label for _, label in useful[:MOST_CATEGORIES]))
+        return cls(name=name, categories=sorted(label for _, label in useful[:MAX_CATEGORIES]))
 
     @property
     def outputs(self) -> list[str]:
+        """The names of the encoded columns."""
         return [f"{self.name} = {category}" for category in self.categories]
 
     def write(self, table: Table, out: np.ndarray) -> None:
+        """Write the encoding of this column of `table` into `out`, `[rows, len(outputs)]`, which is zero."""
         codes, labels = table.codes(self.name, missing=True)
         known = {category: position for position, category in enumerate(self.categories)}
         positions = np.array([known.get(normalized(label), -1) for label in labels] + [-1])[codes]
@@ -130,12 +136,13 @@ class CategoryFeature(BaseModel, frozen=True):
 
 
 class Encoder(BaseModel, frozen=True):
-    """Turns columns of any kind into a matrix. Columns that say nothing in training are left out."""
+    """Turns columns of any kind into a matrix: numbers and dates standardised, and labels one-hot."""
 
     features: list[NumberFeature | CategoryFeature] = Field(default_factory=list)
 
     @classmethod
     def fit(cls, table: Table, names: Sequence[str]) -> Self:
+        """Fit to the columns `names` of the training rows. Columns that are constant there are left out."""
         features = [
             (CategoryFeature if table.kind(name) == "text" else NumberFeature).fit(table, name)
             for name in names
@@ -154,10 +161,11 @@ class Encoder(BaseModel, frozen=True):
 
     @property
     def width(self) -> int:
+        """The number of columns of the matrix."""
         return len(self.outputs)
 
     def transform(self, table: Table, dtype: DTypeLike = np.float32) -> np.ndarray:
-        """The `[rows, width]` matrix of a table that has these columns, in any order."""
+        """Return the `[rows, width]` matrix of a table that has these columns, in any order."""
         table = table.matching(self.names)
         matrix = np.zeros((len(table), self.width), dtype)
         start = 0

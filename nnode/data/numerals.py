@@ -59,9 +59,9 @@ def infer_decimal(cells: Iterable[str]) -> str | None:
     """Return the decimal mark of most of the first 200 cells that only one mark makes numbers, or None."""
     votes: Counter[str] = Counter()
     for cell in cells:
-        marks = decimal_marks(cell) if "." in cell or "," in cell else ""
-        if len(marks) == 1 or (marks and _POUNDS_OR_DOLLARS.fullmatch(cell)):
-            votes[marks[0]] += 1
+        markers = decimal_marks(cell) if "." in cell or "," in cell else ""
+        if len(markers) == 1 or (markers and _POUNDS_OR_DOLLARS.fullmatch(cell)):
+            votes[markers[0]] += 1
             if votes.total() == 200:
                 break
     return max(".,", key=lambda mark: votes[mark]) if votes else None

@@ -13,20 +13,23 @@ from nnode.data.table import Table, number_label
 from nnode.errors import ConfigError, DataError
 
 REPLICATES = 10
-"""Rows that share their features this often, and as often as there are different ones, are replicates of
-a few settings, which every part needs. Many different rows with ten copies each are an oversampled table."""
+"""Duplicate rows stay together, unless they are replicates of a few settings, which every part needs.
+
+They are replicates if each distinct row has on average this many copies, and at least as many copies as there
+are distinct rows. Many distinct rows with ten copies each are an oversampled table instead.
+"""
 
 
 @dataclass(frozen=True)
 class Parts:
-    """The three parts. One that was turned off has no rows."""
+    """The training, validation and test rows. A part that was turned off has no rows."""
 
     train: Table
     validation: Table
     test: Table
 
     def digest(self) -> str:
-        """A hash of everything that a run was trained and scored on."""
+        """Return a hash of the values in all three parts."""
         parts = (self.train, self.validation, self.test)
         return hashlib.sha256("".join(part.digest() for part in parts).encode()).hexdigest()
 
@@ -41,12 +44,18 @@ def split(
     stratify: str | None = None,
     features: Sequence[str] | None = None,
 ) -> Parts:
-    """Split as `settings.rows`, `test` and `validation` say.
+    """Split `table` as `settings.rows`, `settings.test` and `settings.validation` say.
 
-    A fraction takes whole groups if the column `group` has several; else the last rows if there is a
-    `time` column or the rows are `ordered`; else random rows, the same share of each class in the column
-    `stratify`. Rows that agree in all `features` (by default, in all columns) then stay together.
-    With `time`, each part is sorted by it.
+    The other arguments decide which rows a fraction holds out. Without any, the rows are random.
+
+    Args:
+        table: The rows to split.
+        settings: A config's `data` section.
+        time: A column of dates or times. The latest rows are held out, and each part is sorted by it.
+        ordered: Hold out the last rows, although there is no `time`.
+        group: A column of labels. If it has several, whole groups are held out, even with `time`.
+        stratify: A column of classes, of each of which the same share is held out.
+        features: Rows that agree in these columns (by default, in all) stay in one part of a random split.
     """
     if time is not None:
         table = table.take(np.argsort(table.values(time), kind="stable"))
@@ -125,23 +134,24 @@ class _Splitter:
         return table.values(self.time) >= moment
 
     def _fraction(self, table: Table, fraction: float, part: str) -> np.ndarray:
+        """Return a mask of the rows that `fraction` holds out as `part`."""
         if len(table) < 2:
             raise DataError(f"{table.source} has too few rows to hold some out. Set data.{part}: 0.")
-        # A row's lot depends on its place alone, so editing a held-out row moves no other row.
-        # A last word of 0 would give the stream of default_rng(seed), which may have made the data itself.
+        # A row's random key depends on its position alone, so editing one row moves no other.
+        # The seed [seed, 0] would give the stream of default_rng(seed), which may have simulated the data.
         generator = np.random.default_rng([self.settings.split_seed, 1 if part == "test" else 2])
-        lots = generator.random(int(table.rows.max()) + 1)[table.rows]
+        random_keys = generator.random(int(table.rows.max()) + 1)[table.rows]
         groups = table.codes(self.group)[0] if self.group else np.zeros(1)
         if groups.max() > 0:
-            return _draw(groups, self._classes(table, groups), lots, fraction)
+            return _choose_units(groups, self._classes(table, groups), random_keys, fraction)
         if self.ordered:
             clock = np.arange(len(table)) if self.time is None else table.values(self.time)
             return clock >= clock[-_count(fraction, len(table))]
-        twins = duplicate_codes(table, table.names if self.features is None else self.features)
-        distinct = twins.max() + 1
+        duplicates = duplicate_codes(table, table.names if self.features is None else self.features)
+        distinct = duplicates.max() + 1
         if len(table) / distinct >= max(REPLICATES, distinct):
-            twins = np.arange(len(table))
-        return _draw(twins, self._classes(table, None), lots, fraction)
+            duplicates = np.arange(len(table))
+        return _choose_units(duplicates, self._classes(table, None), random_keys, fraction)
 
     def _classes(self, table: Table, groups: np.ndarray | None) -> np.ndarray:
         """Each row's stratum. Groups are stratified only if each holds one class."""
@@ -153,7 +163,7 @@ class _Splitter:
 
 
 def duplicate_codes(table: Table, names: Sequence[str]) -> np.ndarray:
-    """A code for each row, from 0, that it shares with the rows that agree with it in these columns."""
+    """Return a code from 0 for each row, shared by the rows that agree in the columns `names`."""
     hashes = np.zeros(len(table), np.uint64)
     for name in names:
         column = table.column(name)
@@ -162,11 +172,16 @@ def duplicate_codes(table: Table, names: Sequence[str]) -> np.ndarray:
     return np.unique(hashes, return_inverse=True)[1] if names else np.arange(len(table))
 
 
-def _draw(units: np.ndarray, classes: np.ndarray, lots: np.ndarray, fraction: float) -> np.ndarray:
-    """A mask of whole units with about `fraction` of the rows of each class, lowest lots first."""
+def _choose_units(
+    units: np.ndarray, classes: np.ndarray, random_keys: np.ndarray, fraction: float
+) -> np.ndarray:
+    """Return a mask of about `fraction` of each class's rows, made of whole units with the lowest keys.
+
+    `units` numbers the groups of rows that must stay together.
+    """
     firsts, sizes = _firsts(units), np.bincount(units)
-    classes, lots = classes[firsts], lots[firsts]
-    order = np.lexsort((lots, classes))
+    classes, random_keys = classes[firsts], random_keys[firsts]
+    order = np.lexsort((random_keys, classes))
     chosen = np.zeros(len(sizes), bool)
     for members in np.split(order, np.flatnonzero(np.diff(classes[order])) + 1):
         totals = np.cumsum(sizes[members])
@@ -181,6 +196,7 @@ def _firsts(units: np.ndarray) -> np.ndarray:
 
 
 def _count(fraction: float, total: int) -> int:
+    """Return `fraction` of `total` rows, but at least one, and at least one less than all."""
     return min(max(round(fraction * total), 1), total - 1)
 
 

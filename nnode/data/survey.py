@@ -1,4 +1,4 @@
-"""What a person should know about a table before training on it."""
+"""The checks behind `nnode init`: what a user should know about a table before training on it."""
 
 import re
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from nnode.data.splits import duplicate_codes
 from nnode.data.table import Table, normalized, number_label, to_dates
 from nnode.errors import DataError, counted
 
-MOST_DAMAGED_TEXTS = 10
+MAX_DAMAGED_TEXTS = 10
 _ID = re.compile(
     r"(.*\W)?(id|uuid|index|idx|rownames?|rowid)|id\b.*|(row|sample|record|case|serial) ?(number|no\.?)"
     r"|row|unnamed.*"
@@ -22,20 +22,25 @@ _TIME = re.compile(
 )
 _CALENDAR = ("year", "quarter", "month", "week", "day", "hour")
 _DOSE = re.compile(r"\b(dose|doses|dosis|amt|amount|bolus|injection)\b")
-_MARK = re.compile(r"-?9{2,}(\.9+)?|-9|-[1-9]0{2,}|-?1e\+\d\d|-32768|32767|65535")
+_MARKER = re.compile(r"-?9{2,}(\.9+)?|-9|-[1-9]0{2,}|-?1e\+\d\d|-32768|32767|65535")
+"""Numbers that commonly stand for a missing value."""
 
 
 @dataclass(frozen=True)
 class Remark:
+    """A finding about the table, with the `column` that it concerns and the missing-value `markers` found
+    there.
+    """
+
     sentence: str
     column: str | None = None
     remedy: Literal["drop", "missing"] | None = None
     """The setting that deals with it."""
-    marks: tuple[str | float, ...] = ()
+    markers: tuple[str | float, ...] = ()
 
 
 def describe(table: Table, name: str) -> str:
-    """A column's kind and range."""
+    """Return a phrase on the kind and range of the column `name`."""
     column, empty = table.column(name), int((~table.present(name)).sum())
     values = column.values[np.isfinite(column.values)]
     if column.kind == "text":
@@ -55,7 +60,10 @@ def describe(table: Table, name: str) -> str:
 
 
 def find_timeline(table: Table) -> tuple[str | None, str | None]:
-    """The column that the rows follow in time, and that of the groups within which they do."""
+    """Return the column of times that orders the rows, and the column of groups within which it does.
+
+    Either may be None. A group must have eight rows on average, since a few rows may be ordered by chance.
+    """
     dates = [name for name in table.names if table.kind(name) == "date"]
     times = [
         name for name in table.names if table.kind(name) == "number" and _TIME.fullmatch(normalized(name))
@@ -81,7 +89,9 @@ def find_timeline(table: Table) -> tuple[str | None, str | None]:
 
 
 def find_calendar(table: Table) -> list[str]:
-    """Columns such as Year and Month, if together they date the rows and the years are in order."""
+    """Return columns such as Year and Month, if together they identify the rows and the years are
+    in order.
+    """
     named = {normalized(name): name for name in table.names}
     parts = [named[word] for word in _CALENDAR if word in named]
     if len(parts) < 2 or "year" not in named or table.kind(parts[0]) != "number":
@@ -91,11 +101,12 @@ def find_calendar(table: Table) -> list[str]:
 
 
 def is_named_as_id(name: str) -> bool:
+    """Return whether `name` is like ID, patientId, index or row number."""
     return bool(_ID.fullmatch(normalized(re.sub(r"(?<=[a-z])(?=I[dD]$)", " ", name))))
 
 
 def is_dose(table: Table, name: str) -> bool:
-    """Named like one, and empty or zero in most rows."""
+    """Return whether the column is named like a dose, and is missing or zero in over 30% of the rows."""
     return (
         bool(_DOSE.search(normalized(name)))
         and np.nan_to_num(table.column(name).values).astype(bool).mean() < 0.7
@@ -103,7 +114,7 @@ def is_dose(table: Table, name: str) -> bool:
 
 
 def is_covariate(table: Table, name: str, group: str) -> bool:
-    """Whether a column of numbers has at most one value in each group."""
+    """Return whether a column of numbers has at most one value in each group."""
     values = table.column(name).values
     known = np.isfinite(values)
     pairs = np.unique(np.c_[table.codes(group)[0], values][known], axis=0)
@@ -111,15 +122,18 @@ def is_covariate(table: Table, name: str, group: str) -> bool:
 
 
 def remarks(table: Table, keep: list[str]) -> Iterator[Remark]:
-    """IDs, constants, marks, damaged cells and duplicates. The columns in `keep` are never to be dropped.
+    """Yield remarks on IDs, constants, missing-value markers, unreadable cells and duplicate rows.
 
-    A cell that could be read in two ways raises its error, since only the user can settle it.
+    The columns in `keep` are never to be dropped. An ambiguous cell raises, since only the user can settle
+    it.
     """
     useful = []
     for name in table.names:
-        reason = None if name in keep else _useless(table, name)
+        reason = None if name in keep else _reason_to_drop(table, name)
         found = (
-            [Remark(f"{name} {reason}.", name, "drop")] if reason else list(_flaws(table, name, name in keep))
+            [Remark(f"{name} {reason}.", name, "drop")]
+            if reason
+            else list(_cell_remarks(table, name, name in keep))
         )
         useful += [name] * all(remark.remedy != "drop" for remark in found)
         yield from found
@@ -128,7 +142,8 @@ def remarks(table: Table, keep: list[str]) -> Iterator[Remark]:
         yield Remark(f"{counted(repeats, 'duplicate row')}: a random split keeps copies on the same side.")
 
 
-def _useless(table: Table, name: str) -> str | None:
+def _reason_to_drop(table: Table, name: str) -> str | None:
+    """Return the end of a sentence on why the column is no use as a feature, or None."""
     codes, labels = table.codes(name, missing=True) if table.kind(name) == "text" else (None, None)
     values = table.column(name).values if codes is None else np.where(codes < 0, np.nan, codes)
     values = values[~np.isnan(values)]
@@ -151,7 +166,7 @@ def _useless(table: Table, name: str) -> str | None:
     return None
 
 
-def _flaws(table: Table, name: str, is_kept: bool) -> Iterator[Remark]:
+def _cell_remarks(table: Table, name: str, is_kept: bool) -> Iterator[Remark]:
     column = table.column(name)
     if column.kind == "text":
         return
@@ -160,23 +175,24 @@ def _flaws(table: Table, name: str, is_kept: bool) -> Iterator[Remark]:
     except DataError:
         rows = np.flatnonzero(~np.isfinite(column.values) & table.present(name))
         texts = table.take(rows).codes(name)[1]
-        if column.advice or (is_kept and len(texts) > MOST_DAMAGED_TEXTS):
+        if column.advice or (is_kept and len(texts) > MAX_DAMAGED_TEXTS):
             raise
         cells = [f"{table.where(row, name)}: {table.take([row]).labels(name)[0][:40]!r}" for row in rows[:3]]
         for cell in cells:
             yield Remark(f"{cell} is not a {column.kind}.")
         damaged = f"{name} has {counted(len(rows), 'damaged cell')}"
-        if len(texts) > MOST_DAMAGED_TEXTS:
+        if len(texts) > MAX_DAMAGED_TEXTS:
             yield Remark(f"{damaged}. Correct them, or list it under categories.", name, "drop")
             return
         yield Remark(
             f"{damaged}. Correct the file, or leave them out as below.", name, "missing", tuple(texts)
         )
     if column.kind == "number":
-        yield from _marks(column.values[np.isfinite(column.values)], name)
+        yield from _marker_remarks(column.values[np.isfinite(column.values)], name)
 
 
-def _marks(values: np.ndarray, name: str) -> Iterator[Remark]:
+def _marker_remarks(values: np.ndarray, name: str) -> Iterator[Remark]:
+    """Yield remarks on numbers that may not be measurements: codes, outlying markers and padding zeros."""
     distinct, counts = np.unique(values, return_counts=True)
     if len(distinct) < 8:
         are_codes = (
@@ -188,13 +204,13 @@ def _marks(values: np.ndarray, name: str) -> Iterator[Remark]:
     for end, rest in ((0, distinct[1:]), (-1, distinct[:-1])):
         value, label = float(distinct[end]), number_label(distinct[end])
         is_apart = abs(rest[end] - value) > np.ptp(rest) or value < 0 <= rest[0]
-        if is_apart and _MARK.fullmatch(label):
+        if is_apart and _MARKER.fullmatch(label):
             rows = counted(counts[end], "row")
-            sentence = f"{name} holds {label} in {rows}, which looks like a mark for no value."
+            sentence = f"{name} holds {label} in {rows}, which looks like a missing-value marker."
             yield Remark(sentence, name, "missing", (int(value) if label.lstrip("-").isdigit() else value,))
     zeros = np.flatnonzero(values == 0)
     at_ends = (
         np.isin(zeros, np.flatnonzero(values)[[0, -1]] + [-1, 1]).any() and (np.diff(zeros) > 1).sum() < 2
     )
     if distinct[0] == 0 and len(zeros) > 2 and at_ends:
-        yield Remark(f"{name} starts or ends with a run of 0. If that means no value, add it to missing.")
+        yield Remark(f"{name} starts or ends with a run of 0. If those values are missing, add 0 to missing.")

@@ -22,9 +22,9 @@ _PLAIN = str.maketrans("_‘’“”–—", " ''\"\"--")
 class Column:
     """One column of a file.
 
-    `values` holds numbers, or dates as seconds since 1970, and NaN elsewhere. `cells` holds the text
-    where that says more than `values`. A cell with text and no value is damaged, which is an error
-    only for whoever asks for it. `advice` ends that error.
+    `values` holds numbers, or dates as seconds since 1970, and NaN for anything else. `cells` holds the text
+    of labels, and of numbers or dates where `values` loses some of it. A cell with text but no value could
+    not be parsed, which raises only when it is used. `advice` ends that error's message.
     """
 
     kind: Kind
@@ -39,21 +39,22 @@ class Column:
 
 
 def normalized(name: str) -> str:
-    """`name` without what people type differently: case, width, spaces, underscores and typography."""
+    """Return `name` without what people type differently: case, spaces, underscores and typography."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().translate(_PLAIN).split())
 
 
 def number_label(value: float) -> str:
-    """A number as a label, in which 3 and 3.0 are the same."""
+    """Return a number as a label, in which 3 and 3.0 are the same."""
     return repr(float(value) + 0.0).removesuffix(".0")
 
 
 def to_dates(seconds: np.ndarray) -> pd.DatetimeIndex:
-    """The dates that seconds since 1970 stand for."""
+    """Return the dates that these seconds since 1970 stand for."""
     return pd.DatetimeIndex(np.round(seconds * 1e6).astype("datetime64[us]"))
 
 
 def no_column(source: str, name: str, names: list[str]) -> DataError:
+    """Return the error for a column `name` that is not among the `names` of the table `source`."""
     shown = ", ".join(other[:80] for other in names[:30]) + (", ..." if len(names) > 30 else "")
     hint = f" {did_you_mean(name, names)}" if closest_name(name, names) else ""
     return DataError(f"{source} has no column {name}.{hint} Its columns are: {shown}.")
@@ -61,7 +62,11 @@ def no_column(source: str, name: str, names: list[str]) -> DataError:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Table:
-    """Some rows of a file. Taking rows copies no cells."""
+    """Some rows of a file, as `read_table` returns them. Taking rows copies no cells.
+
+    `len(table)` counts the rows, `table.names` lists the columns, and `table.frame()` gives a DataFrame. A
+    cell that is missing or cannot be read raises a `DataError` with its line and column when it is used.
+    """
 
     source: str
     columns: Mapping[str, Column]
@@ -71,7 +76,7 @@ class Table:
     """The position, among the file's rows, of each row of this table."""
     line_word: str = "line"
     reading: Mapping[str, Any] = field(default_factory=dict)
-    """The reading settings that were chosen, for the resolved config."""
+    """The detected reading settings, such as `separator`, under their keys in a config's `data` section."""
     notes: tuple[str, ...] = ()
     """Sentences on what the reader skipped or decided."""
 
@@ -83,35 +88,38 @@ class Table:
 
     @property
     def names(self) -> list[str]:
+        """The names of the columns, in the file's order."""
         return list(self.columns)
 
     def column(self, name: str) -> Column:
+        """Return the column `name` for all rows of the file, or raise a `DataError` that suggests a name."""
         if name in self.columns:
             return self.columns[name]
         raise no_column(self.source, name, self.names)
 
     def kind(self, name: str) -> Kind:
+        """Return whether the column holds a `number`, a `date` or `text`."""
         return self.column(name).kind
 
     def where(self, row: int, name: str | None = None) -> str:
-        """The start of an error message about a row or cell: `a.csv, line 7, column age`."""
+        """Return the start of a message about a row or cell: `a.csv, line 7, column age`."""
         place = f"{self.source}, {self.line_word} {self.lines[self.rows[row]]}"
         return place if name is None else f"{place}, column {name}"
 
     def take(self, rows: np.ndarray | slice | Sequence[int]) -> "Table":
-        """The rows at these positions, or where this mask is true."""
+        """Return the rows at these positions, or where this mask is true."""
         return replace(self, rows=self.rows[rows])
 
     def whole(self) -> "Table":
-        """All rows of the file that these rows are from."""
+        """Return all rows of the file that these rows are from."""
         return replace(self, rows=np.arange(len(self.lines)))
 
     def only(self, names: Iterable[str]) -> "Table":
-        """These columns alone, which lets go of the memory of the others."""
+        """Return a table of these columns alone, so that the others' memory can be freed."""
         return replace(self, columns={name: self.column(name) for name in names})
 
     def followed_by(self, other: "Table") -> "Table":
-        """This table's rows and then those of another with the same columns, as one file."""
+        """Return this table's rows and then those of `other`, which has the same columns."""
         columns, parts = {}, (self, other)
         for name, column in self.columns.items():
             if column.kind == "text":
@@ -136,27 +144,30 @@ class Table:
         return replace(self, columns={new.get(name, name): column for name, column in self.columns.items()})
 
     def present(self, name: str) -> np.ndarray:
-        """Which rows have something in this column."""
+        """Return a mask of the rows whose cell in this column is not missing."""
         column = self.column(name)
         if column.cells is not None:
             return column.cells.codes[self.rows] >= 0
         return ~np.isnan(column.values[self.rows])
 
     def values(self, name: str, *, missing: bool = False) -> np.ndarray:
-        """A column of numbers, or of dates in seconds, as float64. `missing` allows empty cells, as NaN."""
+        """Return a column of numbers, or of dates in seconds since 1970, as float64 `[rows]`.
+
+        A missing cell raises, or with `missing=True` is NaN.
+        """
         column = self.column(name)
         values = column.values[self.rows]
         bad = ~np.isfinite(values)
         if missing and bad.any():
             bad &= self.present(name)
         if bad.any():
-            raise self._refusal(name, bad)
+            raise self._cell_error(name, bad)
         return values
 
     def numbers(
         self, names: Sequence[str], *, missing: bool = False, dtype: DTypeLike = np.float64
     ) -> np.ndarray:
-        """Numeric columns as `[rows, len(names)]`. `missing` allows empty cells, as NaN."""
+        """Return numeric columns as `[rows, len(names)]`. With `missing=True`, missing cells are NaN."""
         numbers = np.empty((len(self), len(names)), dtype)
         for position, name in enumerate(names):
             if self.kind(name) == "date":
@@ -165,14 +176,14 @@ class Table:
         return numbers
 
     def codes(self, name: str, *, missing: bool = False) -> tuple[np.ndarray, list[str]]:
-        """Any column as labels: each row's position in the list of labels (-1 if empty), and that list.
+        """Return any column as each row's position in a list of labels, and that list.
 
-        The list is in order of first appearance in these rows.
+        The list is in order of first appearance. With `missing=True`, a missing cell has the position -1.
         """
         column = self.column(name)
         present = self.present(name)
         if not missing and not present.all():
-            raise self._refusal(name, ~present)
+            raise self._cell_error(name, ~present)
         if column.cells is not None:
             codes, found = pd.factorize(column.cells[self.rows])
             return codes, list(found)
@@ -182,18 +193,18 @@ class Table:
         return codes, [number_label(value) for value in values]
 
     def labels(self, name: str, *, missing: bool = False) -> np.ndarray:
-        """Any column as an object array of strings. `missing` allows empty cells, as None."""
+        """Return any column as an object array of strings. With `missing=True`, missing cells are None."""
         codes, labels = self.codes(name, missing=missing)
         return np.array([*labels, None], dtype=object)[codes]
 
     def groups(self, name: str) -> dict[str, "Table"]:
-        """The rows of each label in a column, in order of first appearance."""
+        """Return the rows of each label in a column, in order of first appearance."""
         codes, labels = self.codes(name)
         members = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
         return {label: self.take(rows) for label, rows in zip(labels, members, strict=False)}
 
     def frame(self, names: Sequence[str] | None = None) -> pd.DataFrame:
-        """Columns as a DataFrame of numbers, dates and strings."""
+        """Return the columns `names`, by default all, as a DataFrame of numbers, dates and strings."""
         columns: dict[str, Any] = {}
         for name in self.names if names is None else names:
             column = self.column(name)
@@ -208,7 +219,7 @@ class Table:
         return pd.DataFrame(columns, index=pd.RangeIndex(len(self)))
 
     def digest(self) -> str:
-        """A SHA-256 of the names and cells, which does not depend on how the file spells them."""
+        """Return a SHA-256 of the names and values, which does not depend on how the file spells them."""
         digest = hashlib.sha256()
         for name, column in self.columns.items():
             digest.update(repr(name).encode())
@@ -219,7 +230,7 @@ class Table:
                 digest.update(np.nan_to_num(column.values[self.rows], copy=False, nan=-np.inf).data)
         return digest.hexdigest()
 
-    def _refusal(self, name: str, bad: np.ndarray) -> DataError:
+    def _cell_error(self, name: str, bad: np.ndarray) -> DataError:
         column = self.column(name)
         row = int(np.argmax(bad))
         cell = self.take([row])

@@ -20,15 +20,17 @@ RESUMABLE = tuple(
     f"train.{name}"
     for name in ("steps", "epochs", "lr", "patience", "checkpoint_every", "device", "callbacks")
 )
+"""The settings that may change when a run is resumed."""
 
 
-def _consent(draft: Draft, key: str, code: Code, allow_code: bool) -> None:
+def _require_allow_code(draft: Draft, key: str, code: Code, allow_code: bool) -> None:
     if draft.from_file(key) and not allow_code:
         message = f"{key} names the Python code {code}. If you trust it, pass --allow-code (allow_code=True)."
         raise ConfigError(message, key)
 
 
 def task_class(task: Code | str) -> "type[Task]":
+    """Return the `Task` subclass with this built-in name or import path."""
     from nnode.contract import Task
 
     if isinstance(task, str):
@@ -45,14 +47,14 @@ def _config_class(draft: Draft, allow_code: bool) -> type[RunConfig]:
         return tasks.config_class(task)
     if callable(task) or (isinstance(task, str) and IMPORT_PATH.fullmatch(task)):
         code = Code.of(task, draft.folder)
-        _consent(draft, "task", code, allow_code)
+        _require_allow_code(draft, "task", code, allow_code)
         return task_class(code).Config
     problem = "is missing" if task is None else f"cannot be {str(task)[:50]!r}"
     raise ConfigError(f"task {problem}. {did_you_mean(task or '', tasks.names())}", "task")
 
 
 def _default_kind(draft: Draft, section: type[RunConfig]) -> None:
-    """`model: {width: 8}` is the task's usual model, just as no `model` at all is."""
+    """Give a `model` section without a `kind` that of the task's default model."""
     model, field = draft.data.get("model"), section.model_fields.get("model")
     kind = field and getattr(field.get_default(call_default_factory=True), "kind", None)
     if isinstance(model, dict) and kind:
@@ -60,14 +62,18 @@ def _default_kind(draft: Draft, section: type[RunConfig]) -> None:
 
 
 def validate(draft: Draft, allow_code: bool, trains: bool = True) -> RunConfig:
-    """The settings. With `trains` false, what only training uses need neither exist nor be trusted."""
+    """Return the validated settings of `draft`, for the task that it names.
+
+    Code that a file names needs `allow_code`. With `trains=False`, as for prediction, the data files need not
+    exist and callbacks need no permission.
+    """
     with draft.locating():
         section = _config_class(draft, allow_code)
         _default_kind(draft, section)
         config = draft.validate(section)
         for key, value in leaves(config):
             if isinstance(value, Code) and (trains or key.split(".")[:2] != ["train", "callbacks"]):
-                _consent(draft, key, value, allow_code)
+                _require_allow_code(draft, key, value, allow_code)
             elif trains:
                 _check_source(key, value)
     return config
@@ -85,14 +91,14 @@ def _check_source(key: str, value: Any) -> None:
 
 
 def as_data(config: RunConfig) -> dict[str, Any]:
-    """The config as plain data, in the order in which people write it."""
+    """Return the config as plain data, with its sections in the order in which people write them."""
     data = config.model_dump(mode="json", by_alias=True, exclude={"sweep"})
     last = {key: data.pop(key) for key in ("train", "seed")}
     return data | last
 
 
 def tables(config: RunConfig) -> dict[str, Any]:
-    """The files and DataFrames that a config names, by key."""
+    """Return the files and DataFrames that a config names, by dotted key."""
     return {
         key: value
         for key, value in leaves(config)
@@ -101,12 +107,15 @@ def tables(config: RunConfig) -> dict[str, Any]:
 
 
 def may_change(key: str, config: RunConfig) -> bool:
-    """Whether a run in progress can take a new value of `key`. The data hash guards the tables."""
+    """Return whether `key` may change on resume.
+
+    A table's path may, since the data hash guards its contents.
+    """
     return any(within(key, other) for other in RESUMABLE) or key in tables(config)
 
 
 def settings_hash(data: dict[str, Any], config: RunConfig) -> str:
-    """A SHA-256 over what must stay the same in a stored config for its checkpoint to fit."""
+    """Return a SHA-256 over those settings in `data`, a stored config, that may not change on resume."""
     free = [*RESUMABLE, *tables(config)]
     fixed = {key: value for key, value in leaves(data) if not any(within(key, other) for other in free)}
     # A section that is null is written, but not read back.

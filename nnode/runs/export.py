@@ -24,21 +24,28 @@ FIXED_STEPS = (1, 2, 4, 8, 16, 32)
 DEVIATION = 1e-4
 """An adaptive solve becomes the fewest RK4 steps that stay this close, relative to each output's size."""
 PARITY = 1e-3
+"""The largest difference between the file and the model, relative to an output's size, that is accepted."""
 
 
 @dataclass(frozen=True)
 class Exported:
-    """What `nnode.export` returns. Differences are the largest on the example rows, in the outputs' units."""
+    """The result of `nnode.export`. Differences are the largest on example rows, in the outputs' units.
+
+    Attributes:
+        path: The file.
+        inputs: What each column of the input holds.
+        outputs: What each column of the output holds.
+        parity: The difference between the file, read back and run, and the module that was written.
+        deviation: The difference between the file and the run's adaptive model. None for a fixed-step model.
+        steps: The number of RK4 steps that replaced an adaptive layer, or None.
+    """
 
     path: Path
     inputs: list[str]
     outputs: list[str]
     parity: float
-    """Between the file, read back and run, and the module that was written."""
     deviation: float | None
-    """Between the file and the run's own adaptive model. None if that model takes fixed steps."""
     steps: int | None
-    """The RK4 steps in place of an adaptive layer."""
 
     def __str__(self) -> str:
         lines = [
@@ -56,7 +63,16 @@ class Exported:
 
 
 def export(run: str | Path | Run, out: str | Path, *, allow_code: bool = False) -> Exported:
-    """Write a run's model to a `.onnx` or `.pt2` file, after checking that the file gives its results."""
+    """Write a run's model, scalers included, to a file that runs without nnode.
+
+    The file is read back and compared with the model first. An adaptive solve becomes fixed RK4 steps.
+
+    Args:
+        run: The run folder, or a `Run`.
+        out: The file: `.onnx`, which needs the `onnx` extra, or `.pt2` for a `torch.export` program.
+        allow_code: Allow importing the Python code that the config names. Without it such a config is
+            refused.
+    """
     out = Path(out)
     if out.suffix not in (".onnx", ".pt2"):
         raise RunError(f"{out} must end in .onnx or .pt2.")
@@ -71,7 +87,7 @@ def export(run: str | Path | Run, out: str | Path, *, allow_code: bool = False) 
         truth = (original(example) if portable.exact is None else portable.exact(portable.example)).cpu()
         module, steps = _in_fixed_steps(original, example, truth)
         names = {"inputs": json.dumps(portable.inputs), "outputs": json.dumps(portable.outputs)}
-        with _quietly():
+        with _silenced_exporter():
             program = _trace(module, example)
             content, call = (_as_onnx if out.suffix == ".onnx" else _as_pt2)(program, names)
         expected, found = module(example), call(example)
@@ -89,7 +105,9 @@ def _largest(difference: "Tensor") -> float:
 
 
 def _relative(found: "Tensor", expected: "Tensor", sample: "Tensor | None" = None) -> float:
-    """The largest difference, against each output's spread plus what rounding does to its size."""
+    """Return the largest difference, relative to each output's deviation in `sample` plus a floor for
+    rounding.
+    """
     sample = expected if sample is None else sample
     size = sample.std(0) + 0.01 * sample.abs().amax(0) + 1e-4 * sample.abs().max() + 1e-30
     return _largest(((found - expected) / size).nan_to_num(float("inf")))
@@ -98,6 +116,7 @@ def _relative(found: "Tensor", expected: "Tensor", sample: "Tensor | None" = Non
 def _in_fixed_steps(
     module: "nn.Module", example: "Tensor", truth: "Tensor"
 ) -> "tuple[nn.Module, int | None]":
+    """Return `module` with its ODE blocks as ResNets, and the RK4 steps that replace an adaptive solve."""
     from torch import nn
 
     from nnode.methods import METHODS
@@ -122,8 +141,8 @@ def _in_fixed_steps(
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporters warn about torch's own internals, and fail with pages of them."""
+def _silenced_exporter() -> Iterator[None]:
+    """Hide the exporters' warnings about torch's internals, and turn a failure into one message."""
     disabled = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:

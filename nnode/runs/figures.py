@@ -28,7 +28,7 @@ STYLE = {
 
 
 def curve(history: list[dict[str, float]]) -> Plot:
-    """The learning curve."""
+    """Return the learning curve of the logged `history`."""
     layers: list[Series | Heatmap | Arrows] = []
     for label, name in (("training", "train/loss"), ("validation", "validation/loss")):
         # Each stage has a loss of its own, so no line joins two of them.
@@ -41,6 +41,7 @@ def curve(history: list[dict[str, float]]) -> Plot:
 
 
 def draw(plot: Plot) -> bytes:
+    """Return `plot` as the bytes of a PNG image."""
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing|Data has no positive values")
         figure = Figure(figsize=(6.4, 4), dpi=100)

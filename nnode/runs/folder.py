@@ -15,19 +15,20 @@ from nnode.runs import storage
 FORMAT = 1
 
 
-def leads() -> bool:
-    """Whether this process writes and prints: under `torchrun`, only the first does."""
+def is_main_process() -> bool:
+    """Return whether this process writes and prints. Under `torchrun`, only rank 0 does."""
     return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
 
 
 def check_free(path: Path) -> None:
+    """Raise a `RunError` unless `path` is an empty folder or does not exist."""
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        advice = f", or go on with nnode resume {path}" if (path / "run.json").exists() else ""
+        advice = f", or continue it with nnode resume {path}" if (path / "run.json").exists() else ""
         raise RunError(f"{path} already exists, and is never overwritten. Choose another --out{advice}.")
 
 
 def new_folder(name: str) -> Path:
-    """Make a folder under runs/ that nobody else has."""
+    """Make and return a new folder `runs/NAME-DATE-TIME`, with a number appended if that exists."""
     stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
     Path("runs").mkdir(exist_ok=True)
     for attempt in itertools.count(1):
@@ -41,12 +42,14 @@ def new_folder(name: str) -> Path:
 
 
 def discard(path: Path, made: bool) -> None:
-    """Undo a start in a folder that was empty, or that we `made`, so that a mistake leaves nothing behind."""
+    """Delete what a failed start wrote into `path`, and the folder too if this process `made` it."""
     for child in [path] if made else path.iterdir():
         shutil.rmtree(child) if child.is_dir() else child.unlink()
 
 
 class RunFolder:
+    """The paths of the files of the run in `path`."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.config = self.path / "config.yaml"
@@ -61,15 +64,16 @@ class RunFolder:
 
     @property
     def files(self) -> list[Path]:
+        """The folder and everything in it that nnode writes."""
         return list(vars(self).values())
 
     def read_about(self) -> dict[str, Any]:
-        """run.json, once it is known that this version can read the folder."""
+        """Return the contents of run.json, or raise if this version of nnode cannot read the folder."""
         if not self.about.exists():
             if (self.path / "sweep.json").exists():
                 raise RunError(
                     f"{self.path} is a sweep. Its winner is {self.path / 'best'}, "
-                    "and nnode sweep with the same --out goes on with it."
+                    "and nnode sweep with the same --out continues it."
                 )
             problem = (
                 "has no run.json, so it is not a run folder" if self.path.is_dir() else "is not a folder"
@@ -86,11 +90,12 @@ class RunFolder:
         return about
 
     def write_about(self, about: dict[str, Any]) -> None:
+        """Replace run.json."""
         storage.write(self.about, storage.as_json(about))
 
     @contextmanager
-    def held(self) -> Iterator[None]:
-        """Keep other processes out. The system frees the lock when its holder dies."""
+    def locked(self) -> Iterator[None]:
+        """Lock the folder against other processes, or raise. The system frees the lock if its holder dies."""
         from filelock import FileLock, Timeout
 
         self.checkpoint.parent.mkdir(parents=True, exist_ok=True)

@@ -15,14 +15,17 @@ from nnode.data.delimited import SEPARATORS
 from nnode.data.survey import Remark, describe, find_calendar, find_timeline, is_covariate, is_dose, remarks
 from nnode.errors import DataError, counted
 
-MOST_LISTED = 40
-MOST_NUMBERED_CLASSES = 12
+MAX_LISTED = 40
+MAX_NUMBERED_CLASSES = 12
 
 
 def init(data: Any, target: str | None = None, overrides: Mapping[str, Any] | None = None) -> str:
-    """A config for a path or DataFrame, below comments on how it was read and what to look out for.
+    """Return a first config for a table as YAML text, below comments on how it was read and what it holds.
 
-    `overrides` holds reading settings, such as {"data.decimal": ","}, for what the file leaves open.
+    Args:
+        data: A path, `builtin:NAME` or a DataFrame.
+        target: The column to predict. By default the last usable one.
+        overrides: Reading settings for what the file leaves ambiguous, such as `{"data.decimal": ","}`.
     """
     given = {key.removeprefix("data."): value for key, value in (overrides or {}).items()}
     table = read_table(data, validated(Reading, given), quiet=True).matching([target] if target else [])
@@ -38,11 +41,14 @@ def init(data: Any, target: str | None = None, overrides: Mapping[str, Any] | No
     task, roles = _roles(table, usable, target, time, group)
     if calendar and table.kind(roles["target"]) == "number":
         task, dropped = "forecast", [*dropped, *calendar]
-        found.append(Remark(f"The rows follow {' and '.join(calendar)}, so their order stands for time."))
+        found.append(Remark(f"The rows follow {' and '.join(calendar)}, so their order is used as the time."))
     if task == "dynamics":
         used = [*roles["outputs"], *roles["inputs"], *roles["covariates"], *roles["impulses"].values()]
         found += [
-            Remark(f"{name} has no part yet. It could go under inputs, covariates, impulses or outputs.")
+            Remark(
+                f"Column {name} is not used. To use it, add it to data.inputs, data.covariates, "
+                "data.impulses or data.outputs."
+            )
             for name in usable
             if name not in used
         ]
@@ -70,11 +76,12 @@ def init(data: Any, target: str | None = None, overrides: Mapping[str, Any] | No
 
 
 def _listed(lines: list[str]) -> list[str]:
-    more = [f"and {len(lines) - MOST_LISTED:,} more"] * (len(lines) > MOST_LISTED)
-    return [f"  {line}" for line in lines[:MOST_LISTED] + more]
+    more = [f"and {len(lines) - MAX_LISTED:,} more"] * (len(lines) > MAX_LISTED)
+    return [f"  {line}" for line in lines[:MAX_LISTED] + more]
 
 
 def _reading(table: Table) -> list[str]:
+    """Return comment lines on the table's size, how it was read, and what was skipped."""
     reading = table.reading
     ways = [
         f"sheet {reading['sheet']}" if "sheet" in reading else "",
@@ -93,13 +100,13 @@ def _reading(table: Table) -> list[str]:
 def _roles(
     table: Table, usable: list[str], target: str | None, time: str | None, group: str | None
 ) -> tuple[str, dict[str, Any]]:
-    """The task, and the columns' parts in it."""
+    """Return the likeliest task, and its `data` settings that name columns."""
     numbers = [name for name in usable if table.kind(name) == "number"]
     if time and numbers and (target is None or target in numbers):
         timeline = {"time": time, "group": group}
         if table.kind(time) == "date":
             return "forecast", timeline | {"target": target or numbers[-1]}
-        return "dynamics", timeline | _system(table, numbers, target, group)
+        return "dynamics", timeline | _dynamics_roles(table, numbers, target, group)
     choices = [name for name in usable if table.kind(name) != "date"]
     filled = [name for name in choices if table.present(name).mean() > 0.5]
     target = target or next(reversed(filled or choices), None)
@@ -112,7 +119,10 @@ def _roles(
     return "classification" if _holds_classes(table, target) else "regression", {"target": target}
 
 
-def _system(table: Table, numbers: list[str], target: str | None, group: str | None) -> dict[str, Any]:
+def _dynamics_roles(
+    table: Table, numbers: list[str], target: str | None, group: str | None
+) -> dict[str, Any]:
+    """Divide the columns `numbers` into the inputs, covariates, impulses and outputs of `task: dynamics`."""
     others = [name for name in numbers if name != target]
     doses = [name for name in others if is_dose(table, name)][:1]
     covariates = [name for name in others if group and name not in doses and is_covariate(table, name, group)]
@@ -129,26 +139,28 @@ def _system(table: Table, numbers: list[str], target: str | None, group: str | N
 
 
 def _holds_classes(table: Table, name: str) -> bool:
-    """Labels, two values, or a few whole numbers that count from 0 or 1."""
+    """Return whether a column holds labels, two values, or a few integers that count from 0 or 1."""
     if table.kind(name) == "text":
         return True
     values = table.column(name).values
     distinct = np.unique(values[np.isfinite(values)])
-    is_few = 1 < len(distinct) <= min(MOST_NUMBERED_CLASSES, len(table) / 5)
+    is_few = 1 < len(distinct) <= min(MAX_NUMBERED_CLASSES, len(table) / 5)
     return is_few and (len(distinct) == 2 or (distinct[0] in (0, 1) and bool((np.diff(distinct) == 1).all())))
 
 
 def _missing(table: Table, found: list[Remark]) -> list | dict:
-    """One list for the whole table, unless a mark of one column is a real value in another."""
-    marks: dict[str, list] = {}
+    """Return `data.missing`: one list for the table, unless one column's marker is a real value in
+    another.
+    """
+    markers: dict[str, list] = {}
     for remark in found:
-        if remark.column and remark.marks:
-            marks.setdefault(remark.column, []).extend(remark.marks)
-    every = list(dict.fromkeys(mark for listed in marks.values() for mark in listed))
+        if remark.column and remark.markers:
+            markers.setdefault(remark.column, []).extend(remark.markers)
+    every = list(dict.fromkeys(mark for listed in markers.values() for mark in listed))
     numbers = [mark for mark in every if not isinstance(mark, str)]
     for name in table.names if numbers else []:
         if np.isin(
-            table.column(name).values, [mark for mark in numbers if mark not in marks.get(name, [])]
+            table.column(name).values, [mark for mark in numbers if mark not in markers.get(name, [])]
         ).any():
-            return marks
+            return markers
     return every

@@ -1,4 +1,4 @@
-"""A task built from its data and ready to train. Making one writes nothing."""
+"""A task that is built from its data and ready to train. Building one writes nothing."""
 
 import hashlib
 from pathlib import Path
@@ -18,7 +18,7 @@ from nnode.training.processes import Processes
 
 
 def data_hash(config: RunConfig) -> str:
-    """One SHA-256 over the contents of every table that the config names."""
+    """Return one SHA-256 over the contents of every table that the config names."""
     digest = hashlib.sha256()
     for _, value in leaves(config):
         if isinstance(value, Path) and value.is_file():
@@ -40,7 +40,10 @@ def _frame_digest(frame: Any) -> bytes:
 
 
 class Job:
-    """Seeds torch's global generator, which the caller may want to fork."""
+    """The `task`, its resolved `config` and its training `loop`.
+
+    Building one seeds torch's global generator.
+    """
 
     def __init__(self, config: RunConfig, processes: Processes) -> None:
         torch.manual_seed(config.seed)
@@ -55,6 +58,7 @@ class Job:
         phases = plan(task.stages(train), train)
         self.loop = Loop(task, phases, train, config.seed, processes)
         self.data_hash = data_hash(config)
+        # Processes exchange floats, in which 48 bits of the hash are exact.
         mark = float(int(self.data_hash[:12], 16))
         if processes.broadcast([mark]) != [mark]:
             raise DataError(
@@ -62,6 +66,7 @@ class Job:
             )
 
     def summary(self) -> dict[str, Any]:
+        """Return the size of the job, as `nnode.check` reports it."""
         return {
             "task": str(self.config.task),
             "rows": self.task.rows,

@@ -20,7 +20,7 @@ class _Collector(logging.Handler):
 
 @contextmanager
 def collected() -> Iterator[list[str]]:
-    """Gather warnings. They still reach standard error where the program has set up no logging."""
+    """Yield a list that collects nnode's warnings. Without any logging set up, they still reach stderr."""
     logger = logging.getLogger("nnode")
     collector = _Collector([], echo=not logger.hasHandlers())
     logger.addHandler(collector)

@@ -17,12 +17,13 @@ PARTS = ("train", "validation", "test")
 
 
 def write_model(task: Task, folder: RunFolder) -> None:
+    """Write model.json and model.safetensors."""
     storage.write(folder.fitted, storage.as_json(task.fitted))
     storage.write_tensors(folder.weights, task.state_dict())
 
 
 def hparams(config: dict[str, Any]) -> dict[str, bool | float | str]:
-    """TensorBoard's table takes scalars, so a list becomes one text."""
+    """Return a config by dotted key for TensorBoard's HParams table, with each list joined into one text."""
     flat: dict[str, list[Any]] = {}
     for key, value in leaves(config):
         parts = key.split(".")
@@ -34,10 +35,10 @@ def hparams(config: dict[str, Any]) -> dict[str, bool | float | str]:
     }
 
 
-def _set(config: dict[str, Any]) -> dict[str, Any]:
-    """The config without its empty keys."""
+def _without_empty(config: dict[str, Any]) -> dict[str, Any]:
+    """Return a config without its unset keys."""
     return {
-        key: _set(value) if isinstance(value, dict) else value
+        key: _without_empty(value) if isinstance(value, dict) else value
         for key, value in config.items()
         if value not in (None, [], {})
     }
@@ -46,7 +47,7 @@ def _set(config: dict[str, Any]) -> dict[str, Any]:
 def write_results(
     job: Job, folder: RunFolder, board: TensorBoardWriter, about: dict[str, Any], notes: list[str]
 ) -> dict[str, Any]:
-    """Write the model, scores, predictions, figures and report. Returns what run.json gains."""
+    """Write the model, scores, predictions, figures and report. Returns the entries to add to run.json."""
     with evaluating(job.task):
         results = job.task.results()
     write_model(job.task, folder)
@@ -74,6 +75,6 @@ def write_results(
 
     gained = {"verdict": results.verdict, "notes": notes}
     storage.write(
-        folder.report, report.render(about | gained, metrics, pictures, document.dump(_set(config)))
+        folder.report, report.render(about | gained, metrics, pictures, document.dump(_without_empty(config)))
     )
     return gained

@@ -8,6 +8,7 @@ import jinja2
 
 
 def number(value: Any) -> str:
+    """Return a value as the report shows it: a number to four digits, and a dash for none."""
     if value is None or isinstance(value, jinja2.Undefined):
         return "–"
     if isinstance(value, bool):
@@ -20,7 +21,7 @@ def number(value: Any) -> str:
 
 
 def _table(rows: dict[str, Any]) -> dict[str, Any]:
-    """Named rows of scores, with the columns that hold single values."""
+    """Return named rows of scores as a table for the template, without nested values."""
     rows = {name: row if isinstance(row, dict) else {"value": row} for name, row in rows.items() if row != {}}
     columns = [
         key for row in rows.values() for key, value in row.items() if not isinstance(value, dict | list)
@@ -31,17 +32,18 @@ def _table(rows: dict[str, Any]) -> dict[str, Any]:
 def render(
     about: dict[str, Any], metrics: dict[str, Any], pictures: list[tuple[str, bytes]], config: str
 ) -> str:
+    """Return the page, from run.json (`about`), metrics.json, (title, PNG) pairs and the config's YAML."""
     parts = {part: metrics[part] for part in ("test", "validation", "train") if metrics.get(part)}
     scores = {f"model, {part}": values for part, values in parts.items()}
     baselines = {f"baseline: {name}": values for name, values in (metrics.get("baselines") or {}).items()}
-    lead = next(iter(parts), "")
+    main_part = next(iter(parts), "")
     template = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     template.filters["number"] = number
     return template.from_string(files(__package__).joinpath("report.html").read_text("utf-8")).render(
         about=about,
         scores=_table(dict(list(scores.items())[:1]) | baselines | scores),
-        lead=lead,
-        per_output=_table(parts.get(lead, {}).get("per_output", {})),
+        main_part=main_part,
+        per_output=_table(parts.get(main_part, {}).get("per_output", {})),
         parameters=_table(metrics.get("parameters") or {}),
         pictures=[(title, base64.b64encode(png).decode()) for title, png in pictures],
         config=config,

@@ -1,4 +1,4 @@
-"""`resume`: go on from a run's checkpoint, or refuse and change nothing."""
+"""`resume`: continue from a run's checkpoint, or refuse and change nothing."""
 
 import logging
 from contextlib import nullcontext
@@ -9,7 +9,7 @@ from nnode.config.loading import Draft, leaves
 from nnode.config.run import RunConfig
 from nnode.errors import ConfigError, DataError, NnodeError, RunError
 from nnode.runs import configs, storage
-from nnode.runs.folder import RunFolder, leads
+from nnode.runs.folder import RunFolder, is_main_process
 from nnode.runs.run import Run
 from nnode.runs.training import Overrides, prepared
 
@@ -20,23 +20,32 @@ log = logging.getLogger(__name__)
 
 
 def _changes(before: RunConfig, after: RunConfig) -> dict[str, Any]:
-    """The overrides that change something. Those that a run in progress cannot honour are refused."""
+    """Return the settings that differ. Those that may not change during a run are refused."""
     old, new = (dict(leaves(configs.as_data(config))) for config in (before, after))
     changes = {key: new.get(key) for key in old | new if old.get(key) != new.get(key)}
     fixed = [key for key in changes if not configs.may_change(key, after)] + ["sweep"] * bool(after.sweep)
     if fixed:
         allowed = ", ".join(configs.RESUMABLE)
         raise ConfigError(
-            f"{fixed[0]} cannot change on resume; only {allowed} and the data's path can. Train anew."
+            f"{fixed[0]} cannot change on resume; only {allowed} and the data's path can. Start a new run."
         )
     return changes
 
 
 def resume(run: str | Path | Run, overrides: Overrides = None, *, allow_code: bool = False) -> Run:
-    """Finish an interrupted run, or with a larger `train.steps` train a finished one for longer."""
+    """Finish an interrupted run, or train a finished one for longer. Returns the `Run`.
+
+    Args:
+        run: The run folder, or a `Run`.
+        overrides: New values by dotted key. Only the data's path and `train.steps`, `epochs`, `lr`,
+            `patience`, `checkpoint_every`, `device` and `callbacks` may change. A finished run needs a larger
+            `train.steps`. A run that was trained on a DataFrame needs it again, as `{"data.file": frame}`.
+        allow_code: Allow importing the Python code that the config names. Without it such a config is
+            refused.
+    """
     folder = RunFolder(run.path if isinstance(run, Run) else run)
     folder.read_about()
-    with folder.held() if leads() else nullcontext():
+    with folder.locked() if is_main_process() else nullcontext():
         about, stored = folder.read_about(), Draft(folder.config)
         draft = stored.with_overrides(overrides)
         config = configs.validate(draft, allow_code, trains=False)
@@ -46,7 +55,7 @@ def resume(run: str | Path | Run, overrides: Overrides = None, *, allow_code: bo
             log.info(f"{folder.path} is already finished.")
             return Run(folder.path, config)
         if configs.settings_hash(stored.data, before) != about.get("settings_hash"):
-            raise RunError(f"{folder.config} was edited since the run began. Restore it, or train it anew.")
+            raise RunError(f"{folder.config} was edited since the run began. Restore it, or start a new run.")
         with prepared(draft, configs.validate(draft, allow_code)) as (job, noted):
             from nnode.runs import session
 
@@ -62,7 +71,7 @@ def resume(run: str | Path | Run, overrides: Overrides = None, *, allow_code: bo
             log.info(f"Resuming {folder.path} at step {step}")
             about["resumes"] = [*about.get("resumes", []), {"step": step, "overrides": changes}]
             session.write_start(job, folder, about)
-            session.conduct(job, folder, noted)
+            session.train_and_write(job, folder, noted)
     return Run(folder.path, job.config, job.task)
 
 
@@ -73,6 +82,7 @@ def _check_effect(job: "Job", changed: list[str]) -> None:
 
 
 def _restore(job: "Job", folder: RunFolder, about: dict[str, Any]) -> None:
+    """Load the checkpoint into `job`, if there is one, after checking that the data is unchanged."""
     from nnode.training.loop import Snapshot
 
     if job.data_hash != about["data_hash"]:

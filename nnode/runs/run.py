@@ -1,10 +1,11 @@
 """A stored run: its scores, and its model ready to predict."""
 
+import html
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nnode.config.base import at_home, is_frame
+from nnode.config.base import expand_user, is_frame
 from nnode.config.loading import Draft
 from nnode.config.run import RunConfig
 from nnode.errors import DataError, NnodeError, RunError
@@ -18,38 +19,54 @@ if TYPE_CHECKING:
 
 
 class Run:
-    """What `nnode.train` and `nnode.load` return."""
+    """A run folder, as `nnode.train` and `nnode.load` return it. A notebook shows it as its report.
+
+    Attributes:
+        path: The folder.
+        config: Every setting with its default filled in, such as `run.config.train.lr`.
+    """
 
     def __init__(self, path: str | Path, config: RunConfig, task: "Task | None" = None) -> None:
         self.path = Path(path).absolute()
-        """The run folder."""
         self.config: Any = config
-        """The resolved settings."""
         self._folder = RunFolder(self.path)
         self._task = task
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
 
+    def _repr_html_(self) -> str | None:
+        """Return the report for a notebook to show, or None, for the plain `repr`, if the run has none."""
+        if not self._folder.report.is_file():
+            return None
+        # The frame keeps the report's styles out of the notebook. The sandbox lets no script run, even if
+        # the folder came from someone else and its report was edited.
+        page = html.escape(self._folder.report.read_text("utf-8", errors="replace"))
+        style = "width: 100%; height: 40rem; border: 0"
+        return f'<iframe sandbox title="Report of the run" style="{style}" srcdoc="{page}"></iframe>'
+
     @cached_property
     def about(self) -> dict[str, Any]:
-        """run.json: the status, executor, verdict, notes and versions."""
+        """The contents of run.json: the `status`, `verdict`, `notes`, `executor` and `versions`."""
         return self._folder.read_about()
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
-        """metrics.json: the scores in the user's units."""
+        """The contents of metrics.json: scores in the data's units, such as `run.metrics["test"]["rmse"]`."""
         return storage.read_json(self._folder.metrics)
 
     @property
     def model(self) -> "Task":
-        """The trained task, a torch module."""
+        """The trained `nnode.Task`, a torch module. Its weights are read on first use."""
         if self._task is None:
             self._task = self._restore()
         return self._task
 
     def predict(self, data: "str | Path | pd.DataFrame") -> "pd.DataFrame":
-        """Predictions for a file or a DataFrame."""
+        """Return the predictions for `data`, a path or a DataFrame with the columns that the model reads.
+
+        The columns may be in any order, and others are ignored. The result is in the data's units.
+        """
         import torch
 
         source = _source(data)
@@ -57,7 +74,10 @@ class Run:
             return self.model.eval().predict(source)
 
     def evaluate(self, data: "str | Path | pd.DataFrame") -> dict[str, Any]:
-        """Scores on a file or a DataFrame that also holds the truth."""
+        """Return the scores on `data`, a path or a DataFrame that also holds the true values.
+
+        The keys are those of `run.metrics["test"]`. A score that is undefined is None.
+        """
         import torch
 
         source = _source(data)
@@ -65,7 +85,7 @@ class Run:
             return storage.finite(self.model.eval().evaluate(source))
 
     def sample(self, count: int, seed: int = 0) -> "pd.DataFrame":
-        """New rows drawn from a density model."""
+        """Return `count` rows drawn from a `density` model. The same `seed` gives the same rows."""
         import torch
 
         with torch.no_grad():
@@ -79,7 +99,7 @@ class Run:
             raise RunError(f"{self.path} has no model yet. Finish it with nnode resume.")
         tensors, _ = storage.read_tensors(folder.weights)
         fitted = storage.read_json(folder.fitted)
-        # The device that trained it need not exist here.
+        # The device on which the run was trained may not exist on this machine.
         train = self.config.train
         train = train.model_copy(update={"device": "cpu" if train.device == "cpu" else "auto"})
         build: Any = configs.task_class(self.config.task)
@@ -102,11 +122,20 @@ def _source(data: Any) -> Any:
         return data
     if not isinstance(data, str | Path):
         raise DataError(f"The data must be a path or a DataFrame, not a {type(data).__name__}.")
-    return at_home(data)
+    return expand_user(data)
 
 
 def load(run: "str | Path | Run", *, allow_code: bool = False) -> Run:
-    """Open a run folder. If its config names Python code, which using it would run, pass `allow_code`."""
+    """Open a run folder. The training data need not exist.
+
+    Args:
+        run: The folder. A `Run` is returned as it is.
+        allow_code: Allow importing the Python code that the config names. Without it such a config is
+            refused.
+
+    Raises:
+        RunError: The folder is missing, damaged or of a newer format.
+    """
     if isinstance(run, Run):
         return run
     folder = RunFolder(run)
@@ -117,17 +146,17 @@ def load(run: "str | Path | Run", *, allow_code: bool = False) -> Run:
 def predict(
     run: "str | Path | Run", data: "str | Path | pd.DataFrame", *, allow_code: bool = False
 ) -> "pd.DataFrame":
-    """The predictions of a stored run for a file or a DataFrame."""
+    """Return the predictions of a stored run for a path or a DataFrame: `load(run).predict(data)`."""
     return load(run, allow_code=allow_code).predict(data)
 
 
 def evaluate(
     run: "str | Path | Run", data: "str | Path | pd.DataFrame", *, allow_code: bool = False
 ) -> dict[str, Any]:
-    """The scores of a stored run on a file or a DataFrame."""
+    """Return the scores of a stored run on a path or a DataFrame: `load(run).evaluate(data)`."""
     return load(run, allow_code=allow_code).evaluate(data)
 
 
 def sample(run: "str | Path | Run", count: int, seed: int = 0, *, allow_code: bool = False) -> "pd.DataFrame":
-    """New rows drawn from a stored density model."""
+    """Return `count` rows drawn from a stored density model: `load(run).sample(count, seed)`."""
     return load(run, allow_code=allow_code).sample(count, seed)

@@ -18,7 +18,7 @@ class _ForEditors(GenerateJsonSchema):
 
 
 def schema() -> dict[str, Any]:
-    """One schema for all tasks, in which `task` selects the settings."""
+    """Return the JSON Schema of configs, as a dict. The value of `task` selects the other settings."""
     classes = {name: tasks.config_class(name) for name in tasks.names()}
     references, definitions = models_json_schema(
         [(config, "validation") for config in classes.values()], schema_generator=_ForEditors

@@ -25,7 +25,8 @@ from nnode.training.tensorboard_writer import TensorBoardWriter
 log = logging.getLogger(__name__)
 
 
-def first_about(job: Job) -> dict[str, Any]:
+def initial_about(job: Job) -> dict[str, Any]:
+    """Return the contents of run.json before training."""
     versions = {"nnode": nnode.__version__, "python": platform.python_version()}
     versions |= {name: version(name) for name in ("torch", "numpy", "numba", "pandas")}
     return {
@@ -38,8 +39,8 @@ def first_about(job: Job) -> dict[str, Any]:
 
 
 @contextmanager
-def _stopping_gently(loop: Loop) -> Iterator[None]:
-    """Let Ctrl-C and SIGTERM wait for the step in progress and a checkpoint. A second one does not wait."""
+def _deferring_signals(loop: Loop) -> Iterator[None]:
+    """Make Ctrl-C and SIGTERM wait for the current step and a checkpoint. A second signal acts at once."""
 
     def ask(number: int, frame: object) -> None:
         if loop.interruption:
@@ -71,14 +72,18 @@ def _outcome(loop: Loop) -> dict[str, Any]:
 
 
 def write_start(job: Job, folder: RunFolder, about: dict[str, Any]) -> None:
+    """Write config.yaml, and `about` as run.json with the status `running`."""
     data = as_data(job.config)
     about = about | {"status": "running", "settings_hash": settings_hash(data, job.config)}
     storage.write(folder.config, document.dump(data))
     folder.write_about({key: value for key, value in about.items() if key != "error"})
 
 
-def conduct(job: Job, folder: RunFolder, notes: list[str]) -> None:
-    """Train, and write everything that a finished run has. The caller holds the folder."""
+def train_and_write(job: Job, folder: RunFolder, notes: list[str]) -> None:
+    """Train, and write the files of a finished run. The caller must have locked the folder.
+
+    On an error or an interruption, run.json gets that status, and the exception is raised again.
+    """
     about, loop = folder.read_about(), job.loop
     try:
         with ExitStack() as stack:
@@ -94,7 +99,7 @@ def conduct(job: Job, folder: RunFolder, notes: list[str]) -> None:
             )
             with (
                 closing(ProgressBar(sum(loop.record.lengths), loop.record.steps)) as bar,
-                _stopping_gently(loop),
+                _deferring_signals(loop),
             ):
                 loop.observers = [board, bar, *job.config.train.callbacks]
                 loop.run()
@@ -112,6 +117,6 @@ def conduct(job: Job, folder: RunFolder, notes: list[str]) -> None:
                 outputs.write_model(job.task, folder)
             raise TrainingError(f"{error} The best weights so far are in {folder.path}.") from error
         if not isinstance(error, Exception) or isinstance(error, OSError | RunError):
-            log.info(f"To go on, run: nnode resume {shlex.quote(str(folder.path))}")
+            log.info(f"To continue, run: nnode resume {shlex.quote(str(folder.path))}")
         raise
     folder.write_about(about | {"status": "finished"})

@@ -24,12 +24,13 @@ Point = dict[str, Any]
 """A number for each interval, and the place of the choice for each list, since Optuna stores only scalars."""
 
 
-def _ends(axis: list[Any] | Range) -> Sequence[float]:
+def _extremes(axis: list[Any] | Range) -> Sequence[float]:
+    """Return every position in a list of choices, or the two ends of an interval."""
     return range(len(axis)) if isinstance(axis, list) else axis.bounds
 
 
 class Space:
-    """Making one refuses a key or a value that no trial could use."""
+    """The `sweep.space` of a config. Building it refuses a key or a value that no trial could use."""
 
     def __init__(self, draft: Draft, allow_code: bool) -> None:
         self.draft, self.allow_code = draft, allow_code
@@ -50,12 +51,16 @@ class Space:
         self.trials = min(self.trials, len(self.grid or ()) or self.trials)
 
     def values(self, point: Point) -> dict[str, Any]:
+        """Return the config's values at `point`, by dotted key."""
         return {
             key: axis[point[key]] if isinstance(axis, list) else point[key] for key, axis in self.axes.items()
         }
 
     def at(self, point: Point) -> tuple[Draft, RunConfig, dict[str, ConfigError]]:
-        """The config at a point. Where kinds are compared, each leaves out the keys that only others have."""
+        """Return the config at `point`, before and after validation, and the keys that it leaves out.
+
+        Where `model.kind` is searched, each family leaves out the keys that only others have.
+        """
         draft = self.draft.with_searched(self.values(point))
         left_out: dict[str, ConfigError] = {}
         while True:
@@ -74,9 +79,11 @@ class Space:
                 left_out[key] = error
 
     def _corners(self, **fixed: Any) -> Iterator[Point]:
-        """Every combination of choices and of the ends of intervals. The kind varies fastest."""
+        """Yield every combination of choices and interval ends, with some keys `fixed`. The kind varies
+        fastest.
+        """
         ends = {
-            key: _ends(axis)
+            key: _extremes(axis)
             for key, axis in sorted(self.axes.items(), key=lambda item: item[0] == "model.kind")
         } | {key: [value] for key, value in fixed.items()}
         return (dict(zip(ends, values, strict=True)) for values in itertools.product(*ends.values()))
@@ -85,15 +92,17 @@ class Space:
         for key, axis in self.axes.items():
             if within(key, "sweep") or key == "task":
                 raise ConfigError(f"{key} cannot be searched.", f"sweep.space.{key}")
-            for value in _ends(axis):
-                self._use(key, self._corners(**{key: value}))
-        point = self._use("", self._corners())
+            for value in _extremes(axis):
+                self._first_valid(key, self._corners(**{key: value}))
+        point = self._first_valid("", self._corners())
         _, self.example, left_out = self.at(point)
         for key in left_out:
-            self._use(key, self._corners())
+            self._first_valid(key, self._corners())
 
-    def _use(self, key: str, points: Iterator[Point]) -> Point:
-        """The first of `points` that is valid and keeps `key`."""
+    def _first_valid(self, key: str, points: Iterator[Point]) -> Point:
+        """Return the first of `points` whose config is valid and keeps `key`, or raise the likeliest
+        cause.
+        """
         errors: list[ConfigError] = []
         for point in itertools.islice(points, MAX_ATTEMPTS):
             try:
@@ -111,19 +120,20 @@ class Space:
         if isinstance(axis, list):
             return CategoricalDistribution(range(len(axis)))
         low, high = axis.bounds
-        _, config, _ = self.at(self._use(key, self._corners(**{key: low})))
+        _, config, _ = self.at(self._first_valid(key, self._corners(**{key: low})))
         if axis.integers or isinstance(dict(leaves(config)).get(key), int):
             return IntDistribution(int(low), int(high), log=bool(axis.log))
         return FloatDistribution(low, high, log=bool(axis.log))
 
     def _identity(self, point: Point) -> str | None:
+        """Return a text that points with the same effective config share, or None if it is invalid."""
         try:
             return repr(configs.as_data(self.at(point)[1]))
         except ConfigError:
             return None
 
     def _grid(self) -> list[Point] | None:
-        """Every distinct valid setting, where there are few enough to list."""
+        """Return every distinct valid point, or None if there is an interval or are too many to list."""
         lists = [axis for axis in self.axes.values() if isinstance(axis, list)]
         if len(lists) < len(self.axes):
             return None
@@ -137,23 +147,32 @@ class Space:
         return [point for identity, point in distinct.items() if identity]
 
     def propose(self, earlier: list[FrozenTrial]) -> Point | None:
-        """A setting that is valid and new, as a function of the seed and the earlier trials alone."""
+        """Return a valid point that is not among the `earlier` trials, or None. It depends on them and the
+        seed.
+        """
         seen = {None, *(self._identity(trial.params) for trial in earlier)}
         suggestions = () if self.grid and self.trials == len(self.grid) else self._suggestions(earlier)
         points = itertools.chain(suggestions, self.grid or ())
         point = next((point for point in points if self._identity(point) not in seen), None)
-        return point if point is not None or earlier else self._use("", self._corners())
+        return point if point is not None or earlier else self._first_valid("", self._corners())
 
     def _suggestions(self, earlier: list[FrozenTrial]) -> Iterator[Point]:
+        """Yield the TPE sampler's proposal, and then random points in case that one is invalid or a
+        repeat.
+        """
         seed = (self.seed * 1_000_003 + len(earlier)) % 2**32
         kinds = self.axes.get("model.kind")
         families = len(kinds) if isinstance(kinds, list) else 0
-        opening = max(min(max(self.trials // 3, 3), 10), families)
+        startup_trials = max(min(max(self.trials // 3, 3), 10), families)
         # Left to chance, a short sweep may never try one of the families that it is to compare.
-        turn = {"model.kind": len(earlier) % families} if families and len(earlier) < opening else {}
-        study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=opening))
+        forced_kind = (
+            {"model.kind": len(earlier) % families} if families and len(earlier) < startup_trials else {}
+        )
+        study = optuna.create_study(
+            sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=startup_trials)
+        )
         study.add_trials(earlier)
-        yield study.ask(self.distributions).params | turn
+        yield study.ask(self.distributions).params | forced_kind
         study.sampler = optuna.samplers.RandomSampler(seed)
         for attempt in range(2 * MAX_ATTEMPTS):
-            yield study.ask(self.distributions).params | (turn if attempt < MAX_ATTEMPTS else {})
+            yield study.ask(self.distributions).params | (forced_kind if attempt < MAX_ATTEMPTS else {})

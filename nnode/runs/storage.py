@@ -1,4 +1,4 @@
-"""Files that are either whole or absent, and that show it when they are damaged."""
+"""Writing files atomically, and detecting damage when they are read."""
 
 import hashlib
 import json
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def write(path: Path, content: str | bytes) -> None:
-    """Replace `path` in one move, so that a kill or a full disk leaves the old file."""
+    """Replace `path` atomically, so that a kill or a full disk leaves the old file."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
@@ -29,7 +29,7 @@ def write(path: Path, content: str | bytes) -> None:
 
 
 def finite(value: Any) -> Any:
-    """Plain JSON data, with null for numbers that JSON lacks."""
+    """Return nested `value` as plain data for JSON, with None in place of NaN and infinity."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, dict):
         return {str(key): finite(item) for key, item in value.items()}
@@ -39,10 +39,12 @@ def finite(value: Any) -> Any:
 
 
 def as_json(value: Any) -> str:
+    """Return `value`, which may hold arrays, as indented JSON."""
     return json.dumps(value, indent=2, ensure_ascii=False, default=lambda array: array.tolist()) + "\n"
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Return the JSON object in `path`, or raise a `RunError`."""
     try:
         value = json.loads(path.read_bytes())
     except OSError as error:
@@ -66,7 +68,7 @@ def _checksum(tensors: "dict[str, Tensor]", state: Any) -> str:
 
 
 def write_tensors(path: Path, tensors: "dict[str, Tensor]", state: Any = None) -> None:
-    """A safetensors file whose one metadata entry holds JSON `state` and a checksum of it all."""
+    """Write a safetensors file, whose metadata holds `state` as JSON and a checksum of everything."""
     import torch
     from safetensors.torch import save
 
@@ -78,6 +80,7 @@ def write_tensors(path: Path, tensors: "dict[str, Tensor]", state: Any = None) -
 
 
 def read_tensors(path: Path) -> "tuple[dict[str, Tensor], Any]":
+    """Return the tensors and the state that `write_tensors` wrote, after verifying the checksum."""
     from safetensors import SafetensorError, safe_open
 
     try:

@@ -23,7 +23,7 @@ from optuna.trial import FrozenTrial, TrialState
 from nnode.config.code import Code
 from nnode.config.loading import ConfigSource, Draft, leaves
 from nnode.errors import ConfigError, NnodeError, RunError
-from nnode.runs import configs, standings, storage
+from nnode.runs import configs, storage, sweep_results
 from nnode.runs.folder import FORMAT, RunFolder, check_free, discard, new_folder
 from nnode.runs.resuming import resume
 from nnode.runs.run import Run, load
@@ -40,13 +40,18 @@ NO_VALIDATION = "A sweep chooses on validation data, and this config has none. S
 
 @dataclass(frozen=True)
 class Sweep:
-    """What `nnode.sweep` returns."""
+    """The result of `nnode.sweep`.
+
+    Attributes:
+        path: The sweep's folder.
+        table: A row for each trial, the best first, as in trials.csv.
+        best: The winning `Run`, in `path / "best"`. None while other workers have yet to finish the first
+            trial.
+    """
 
     path: Path
     table: "pd.DataFrame"
-    """A row for each trial, the best first. It is trials.csv."""
     best: Run | None
-    """The winner, in `path / "best"`. None only while other workers have yet to finish a trial."""
 
 
 def sweep(
@@ -56,7 +61,17 @@ def sweep(
     out: str | Path | None = None,
     allow_code: bool = False,
 ) -> Sweep:
-    """Search the config's `sweep.space`. If `out` holds the same sweep already, go on with it."""
+    """Train a run for each setting in the config's `sweep.space`, and choose the best on validation data.
+
+    Args:
+        config: The path of a YAML file, or a dict with the same keys.
+        overrides: Values that replace the config's, by dotted key, such as `{"train.lr": 1e-3}`. An override
+            of a searched key fixes it.
+        out: The sweep's folder, by default a new one under `runs/`. If it holds the same sweep, that
+            continues. Several processes may work on one folder at once.
+        allow_code: Allow importing the Python code that the config names. Without it such a config is
+            refused.
+    """
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise ConfigError("A sweep does not use torchrun. Start nnode sweep several times with one --out.")
     draft = Draft(config).with_overrides(overrides)
@@ -77,6 +92,8 @@ def sweep(
 
 
 class _Worker:
+    """One process's share of the sweep in `path`."""
+
     def __init__(self, space: Space, path: Path) -> None:
         self.space, self.path = space, path
         self.first_error: NnodeError | None = None
@@ -94,6 +111,7 @@ class _Worker:
             )
 
     def _check_same(self) -> None:
+        """Record the sweep's settings and data in sweep.json, or refuse if it holds those of another."""
         from nnode.runs.job import data_hash
 
         example, file = self.space.example, self.path / "sweep.json"
@@ -118,13 +136,16 @@ class _Worker:
             )
 
     def claim(self) -> tuple[FrozenTrial, FileLock] | None:
-        """A trial that its worker has left, or else a new one."""
+        """Return and lock an unfinished trial that no worker holds, or else a new one.
+
+        None if all are taken.
+        """
         with self.lock:
             trials = self.study.get_trials()
             for trial in trials:
                 if trial.state == TrialState.RUNNING:
                     with suppress(Timeout):
-                        return trial, self._hold(trial.number)
+                        return trial, self._lock_trial(trial.number)
             if len(trials) >= self.space.trials or (point := self.space.propose(trials)) is None:
                 return None
             self.study.add_trial(
@@ -132,16 +153,17 @@ class _Worker:
                     state=TrialState.RUNNING, params=point, distributions=self.space.distributions
                 )
             )
-            return self.study.get_trials()[-1], self._hold(len(trials))
+            return self.study.get_trials()[-1], self._lock_trial(len(trials))
 
-    def _hold(self, number: int) -> FileLock:
+    def _lock_trial(self, number: int) -> FileLock:
         lock = FileLock(self.path / "optuna" / f"{number}.lock")
         lock.acquire(blocking=False)
         return lock
 
     def run(self, trial: FrozenTrial, lock: FileLock) -> None:
+        """Train a claimed trial on each seed, record its score or its error, and release `lock`."""
         values = ", ".join(
-            f"{key}={standings.shown(v)}" for key, v in self.space.values(trial.params).items()
+            f"{key}={sweep_results.shown(v)}" for key, v in self.space.values(trial.params).items()
         )
         log.info(f"Trial {trial.number + 1} of {self.space.trials}: {values}")
         outcome: dict[str, Any]
@@ -161,12 +183,13 @@ class _Worker:
                 # As the worst of scores, a failure steers the search away from its region.
                 self.study.tell(trial.number, value)
         except (KeyboardInterrupt, SystemExit):
-            log.info(f"To go on with the sweep, run the same command with --out {self.path}")
+            log.info(f"To continue the sweep, run the same command with --out {self.path}")
             raise
         finally:
             lock.release()
 
     def _train(self, trial: FrozenTrial, offset: int) -> tuple[str, float]:
+        """Train or resume one seed of a trial. Returns the run's name and its validation score."""
         draft, config, _ = self.space.at(trial.params)
         seed = config.seed + offset
         name = f"trial-{trial.number + 1:03}" + (f"-seed-{seed}" if self.space.settings.seeds > 1 else "")
@@ -183,11 +206,12 @@ class _Worker:
         return name, math.inf if score is None else score
 
     def finish(self, made: bool) -> Sweep:
+        """Write the table and best/. `made` says whether this process created the folder."""
         with self.lock:
             trials = self.study.get_trials()
             outcomes = [self.study.user_attrs.get(str(trial.number), {}) for trial in trials]
             values = [self.space.values(trial.params) for trial in trials]
-            table, winner = standings.write(self.path, self.score, values, outcomes)
+            table, winner = sweep_results.write(self.path, self.score, values, outcomes)
         if winner:
             # Code in the config has been consented to, or was passed as an object.
             given = [value for _, value in leaves([self.space.example, self.space.axes])]

@@ -10,7 +10,7 @@ from nnode.config.loading import ConfigSource, Draft
 from nnode.config.run import RunConfig
 from nnode.errors import TrainingError
 from nnode.runs import configs, notes
-from nnode.runs.folder import RunFolder, check_free, discard, leads, new_folder
+from nnode.runs.folder import RunFolder, check_free, discard, is_main_process, new_folder
 from nnode.runs.run import Run
 
 if TYPE_CHECKING:
@@ -23,6 +23,10 @@ Overrides = Mapping[str, Any] | None
 
 @contextmanager
 def prepared(draft: Draft, config: RunConfig) -> Iterator[tuple["Job", list[str]]]:
+    """Build the `Job` of a config, and yield it with the list that collects its warnings.
+
+    Within the block, config errors get their file and line. torch's random state is restored afterwards.
+    """
     import torch
 
     from nnode.runs.job import Job
@@ -38,7 +42,18 @@ def prepared(draft: Draft, config: RunConfig) -> Iterator[tuple["Job", list[str]
 
 
 def check(config: ConfigSource, overrides: Overrides = None, *, allow_code: bool = False) -> dict[str, Any]:
-    """Validate a config and its data without training, and return the size of the job."""
+    """Validate a config and its data without training or writing anything.
+
+    Args:
+        config: The path of a YAML file, or a dict with the same keys.
+        overrides: Values that replace the config's, by dotted key, such as `{"train.lr": 1e-3}`.
+        allow_code: Allow importing the Python code that the config names. Without it such a config is
+            refused.
+
+    Returns:
+        A dict of the `task`, the training `rows`, the number of `weights`, `stages` and `steps`, and the
+            warnings as `notes`.
+    """
     draft = Draft(config).with_overrides(overrides)
     with prepared(draft, configs.validate(draft, allow_code)) as (job, noted):
         return job.summary() | {"notes": noted}
@@ -51,16 +66,25 @@ def train(
     out: str | Path | None = None,
     allow_code: bool = False,
 ) -> Run:
-    """Train from a YAML file or a dict into `out`, by default a new folder under runs/.
+    """Train a model, write its run folder, and return the `Run`.
 
-    `overrides` maps dotted keys to values. A file that names Python code needs `allow_code`.
+    Args:
+        config: The path of a YAML file, or a dict with the same keys.
+        overrides: Values that replace the config's, by dotted key, such as `{"train.lr": 1e-3}`.
+        out: The run folder, which must be empty or not exist. By default a new one under `runs/`.
+        allow_code: Allow importing the Python code that a config file names. A dict needs no permission.
+
+    Raises:
+        ConfigError, DataError: A setting or the data is wrong. No folder is left behind.
+        TrainingError: Training diverged. The folder keeps the best weights so far.
     """
     return train_draft(Draft(config).with_overrides(overrides), out, allow_code)
 
 
 def train_draft(draft: Draft, out: str | Path | None, allow_code: bool) -> Run:
+    """Do what `train` does, for a config that has been read and overridden."""
     settings = configs.validate(draft, allow_code)
-    if out is not None and leads():
+    if out is not None and is_main_process():
         check_free(Path(out))
     with prepared(draft, settings) as (job, noted):
         from nnode.runs import session
@@ -69,16 +93,16 @@ def train_draft(draft: Draft, out: str | Path | None, allow_code: bool) -> Run:
             job.loop.run()
             return Run(out or "runs", job.config, job.task)
         made = out is None or not Path(out).exists()
-        about = session.first_about(job)
+        about = session.initial_about(job)
         folder = RunFolder(out or new_folder(draft.name))
         check_free(folder.path)
-        with folder.held():
+        with folder.locked():
             if folder.about.exists():
                 check_free(folder.path)
             try:
                 session.write_start(job, folder, about)
                 log.info(f"Training {job.summary()['weights']:,} weights into {folder.path}")
-                session.conduct(job, folder, noted)
+                session.train_and_write(job, folder, noted)
             except Exception as error:
                 if not job.loop.record.steps and not isinstance(error, TrainingError):
                     discard(folder.path, made)

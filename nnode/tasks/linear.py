@@ -7,7 +7,7 @@ import numpy as np
 
 BLOCK_ROWS = 16_384
 RIDGE = 1e-9
-"""Relative to each feature's own spread: enough to settle collinear features, too small to bias."""
+"""Relative to each feature's variance: enough for collinear features, and too small to bias the fit."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ SMALLEST_PROBABILITY = 1e-15
 
 
 def regression_metrics(truth: ArrayLike, prediction: ArrayLike, names: Sequence[str]) -> dict[str, Any]:
-    """RMSE, MSE, MAE, NRMSE and R² of arrays shaped `[..., len(names)]`; `prediction` may broadcast.
+    """Return RMSE, MSE, MAE, NRMSE and R² of arrays shaped `[..., len(names)]`; `prediction` may broadcast.
 
     A NaN in `truth` is not scored. A NaN in `prediction` is, so a failure cannot improve a score.
     Several outputs are pooled over all their cells and also listed under `per_output`. NRMSE and R²
@@ -37,21 +37,21 @@ def _sums(truth: np.ndarray, prediction: np.ndarray) -> tuple[float, float, floa
         errors = np.abs(prediction[observed] - values)
         squared = float(np.square(errors).sum())
     # Shifting first makes the variance of a constant exactly zero.
-    spread = float(np.var(values - values[0])) * len(values)
-    return len(values), squared, float(errors.sum()), spread
+    total_squares = float(np.var(values - values[0])) * len(values)
+    return len(values), squared, float(errors.sum()), total_squares
 
 
-def _scores(count: float, squared: float, absolute: float, spread: float) -> dict[str, Any]:
+def _scores(count: float, squared: float, absolute: float, total_squares: float) -> dict[str, Any]:
     if not count:
         return {}
     scores = {"rmse": math.sqrt(squared / count), "mse": squared / count, "mae": absolute / count}
-    if spread > 0:
-        scores |= {"nrmse": math.sqrt(squared / spread), "r2": 1 - squared / spread}
+    if total_squares > 0:
+        scores |= {"nrmse": math.sqrt(squared / total_squares), "r2": 1 - squared / total_squares}
     return scores
 
 
 def classification_metrics(truth: ArrayLike, probabilities: ArrayLike) -> dict[str, Any]:
-    """Accuracy, balanced accuracy and log loss (in nats) of class numbers against `[rows, classes]`.
+    """Return accuracy, balanced accuracy and log loss (nats) of class numbers against `[rows, classes]`.
 
     A number past the last class is a label that the model does not know, and counts as a mistake.
     Balanced accuracy is the mean recall of the classes that occur in `truth`.

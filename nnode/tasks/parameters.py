@@ -1,4 +1,4 @@
-"""Fitted numbers with bounds."""
+"""Named parameters with bounds, as smooth functions of unconstrained ones."""
 
 import math
 from collections.abc import Mapping
@@ -9,17 +9,19 @@ from torch import Tensor, nn
 from nnode.config.parameters import Unknown
 
 OFF_THE_BOUND = 0.01
+"""How far inside a first guess on a bound starts, as a share of the range or of the bound's size."""
 
 
 class Bounded(nn.Module):
-    """Named numbers as functions of free ones, `raw`, that start at zero.
+    """The parameters `unknowns`, as functions of the unconstrained vector `raw`, which starts at zero.
 
-    A change of 1 in a free number changes its value by about that value's own size, whatever the units.
-    A first guess that lies on a bound is moved a little inside, where it has a slope.
+    Two bounds give a logistic map, one an exponential, and none an affine one. In each, a change of 1 in
+    `raw` changes the value by about its own size, whatever its units. A first guess on a bound is moved a
+    little inside, where its gradient is not zero.
     """
 
     units: Tensor
-    """What a change of 1 is worth in a sizeless number."""
+    """`[parameters]`: a factor on `raw`, by which a task gives a `sizeless` parameter its scale."""
 
     def __init__(self, unknowns: Mapping[str, Unknown]) -> None:
         super().__init__()
@@ -29,7 +31,7 @@ class Bounded(nn.Module):
 
     @property
     def sizeless(self) -> list[bool]:
-        """A first guess of zero without bounds says nothing of a number's size."""
+        """Whether each parameter lacks a scale, having a first guess of zero and no bounds."""
         return [
             not (one.init or bounded)
             for one, bounded in zip(self.unknowns.values(), self.bounded, strict=True)
@@ -37,10 +39,13 @@ class Bounded(nn.Module):
 
     @property
     def bounded(self) -> list[bool]:
+        """Whether each parameter has a bound."""
         return [one.min is not None or one.max is not None for one in self.unknowns.values()]
 
     def forward(self, raw: Tensor | None = None) -> dict[str, Tensor]:
-        """Each value, shaped [1]; or [rows, 1] for `raw` with a row of free numbers for each sample."""
+        """Return each parameter's value by name, as `[1]`; or as `[rows, 1]` for a `raw` of `[rows,
+        parameters]`.
+        """
         columns = ((self.raw if raw is None else raw) * self.units).split(1, -1)
         return {
             name: _value(unknown, column)

@@ -41,18 +41,20 @@ def verdict(
 
     opening = f"The {part} {word} is {show(scores[metric])}"
     caution = " These rows trained the model, so new data may score worse." if part == "train" else ""
-    rivals = {
+    baseline_scores = {
         name: one[metric] for name, one in baselines.items() if math.isfinite(one.get(metric, math.nan))
     }
-    if not rivals:
+    if not baseline_scores:
         return f"{opening}.{caution}"
-    best = min(rivals, key=lambda name: error(rivals[name]))
-    rival = f"the {best.replace('_', ' ')} baseline ({show(rivals[best])})"
-    ours, theirs = error(scores[metric]), error(rivals[best])
+    best = min(baseline_scores, key=lambda name: error(baseline_scores[name]))
+    baseline = f"the {best.replace('_', ' ')} baseline ({show(baseline_scores[best])})"
+    ours, theirs = error(scores[metric]), error(baseline_scores[best])
     if ours < theirs - MARGIN * abs(theirs):
-        standing = "better than every baseline; the closest is" if len(rivals) > 1 else "better than"
+        comparison = (
+            "better than every baseline; the closest is" if len(baseline_scores) > 1 else "better than"
+        )
     elif ours <= theirs + MARGIN * abs(theirs):
-        standing = "no better than"
+        comparison = "no better than"
     else:
-        return f"{opening}. The model is no better than a simple rule: it is worse than {rival}.{caution}"
-    return f"{opening}. The model is {standing} {rival}.{caution}"
+        return f"{opening}. The model is no better than a simple rule: it is worse than {baseline}.{caution}"
+    return f"{opening}. The model is {comparison} {baseline}.{caution}"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
-from nnode.config.train import Link, Train
+from nnode.config.train import OptimizerSpec, Train
 from nnode.contract import Stage
 from nnode.errors import ConfigError
 
@@ -27,7 +27,7 @@ class Phase:
     stage: Stage
     number: int
     """The stage's place among the stages."""
-    optimizer: Link
+    optimizer: OptimizerSpec
     """The optimiser's entry in `train.optimizer`."""
     steps: int
 

@@ -2,6 +2,7 @@ import os
 import re
 import shutil
 import subprocess
+from html.parser import HTMLParser
 
 import pandas as pd
 import pytest
@@ -28,6 +29,17 @@ def test_the_page_is_offline_and_names_stay_text(run):
     assert "<script" not in page
     assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="([^"]*)', page))
     assert (run.path / "predictions.csv").read_text().startswith("'=1+1")
+
+
+def test_a_notebook_shows_the_report_in_a_frame_where_no_script_runs(run):
+    report, tags, parser = run.path / "report.html", [], HTMLParser()
+    report.write_text(report.read_text("utf-8") + '"></iframe><script>edited</script>', "utf-8")
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    parser.feed(nnode.load(run.path, allow_code=True)._repr_html_())
+    ((tag, attributes),) = tags
+    assert (tag, attributes["sandbox"], attributes["srcdoc"]) == ("iframe", None, report.read_text("utf-8"))
+    report.unlink()
+    assert run._repr_html_() is None
 
 
 @pytest.mark.skipif(BROWSER is None, reason="needs Chromium or Chrome")

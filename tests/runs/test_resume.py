@@ -162,7 +162,7 @@ def test_a_damaged_run_is_refused_and_left_as_it_is(stopped, command, name, dama
 
 def test_a_run_that_is_held_is_refused(stopped):
     stopped(5)
-    with RunFolder("run").held(), pytest.raises(RunError, match="Another process"):
+    with RunFolder("run").locked(), pytest.raises(RunError, match="Another process"):
         nnode.resume("run", allow_code=True)
 
 

@@ -15,8 +15,9 @@ from nnode.errors import ConfigError, DataError, not_one_of
 
 log = logging.getLogger(__name__)
 
-MOST_CLASSES = 2000
+MAX_CLASSES = 2000
 EMPTY = -1
+"""The class number of a row without a label."""
 
 
 def _number(label: str) -> float | None:
@@ -28,7 +29,7 @@ def _number(label: str) -> float | None:
 
 
 def original_labels(labels: list[str]) -> np.ndarray:
-    """Labels in the type that they had in the data: whole numbers, other numbers, booleans or text."""
+    """Return `labels` in the type that they had in the data: integers, floats, booleans or text."""
     if set(labels) == {"False", "True"}:
         return np.array(labels) == "True"
     if any(_number(label) is None for label in labels):
@@ -37,9 +38,9 @@ def original_labels(labels: list[str]) -> np.ndarray:
 
 
 def check_has_classes(table: Table, target: str) -> None:
-    """Refuse a target whose values hardly repeat."""
+    """Refuse a target whose values hardly repeat, which is likely meant for regression."""
     labels, rows = len(table.codes(target, missing=True)[1]), np.count_nonzero(table.present(target))
-    if labels > MOST_CLASSES or labels > max(20, rows / 2):
+    if labels > MAX_CLASSES or labels > max(20, rows / 2):
         raise DataError(
             f"{table.source}, column {target} has {labels:,} different values in {rows:,} rows, "
             "which is too many classes. To predict a number, use task: regression."
@@ -47,13 +48,16 @@ def check_has_classes(table: Table, target: str) -> None:
 
 
 class Classes(BaseModel, frozen=True):
+    """The classes of one target, in sorted order. A class's number is its position in `labels`."""
+
     target: str
     labels: list[str]
     counts: list[int]
-    """Among the training rows."""
+    """The training rows of each class."""
 
     @classmethod
     def fit(cls, train: Table, target: str) -> Self:
+        """Find the classes of the column `target` in the training rows."""
         if train.kind(target) == "number":
             train.values(target, missing=True)  # A damaged cell is an error, not one more class.
         check_has_classes(train, target)
@@ -71,7 +75,7 @@ class Classes(BaseModel, frozen=True):
         return cls(target=target, labels=[labels[k] for k in order], counts=counts[order].tolist())
 
     def numbers(self, table: Table) -> tuple[np.ndarray, list[str]]:
-        """Each row's class, or EMPTY; and the labels that training lacked, numbered after the rest."""
+        """Return each row's class number or `EMPTY`, and the unknown labels, which are numbered last."""
         codes, labels = table.codes(self.target, missing=True)
         found = [self.find(label) for label in labels]
         unknown = [label for label, number in zip(labels, found, strict=True) if number is None]
@@ -80,7 +84,9 @@ class Classes(BaseModel, frozen=True):
         return np.array([*numbers, EMPTY])[codes], unknown
 
     def find(self, label: str) -> int | None:
-        """The class of that label or, failing that, the only one that differs from it just in spelling."""
+        """Return the number of `label`, or of the only class that differs from it just in spelling, or
+        None.
+        """
         if label in self._exact:
             return self._exact[label]
         return self._loose.get(normalized(label.removesuffix(".0")))
@@ -97,7 +103,9 @@ class Classes(BaseModel, frozen=True):
 
 
 def class_weights(choice: str | dict[str, float] | None, targets: list[Classes]) -> list[np.ndarray]:
-    """The weights of each target's classes, scaled so that its training rows have a mean weight of 1."""
+    """Return the weights of each target's classes for `data.class_weights`, with a mean of 1 over
+    its rows.
+    """
     weights = [
         1 / np.array(one.counts) if choice == "balanced" else np.ones(len(one.counts)) for one in targets
     ]

@@ -6,18 +6,19 @@ import numpy as np
 
 from nnode.tasks.linear import Linear
 
-MOST_ROWS = 50_000
-MOST_CELLS = 5_000_000
-MOST_PRODUCTS = 50_000_000
-"""Rows × features × classes: the work of one iteration."""
+MAX_ROWS = 50_000
+MAX_CELLS = 5_000_000
+MAX_MULTIPLICATIONS = 50_000_000
+"""Bounds rows × features × classes, the work of one iteration."""
 
 
 def logistic_probabilities(
     train_x: np.ndarray, train_y: np.ndarray, weights: np.ndarray, x: np.ndarray
 ) -> np.ndarray:
-    """Class probabilities of the rows of `x`. `weights` is by class; `train_y` is negative where empty.
+    """Fit a logistic regression, and return the probabilities `[rows, classes]` of the rows of `x`.
 
-    A large table is thinned, so that the baseline never costs more than the model.
+    `train_x` is `[rows, features]`, `train_y` holds class numbers (negative for no label), and `weights` has
+    one for each class. A large table is subsampled, so that the baseline costs less than the model.
     """
     from scipy.special import softmax
     from sklearn.exceptions import ConvergenceWarning
@@ -25,7 +26,7 @@ def logistic_probabilities(
 
     rows = np.flatnonzero(train_y >= 0)
     features = train_x.shape[1]
-    limit = max(min(MOST_ROWS, MOST_CELLS // features, MOST_PRODUCTS // (features * len(weights))), 1)
+    limit = max(min(MAX_ROWS, MAX_CELLS // features, MAX_MULTIPLICATIONS // (features * len(weights))), 1)
     if len(rows) > limit:
         one_of_each = rows[np.unique(train_y[rows], return_index=True)[1]]
         rows = np.union1d(np.random.default_rng(0).choice(rows, limit, replace=False), one_of_each)

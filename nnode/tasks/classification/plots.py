@@ -5,14 +5,14 @@ import numpy as np
 from nnode.contract import Heatmap, Plot, Series
 from nnode.tasks.classification.classes import Classes
 
-MOST_SHOWN_CLASSES = 20
+MAX_SHOWN_CLASSES = 20
 CALIBRATION_BINS = 10
 ROWS_PER_BIN = 20
 
 
 def confusion(truth: np.ndarray, probabilities: np.ndarray, classes: Classes, part: str) -> Plot:
-    """Counts of each true class against each predicted one. The rarest of many classes are merged."""
-    common = np.sort(np.argsort(classes.counts, kind="stable")[::-1][:MOST_SHOWN_CLASSES])
+    """Plot the confusion matrix of class numbers against `[rows, classes]`. Rare classes are merged."""
+    common = np.sort(np.argsort(classes.counts, kind="stable")[::-1][:MAX_SHOWN_CLASSES])
     cells = np.full(max(len(classes.labels), truth.max() + 1), len(common))
     cells[common] = np.arange(len(common))
     names = [classes.labels[number] for number in common] + ["(others)"] * (len(cells) > len(common))
@@ -24,7 +24,7 @@ def confusion(truth: np.ndarray, probabilities: np.ndarray, classes: Classes, pa
 
 
 def calibration(truth: np.ndarray, probabilities: np.ndarray, classes: Classes, part: str) -> Plot:
-    """How often the predicted class is right, against its probability, in bins of equally many rows."""
+    """Plot the reliability diagram: accuracy against confidence, in bins of equally many rows."""
     confidence, correct = probabilities.max(1), probabilities.argmax(1) == truth
     bins = np.array_split(
         np.argsort(confidence), int(np.clip(len(truth) // ROWS_PER_BIN, 1, CALIBRATION_BINS))

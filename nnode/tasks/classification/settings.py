@@ -8,7 +8,7 @@ from nnode.config.base import Count, Fraction, Positive, Source
 from nnode.config.model import MapSettings, MLPSettings, NetworkSettings, parse_activation
 from nnode.config.run import RunConfig
 from nnode.errors import ConfigError
-from nnode.tasks.supervised.schema import SupervisedData
+from nnode.tasks.supervised.data_settings import SupervisedData
 
 
 def _class_weights(value: object) -> object:

@@ -22,17 +22,19 @@ from nnode.tasks.classification.classes import (
     original_labels,
 )
 from nnode.tasks.classification.images import arrays, sources
-from nnode.tasks.classification.images.pixels import Pixels
+from nnode.tasks.classification.images.pixels import ImageInputs
 from nnode.tasks.classification.logistic import logistic_probabilities
 from nnode.tasks.classification.plots import calibration, confusion
 from nnode.tasks.metrics import classification_metrics
-from nnode.tasks.supervised.columns import Columns
+from nnode.tasks.supervised.columns import ColumnInputs
 from nnode.tasks.supervised.inputs import Prepared, read_training_table
-from nnode.tasks.supervised.task import MOST_PLOTTED_TARGETS, Objective, Part, Supervised
+from nnode.tasks.supervised.task import MAX_PLOTTED_TARGETS, Part, Supervised, TargetLoss
+from nnode.tasks.training import DIFFERENCE_LOSSES
 
 log = logging.getLogger(__name__)
 
-ON_PROBABILITIES = (losses.mse, losses.sse, losses.quadratic, losses.mae, losses.huber, losses.sup)
+SMOOTHING_ROWS, MAX_SMOOTHING = 5, 0.02
+"""Default label smoothing acts like this many rows with random labels, so it fades as the table grows."""
 
 
 def _logits(outputs: Tensor, ends_on_sigmoid: bool) -> Tensor:
@@ -40,7 +42,10 @@ def _logits(outputs: Tensor, ends_on_sigmoid: bool) -> Tensor:
 
 
 class Probabilities(nn.Module):
-    """A softmax over the classes of each target."""
+    """A softmax over the classes of each target. `sizes` holds the number of classes of each.
+
+    Outputs of a sigmoid (`ends_on_sigmoid`) are divided by their sum instead.
+    """
 
     def __init__(self, sizes: list[int], ends_on_sigmoid: bool) -> None:
         super().__init__()
@@ -51,7 +56,7 @@ class Probabilities(nn.Module):
         return torch.cat([head.softmax(1) for head in heads], 1)
 
 
-class Mistakes(Objective):
+class ClassificationLoss(TargetLoss):
     """The mean over the targets of a loss on the rows that have a known class.
 
     A loss of differences compares probabilities with one-hot rows. The user's own gets logits and
@@ -86,13 +91,17 @@ class Mistakes(Objective):
         outputs, classes = outputs[known], classes[known]
         if not len(classes):
             return outputs.sum()
-        if self.loss not in ON_PROBABILITIES:
+        if self.loss not in DIFFERENCE_LOSSES:
             return self.loss(_logits(outputs, self.task.ends_on_sigmoid), classes)
         scores = outputs if self.task.ends_on_sigmoid else outputs.softmax(1)
         return self.loss(scores, F.one_hot(classes, len(weights)))
 
 
 class Classification(Supervised):
+    """`task: classification`, of columns or images. The baselines are the class shares and logistic
+    regression.
+    """
+
     score = "log_loss"
     default_loss = "cross_entropy"
 
@@ -100,41 +109,43 @@ class Classification(Supervised):
         classes = [Classes.model_validate(one) for one in fitted["classes"]]
         sizes = [len(one.labels) for one in classes]
         super().__init__(
-            config, fitted, (Pixels if "pixels" in fitted else Columns)(config, fitted), sum(sizes)
+            config, fitted, (ImageInputs if "pixels" in fitted else ColumnInputs)(config, fitted), sum(sizes)
         )
         self.classes, self.sizes = classes, sizes
         self.weights = class_weights(config.data.class_weights, classes)
         self.ends_on_sigmoid: bool = config.ends_on_sigmoid
-        rows = sum(classes[0].counts)
-        self.smoothing = min(5 / rows, 0.02) if config.data.smoothing is None else config.data.smoothing
+        default = min(SMOOTHING_ROWS / sum(classes[0].counts), MAX_SMOOTHING)
+        self.smoothing = default if config.data.smoothing is None else config.data.smoothing
         self.labels = [list(one.labels) for one in classes]
         """Each target's classes, and after them the labels that only held-out rows have."""
 
     @classmethod
     def prepare(cls, config: Any) -> Prepared:
         if arrays.image_arrays(config.data.file):
-            return Pixels.prepare(config.model_copy(update={"data": sources.for_arrays(config.data)}), None)
+            return ImageInputs.prepare(
+                config.model_copy(update={"data": sources.for_arrays(config.data)}), None
+            )
         if config.data.labels is not None:
             raise ConfigError(
                 "data.labels is for arrays of images. In a table, set data.target.", "data.labels"
             )
         config, table = read_training_table(config)
         if data := sources.for_table(table, config.data):
-            return Pixels.prepare(config.model_copy(update={"data": data}), table)
+            return ImageInputs.prepare(config.model_copy(update={"data": data}), table)
         if config.data.jitter:
             raise ConfigError(
                 "data.jitter moves images. For images in a table, set data.image.", "data.jitter"
             )
         for target in config.data.target or []:
             check_has_classes(table, target)
-        return Columns.prepare(config, table, stratified=True)
+        return ColumnInputs.prepare(config, table, stratified=True)
 
     @classmethod
     def fit_targets(cls, train: Table, config: Any) -> dict[str, Any]:
         return {"classes": [Classes.fit(train, name).model_dump() for name in config.data.target]}
 
     @property
-    def headline(self) -> str:
+    def verdict_metric(self) -> str:
         return "balanced_accuracy" if self.config.data.class_weights else "accuracy"
 
     def truth(self, table: Table) -> np.ndarray:
@@ -151,23 +162,24 @@ class Classification(Supervised):
             columns.append(numbers)
         return np.stack(columns, axis=1)
 
-    def objective(self, loss: losses.Loss) -> Objective:
+    def target_loss(self, loss: losses.Loss) -> TargetLoss:
         if loss is losses.log_mse:
             raise ConfigError("train.loss: log_mse needs positive numbers. Use cross_entropy.", "train.loss")
         if self.config.data.class_weights and loss not in (losses.cross_entropy, losses.kl):
             raise ConfigError("data.class_weights needs train.loss: cross_entropy.", "data.class_weights")
-        return Mistakes(loss, self)
+        return ClassificationLoss(loss, self)
 
     def decoder(self) -> tuple[nn.Module, list[str]]:
         return Probabilities(self.sizes, self.ends_on_sigmoid), self.probability_names
 
     def _heads(self, probabilities: np.ndarray) -> list[np.ndarray]:
+        """Split `[rows, all classes]` into the probabilities of each target."""
         return np.split(probabilities, np.cumsum(self.sizes)[:-1], axis=1)
 
     def _labelled(
         self, truth: np.ndarray, probabilities: np.ndarray
     ) -> Iterator[tuple[np.ndarray, np.ndarray, Classes]]:
-        """For each target that has labelled rows: their classes and probabilities."""
+        """Yield for each target with labelled rows their true classes, probabilities and `Classes`."""
         for column, head, classes in zip(truth.T, self._heads(probabilities), self.classes, strict=True):
             if (rows := column != EMPTY).any():
                 yield column[rows], head[rows], classes
@@ -199,6 +211,7 @@ class Classification(Supervised):
 
     @property
     def probability_names(self) -> list[str]:
+        """The names of the columns of probabilities, one for each class of each target."""
         prefixes = (
             [f"probability_{name}_" for name in self.targets] if len(self.targets) > 1 else ["probability_"]
         )
@@ -213,7 +226,7 @@ class Classification(Supervised):
         )
 
     def plots(self, part: Part, predictions: np.ndarray, name: str) -> list[Plot]:
-        heads = list(self._labelled(part.truth, predictions))[:MOST_PLOTTED_TARGETS]
+        heads = list(self._labelled(part.truth, predictions))[:MAX_PLOTTED_TARGETS]
         return [draw(*head, name) for head in heads for draw in (confusion, calibration)]
 
 

@@ -1,8 +1,8 @@
-"""The linear forecast: ridge regressions of the horizon on the window, weighed on validation windows.
+"""The linear forecast: ridge regressions of the horizon on the window, averaged by validation likelihood.
 
-The candidates differ in what they shrink towards (the training mean, the newest value or the window's
-mean), in what they read (the targets, the calendar too, or everything) and in their penalty. All are
-linear in the window, so one matrix of products fits them all, and their weighted mean is one more.
+The candidates differ in what they shrink towards (the training mean, the last value or the window's mean), in
+what they read (the targets, the calendar too, or everything) and in their penalty. All are linear in the
+window, so one matrix of second moments fits them all, and their average is linear too.
 """
 
 import math
@@ -12,83 +12,100 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from nnode.tasks.forecast.model import Shape
+from nnode.tasks.forecast.model import WindowShape
 from nnode.tasks.forecast.windows import Windows
 
 PENALTIES = (1e-9, 1e-7, 1e-5, 1e-4, 1e-3, 1e-2, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0, math.inf)
-FIT_PRODUCTS = 2e9
-SCORE_PRODUCTS = 1e8
-"""The multiplications spent on one candidate's score. With `FIT_PRODUCTS`, it thins out a long series."""
+"""Ridge penalties on standardised regressors, from least squares to no regression at all."""
+FIT_MULTIPLICATIONS = 2e9
+"""The budget for the second moments. A longer series is subsampled to meet it."""
+SCORE_MULTIPLICATIONS = 1e8
+"""The same for scoring one candidate."""
 
 
-def fit_autoregression(shape: Shape, train: Windows, validation: Windows) -> tuple[Tensor, float]:
-    """The weights, with the constant in the last row, and the best candidate's validation error."""
-    streams, inputs = shape.targets if shape.separate else 1, shape.linear_inputs + 1
-    train = train.complete().sample(max(FIT_PRODUCTS / (inputs * (inputs + shape.outputs)), 30 * inputs))
-    judged = train
+def fit_autoregression(shape: WindowShape, train: Windows, validation: Windows) -> tuple[Tensor, float]:
+    """Return the coefficients `[linear_inputs + 1, outputs]` and the best candidate's validation MSE.
+
+    The constant is the last row. Without `validation` windows, the last fifth of `train` weighs the
+    candidates.
+    """
+    samples, inputs = shape.targets if shape.separate else 1, shape.linear_inputs + 1
+    train = train.complete().sample(
+        max(FIT_MULTIPLICATIONS / (inputs * (inputs + shape.outputs)), 30 * inputs)
+    )
+    fitted = train
     if not len(validation):
         cut = len(train) - max(len(train) // 5, 1)
-        judged, validation = train.take(slice(cut)), train.take(slice(cut, None))
-    # Forecasts that overlap are far from independent evidence.
-    evidence = max(len(validation) / shape.horizon, 2)
-    most = min(max(SCORE_PRODUCTS / (inputs * shape.outputs), 2000) / streams, 5e6 / validation.cells)
-    x, y, counted = (part.float() for part in _rows(shape, validation.sample(most)))
-    products = _products(shape, judged)
-    errors = torch.stack(
-        [((x @ weights.float() - y) * counted).square().sum() for weights in _candidates(shape, products)]
+        fitted, validation = train.take(slice(cut)), train.take(slice(cut, None))
+    # The errors of overlapping forecasts are correlated, so a horizon's worth counts as one observation.
+    effective_size = max(len(validation) / shape.horizon, 2)
+    max_windows = min(
+        max(SCORE_MULTIPLICATIONS / (inputs * shape.outputs), 2000) / samples, 5e6 / validation.cells
     )
-    errors = (errors.double() / counted.sum()).nan_to_num(1e100, 1e100).clamp(min=1e-100)
-    shares = torch.softmax(-evidence / 2 * errors.log(), 0)
-    candidates = _candidates(shape, products if judged is train else _products(shape, train))
-    mean = sum(share * weights for share, weights in zip(shares, candidates, strict=True))
+    x, y, mask = (part.float() for part in _design_matrix(shape, validation.sample(max_windows)))
+    moments = _moments(shape, fitted)
+    errors = torch.stack(
+        [((x @ weights.float() - y) * mask).square().sum() for weights in _candidates(shape, moments)]
+    )
+    errors = (errors.double() / mask.sum()).nan_to_num(1e100, 1e100).clamp(min=1e-100)
+    # Each candidate's Gaussian likelihood on the validation windows, with the variance profiled out.
+    model_weights = torch.softmax(-effective_size / 2 * errors.log(), 0)
+    candidates = _candidates(shape, moments if fitted is train else _moments(shape, train))
+    mean = sum(share * weights for share, weights in zip(model_weights, candidates, strict=True))
     return torch.as_tensor(mean), float(errors.min())
 
 
-def _rows(shape: Shape, windows: Windows) -> tuple[Tensor, Tensor, Tensor]:
-    x = shape.regressors(*shape.streams(*windows.inputs()))
-    answers, counted = windows.answers()
-    return torch.cat([x, x.new_ones(len(x), 1)], 1), shape.split(answers), shape.split(counted)
+def _design_matrix(shape: WindowShape, windows: Windows) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the regressors with a last column of ones, the targets and their mask, a row for each sample."""
+    x = shape.regressors(*shape.samples(*windows.inputs()))
+    future, mask = windows.future()
+    return torch.cat([x, x.new_ones(len(x), 1)], 1), shape.split(future), shape.split(mask)
 
 
-def _products(shape: Shape, windows: Windows) -> Tensor:
-    """The mean of xᵀ[x y], where x ends in a 1."""
+def _moments(shape: WindowShape, windows: Windows) -> Tensor:
+    """Return the mean of xᵀ[x y] over the samples, where x ends in a 1."""
     inputs = shape.linear_inputs + 1
     sums = torch.zeros(2, inputs, inputs + shape.outputs, dtype=torch.float64)
     for block in windows.blocks():
-        x, y, counted = _rows(shape, block)
-        rows, whole = torch.cat([x, y], 1).double(), counted.all(1)
-        for total, part in zip(sums, (rows[whole], rows[~whole]), strict=True):
+        x, y, mask = _design_matrix(shape, block)
+        rows, is_complete = torch.cat([x, y], 1).double(), mask.all(1)
+        for total, part in zip(sums, (rows[is_complete], rows[~is_complete]), strict=True):
             total.addmm_(part[:, :inputs].T, part)
-    # Answers that were carried over a gap are poor, so they count only where few windows are whole.
-    whole_count, gapped_count = sums[:, -1, inputs - 1]
-    total = sums[0] if 4 * whole_count >= gapped_count else sums.sum(0)
+    # Forward-filled targets are poor labels, so they are used only if under a fifth of windows is complete.
+    complete_count, gapped_count = sums[:, -1, inputs - 1]
+    total = sums[0] if 4 * complete_count >= gapped_count else sums.sum(0)
     return total / total[-1, inputs - 1]
 
 
-def _candidates(shape: Shape, products: Tensor) -> Iterator[Tensor]:
+def _candidates(shape: WindowShape, moments: Tensor) -> Iterator[Tensor]:
+    """Yield the coefficients of each candidate regression, from what `_moments` returns."""
     inputs, lags = shape.linear_inputs + 1, shape.linear_lags[0]
-    own = lags * shape.own
-    xx, xy = products[:, :inputs], products[:, inputs:]
+    target_inputs = lags * shape.read_targets
+    xx, xy = moments[:, :inputs], moments[:, inputs:]
     newest = torch.eye(lags, dtype=torch.float64)[-1]
-    anchors = [0 * newest, newest, torch.full_like(newest, 1 / lags)][
-        : 1 if not own else 2 if lags == 1 else 3
-    ]
-    for anchor, read in product(anchors, sorted({own, own + shape.calendar, inputs - 1})):
+    # An anchor weighs a target's lags into the forecast to shrink towards: zero, the last value or the mean.
+    anchors = [0 * newest, newest, torch.full_like(newest, 1 / lags)]
+    distinct_anchors = anchors[: min(lags + 1, 3) if target_inputs else 1]
+    for anchor, used_inputs in product(
+        distinct_anchors, sorted({target_inputs, target_inputs + shape.calendar, inputs - 1})
+    ):
         # `level` maps a window to each target's anchor, which is then taken off inputs and outputs alike.
-        level = torch.zeros(inputs, shape.own, dtype=torch.float64)
-        level[:own] = torch.kron(anchor[:, None], torch.eye(shape.own))
-        start = torch.zeros(inputs, shape.outputs // shape.horizon, dtype=torch.float64)
-        start[:, [0] if shape.separate else list(shape.seen)] = level
-        start = start.repeat(1, shape.horizon)
-        basis = torch.eye(inputs, dtype=torch.float64)[:, :read].clone()
-        basis[:, :own] -= level.repeat(1, lags)
+        level = torch.zeros(inputs, shape.read_targets, dtype=torch.float64)
+        level[:target_inputs] = torch.kron(anchor[:, None], torch.eye(shape.read_targets))
+        prior = torch.zeros(inputs, shape.outputs // shape.horizon, dtype=torch.float64)
+        prior[:, [0] if shape.separate else list(shape.seen)] = level
+        prior = prior.repeat(1, shape.horizon)
+        basis = torch.eye(inputs, dtype=torch.float64)[:, :used_inputs].clone()
+        basis[:, :target_inputs] -= level.repeat(1, lags)
         basis[-1] -= xx[-1] @ basis
-        start[-1] += xy[-1] - xx[-1] @ start
+        prior[-1] += xy[-1] - xx[-1] @ prior
+        # `basis` maps a window to its centred regressors, and `prior` is the fit at an infinite penalty.
+        # In the eigenbasis of the regressors' correlation matrix, each penalty is then one division.
         covariance = basis.T @ xx @ basis
         variances = covariance.diagonal()
         scale = torch.where(variances > 1e-13, variances, math.inf).rsqrt()
-        strengths, directions = torch.linalg.eigh(covariance * scale * scale[:, None])
-        basis = (basis * scale) @ directions
-        pull = basis.T @ (xy - xx @ start)
+        eigenvalues, eigenvectors = torch.linalg.eigh(covariance * scale * scale[:, None])
+        basis = (basis * scale) @ eigenvectors
+        projected = basis.T @ (xy - xx @ prior)
         for penalty in PENALTIES:
-            yield start + basis @ (pull / (strengths.clamp(min=0) + penalty)[:, None])
+            yield prior + basis @ (projected / (eigenvalues.clamp(min=0) + penalty)[:, None])

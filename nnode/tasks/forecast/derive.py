@@ -1,4 +1,4 @@
-"""Derived columns. No function here reads a later row, so no formula can."""
+"""Derived columns. No function here reads a later row, so no formula can leak the future."""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping
@@ -17,13 +17,13 @@ from nnode.formula.program import CONSTANTS
 
 log = logging.getLogger(__name__)
 
-MOST_ROWS = 1_000_000
+MAX_ROWS = 1_000_000
 _ROLLING = ("mean", "std", "min", "max", "sum", "median")
 
 
 @dataclass(frozen=True)
-class _Backward:
-    """A function of a column and a number of rows."""
+class _LookBack:
+    """A function of a column and a number of rows, such as `lag` or `rolling_mean`."""
 
     apply: Callable[[pd.Series, Any], pd.Series]
     reach: Callable[[int], int]
@@ -36,39 +36,44 @@ def _rolling(statistic: str, column: pd.Series, rows: int) -> pd.Series:
     return getattr(column.rolling(rows, min_periods=(rows + 1) // 2), statistic)()
 
 
-BACKWARD = {
-    "lag": _Backward(pd.Series.shift, lambda rows: rows, 1),
-    "diff": _Backward(pd.Series.diff, lambda rows: rows, 1),
-    "pct_change": _Backward(lambda column, rows: column / column.shift(rows) - 1, lambda rows: rows, 1),
-    "log_return": _Backward(lambda column, rows: np.log(column / column.shift(rows)), lambda rows: rows, 1),
-    "ewm": _Backward(lambda column, rows: column.ewm(span=rows).mean(), lambda rows: 0),
-    **{f"rolling_{name}": _Backward(partial(_rolling, name), lambda rows: rows - 1) for name in _ROLLING},
+LOOK_BACK = {
+    "lag": _LookBack(pd.Series.shift, lambda rows: rows, 1),
+    "diff": _LookBack(pd.Series.diff, lambda rows: rows, 1),
+    "pct_change": _LookBack(lambda column, rows: column / column.shift(rows) - 1, lambda rows: rows, 1),
+    "log_return": _LookBack(lambda column, rows: np.log(column / column.shift(rows)), lambda rows: rows, 1),
+    "ewm": _LookBack(lambda column, rows: column.ewm(span=rows).mean(), lambda rows: 0),
+    **{f"rolling_{name}": _LookBack(partial(_rolling, name), lambda rows: rows - 1) for name in _ROLLING},
 }
 
 
 class _Reach(int):
-    """Stands for a column while a formula is checked: the earlier rows that its values need."""
+    """The earlier rows that a column's values need. Evaluating a formula on these gives its own reach."""
 
 
-def _widest(function: Function, *arguments: Any) -> Any:
+def _elementwise_reach(function: Function, *arguments: Any) -> Any:
+    """Return the largest reach of the arguments or, if all are constants, the function's value."""
     reaches = [argument for argument in arguments if isinstance(argument, _Reach)]
     return max(reaches) if reaches else function.apply(*arguments)
 
 
-def _further(function: _Backward, column: Any, rows: Any = None) -> _Reach:
+def _look_back_reach(function: _LookBack, column: Any, rows: Any = None) -> _Reach:
+    """Return the reach of `function(column, rows)`, after checking its arguments."""
     rows = function.default if rows is None else rows
     if not isinstance(column, _Reach):
         raise FormulaError("The first argument must be a column.")
-    if isinstance(rows, _Reach) or not 1 <= rows <= MOST_ROWS or rows % 1:
-        raise FormulaError(f"The rows must be a whole number from 1 to {MOST_ROWS:,}: it can only look back.")
+    if isinstance(rows, _Reach) or not 1 <= rows <= MAX_ROWS or rows % 1:
+        raise FormulaError(f"It can only look back, by a whole number of rows from 1 to {MAX_ROWS:,}.")
     return _Reach(column + function.reach(int(rows)))
 
 
-def _backward(function: _Backward, ages: np.ndarray, column: np.ndarray, rows: Any = None) -> np.ndarray:
+def _apply_look_back(
+    function: _LookBack, positions: np.ndarray, column: np.ndarray, rows: Any = None
+) -> np.ndarray:
+    """Apply `function` to each series on its own. Rows with too little history are NaN."""
     rows = int(rows or function.default or 1)
-    stretches = np.split(column, np.flatnonzero(ages == 0)[1:])
-    values = np.concatenate([function.apply(_finite(stretch), rows) for stretch in stretches])
-    return np.where(ages < function.reach(rows), np.nan, values)
+    groups = np.split(column, np.flatnonzero(positions == 0)[1:])
+    values = np.concatenate([function.apply(_finite(group), rows) for group in groups])
+    return np.where(positions < function.reach(rows), np.nan, values)
 
 
 def _finite(values: np.ndarray) -> pd.Series:
@@ -78,13 +83,13 @@ def _finite(values: np.ndarray) -> pd.Series:
 def _functions(wrap: Callable[..., Any]) -> dict[str, Function]:
     return {
         name: Function(partial(wrap, function), *((1, 1) if function.default else (2, 0)))
-        for name, function in BACKWARD.items()
+        for name, function in LOOK_BACK.items()
     }
 
 
 @dataclass(frozen=True)
-class Derivation:
-    """What it takes to make some columns out of a file's."""
+class DerivedColumns:
+    """The formulas of `data.derive` that a model needs, in the order in which they are evaluated."""
 
     formulas: dict[str, str]
     sources: list[str]
@@ -93,15 +98,19 @@ class Derivation:
     """The rows at the start of a series before every column has a value."""
 
     @classmethod
-    def plan(cls, formulas: Mapping[str, str], columns: Iterable[str], wanted: Iterable[str]) -> "Derivation":
+    def plan(
+        cls, formulas: Mapping[str, str], columns: Iterable[str], wanted: Iterable[str]
+    ) -> "DerivedColumns":
         """Check the formulas against the file's `columns`, and keep those that the `wanted` ones need."""
-        functions = {name: replace(f, apply=partial(_widest, f)) for name, f in elementwise(np).items()}
+        functions = {
+            name: replace(f, apply=partial(_elementwise_reach, f)) for name, f in elementwise(np).items()
+        }
         columns = list(columns)
         reaches = dict.fromkeys(columns, _Reach(0))
         for name, text in formulas.items():
             key = f"data.derive.{name}"
             try:
-                reaches[name] = parse(text).evaluate(reaches, functions | _functions(_further))
+                reaches[name] = parse(text).evaluate(reaches, functions | _functions(_look_back_reach))
             except FormulaError as error:
                 raise ConfigError(f"{key}: {error}", key) from None
             if not isinstance(reaches[name], _Reach):
@@ -116,9 +125,11 @@ class Derivation:
                 needed |= dict.fromkeys(other for other in read if other not in CONSTANTS or other in reaches)
         return cls(dict(reversed(kept)), list(needed), int(reach))
 
-    def apply(self, table: Table, ages: np.ndarray) -> Table:
-        """The table with the derived columns. `ages` counts each row's predecessors in its own series."""
-        functions = elementwise(np) | _functions(lambda function, *rest: _backward(function, ages, *rest))
+    def apply(self, table: Table, positions: np.ndarray) -> Table:
+        """Return `table` with the derived columns. `positions` is each row's position in its series."""
+        functions = elementwise(np) | _functions(
+            lambda function, *rest: _apply_look_back(function, positions, *rest)
+        )
         for name, text in self.formulas.items():
             formula = parse(text)
             read = [other for other in formula.names if other in table or other not in CONSTANTS]

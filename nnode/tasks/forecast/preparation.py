@@ -1,4 +1,4 @@
-"""From the file to the windows of each part. Test rows reach nothing that is learned."""
+"""From the file to training, validation and test windows. Test rows affect nothing that is learned."""
 
 import logging
 from dataclasses import dataclass
@@ -9,221 +9,260 @@ import numpy as np
 from nnode.config.data import Selection
 from nnode.data import Encoder, Parts, Scaler, Table, read_table, split
 from nnode.errors import ConfigError, DataError, counted
-from nnode.tasks.forecast.clock import Clock, find_season
-from nnode.tasks.forecast.derive import Derivation
-from nnode.tasks.forecast.series import Layout, Series, ages_of, in_order
+from nnode.tasks.forecast.derive import DerivedColumns
+from nnode.tasks.forecast.frequency import Frequency, find_season
+from nnode.tasks.forecast.series import Preprocessing, Series, positions_in_runs, sorted_by_series
 from nnode.tasks.forecast.settings import ForecastData
 from nnode.tasks.forecast.windows import Windows
 
 log = logging.getLogger(__name__)
 
 UNUSED, TRAIN, VALIDATION, TEST = range(4)
-LEAST_WINDOWS = 4
-MOST_WINDOW_CELLS = 200_000
-MOST_DEFAULT_LAGS = 512
+MIN_WINDOWS = 4
+MAX_WINDOW_CELLS = 200_000
+MAX_DEFAULT_LAGS, MAX_DEFAULT_FEATURE_CELLS = 512, 4096
+"""Bound a default window, and so the network's first layer: its lags, and its lags times other features."""
+MAX_LAGGED_SEASON = 200
+"""A longer season, such as a year of days, is left to the calendar inputs. A week of hours is shorter."""
 
 
 @dataclass(frozen=True)
-class Round:
-    """One fit: the first, or a refit of a walk forward. Its test is what it answers for."""
+class Fold:
+    """The windows of one fit: the first (`number` 0), or a refit in walk-forward validation."""
 
     train: Windows
     validation: Windows
     test: Windows
+    number: int = 0
 
 
-def prepare(data: ForecastData, dtype: str) -> tuple[ForecastData, Layout, list[Round]]:
-    """The settings with every choice made, what was learned about the columns, and the rounds."""
+def prepare(data: ForecastData, dtype: str) -> tuple[ForecastData, Preprocessing, list[Fold]]:
+    """Read and split the data.
+
+    Return its settings with defaults filled in, the preprocessing and the folds.
+    """
     table = read_table(data.file, data)
-    data = data.model_copy(update={**table.reading, **_columns(table, data)})
+    data = _with_column_defaults(table, data.model_copy(update=table.reading))
     assert data.features is not None
-    derivation = Derivation.plan(data.derive, table.names, [*data.target, *data.features])
-    table = table.only([*derivation.sources, *filter(None, [data.time, data.group]), *_beside(data)])
-    # Series side by side move together, so holding whole ones out would show their test period in training.
+    derivation = DerivedColumns.plan(data.derive, table.names, [*data.target, *data.features])
+    table = table.only(
+        [*derivation.sources, *filter(None, [data.time, data.group]), *_held_out_columns(data)]
+    )
+    # Parallel series are correlated, so holding out whole ones would leak their test period into training.
     by_group = data.time is None or any(
         isinstance(holdout, Selection) and holdout.groups for holdout in (data.test, data.validation)
     )
     parts = split(table, data, time=data.time, ordered=True, group=data.group if by_group else None)
-    table, starts, roles, apart = _timeline(table, parts, data)
+    table, starts, roles, separate_tables = _sorted_with_roles(table, parts, data)
     del parts
 
-    # Where a held-out row comes before a fitted one, the fitted rows get a series of their own.
+    # Where a test row precedes a training or validation row, it must not become that row's history. The
+    # fitted rows then form a series of their own, which starts afresh after each gap.
     fitted = (roles == TRAIN) | (roles == VALIDATION)
     resumes = fitted & ~starts & ~np.roll(fitted, 1)
     rows = fitted if resumes.any() else slice(None)
-    ages = ages_of((starts | resumes)[rows])
-    derived = derivation.apply(table.take(rows), ages)
-    layout = _layout(derived, ages, roles[rows] == TRAIN, data, derivation)
-    whole = _series(table, starts, data, layout, dtype) if resumes.any() else None
+    positions = positions_in_runs((starts | resumes)[rows])
+    derived = derivation.apply(table.take(rows), positions)
+    preprocessing = _fit_preprocessing(derived, positions, roles[rows] == TRAIN, data, derivation)
+    test_series = _encode(table, starts, data, preprocessing, dtype) if resumes.any() else None
     del table
-    series = Series.build(derived, ages, data, layout, dtype)
-    data = data.model_copy(update=_spans(series, roles[rows] == TRAIN, data, layout))
+    series = Series.build(derived, positions, data, preprocessing, dtype)
+    data = _with_window_defaults(series, roles[rows] == TRAIN, data, preprocessing)
 
-    reach = layout.derivation.reach
+    reach = preprocessing.derivation.reach
 
     def windows(role: int) -> Windows:
-        if role in apart:
-            return windows_of(apart[role], data, layout, dtype)
-        if role == TEST and whole is not None:
-            return Windows.over(whole, roles == TEST, data, reach)
+        if role in separate_tables:
+            return windows_of(separate_tables[role], data, preprocessing, dtype)
+        if role == TEST and test_series is not None:
+            return Windows.over(test_series, roles == TEST, data, reach)
         return Windows.over(series, roles[rows] == role, data, reach)
 
-    first = Round(windows(TRAIN), windows(VALIDATION), windows(TEST))
+    first = Fold(windows(TRAIN), windows(VALIDATION), windows(TEST))
     _check_sizes(first, data, reach, int((roles == TRAIN).sum()))
-    return data, layout, _walk(first, data, reach) if data.refits else [first]
+    return data, preprocessing, _walk_forward(first, data, reach) if data.refits else [first]
 
 
-def read_series(source: Any, data: ForecastData, layout: Layout, trimmed: bool = False) -> Table:
-    """Another file with the columns that the model reads. `trimmed` ends it at its last values."""
-    sources = layout.derivation.sources
+def read_series(
+    source: Any, data: ForecastData, preprocessing: Preprocessing, trimmed: bool = False
+) -> Table:
+    """Read another file with the model's columns. `trimmed` drops the empty rows at each series' end."""
+    sources = preprocessing.derivation.sources
     table = read_table(source, data, original=False).matching(
         [*sources, *filter(None, [data.time, data.group])]
     )
     if not trimmed:
         return table
     # Rows that hold only a date are places for the forecasts, not a past to make them from.
-    table, starts = in_order(table, data)
+    table, starts = sorted_by_series(table, data)
     is_filled = np.any([table.present(name) for name in sources if name != data.time], axis=0)
     ends = np.roll(starts, -1)
-    next_stop = np.arange(len(table)) + ages_of((is_filled | ends)[::-1])[::-1]
+    next_stop = np.arange(len(table)) + positions_in_runs((is_filled | ends)[::-1])[::-1]
     if not is_filled.any():
         raise DataError(f"{table.source} has no values of {', '.join(sources)} to forecast from.")
     return table.take(is_filled[next_stop])
 
 
-def series_of(table: Table, data: ForecastData, layout: Layout, dtype: str) -> Series:
-    if data.time is not None and (table.kind(data.time) == "date") != layout.clock.dated:
-        kind = "dates" if layout.clock.dated else "numbers"
+def series_of(table: Table, data: ForecastData, preprocessing: Preprocessing, dtype: str) -> Series:
+    """Sort and encode a table from `read_series`."""
+    if data.time is not None and (table.kind(data.time) == "date") != preprocessing.clock.dated:
+        kind = "dates" if preprocessing.clock.dated else "numbers"
         raise DataError(f"{table.source}, column {data.time} must hold {kind}, as in training.")
-    return _series(*in_order(table, data), data, layout, dtype)
+    return _encode(*sorted_by_series(table, data), data, preprocessing, dtype)
 
 
-def windows_of(table: Table, data: ForecastData, layout: Layout, dtype: str) -> Windows:
-    """Every forecast that a table allows."""
-    series = series_of(table, data, layout, dtype)
-    return Windows.over(series, np.ones(len(series), bool), data, layout.derivation.reach)
+def windows_of(table: Table, data: ForecastData, preprocessing: Preprocessing, dtype: str) -> Windows:
+    """Return every window in a table from `read_series`."""
+    series = series_of(table, data, preprocessing, dtype)
+    return Windows.over(series, np.ones(len(series), bool), data, preprocessing.derivation.reach)
 
 
-def _series(table: Table, starts: np.ndarray, data: ForecastData, layout: Layout, dtype: str) -> Series:
-    ages = ages_of(starts)
-    return Series.build(layout.derivation.apply(table.only(table.names), ages), ages, data, layout, dtype)
+def _encode(
+    table: Table, starts: np.ndarray, data: ForecastData, preprocessing: Preprocessing, dtype: str
+) -> Series:
+    positions = positions_in_runs(starts)
+    return Series.build(
+        preprocessing.derivation.apply(table.only(table.names), positions),
+        positions,
+        data,
+        preprocessing,
+        dtype,
+    )
 
 
-def _columns(table: Table, data: ForecastData) -> dict[str, Any]:
+def _with_column_defaults(table: Table, data: ForecastData) -> ForecastData:
+    """Return `data` with `time` and `features` filled in."""
     dated = [name for name in table.names if table.kind(name) == "date" and name not in data.target]
     if data.time is None and len(dated) > 1:
         raise ConfigError(f"Set data.time to one of the columns of dates: {', '.join(dated)}.", "data")
     time = data.time or next(iter(dated), None)
     numbers = [name for name in table.names if table.kind(name) == "number"]
-    taken = {time, data.group, *_beside(data)}
+    taken = {time, data.group, *_held_out_columns(data)}
     features = [name for name in dict.fromkeys([*data.target, *data.derive, *numbers]) if name not in taken]
-    return {"time": time, "features": features if data.features is None else data.features}
+    return data.model_copy(
+        update={"time": time, "features": features if data.features is None else data.features}
+    )
 
 
-def _beside(data: ForecastData) -> list[str]:
-    """The columns that hold a test or validation record beside the training record."""
+def _held_out_columns(data: ForecastData) -> list[str]:
+    """Return the columns that hold a test or validation series beside the training series."""
     selections = [holdout for holdout in (data.test, data.validation) if isinstance(holdout, Selection)]
     return [name for selection in selections for name in (selection.columns or {}).values()]
 
 
-def _timeline(
+def _sorted_with_roles(
     table: Table, parts: Parts, data: ForecastData
 ) -> tuple[Table, np.ndarray, np.ndarray, dict[int, Table]]:
-    """The rows in order, those that start a series, the role of each, and the parts that stand apart."""
-    roles, apart = np.zeros(len(table), np.int8), {}
+    """Return the sorted rows, a mask of series starts, each row's role, and the separate tables.
+
+    A role is one of UNUSED, TRAIN, VALIDATION and TEST. A held-out file that continues the training file is
+    appended to it. Any other is returned among the separate tables, under its role.
+    """
+    roles, separate_tables = np.zeros(len(table), np.int8), {}
     roles[parts.train.rows] = TRAIN
     for role, part in ((VALIDATION, parts.validation), (TEST, parts.test)):
         if part.columns is parts.train.columns:
             roles[part.rows] = role
-        elif _follows(table, part, data.time):
+        elif _continues(table, part, data.time):
             table, roles = table.followed_by(part), np.append(roles, np.full(len(part), role, np.int8))
         else:
-            apart[role] = part
-    table, starts = in_order(table, data)
+            separate_tables[role] = part
+    table, starts = sorted_by_series(table, data)
     used = np.flatnonzero(roles[table.rows])
     span = slice(used[0], used[-1] + 1)
     starts[span.start] = True
-    return table.take(span), starts[span], roles[table.rows[span]], apart
+    return table.take(span), starts[span], roles[table.rows[span]], separate_tables
 
 
-def _follows(table: Table, other: Table, time: str | None) -> bool:
-    """Whether another file takes up where this one ends, so that its first rows have a history."""
+def _continues(table: Table, other: Table, time: str | None) -> bool:
+    """Return whether `other` starts one step after `table` ends, so that `table` is its history."""
     if time is None or table.kind(time) != other.kind(time):
         return False
     times = np.unique(table.values(time))
     return 0 < other.values(time).min() - times[-1] <= 1.5 * np.diff(times).max(initial=0)
 
 
-def _layout(
-    table: Table, ages: np.ndarray, is_train: np.ndarray, data: ForecastData, derivation: Derivation
-) -> Layout:
+def _fit_preprocessing(
+    table: Table, positions: np.ndarray, is_train: np.ndarray, data: ForecastData, derivation: DerivedColumns
+) -> Preprocessing:
+    """Fit the scalers and the frequency to the training rows, and warn of gaps in time."""
     assert data.features is not None
-    train = table.take(is_train & (ages >= derivation.reach))
+    train = table.take(is_train & (positions >= derivation.reach))
     if len(train) < 2:
         raise DataError(
             f"{table.source} has {counted(int(is_train.sum()), 'training row')}, "
-            f"too few to forecast from. It takes at least {derivation.reach + LEAST_WINDOWS + 1:,}."
+            f"too few to forecast from. It takes at least {derivation.reach + MIN_WINDOWS + 1:,}."
         )
-    scalers = []
     for name in data.target:
         if not train.present(name).any():
             raise DataError(f"{train.source} has no value of {name} in any of the training rows.")
-        scalers.append(Scaler.fit(train.numbers([name], missing=True)))
+    # One target at a time, so that a large table is not copied whole.
+    scalers = [Scaler.fit(train.numbers([name], missing=True)) for name in data.target]
     scaler = Scaler(mean=[one.mean[0] for one in scalers], scale=[one.scale[0] for one in scalers])
     others = Encoder.fit(train, [name for name in data.features if name not in data.target])
-    clock = Clock(unit="number", step=1)
+    clock = Frequency(unit="number", step=1)
     if data.time is not None:
         times = table.values(data.time)
-        distances = np.where(ages > 0, np.diff(times, prepend=0), 0)
-        clock = Clock.fit(times[is_train], distances[is_train & (ages > 0)], table.kind(data.time) == "date")
+        distances = np.where(positions > 0, np.diff(times, prepend=0), 0)
+        clock = Frequency.fit(
+            times[is_train], distances[is_train & (positions > 0)], table.kind(data.time) == "date"
+        )
         if (gaps := clock.gaps(distances)).any():
             log.warning(
                 "%s: the first of %s in time. Lags and the horizon count rows, whatever lies between them.",
                 table.where(int(gaps.argmax())),
                 counted(int(gaps.sum()), "gap"),
             )
-    # Columns that say nothing in training need not be in a file to predict from.
-    derivation = Derivation.plan(derivation.formulas, derivation.sources, [*data.target, *others.names])
-    return Layout(derivation=derivation, scaler=scaler, others=others, clock=clock)
+    # Columns that are constant in training need not be in a file to predict from.
+    derivation = DerivedColumns.plan(derivation.formulas, derivation.sources, [*data.target, *others.names])
+    return Preprocessing(derivation=derivation, scaler=scaler, others=others, clock=clock)
 
 
-def _spans(series: Series, is_train: np.ndarray, data: ForecastData, layout: Layout) -> dict[str, Any]:
-    """The season, the lags and the calendar, where the user left them open."""
-    if data.calendar and not layout.clock.dated:
+def _with_window_defaults(
+    series: Series, is_train: np.ndarray, data: ForecastData, preprocessing: Preprocessing
+) -> ForecastData:
+    """Return `data` with `season`, `lags` and `calendar` filled in."""
+    if data.calendar and not preprocessing.clock.dated:
         raise ConfigError("data.calendar needs data.time to be a column of dates.", "data.calendar")
-    ages = np.where(is_train, series.ages, -1)
-    last, length = int(ages.argmax()), int(ages.max()) + 1 - layout.derivation.reach
+    positions, reach = np.where(is_train, series.positions, -1), preprocessing.derivation.reach
+    # The season is found from the end of the longest series, and from its first targets.
+    last, length = int(positions.argmax()), int(positions.max()) + 1 - reach
     recent = np.arange(last + 1 - min(length, 30_000), last + 1)
     values = series.channels[: min(len(data.target), 20)].numpy()[:, recent[is_train[recent]]].T
-    season = find_season(values, layout.clock) if data.season is None else data.season
-    short = min([*layout.clock.seasons(), season or 1])
-    wanted = max(2 * (season if season <= 200 else short if short <= 200 else 0), 3 * data.horizon, 12)
-    typical = int(np.median(ages[is_train])) * 2 + 1 - layout.derivation.reach
-    room = min(typical // 4, (typical - data.horizon) // 2)
-    # A whole season and the row before it are worth having, even from a short series.
-    room = max(room, season + 1 if 2 * (season + 1) + data.horizon <= typical else 1)
-    lags = min(wanted, room, MOST_DEFAULT_LAGS, max(4096 // max(layout.others.width, 1), 1))
-    cycles = layout.clock.cycles(float(np.ptp(series.times[is_train])))
-    return {
-        "season": season,
-        "lags": data.lags or lags,
-        "calendar": cycles if data.calendar is None else list(dict.fromkeys(data.calendar)),
-    }
+    season = find_season(values, preprocessing.clock) if data.season is None else data.season
+    typical_length = int(np.median(positions[is_train])) * 2 + 1 - reach
+    lags = data.lags or _default_lags(season, data.horizon, typical_length, preprocessing)
+    cycles = preprocessing.clock.cycles(float(np.ptp(series.times[is_train])))
+    calendar = cycles if data.calendar is None else list(dict.fromkeys(data.calendar))
+    return data.model_copy(update={"season": season, "lags": lags, "calendar": calendar})
 
 
-def _check_sizes(first: Round, data: ForecastData, reach: int, rows: int) -> None:
+def _default_lags(season: int, horizon: int, length: int, preprocessing: Preprocessing) -> int:
+    """Return two seasons or three horizons and at least 12, as far as a series of `length` rows allows."""
+    shortest_season = min([*preprocessing.clock.seasons(), season or 1])
+    lagged_season = next((rows for rows in (season, shortest_season) if rows <= MAX_LAGGED_SEASON), 0)
+    desired = max(2 * lagged_season, 3 * horizon, 12)
+    # Most of the series must remain as windows, but one season and the row before it are worth more.
+    one_season = season + 1 if 2 * (season + 1) + horizon <= length else 1
+    affordable = max(min(length // 4, (length - horizon) // 2), one_season)
+    by_width = max(MAX_DEFAULT_FEATURE_CELLS // max(preprocessing.others.width, 1), 1)
+    return min(desired, affordable, MAX_DEFAULT_LAGS, by_width)
+
+
+def _check_sizes(first: Fold, data: ForecastData, reach: int, rows: int) -> None:
+    """Refuse windows that are too large, and parts that have too few. `rows` counts the training rows."""
     assert data.lags
     source, history = first.train.series.table.source, reach + data.lags
-    if first.train.cells > MOST_WINDOW_CELLS:
+    if first.train.cells > MAX_WINDOW_CELLS:
         raise ConfigError(
-            f"A window and its answers hold {first.train.cells:,} numbers, past the limit of "
-            f"{MOST_WINDOW_CELLS:,}. Lower data.lags or data.horizon, or name fewer data.features.",
+            f"A window and its horizon hold {first.train.cells:,} numbers, past the limit of "
+            f"{MAX_WINDOW_CELLS:,}. Lower data.lags or data.horizon, or name fewer data.features.",
             "data",
         )
-    if (first.train.room == data.horizon).sum() < LEAST_WINDOWS:
+    if (first.train.scored_steps == data.horizon).sum() < MIN_WINDOWS:
         raise DataError(
             f"{source} has {counted(rows, 'training row')}. A history of {history:,} and a horizon "
-            f"of {data.horizon:,} take {history + data.horizon + LEAST_WINDOWS - 1:,} in one series. "
+            f"of {data.horizon:,} take {history + data.horizon + MIN_WINDOWS - 1:,} in one series. "
             "Lower data.lags or data.horizon, or hold fewer rows out."
         )
     if data.features == [] and not data.calendar:
@@ -239,25 +278,29 @@ def _check_sizes(first: Round, data: ForecastData, reach: int, rows: int) -> Non
             )
 
 
-def _walk(first: Round, data: ForecastData, reach: int) -> list[Round]:
-    """Cut the test into stretches. Each later one has a fit on all rows before it."""
+def _walk_forward(first: Fold, data: ForecastData, reach: int) -> list[Fold]:
+    """Cut the test into `refits + 1` blocks in time. Each later one gets a fit on all rows before it."""
     series, test = first.train.series, first.test.complete()
-    begins = test.series.times[test.origins + 1]
+    first_times = test.series.times[test.origins + 1]
     fitted = [part.series.times[part.origins + 1] for part in (first.train, first.validation)]
-    moments = np.unique(begins)
-    if test.series is not series or len(moments) <= data.refits or moments[0] <= np.concatenate(fitted).max():
+    start_times = np.unique(first_times)
+    if (
+        test.series is not series
+        or len(start_times) <= data.refits
+        or start_times[0] <= np.concatenate(fitted).max()
+    ):
         raise ConfigError(
             "data.refits needs a test that follows the training rows, with a forecast for each refit.",
             "data.refits",
         )
-    cuts = [stretch[0] for stretch in np.array_split(moments, data.refits + 1)]
-    stretches = np.searchsorted(cuts, begins, side="right") - 1
-    rounds = [Round(first.train, first.validation, test.take(stretches == 0))]
+    cuts = [block[0] for block in np.array_split(start_times, data.refits + 1)]
+    test_block = np.searchsorted(cuts, first_times, side="right") - 1
+    folds = [Fold(first.train, first.validation, test.take(test_block == 0))]
     for number, cut in enumerate(cuts[1:], 1):
         earlier = np.unique(series.times[series.times < cut])
         # Validation keeps its length as it moves on, so that it never holds a row that was trained on.
         is_train = series.times < np.append(earlier, cut)[-1 - len(np.unique(fitted[1]))]
         masks = (is_train, ~is_train & (series.times < cut))
         train, validation = (Windows.over(series, mask, data, reach) for mask in masks)
-        rounds.append(Round(train, validation, test.take(stretches == number)))
-    return rounds
+        folds.append(Fold(train, validation, test.take(test_block == number), number))
+    return folds

@@ -43,9 +43,9 @@ class ForecastData(DataSettings):
     calendar: Annotated[
         list[Cycle] | None, BeforeValidator(_none_or_all, list[Cycle] | Cycle | bool | None)
     ] = None
-    """The cycles that the model is told its place in, or false. By default those that the dates repeat."""
+    """The calendar cycles that are inputs, or false. By default those that training spans three times."""
     season: Whole | None = None
-    """The rows in a season, for the seasonal baseline, or 0 for none. By default it is found."""
+    """The rows in a season, for the seasonal baseline, or 0 for none. By default it is detected."""
     refits: Annotated[Whole, Field(le=100)] = 0
     """Walk forward: train again this many times during the test, each time on all rows before."""
 
@@ -59,8 +59,8 @@ class ForecastData(DataSettings):
         return self
 
 
-class Wiring(Settings):
-    """How a network is joined to the series."""
+class ForecasterSettings(Settings):
+    """What every forecasting model has."""
 
     linear: bool = True
     """Whether the network corrects a linear forecast. If not, it forecasts alone."""
@@ -68,23 +68,23 @@ class Wiring(Settings):
     """With several targets: one forecast of all from all, or the same model on each target's own past."""
 
 
-class ForecastMLP(Wiring, MLPSettings):
+class ForecastMLP(ForecasterSettings, MLPSettings):
     """A feedforward network."""
 
 
-class ForecastResNet(Wiring, ResNetSettings):
+class ForecastResNet(ForecasterSettings, ResNetSettings):
     """A residual network."""
 
 
-class ForecastNeuralODE(Wiring, NeuralODESettings):
+class ForecastNeuralODE(ForecasterSettings, NeuralODESettings):
     """A Neural ODE."""
 
 
-class ForecastCustom(Wiring, CustomSettings):
+class ForecastCustom(ForecasterSettings, CustomSettings):
     """The user's own module, as a map from a flattened window to the forecasts."""
 
 
-class ForecastRNN(Wiring):
+class ForecastRNN(ForecasterSettings):
     """A recurrent network that reads the window from its oldest row to its newest."""
 
     kind: Literal["rnn"] = "rnn"
@@ -96,7 +96,7 @@ class ForecastRNN(Wiring):
     """Stacked cells."""
 
     def with_defaults(self, **_: Any) -> Self:
-        """The sizes of the other families do not suit it."""
+        """Return these settings unchanged: the task's default sizes are for the other families."""
         return self
 
 

@@ -1,137 +1,147 @@
-"""Training one forecaster on one round's windows."""
+"""Training the network of one forecaster on the windows of one fold."""
 
 import math
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from nnode.contract import Draw, Loss, Stage
-from nnode.errors import ConfigError, ModelError
 from nnode.nn import losses
+from nnode.nn.standardize import Standardize
 from nnode.tasks.forecast.autoregression import fit_autoregression
+from nnode.tasks.forecast.model import Forecaster
+from nnode.tasks.forecast.preparation import Fold
 from nnode.tasks.forecast.windows import Windows
+from nnode.tasks.training import DIFFERENCE_LOSSES
 
-if TYPE_CHECKING:
-    from nnode.tasks.forecast.task import Forecast
-
-Batch = tuple[Tensor, Tensor, Tensor, Tensor]
-
-MOST_CELLS = 4_000_000
-"""In the windows that are gathered at once: for validation, for scaling, or for a second-order step."""
+MAX_WINDOWS, MAX_CELLS = 20_000, 4_000_000
+"""Bound the memory of windows that are gathered at once: for validation, scaling or a second-order step."""
 REFIT_SHARE = 0.3
-STRETCHES = 10
-WATCHED = 0.15
-"""Without validation rows, this part of the windows tells the network when to stop."""
-OF_DIFFERENCES = (losses.mse, losses.sse, losses.quadratic, losses.mae, losses.huber, losses.sup)
+"""The steps of a refit, as a share of the first fit's. It starts from trained weights."""
+VALIDATION_BLOCKS = 10
+"""Neighbouring forecast errors are correlated, so a standard error is taken over this many blocks in time."""
+FALLBACK_VALIDATION = 0.15
+"""With `data.validation: 0`, the share of the latest training windows that serves for early stopping."""
 
 
-def chosen_loss(task: "Forecast") -> losses.Loss:
-    choice = task.config.train.loss or "mse"
-    try:
-        loss = losses.get_loss(choice if isinstance(choice, str) else choice.load())
-    except ModelError as error:
-        raise ConfigError(f"train.loss: {error}", "train.loss") from None
-    if loss in (losses.cross_entropy, losses.kl):
-        raise ConfigError(f"train.loss: {choice} compares probabilities. Use mse or mae.", "train.loss")
-    if loss is losses.log_mse and any((part.truth() <= 0).any() for part in task.rounds[-1].train.blocks()):
-        raise ConfigError("train.loss: log_mse needs targets above zero. Use mse.", "train.loss")
-    return loss
+class Batch(NamedTuple):
+    """Some windows, as `Windows.inputs` and `Windows.future` return them."""
+
+    past: Tensor
+    calendar: Tensor
+    future: Tensor
+    mask: Tensor
 
 
-def _stretches(tensors: list[Tensor]) -> Iterable[tuple[Tensor, ...]]:
-    return zip(*(tensor.tensor_split(STRETCHES) for tensor in tensors), strict=True)
+class ForecastStage(Stage):
+    """Trains `model` on `fold`.
 
+    Args:
+        model: The forecaster to train.
+        fold: Its training and validation windows.
+        loss: A function of (forecast, truth).
+        to_user_units: Undoes the standardisation of the targets.
+        previous: For a refit, the forecaster of the fold before, from whose weights it starts.
+    """
 
-class Fit(Stage):
     rowwise = True
 
-    def __init__(self, task: "Forecast", number: int, loss: losses.Loss) -> None:
-        self.task, self.number, self.function = task, number, loss
-        self.model, self.round = task.forecaster(number), task.rounds[number]
+    def __init__(
+        self,
+        model: Forecaster,
+        fold: Fold,
+        loss: losses.Loss,
+        to_user_units: Standardize,
+        previous: Forecaster | None = None,
+    ) -> None:
+        self.model, self.fold, self.loss_function = model, fold, loss
+        self.to_user_units, self.previous = to_user_units, previous
         self.least_squares = loss is losses.mse
-        self.starts_fitted = self.model.corrects
-        if number:
-            self.name, self.share = f"refit {number}", REFIT_SHARE
-        self.train, validation = self.round.train, self.round.validation
-        if self.model.corrects and not len(validation):
-            # Unwatched, a network learns the linear forecast's errors by heart and spoils it.
-            cut = len(self.train) - max(round(WATCHED * len(self.train)), 1)
-            apart = min(self.train.horizon - 1, cut // 2)
-            self.train, validation = self.train.take(slice(cut - apart)), self.train.take(slice(cut, None))
-        self.validation = self._bounded(validation, 20_000)
+        self.starts_fitted = model.has_linear
+        if previous is not None:
+            self.name, self.share = f"refit {fold.number}", REFIT_SHARE
+        self.train, validation = fold.train, fold.validation
+        if model.has_linear and not len(validation):
+            # Without early stopping, the network memorises the linear forecast's errors and spoils it.
+            cut = len(self.train) - max(round(FALLBACK_VALIDATION * len(self.train)), 1)
+            overlap = min(self.train.horizon - 1, cut // 2)
+            self.train, validation = self.train.take(slice(cut - overlap)), self.train.take(slice(cut, None))
+        self.validation = _subsample(validation)
 
     def parameters(self) -> Iterable[Tensor]:
         return self.model.parameters()
 
     def begin(self) -> None:
-        if self.number:
-            self.model.load_state_dict(self.task.forecaster(self.number - 1).state_dict())
-            self.model.trust.fill_(1)
-            self.model.weights.copy_(
-                fit_autoregression(self.model.shape, self.round.train, self.round.validation)[0]
-            )
-        else:
-            self.model.calibrate(*self._gathered(self._bounded(self.round.train, 20_000, MOST_CELLS // 4)))
+        """Fit the network's scales or, for a refit, copy the previous model and fit its linear part anew."""
+        if self.previous is None:
+            self.model.fit_scales(*self._gather(_subsample(self.fold.train, MAX_CELLS // 4)))
+            return
+        self.model.load_state_dict(self.previous.state_dict())
+        self.model.trust.fill_(1)
+        self.model.weights.copy_(
+            fit_autoregression(self.model.shape, self.fold.train, self.fold.validation)[0]
+        )
 
     def batch(self, draw: Draw) -> Batch:
-        windows = self._bounded(self.train, 20_000) if draw.second_order else self.train
-        return self._gathered(windows.take(draw.rows(len(windows)).numpy()))
+        windows = _subsample(self.train) if draw.second_order else self.train
+        return self._gather(windows.take(draw.rows(len(windows)).numpy()))
 
     def loss(self, batch: Batch) -> Loss:
-        past, calendar, answers, counted = batch
-        return self._loss(self.model(past, calendar), answers, counted)
+        past, calendar, future, mask = batch
+        return self._loss(self.model(past, calendar), future, mask)
 
     def validate(self) -> dict[str, float]:
         if not len(self.validation):
             return {}
-        forecasts, answers, counted = self._on_validation(self.model)
-        errors = ((forecasts - answers).double() * self.task.scale)[counted]
-        loss = self._loss(forecasts, answers, counted).total
+        forecasts, future, mask = self._on_validation(self.model)
+        errors = ((forecasts - future).double() * self.to_user_units.scale)[mask]
+        loss = self._loss(forecasts, future, mask).total
         return {"loss": loss.item(), "rmse": errors.square().mean().sqrt().item()}
 
     def end(self) -> None:
-        """Weigh the correction by the evidence for it: a small gain of two standard errors earns half.
+        """Shrink the network's correction by the significance of its gain over the linear forecast.
 
-        The best of many validations always looks a little better than the linear forecast, and a series
-        that drifts makes such luck last for months. The stretches of the validation rows tell it from skill.
+        The best of many validations always looks a little better than the linear forecast, by chance.
+        With t the mean gain over its standard error across blocks, the correction is multiplied by
+        t² / (t² + 4r), where r is the ratio of the two losses. So a small gain with t = 2 keeps half of it,
+        and a large gain keeps nearly all.
         """
-        if not self.model.corrects or len(self.validation) < STRETCHES:
+        if not self.model.has_linear or len(self.validation) < VALIDATION_BLOCKS:
             return
-        linear, corrected = (
-            torch.stack([self._loss(*stretch).total for stretch in _stretches(self._on_validation(model))])
-            for model in (self.model.linear, self.model)
-        )
+        linear, corrected = self._block_losses(self.model.linear), self._block_losses(self.model)
         gains = linear - corrected
-        evidence = STRETCHES * gains.mean().clamp(min=0).square()
-        doubt = 4 * gains.var() * (corrected.mean() / linear.mean()).abs()
-        self.model.trust.copy_((evidence / (evidence + doubt)).nan_to_num(1.0))
+        signal = VALIDATION_BLOCKS * gains.mean().clamp(min=0).square()
+        noise = 4 * gains.var() * (corrected.mean() / linear.mean()).abs()
+        self.model.trust.copy_((signal / (signal + noise)).nan_to_num(1.0))
+
+    def _block_losses(self, model: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        parts = (tensor.tensor_split(VALIDATION_BLOCKS) for tensor in self._on_validation(model))
+        return torch.stack([self._loss(*block).total for block in zip(*parts, strict=True)])
 
     def _on_validation(self, model: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
-        """The forecasts, the answers, and which of them count."""
-        blocks = map(self._gathered, self.validation.blocks())
+        """Return the forecasts, the true future and its mask, each `[windows, horizon, targets]`."""
+        blocks = map(self._gather, self.validation.blocks())
         rows = [(model(past, calendar), *rest) for past, calendar, *rest in blocks]
         return [torch.cat(part) for part in zip(*rows, strict=True)]
 
-    def _loss(self, forecasts: Tensor, answers: Tensor, counted: Tensor) -> Loss:
-        """A loss of differences sees them in units of the linear forecast's; any other, in the user's."""
-        if self.function in OF_DIFFERENCES:
+    def _loss(self, forecasts: Tensor, future: Tensor, mask: Tensor) -> Loss:
+        """A loss of differences is in units of the linear forecast's RMS error; any other, in the user's."""
+        if self.loss_function in DIFFERENCE_LOSSES:
             unit = self.model.spread.square().mean().sqrt()
-            forecasts, answers = forecasts / unit, answers / unit
+            forecasts, future = forecasts / unit, future / unit
         else:
-            forecasts, answers = (x * self.task.scale + self.task.mean for x in (forecasts, answers))
-        if not counted.all():
-            forecasts, answers = forecasts[counted], answers[counted]
-        residuals = (forecasts - answers) / math.sqrt(answers.numel()) if self.least_squares else None
-        return Loss(self.function(forecasts, answers), residuals=residuals, count=answers.numel())
+            forecasts, future = self.to_user_units(forecasts), self.to_user_units(future)
+        if not mask.all():
+            forecasts, future = forecasts[mask], future[mask]
+        residuals = (forecasts - future) / math.sqrt(future.numel()) if self.least_squares else None
+        return Loss(self.loss_function(forecasts, future), residuals=residuals, count=future.numel())
 
-    def _gathered(self, windows: Windows) -> Batch:
-        past, calendar, answers, counted = (
-            x.to(self.task.device) for x in (*windows.inputs(), *windows.answers())
-        )
-        return past, calendar, answers, counted
+    def _gather(self, windows: Windows) -> Batch:
+        return Batch(*(x.to(self.model.weights.device) for x in (*windows.inputs(), *windows.future())))
 
-    @staticmethod
-    def _bounded(windows: Windows, most: int, cells: int = MOST_CELLS) -> Windows:
-        return windows.sample(min(most, max(cells / windows.cells, 50)))
+
+def _subsample(windows: Windows, cells: int = MAX_CELLS) -> Windows:
+    """Return as many of `windows` as hold `cells` numbers, but from 50 to `MAX_WINDOWS`."""
+    return windows.sample(min(MAX_WINDOWS, max(cells / windows.cells, 50)))

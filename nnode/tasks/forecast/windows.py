@@ -1,4 +1,4 @@
-"""Forecasting problems as positions in a series. Their cells are gathered a batch at a time."""
+"""Sliding windows as positions in a series. Their values are gathered one batch at a time."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -8,85 +8,106 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nnode.tasks.forecast.clock import calendar
-from nnode.tasks.forecast.series import Series, ages_of
+from nnode.tasks.forecast.frequency import calendar
+from nnode.tasks.forecast.series import Series, positions_in_runs
 from nnode.tasks.forecast.settings import ForecastData
 
 BLOCK_CELLS = 500_000
+"""The numbers that are gathered at once outside training."""
 
 
 @dataclass(frozen=True)
 class Windows:
+    """A set of forecasting problems: each reads `lags` rows up to its origin, and predicts `horizon` rows."""
+
     series: Series
     lags: int
     horizon: int
     cycles: list
+    """The calendar cycles that are inputs."""
     origins: np.ndarray
     """The last row that each forecast may see."""
-    room: np.ndarray
+    scored_steps: np.ndarray
     """How many of the rows after each origin are there to be scored, up to the horizon."""
 
     @classmethod
-    def at(cls, series: Series, origins: np.ndarray, room: np.ndarray, data: ForecastData) -> Self:
+    def at(cls, series: Series, origins: np.ndarray, scored_steps: np.ndarray, data: ForecastData) -> Self:
+        """Return the windows at `origins`, with the lags, horizon and calendar of `data`."""
         assert data.lags and data.calendar is not None
-        return cls(series, data.lags, data.horizon, data.calendar, origins, room)
+        return cls(series, data.lags, data.horizon, data.calendar, origins, scored_steps)
 
     @classmethod
     def over(cls, series: Series, scored: np.ndarray, data: ForecastData, reach: int) -> Self:
-        """Every forecast of `scored` rows that has its full history. The history may lie outside them."""
+        """Return every window that forecasts rows of the mask `scored` and has its full history.
+
+        The history may lie outside the mask. `reach` is the further history that derived columns need.
+        """
         assert data.lags
-        goes_on = np.append(scored[1:] & (series.ages[1:] > 0), False)
-        room = np.minimum(ages_of(~goes_on[::-1])[::-1], data.horizon)
+        next_is_scored = np.append(scored[1:] & (series.positions[1:] > 0), False)
+        scored_steps = np.minimum(positions_in_runs(~next_is_scored[::-1])[::-1], data.horizon)
         seen = np.cumsum(series.observed.numpy().any(0))
-        has_truth = seen[np.arange(len(series)) + room] > seen
-        origins = np.flatnonzero(has_truth & (series.ages >= reach + data.lags - 1))
-        return cls.at(series, origins, room[origins], data)
+        has_truth = seen[np.arange(len(series)) + scored_steps] > seen
+        origins = np.flatnonzero(has_truth & (series.positions >= reach + data.lags - 1))
+        return cls.at(series, origins, scored_steps[origins], data)
 
     def __len__(self) -> int:
         return len(self.origins)
 
     def take(self, which: np.ndarray | slice) -> Self:
-        return replace(self, origins=self.origins[which], room=self.room[which])
+        """Return the windows at these positions, or where this mask is true."""
+        return replace(self, origins=self.origins[which], scored_steps=self.scored_steps[which])
 
     def complete(self) -> Self:
-        """Those with the whole horizon ahead of them or, failing that, with the most of it."""
-        return self.take(self.room == self.room.max(initial=0))
+        """Return the windows whose whole horizon is scored or, if there are none, the most of it."""
+        return self.take(self.scored_steps == self.scored_steps.max(initial=0))
 
-    def sample(self, most: float) -> Self:
-        """At most this many, always the same ones. Even strides could fall in step with a season."""
-        if len(self) <= most:
+    def sample(self, count: float) -> Self:
+        """Return at most `count` windows, in order and always the same ones.
+
+        They are drawn at random, since an even stride could fall in step with a season.
+        """
+        if len(self) <= count:
             return self
         return self.take(
-            np.sort(np.random.default_rng(0).choice(len(self), max(int(most), 1), replace=False))
+            np.sort(np.random.default_rng(0).choice(len(self), max(int(count), 1), replace=False))
         )
 
     @property
     def cells(self) -> int:
-        """The numbers in one window and its answers."""
+        """The count of numbers in one window's past and future."""
         return self.lags * len(self.series.channels) + self.horizon * len(self.series.targets)
 
     def blocks(self) -> Iterator[Self]:
+        """Yield the windows in order, in blocks of about `BLOCK_CELLS` numbers."""
         size = min(max(BLOCK_CELLS // self.cells, 1), 4096)
         return (self.take(slice(start, start + size)) for start in range(0, len(self), size))
 
     def inputs(self) -> tuple[Tensor, Tensor]:
-        """The past as `[windows, lags, channels]`, and the calendar of its last row."""
-        every = self.series.channels.unfold(1, self.lags, 1).permute(1, 2, 0)
-        past = every[torch.from_numpy(self.origins - self.lags + 1)]
+        """Return the past as `[windows, lags, channels]`, and the origins' calendar as `[windows,
+        inputs]`.
+        """
+        all_windows = self.series.channels.unfold(1, self.lags, 1).permute(1, 2, 0)
+        past = all_windows[torch.from_numpy(self.origins - self.lags + 1)]
         return past, torch.from_numpy(calendar(self.series.times[self.origins], self.cycles)).to(past.dtype)
 
     def ahead(self) -> tuple[np.ndarray, np.ndarray]:
-        """The rows that are forecast, as `[windows, horizon]`, and which of them are scored."""
+        """Return the rows that are forecast and a mask of those that are scored, both `[windows,
+        horizon]`.
+        """
         steps = np.arange(1, self.horizon + 1)
-        return self.origins[:, None] + np.minimum(steps, self.room[:, None]), steps <= self.room[:, None]
+        return self.origins[:, None] + np.minimum(
+            steps, self.scored_steps[:, None]
+        ), steps <= self.scored_steps[:, None]
 
-    def answers(self) -> tuple[Tensor, Tensor]:
-        """The standardised targets as `[windows, horizon, targets]`, and which of them count."""
+    def future(self) -> tuple[Tensor, Tensor]:
+        """Return the standardised targets as `[windows, horizon, targets]`, and a mask of the scored ones."""
         rows, scored = map(torch.from_numpy, self.ahead())
         observed = self.series.observed
         return self.series.channels[: len(observed)].T[rows], observed.T[rows] & scored[..., None]
 
     def truth(self) -> np.ndarray:
-        """The targets in the user's units, and NaN where they do not count."""
+        """Return the targets as `[windows, horizon, targets]` in the user's units, and NaN where not
+        scored.
+        """
         rows, scored = self.ahead()
         return np.where(scored[..., None], self.series.truth(rows), np.nan)

@@ -4,15 +4,15 @@ import numpy as np
 
 from nnode.contract import Plot, Series
 
-MOST_POINTS = 2000
+MAX_POINTS = 2000
 
 
 def fit_plots(truth: np.ndarray, prediction: np.ndarray, target: str, part: str) -> list[Plot]:
-    """Predictions against the truth, and errors against predictions, where bias and uneven noise show."""
+    """Plot the predictions of one target against the truth, and the residuals against the predictions."""
     observed = np.flatnonzero(~np.isnan(truth))
     if not len(observed):
         return []
-    shown = observed[:: -(-len(observed) // MOST_POINTS)]
+    shown = observed[:: -(-len(observed) // MAX_POINTS)]
     truth, prediction = truth[shown], prediction[shown]
     true_ends, predicted_ends = [truth.min(), truth.max()], [prediction.min(), prediction.max()]
     fit = [

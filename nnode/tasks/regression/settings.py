@@ -7,7 +7,7 @@ from pydantic import Field
 from nnode.config.data import Holdout, Names
 from nnode.config.model import MapSettings, MLPSettings
 from nnode.config.run import RunConfig
-from nnode.tasks.supervised.schema import SupervisedData
+from nnode.tasks.supervised.data_settings import SupervisedData
 
 
 class RegressionData(SupervisedData):
@@ -16,7 +16,8 @@ class RegressionData(SupervisedData):
     target: Annotated[Names, Field(min_length=1)]
     """The column of numbers to predict, or a list of them."""
     validation: Holdout = 0.1
-    """The validation rows, in the same forms as `test`. A fraction is one of those that the test leaves."""
+    """The validation rows, in the same forms as `test`. A fraction is one of the rows that are not test rows.
+    """
 
 
 class Config(RunConfig):

@@ -17,17 +17,18 @@ from nnode.nn.standardize import Standardize
 from nnode.tasks.linear import fit_linear
 from nnode.tasks.metrics import regression_metrics
 from nnode.tasks.regression.plots import fit_plots
-from nnode.tasks.supervised.columns import Columns
+from nnode.tasks.supervised.columns import ColumnInputs
 from nnode.tasks.supervised.inputs import Prepared, read_training_table
-from nnode.tasks.supervised.task import MOST_PLOTTED_TARGETS, Objective, Part, Supervised
+from nnode.tasks.supervised.task import MAX_PLOTTED_TARGETS, Part, Supervised, TargetLoss
+from nnode.tasks.training import DIFFERENCE_LOSSES
 
-MOST_LINEAR_INPUTS = 4000
+MAX_LINEAR_INPUTS = 4000
+"""The linear baseline costs the cube of the inputs, and is left out above this many."""
 ONE_SIDED = ("relu", "softplus", "relu3")
 SQUARES = tuple(losses.DIVISORS)
-STANDARDISED = (*SQUARES, losses.mae, losses.huber, losses.sup)
 
 
-class Errors(Objective):
+class RegressionLoss(TargetLoss):
     """A loss over the cells that have a value.
 
     A loss of differences gets standardised targets, so that several targets count equally. Any other,
@@ -36,7 +37,9 @@ class Errors(Objective):
 
     def __init__(self, loss: losses.Loss, task: "Regression") -> None:
         self.loss, self.scaler, self.dtype = loss, task.scaler, task.dtype
-        self.least_squares = loss in SQUARES and any(link.name == "lm" for link in task.config.train.chain)
+        self.least_squares = loss in SQUARES and any(
+            optimizer.name == "lm" for optimizer in task.config.train.chain
+        )
         self.has_gaps = any(np.isnan(part.truth).any() for name, part in task.parts.items() if name != "test")
         self.to_user_units = task.decoder()[0].to(task.device, task.dtype)
 
@@ -44,14 +47,14 @@ class Errors(Objective):
         if self.loss is losses.log_mse and (truth <= 0).any():
             raise ConfigError("train.loss: log_mse needs targets above zero. Use mse.", "train.loss")
         return torch.tensor(
-            self.scaler.transform(truth) if self.loss in STANDARDISED else truth, dtype=self.dtype
+            self.scaler.transform(truth) if self.loss in DIFFERENCE_LOSSES else truth, dtype=self.dtype
         )
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Loss:
-        if self.loss not in STANDARDISED:
+        if self.loss not in DIFFERENCE_LOSSES:
             outputs = self.to_user_units(outputs)
         if self.has_gaps:
-            # Both sides of a gap become 1, where every loss is defined, is least and passes no gradient.
+            # A missing target and its output both become 1, where every loss is defined and has no gradient.
             gaps = targets.isnan()
             outputs, targets = outputs.masked_fill(gaps, 1), targets.masked_fill(gaps, 1)
         total = self.loss(outputs, targets)
@@ -64,15 +67,17 @@ class Errors(Objective):
 
 
 class Regression(Supervised):
+    """`task: regression`. The baselines are the training mean and least squares."""
+
     default_loss = "mse"
 
     def __init__(self, config: Any, fitted: dict[str, Any]) -> None:
-        super().__init__(config, fitted, Columns(config, fitted), len(config.data.target))
+        super().__init__(config, fitted, ColumnInputs(config, fitted), len(config.data.target))
         self.scaler = Scaler.model_validate(fitted["scaler"])
 
     @classmethod
     def prepare(cls, config: Any) -> Prepared:
-        return Columns.prepare(*read_training_table(config), stratified=False)
+        return ColumnInputs.prepare(*read_training_table(config), stratified=False)
 
     @classmethod
     def fit_targets(cls, train: Table, config: Any) -> dict[str, Any]:
@@ -85,16 +90,16 @@ class Regression(Supervised):
                     "not numbers. To predict labels, use task: classification."
                 )
         scaler = Scaler.fit(train.numbers(config.data.target, missing=True))
-        return {"scaler": _keeping_range(scaler, config.model).model_dump()}
+        return {"scaler": _for_output_activation(scaler, config.model).model_dump()}
 
     def truth(self, table: Table) -> np.ndarray:
         return table.numbers(self.targets, missing=True)
 
-    def objective(self, loss: losses.Loss) -> Objective:
+    def target_loss(self, loss: losses.Loss) -> TargetLoss:
         if loss in (losses.cross_entropy, losses.kl):
             message = f"train.loss: {loss.__name__} compares probabilities. Use mse, or task: classification."
             raise ConfigError(message, "train.loss")
-        return Errors(loss, self)
+        return RegressionLoss(loss, self)
 
     def decoder(self) -> tuple[nn.Module, list[str]]:
         return Standardize(self.scaler.mean, self.scaler.scale, inverse=True), self.targets
@@ -104,7 +109,7 @@ class Regression(Supervised):
 
     def baselines(self, train: Part, part: Part) -> dict[str, np.ndarray]:
         baselines = {"mean": np.nanmean(train.truth, axis=0)}
-        if train.x.shape[1] <= MOST_LINEAR_INPUTS:
+        if train.x.shape[1] <= MAX_LINEAR_INPUTS:
             baselines["linear"] = fit_linear(train.x.cpu().numpy(), train.truth)(part.x.cpu().numpy())
         return baselines
 
@@ -117,13 +122,16 @@ class Regression(Supervised):
     def plots(self, part: Part, predictions: np.ndarray, name: str) -> list[Plot]:
         return [
             plot
-            for k, target in enumerate(self.targets[:MOST_PLOTTED_TARGETS])
+            for k, target in enumerate(self.targets[:MAX_PLOTTED_TARGETS])
             for plot in fit_plots(part.truth[:, k], predictions[:, k], target, name)
         ]
 
 
-def _keeping_range(scaler: Scaler, model: Any) -> Scaler:
-    """An output activation states the range of the targets, so their scaling must leave that range alone."""
+def _for_output_activation(scaler: Scaler, model: Any) -> Scaler:
+    """Return a scaler that keeps the range of the model's output activation in the user's units.
+
+    A non-negative activation allows scaling but no shift, and a bounded one neither.
+    """
     spec = model.output_activation if isinstance(model, NetworkSettings) else None
     name = parse_activation(spec or "identity")[0]
     if name == "identity":

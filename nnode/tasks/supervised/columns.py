@@ -15,8 +15,8 @@ from nnode.data.survey import is_named_as_id
 from nnode.data.table import normalized
 from nnode.errors import ConfigError, DataError
 from nnode.nn.families import build_map
-from nnode.tasks.supervised.inputs import Budget, Examples, Inputs, Prepared, labelled_rows
-from nnode.tasks.supervised.portable import Encoding, described, example_rows
+from nnode.tasks.supervised.inputs import Examples, Inputs, Prepared, TrainingDefaults, labelled_rows
+from nnode.tasks.supervised.portable import Encoding, example_rows, input_description
 from nnode.tasks.supervised.ranks import Ranks, fit_knots
 
 log = logging.getLogger(__name__)
@@ -26,33 +26,38 @@ SIZES: dict[str, dict[str, int]] = {
     "resnet": {"width": 96, "depth": 2},
     "neural_ode": {"width": 64, "depth": 2},
 }
-RATE_TIMES_WIDTH = {"mlp": 1.28, "resnet": 0.48, "neural_ode": 0.48}
+LR_TIMES_WIDTH = {"mlp": 1.28, "resnet": 0.48, "neural_ode": 0.48}
+"""The default learning rate is this over the width, so that a step changes a wider layer's output no more."""
 LM_WIDTH = 16
-"""Levenberg-Marquardt solves a linear system with a row for each weight."""
+"""The default width under Levenberg-Marquardt, whose step costs the cube of the number of weights."""
 SOLVER = {"method": "rk4", "steps": 2, "rtol": 1e-3, "atol": 1e-4}
-MOST_RANKED_INPUTS = 200
+MAX_RANKED_INPUTS = 200
+"""Above this many inputs, doubling them with ranks costs too much time."""
 RAMPS = 8
-MOST_RAMPED_COLUMNS = 24
+MAX_RAMPED_COLUMNS = 24
 ROWS_PER_RAMPED_COLUMN = 50
-SELECTION = 0.15
-"""Under weight decay an input's weights also shrink as a group, as fast as a weight of this size does."""
+"""Ramps add `RAMPS` inputs for each column, so they are used only with few columns and enough rows."""
+GROUP_LASSO = 0.15
+"""The group lasso shrinks an input's weights as fast as weight decay shrinks weights of this size."""
 
 
-class Columns(Inputs):
-    entry: nn.Linear | None = None
-    """The layer that reads the inputs."""
+class ColumnInputs(Inputs):
+    """The columns of a table, encoded by `nnode.data.Encoder` and by default extended with their ranks."""
+
+    first_layer: nn.Linear | None = None
+    """The layer that reads the inputs, to which the group lasso applies."""
 
     def __init__(self, config: Any, fitted: dict[str, Any]) -> None:
         super().__init__(config, fitted)
         self.encoder = Encoder.model_validate(fitted["encoder"])
         self.block_rows = int(np.clip(2**16 // self.encoder.width, 64, 2048))
-        self.fixed_layers = int(bool(fitted["knots"]) and not _has_own_inputs(config.model))
+        self.fixed_layers = int(bool(fitted["knots"]) and not _takes_raw_inputs(config.model))
 
     @classmethod
     def prepare(cls, config: Any, table: Table, *, stratified: bool) -> Prepared:
-        """Split the table, and learn its encoding from the training rows."""
+        """Split `table`, by class if `stratified`, and fit its encoding to the training rows."""
         data = config.data
-        names = candidates(table, data)
+        names = feature_candidates(table, data)
         # An ID would tell apart rows that are otherwise the same, and so let them fall on both sides.
         compared = data.features or [name for name in names if not is_named_as_id(name)]
         stratify = data.target[0] if stratified else None
@@ -64,12 +69,18 @@ class Columns(Inputs):
         dtype = config.train.dtype
         examples = {name: Examples(part, encoder.transform(part, dtype)) for name, part in tables.items()}
         if data.ranks is None:
-            plain = _has_own_inputs(config.model) or _is_smooth(config) or encoder.width > MOST_RANKED_INPUTS
-            data = data.model_copy(update={"ranks": not plain})
+            unranked = (
+                _takes_raw_inputs(config.model)
+                or _has_second_order(config)
+                or encoder.width > MAX_RANKED_INPUTS
+            )
+            data = data.model_copy(update={"ranks": not unranked})
         knots = fit_knots(examples["train"].x) if data.ranks else {}
-        ramped = len(knots) <= min(MOST_RAMPED_COLUMNS, len(tables["train"]) / ROWS_PER_RAMPED_COLUMN)
+        ramped = len(knots) <= min(MAX_RAMPED_COLUMNS, len(tables["train"]) / ROWS_PER_RAMPED_COLUMN)
         fitted = {"encoder": encoder.model_dump(), "knots": knots, "ramps": RAMPS * ramped}
-        return Prepared(config.model_copy(update={"data": data, "model": _sized(config)}), fitted, examples)
+        return Prepared(
+            config.model_copy(update={"data": data, "model": _with_default_sizes(config)}), fitted, examples
+        )
 
     def read(self, source: Any, *, labelled: bool) -> Examples:
         targets = self.config.data.target
@@ -91,37 +102,37 @@ class Columns(Inputs):
             layers["ranks"] = ranks = Ranks(knots, self.fitted["ramps"])
             width += ranks.added
         layers["model"] = build_map(self.config.model, width, outputs)
-        if not _has_own_inputs(self.config.model):
-            self.entry = next(layer for layer in layers["model"].modules() if isinstance(layer, nn.Linear))
+        if not _takes_raw_inputs(self.config.model):
+            self.first_layer = next(
+                layer for layer in layers["model"].modules() if isinstance(layer, nn.Linear)
+            )
         return nn.Sequential(OrderedDict(layers))
 
-    def budget(self, rows: int) -> Budget:
+    def training_defaults(self, rows: int) -> TrainingDefaults:
+        # Empirical laws: more rows get more steps, and need less regularisation.
         batch_size = 128 if rows <= 1500 else 256 if rows <= 100_000 else 512
         steps = np.clip(2000 * (rows / 2000) ** 0.37, 2000, 20_000)
-        # The more batches an epoch has, the less the weights need holding back.
         weight_decay = min(0.85 * (batch_size / rows) ** 0.5, 0.2)
         model = self.config.model
         lr = (
-            3e-3
-            if isinstance(model, CustomSettings)
-            else min(RATE_TIMES_WIDTH[model.kind] / model.width, 1e-2)
+            3e-3 if isinstance(model, CustomSettings) else min(LR_TIMES_WIDTH[model.kind] / model.width, 1e-2)
         )
-        return Budget(int(round(steps, -2)), batch_size, lr, round(weight_decay, 3))
+        return TrainingDefaults(int(round(steps, -2)), batch_size, lr, round(weight_decay, 3))
 
     def decay(self, rate: float) -> None:
-        """The proximal step of a group lasso, which silences columns that do not help."""
-        if self.entry is not None:
-            weight = self.entry.weight
+        """Take the proximal step of a group lasso, which zeroes the weights of inputs that do not help."""
+        if self.first_layer is not None:
+            weight = self.first_layer.weight
             norms = weight.square().sum(0).sqrt_().clamp_(min=1e-30)
-            weight *= (1 - rate * SELECTION * len(weight) ** 0.5 / norms).clamp_(min=0)
+            weight *= (1 - rate * GROUP_LASSO * len(weight) ** 0.5 / norms).clamp_(min=0)
 
     def portable(self, dtype: torch.dtype) -> tuple[nn.Module, Tensor, list[str]]:
-        names = [described(feature) for feature in self.encoder.features]
+        names = [input_description(feature) for feature in self.encoder.features]
         return Encoding(self.encoder, dtype), example_rows(self.encoder, dtype), names
 
 
-def candidates(table: Table, data: Any) -> list[str]:
-    """The columns that may be features, once every column that the settings name is known to exist."""
+def feature_candidates(table: Table, data: Any) -> list[str]:
+    """Return the columns that may be features, after checking that those named in `data` exist."""
     if data.target is None:
         names = ", ".join(table.names[:30]) + (", ..." if len(table.names) > 30 else "")
         raise ConfigError(
@@ -134,7 +145,10 @@ def candidates(table: Table, data: Any) -> list[str]:
 
 
 def is_id(table: Table, name: str) -> bool:
-    """In a file sorted by its target, a row's number gives the answer away."""
+    """Return whether a column is named like an ID and holds mostly distinct integers.
+
+    Such a column is no feature: in a file sorted by its target, it would leak the answer.
+    """
     if not is_named_as_id(name) or table.kind(name) != "number":
         return False
     values = table.values(name, missing=True)
@@ -142,6 +156,7 @@ def is_id(table: Table, name: str) -> bool:
 
 
 def _fit_encoder(train: Table, names: list[str], *, chosen: bool) -> Encoder:
+    """Fit the encoder of the columns `names`. IDs are left out, unless the user has `chosen` the columns."""
     ids = [] if chosen or len(names) == 1 else [name for name in names if is_id(train, name)]
     if ids:
         log.warning(f"Left out as IDs: {', '.join(ids)}. To use one, list it in data.features.")
@@ -153,28 +168,28 @@ def _fit_encoder(train: Table, names: list[str], *, chosen: bool) -> Encoder:
         )
     kept = {*ids, *encoder.names}
     if unused := [name for name in names if name not in kept]:
-        log.warning(f"Left out for being constant or never repeating a label: {', '.join(unused[:30])}.")
+        log.warning(f"Left out, being constant or labels that never repeat: {', '.join(unused[:30])}.")
     return encoder
 
 
-def _has_own_inputs(model: Any) -> bool:
-    """With a module of their own or a padded state, users have said what becomes of the inputs."""
+def _takes_raw_inputs(model: Any) -> bool:
+    """Return whether the user's own module or a zero-padded state receives the inputs as they are."""
     return isinstance(model, CustomSettings) or (
         isinstance(model, FlowSettings) and model.augment is not None
     )
 
 
-def _is_smooth(config: Any) -> bool:
-    """A second-order optimiser is for fitting a smooth function closely, which kinks would prevent."""
-    return any(link.second_order for link in config.train.chain)
+def _has_second_order(config: Any) -> bool:
+    """Return whether a second-order optimiser runs. It needs a smooth network: no ReLU and no ranks."""
+    return any(optimizer.second_order for optimizer in config.train.chain)
 
 
-def _sized(config: Any) -> Any:
+def _with_default_sizes(config: Any) -> Any:
     sizes = SIZES.get(config.model.kind, {})
-    if any(link.name == "lm" for link in config.train.chain):
+    if any(optimizer.name == "lm" for optimizer in config.train.chain):
         sizes = sizes | {"width": LM_WIDTH}
     return config.model.with_defaults(
-        **sizes, activation="tanh" if _is_smooth(config) else "relu", solver=SOLVER
+        **sizes, activation="tanh" if _has_second_order(config) else "relu", solver=SOLVER
     )
 
 
@@ -183,11 +198,11 @@ def _note_unseen(table: Table, feature: CategoryFeature) -> None:
     unseen = [label for label in table.codes(feature.name, missing=True)[1] if normalized(label) not in known]
     if unseen:
         shown = ", ".join(repr(label[:40]) for label in unseen[:5]) + (", ..." if len(unseen) > 5 else "")
-        log.warning(f"Column {feature.name} has labels that were not learned, which count as empty: {shown}.")
+        log.warning(f"Column {feature.name} has labels that training lacked, read as missing: {shown}.")
 
 
 def _note_outside(table: Table, feature: NumberFeature) -> None:
-    """A tenth of the range beyond it is what any new sample brings."""
+    """Warn of values that exceed the training range by over a tenth of it, which chance does not explain."""
     if feature.span and feature.kind == "number":
         (low, high), values = feature.span, table.values(feature.name, missing=True)
         rows = np.flatnonzero(abs(values - (low + high) / 2) > 0.6 * (high - low))

@@ -1,4 +1,4 @@
-"""What a supervised task needs from its kind of input, be it columns or images."""
+"""The interface between a supervised task and its kind of input: columns or images."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -17,11 +17,12 @@ from nnode.errors import DataError
 log = logging.getLogger(__name__)
 
 EXAMPLE_ROWS = 32
+"""The rows on which an exported model is checked."""
 
 
 @dataclass(frozen=True)
 class Examples:
-    """The network's inputs, and the table in which each has a row."""
+    """The network's inputs `x`, and the table that has a row for each."""
 
     table: Table
     x: np.ndarray
@@ -29,6 +30,8 @@ class Examples:
 
 @dataclass(frozen=True)
 class Prepared:
+    """The split and encoded data, and what was learned from its training rows (`fitted`)."""
+
     config: Any
     """With the reading, the columns and the model's sizes filled in."""
     fitted: dict[str, Any]
@@ -37,8 +40,8 @@ class Prepared:
 
 
 @dataclass(frozen=True)
-class Budget:
-    """The default amount of training."""
+class TrainingDefaults:
+    """The default values of these `train` settings."""
 
     steps: int
     batch_size: int
@@ -47,48 +50,53 @@ class Budget:
 
 
 class Inputs(ABC):
+    """Encodes one kind of input, and builds the default network for it."""
+
     block_rows: int
     """How many rows go through the network at once outside training."""
     fixed_layers = 0
-    """How many of the network's first layers are applied to a batch beforehand, so that the rest can fuse."""
+    """How many leading layers have no weights. They are applied outside the compiled training step."""
 
     def __init__(self, config: Any, fitted: dict[str, Any]) -> None:
         self.config, self.fitted = config, fitted
 
     @abstractmethod
     def read(self, source: Any, *, labelled: bool) -> Examples:
-        """Encode new data. `labelled` asks for its targets too."""
+        """Read and encode a file or DataFrame. With `labelled`, only its rows that have a target."""
 
     @abstractmethod
-    def network(self, outputs: int) -> nn.Sequential: ...
+    def network(self, outputs: int) -> nn.Sequential:
+        """Build the network from encoded inputs to `outputs` numbers."""
 
     @abstractmethod
-    def budget(self, rows: int) -> Budget: ...
+    def training_defaults(self, rows: int) -> TrainingDefaults:
+        """Return the default training settings for this many training `rows`."""
 
     @abstractmethod
     def portable(self, dtype: torch.dtype) -> tuple[nn.Module, Tensor, list[str]]:
-        """The map from the user's values to the network's inputs, example rows, and what they hold."""
+        """Return the module from the user's values to the network's inputs, example rows, and their names."""
 
     def decay(self, rate: float) -> None:  # noqa: B027
-        """Shrink the weights of the last `network` beyond what AdamW's decay, of `rate` a step, does."""
+        """Regularise the network after a step in which AdamW multiplied its weights by 1 − `rate`."""
 
     def augment(self, x: Tensor, rows: Tensor, draw: Draw) -> Tensor:
-        """The training inputs `x[rows]` as a step sees them."""
+        """Return the training inputs `x[rows]`, with this step's data augmentation."""
         return x[rows]
 
 
 def read_training_table(config: Any) -> tuple[Any, Table]:
-    """The config with the reading that was chosen, and the table."""
+    """Return the config with the detected reading settings filled in, and its table."""
     table = read_table(config.data.file, config.data)
     return config.model_copy(update={"data": config.data.model_copy(update=table.reading)}), table
 
 
 def is_second_order(train: Train) -> bool:
-    return all(link.second_order for link in train.chain)
+    """Return whether every optimiser is a second-order one."""
+    return all(optimizer.second_order for optimizer in train.chain)
 
 
 def labelled_rows(table: Table, targets: list[str], part: str) -> Table:
-    """The rows that have a target. The others can be neither learned from nor scored."""
+    """Return the rows that have a value of any of `targets`. `part` names the rows in the warning."""
     labelled = np.any([table.present(name) for name in targets], axis=0)
     if labelled.all():
         return table

@@ -45,14 +45,15 @@ class Encoding(nn.Module):
         return torch.where(self.is_flag, empty.to(x.dtype), encoded)
 
 
-def described(feature: NumberFeature | CategoryFeature) -> str:
-    """What to put into a feature's column."""
+def input_description(feature: NumberFeature | CategoryFeature) -> str:
+    """Return a feature's name, and how an exported model takes its values."""
     if isinstance(feature, CategoryFeature):
         return f"{feature.name} ({', '.join(f'{k} = {label}' for k, label in enumerate(feature.categories))})"
     return f"{feature.name} (seconds since 1970)" if feature.kind == "date" else feature.name
 
 
 def example_rows(encoder: Encoder, dtype: torch.dtype) -> Tensor:
+    """Return `[EXAMPLE_ROWS, features]` plausible inputs of `Encoding`, always the same."""
     generator = torch.Generator().manual_seed(0)
     columns = [
         torch.arange(EXAMPLE_ROWS, dtype=dtype) % len(feature.categories)

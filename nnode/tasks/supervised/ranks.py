@@ -1,8 +1,9 @@
-"""A layer that sets each number's rank beside the number.
+"""A layer that appends a quantile transform and a piecewise linear encoding of numeric columns.
 
-Standardising leaves a skewed column, such as an age in days or an income, with most of its rows in a
-sliver that a network is slow to resolve. Ranks spread them evenly, and the number keeps the distances.
-Ramps, each rising over one part of the ranks, let the first layer bend a column where it needs to.
+Standardising leaves a skewed column, such as an income, with most of its rows in a narrow range that a
+network is slow to resolve. Its rank (the empirical distribution function) spreads them evenly, while the
+value itself keeps the distances. Each *ramp* rises linearly over one quantile bin and is flat elsewhere, so
+the first layer can form any piecewise linear function of the column.
 """
 
 import math
@@ -12,16 +13,20 @@ import torch
 from torch import Tensor, nn
 
 SEGMENTS = 16
+"""The linear pieces that approximate a column's distribution function."""
 SAMPLE_ROWS = 100_000
 RAMP_HEIGHT = 0.15
-"""Low ramps need large weights, which decay resists, so a smooth fit comes first."""
+"""Low ramps need large weights, which weight decay resists, so a smooth fit is preferred."""
 
 Knots = dict[str, list[list[float]]]
 """By column position: increasing values, and the share of the training rows below each."""
 
 
 def fit_knots(x: np.ndarray) -> Knots:
-    """Quantiles of each column of `x` that has more than two values. Tied values share their middle rank."""
+    """Return the knots of each column of `x`, `[rows, columns]`, that has more than two values.
+
+    They are quantiles. Tied values share their middle rank.
+    """
     knots = {}
     for position, column in enumerate(x[:: math.ceil(len(x) / SAMPLE_ROWS)].T):
         ordered = np.sort(column)
@@ -33,10 +38,10 @@ def fit_knots(x: np.ndarray) -> Knots:
 
 
 class Ranks(nn.Module):
-    """Appends the piecewise linear rank of some columns, centred and of about unit variance, and its ramps.
+    """Maps `[rows, columns]` to `[rows, columns + added]`: the inputs, the ranks, and `ramps` ramps of each.
 
-    Past the training range a rank goes on at its mean slope. Were it to level off, the part of a trend
-    that the network had learned from it would stop there.
+    Only the columns in `knots` get a rank, which is centred and has about unit variance. Beyond the training
+    range it goes on at its mean slope, so that a trend which the network learned from it does not stop there.
     """
 
     columns: Tensor

@@ -1,4 +1,4 @@
-"""The course of a supervised run. A subclass says what its targets are, and how they are scored."""
+"""What regression and classification share. A subclass says what its targets are, and how they are scored."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -13,22 +13,25 @@ from torch import Tensor, nn
 from nnode.config.train import Train
 from nnode.contract import Draw, Loss, NetworkStage, Plot, Portable, Results, Stage, Task
 from nnode.data import Table
-from nnode.errors import ConfigError, DataError, ModelError
+from nnode.errors import DataError, ModelError
 from nnode.nn.losses import Loss as LossFunction
-from nnode.nn.losses import get_loss
 from nnode.tasks.supervised.inputs import Examples, Inputs, Prepared, is_second_order
+from nnode.tasks.training import chosen_loss, default_weight_decay, optimizer_names
 from nnode.tasks.verdict import verdict
 
 SECOND_ORDER_STEPS = 300
 VALIDATIONS = 150
+"""How often a run is validated by default, if its validation rows are few."""
 LOGGED_SCORES = ["rmse", "mae", "accuracy", "log_loss"]
-MOST_PLOTTED_TARGETS = 6
-MOST_PREPARED_CELLS = 200_000
-"""A table up to this size passes through the fixed layers once, and a larger one batch by batch."""
+MAX_PLOTTED_TARGETS = 6
+MAX_PRECOMPUTED_CELLS = 200_000
+"""A table up to this size passes through the weightless input layers once, not in every batch."""
 
 
 @dataclass(frozen=True)
 class Part:
+    """The training, validation or test rows: the network's inputs `x`, and the targets."""
+
     x: Tensor
     truth: np.ndarray
     """[rows, targets], as `Supervised.truth` gives it."""
@@ -37,6 +40,8 @@ class Part:
 
 
 class Supervised(Task):
+    """A network from `inputs` (columns or images) to `outputs` numbers, trained on labelled rows."""
+
     default_loss: ClassVar[str]
 
     def __init__(self, config: Any, fitted: dict[str, Any], inputs: Inputs, outputs: int) -> None:
@@ -55,39 +60,45 @@ class Supervised(Task):
     @classmethod
     @abstractmethod
     def fit_targets(cls, train: Table, config: Any) -> dict[str, Any]:
-        """What is learned about the targets, as entries of `fitted`."""
+        """Return what is learned about the targets from the training rows, as entries of `fitted`."""
 
     @abstractmethod
     def truth(self, table: Table) -> np.ndarray:
-        """The targets of a table, in the form that `scores` takes."""
+        """Return the targets of `table` as `[rows, targets]`: numbers, or the numbers of classes."""
 
     @abstractmethod
-    def objective(self, loss: LossFunction) -> "Objective": ...
+    def target_loss(self, loss: LossFunction) -> "TargetLoss":
+        """Return `loss` adapted to this task's targets, or raise if it does not suit them."""
 
     @abstractmethod
     def decoder(self) -> tuple[nn.Module, list[str]]:
-        """The map from the network's outputs to the user's units or to probabilities, and their names."""
+        """Return the module from the network's outputs to the user's units or to probabilities, and their
+        names.
+        """
 
     @abstractmethod
-    def scores(self, truth: np.ndarray, predictions: np.ndarray) -> dict[str, Any]: ...
+    def scores(self, truth: np.ndarray, predictions: np.ndarray) -> dict[str, Any]:
+        """Return the metrics of decoded `predictions` against `truth`."""
 
     @abstractmethod
     def baselines(self, train: Part, part: Part) -> dict[str, np.ndarray]:
-        """Predictions for `part` by simple rules fitted to `train`."""
+        """Return the predictions for `part` of each baseline, fitted to `train`."""
 
     @abstractmethod
     def frame(self, predictions: np.ndarray) -> pd.DataFrame:
-        """Predictions as users get them, each under its target's name."""
+        """Return decoded `predictions` as the table that users get."""
 
     @abstractmethod
-    def truth_frame(self, truth: np.ndarray) -> pd.DataFrame: ...
+    def truth_frame(self, truth: np.ndarray) -> pd.DataFrame:
+        """Return `truth` as a table with a column for each target."""
 
     @abstractmethod
-    def plots(self, part: Part, predictions: np.ndarray, name: str) -> list[Plot]: ...
+    def plots(self, part: Part, predictions: np.ndarray, name: str) -> list[Plot]:
+        """Return the report's figures for the part called `name`."""
 
     @property
-    def headline(self) -> str:
-        """The metric of the verdict."""
+    def verdict_metric(self) -> str:
+        """The metric by which the verdict compares the model with the baselines."""
         return self.score
 
     @classmethod
@@ -102,42 +113,37 @@ class Supervised(Task):
         return task
 
     def defaults(self) -> dict[str, Any]:
-        given, budget = self.config.train, self.inputs.budget(len(self.parts["train"].x))
+        given, defaults = self.config.train, self.inputs.training_defaults(len(self.parts["train"].x))
         if is_second_order(given):
             return {"loss": self.default_loss, "steps": SECOND_ORDER_STEPS}
-        batch_size = given.batch_size if given.given("batch_size") else budget.batch_size
+        batch_size = given.batch_size if given.given("batch_size") else defaults.batch_size
         batches = {
             name: 1 if batch_size == "all" else -(-len(part.x) // batch_size)
             for name, part in self.parts.items()
         }
-        steps = given.steps or (given.epochs or 0) * batches["train"] or budget.steps
+        steps = given.steps or (given.epochs or 0) * batches["train"] or defaults.steps
         # Noisy rows are fitted best within the first few dozen steps, so validations come often, but
         # never so often as to take more than about a tenth of the time.
         period = max(steps // VALIDATIONS, min(3 * batches.get("validation", 1), steps // 10), 1)
-        names = {link.name for link in given.chain} if given.given("optimizer") else {"adamw"}
+        is_plain_sgd = "sgd" in optimizer_names(given)
         return {
             "loss": self.default_loss,
             "optimizer": "adamw",
-            "steps": budget.steps,
-            "batch_size": budget.batch_size,
-            "lr": budget.lr,
-            # The other optimisers add the decay to the gradient, where this much would swamp it.
-            "weight_decay": budget.weight_decay if names <= {"adamw", "lbfgs", "lm"} else 0.0,
-            "warmup": 0.0 if "sgd" in names else 0.05,
-            "average": 0.0 if "sgd" in names else 0.99,
+            "steps": defaults.steps,
+            "batch_size": defaults.batch_size,
+            "lr": defaults.lr,
+            "weight_decay": default_weight_decay(given, defaults.weight_decay),
+            "warmup": 0.0 if is_plain_sgd else 0.05,
+            "average": 0.0 if is_plain_sgd else 0.99,
             "validate_every": period,
             "patience": max(steps // (given.validate_every or period) // 2, 10),
         }
 
     def stages(self, train: Train) -> list[Stage]:
-        choice = train.loss or self.default_loss
-        try:
-            loss = get_loss(choice if isinstance(choice, str) else choice.load())
-        except ModelError as error:
-            raise ConfigError(f"train.loss: {error}", "train.loss") from None
-        return [Fit(self, self.objective(loss))]
+        return [SupervisedStage(self, self.target_loss(chosen_loss(train, self.default_loss)))]
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return the network's outputs `[rows, outputs]` for encoded inputs `x`."""
         outputs = self.network(x.to(self.device, self.dtype))
         if outputs.shape != (len(x), self.outputs):
             raise ModelError(
@@ -146,6 +152,7 @@ class Supervised(Task):
         return outputs
 
     def decode(self, outputs: Tensor) -> np.ndarray:
+        """Return the network's `outputs` in the user's units, or as probabilities."""
         return self.decoder()[0](outputs.cpu().double()).numpy()
 
     def portable(self) -> Portable:
@@ -155,7 +162,7 @@ class Supervised(Task):
         return Portable(module, example.to(self.device), inputs, outputs)
 
     def outputs_for(self, x: Tensor) -> Tensor:
-        """The outputs of any number of rows, in bounded memory."""
+        """Return `self(x)`, computed in blocks of rows to bound the memory."""
         outputs = torch.empty(len(x), self.outputs, dtype=self.dtype, device=self.device)
         for start in range(0, len(x), self.inputs.block_rows):
             block = slice(start, start + self.inputs.block_rows)
@@ -166,8 +173,10 @@ class Supervised(Task):
         predictions = {name: self.decode(self.outputs_for(part.x)) for name, part in self.parts.items()}
         metrics = {name: self.scores(part.truth, predictions[name]) for name, part in self.parts.items()}
         name = next(name for name in ("test", "validation", "train") if name in self.parts)
-        part, rivals = self.parts[name], self.baselines(self.parts["train"], self.parts[name])
-        metrics["baselines"] = {rival: self.scores(part.truth, guess) for rival, guess in rivals.items()}
+        part, baselines = self.parts[name], self.baselines(self.parts["train"], self.parts[name])
+        metrics["baselines"] = {
+            baseline: self.scores(part.truth, predicted) for baseline, predicted in baselines.items()
+        }
         columns = [
             pd.DataFrame({"row": part.rows}).rename(
                 columns={"row": "row_number"} if "row" in self.targets else {}
@@ -177,18 +186,20 @@ class Supervised(Task):
         ]
         return Results(
             metrics,
-            verdict(metrics[name], metrics["baselines"], self.headline, name),
+            verdict(metrics[name], metrics["baselines"], self.verdict_metric, name),
             pd.concat(columns, axis=1) if name == "test" else None,
             self.plots(part, predictions[name], name),
         )
 
     def predict(self, source: Any) -> pd.DataFrame:
+        """Return a row of predictions for each row of a file or DataFrame, whose index it keeps."""
         frame = self.frame(self._predictions(self.inputs.read(source, labelled=False)))
         if isinstance(source, pd.DataFrame) and len(source) == len(frame):
             frame.index = source.index
         return frame
 
     def evaluate(self, source: Any) -> dict[str, Any]:
+        """Return the scores on the labelled rows of a file or DataFrame."""
         examples = self.inputs.read(source, labelled=True)
         return self.scores(self.truth(examples.table), self._predictions(examples))
 
@@ -204,33 +215,37 @@ class Supervised(Task):
         return self.decode(outputs)
 
 
-class Objective(ABC):
-    """A loss of the network's outputs, with the targets in the form that it needs."""
+class TargetLoss(ABC):
+    """A loss of the network's outputs, together with the encoding of the targets that it needs."""
 
     least_squares = False
 
     @abstractmethod
-    def encode(self, truth: np.ndarray) -> Tensor: ...
+    def encode(self, truth: np.ndarray) -> Tensor:
+        """Return `truth`, `[rows, targets]`, as the tensor from which a batch takes its `targets`."""
 
     @abstractmethod
-    def __call__(self, outputs: Tensor, targets: Tensor) -> Loss: ...
+    def __call__(self, outputs: Tensor, targets: Tensor) -> Loss:
+        """Return the loss of a batch."""
 
     def divisor(self, targets: Tensor) -> float | None:
-        """As for a `NetworkStage`."""
+        """Return d if the loss is exactly sum((outputs − targets)²) / d, and otherwise None."""
         return None
 
 
-class Fit(NetworkStage):
-    def __init__(self, task: Supervised, objective: Objective) -> None:
-        self.task, self.objective = task, objective
+class SupervisedStage(NetworkStage):
+    """The single training stage. Input layers without weights are applied as part of making a batch."""
+
+    def __init__(self, task: Supervised, target_loss: TargetLoss) -> None:
+        self.task, self.target_loss = task, target_loss
         fixed = task.inputs.fixed_layers
         self.fixed, self.network = task.network[:fixed], task.network[fixed:] if fixed else task
         self.x = task.parts["train"].x
-        if fixed and self.x.numel() <= MOST_PREPARED_CELLS:
+        if fixed and self.x.numel() <= MAX_PRECOMPUTED_CELLS:
             self.x, self.fixed = self.fixed(self.x), nn.Sequential()
-        self.least_squares = objective.least_squares
+        self.least_squares = target_loss.least_squares
         self.targets = {
-            name: objective.encode(part.truth).to(task.device)
+            name: target_loss.encode(part.truth).to(task.device)
             for name, part in task.parts.items()
             if name != "test"
         }
@@ -243,10 +258,10 @@ class Fit(NetworkStage):
         return self.fixed(self.task.inputs.augment(self.x, rows, draw)), self.targets["train"][rows]
 
     def divisor(self, targets: Tensor) -> float | None:
-        return self.objective.divisor(targets)
+        return self.target_loss.divisor(targets)
 
     def compare(self, outputs: Tensor, batch: tuple[Tensor, ...]) -> Loss:
-        return self.objective(outputs, batch[1])
+        return self.target_loss(outputs, batch[1])
 
     @torch.no_grad()
     def decay(self, rate: float) -> None:
@@ -259,4 +274,4 @@ class Fit(NetworkStage):
         outputs = self.task.outputs_for(part.x)
         scores = self.task.scores(part.truth, self.task.decode(outputs))
         shown = {name: scores[name] for name in LOGGED_SCORES if name in scores}
-        return {"loss": self.objective(outputs, self.targets["validation"]).total.item(), **shown}
+        return {"loss": self.target_loss(outputs, self.targets["validation"]).total.item(), **shown}

@@ -4,14 +4,16 @@ import pytest
 
 from nnode.data import read_table
 from nnode.errors import ConfigError
-from nnode.tasks.forecast.derive import BACKWARD, Derivation
+from nnode.tasks.forecast.derive import LOOK_BACK, DerivedColumns
 
 PRICES = np.exp(np.random.default_rng(0).normal(0, 0.1, 40).cumsum())
 
 
-def derived(formula, prices=PRICES, ages=None):
-    plan = Derivation.plan({"z": formula}, ["p"], ["z"])
-    table = plan.apply(read_table(pd.DataFrame({"p": prices})), np.arange(40) if ages is None else ages)
+def derived(formula, prices=PRICES, positions=None):
+    plan = DerivedColumns.plan({"z": formula}, ["p"], ["z"])
+    table = plan.apply(
+        read_table(pd.DataFrame({"p": prices})), np.arange(40) if positions is None else positions
+    )
     return table.values("z", missing=True), plan.reach
 
 
@@ -33,11 +35,11 @@ def test_values_and_the_history_that_they_need(formula, reach, last):
     assert not np.isnan(values[reach:]).any()
 
 
-@pytest.mark.parametrize("name", BACKWARD)
+@pytest.mark.parametrize("name", LOOK_BACK)
 def test_no_function_reads_a_later_row_or_another_series(name):
-    ages, changed = np.arange(40) % 25, PRICES.copy()
+    positions, changed = np.arange(40) % 25, PRICES.copy()
     changed[15:25] *= 3
-    before, after = (derived(f"{name}(p, 4)", prices, ages)[0] for prices in (PRICES, changed))
+    before, after = (derived(f"{name}(p, 4)", prices, positions)[0] for prices in (PRICES, changed))
     np.testing.assert_array_equal(np.delete(before, np.s_[15:25]), np.delete(after, np.s_[15:25]))
     assert not np.array_equal(before, after, equal_nan=True)
 
@@ -60,5 +62,5 @@ def test_a_formula_that_cannot_work_is_refused(formula, message):
 
 
 def test_only_the_columns_that_are_needed_are_read():
-    plan = Derivation.plan({"p": "log(p)", "unused": "q", "r": "diff(p) * pi"}, ["p", "q"], ["r"])
+    plan = DerivedColumns.plan({"p": "log(p)", "unused": "q", "r": "diff(p) * pi"}, ["p", "q"], ["r"])
     assert (list(plan.formulas), plan.sources) == (["p", "r"], ["p"])

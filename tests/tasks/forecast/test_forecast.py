@@ -145,7 +145,7 @@ def test_a_stored_run_forecasts_past_the_end_of_any_file_as_it_did_in_the_test(f
         assert forecast.day.astype(str).tolist() == expected.day.tolist()
         np.testing.assert_allclose(forecast.y, expected.y, rtol=1e-6)
     assert run.evaluate(frame[180 - 18 :])["rmse"] == pytest.approx(run.metrics["test"]["rmse"])
-    with pytest.raises(DataError, match="ends after 17 rows, and a forecast reads the last 18"):
+    with pytest.raises(DataError, match="ends after 17 rows, and a forecast needs 18"):
         run.predict(frame[:17])
 
 
@@ -211,7 +211,7 @@ def test_the_portable_model_takes_and_gives_the_users_units():
 def test_memory_does_not_grow_with_the_lags():
     def held(lags):
         data = {"file": sales(2000), "target": "y", "lags": lags}
-        first = Forecast.from_data(Config.model_validate({"task": "forecast", "data": data})).rounds[0]
+        first = Forecast.from_data(Config.model_validate({"task": "forecast", "data": data})).folds[0]
         assert first.test.series is first.train.series
         return first.train.series.channels.untyped_storage().nbytes()
 
@@ -220,8 +220,8 @@ def test_memory_does_not_grow_with_the_lags():
 
 @pytest.mark.parametrize("train", [{"optimizer": "lm"}, {"optimizer": "lbfgs"}, {"loss": "log_mse"}])
 def test_other_optimisers_and_losses(fit, train):
-    run = fit(sales(), 30, {"linear": False, "width": 8}, train, lags=2)
-    assert run.metrics["train"]["nrmse"] < 1
+    run = fit(sales(600), 100, {"linear": False, "width": 8}, train | {"lr": 0.02}, lags=2)
+    assert run.metrics["test"]["rmse"] < 0.8 * run.metrics["baselines"]["mean"]["rmse"]
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import nnode
 from nnode.data import read_table
 from nnode.data.builtin import simulate
 from nnode.errors import DataError
-from nnode.tasks.classification.images.layout import recognised_shape
-from nnode.tasks.classification.images.network import moved
+from nnode.tasks.classification.images.network import warp
+from nnode.tasks.classification.images.shapes import recognised_shape
 
 SHAPES = simulate("shapes")
 IMAGES = (255 * SHAPES.drop(columns="label")).to_numpy(np.uint8).reshape(-1, 16, 16)
@@ -108,7 +108,7 @@ def test_only_pictures_are_recognised_as_pictures():
 def test_an_offset_of_one_pixel_shifts_the_image():
     images, offsets = torch.tensor(IMAGES[:2, None]).float(), torch.zeros(2, 2, 3)
     offsets[:, 0, 2] = 2 / 16
-    torch.testing.assert_close(moved(images, offsets)[..., :-1], images[..., 1:], atol=1e-3, rtol=0)
+    torch.testing.assert_close(warp(images, offsets)[..., :-1], images[..., 1:], atol=1e-3, rtol=0)
 
 
 def test_files_that_do_not_fit_are_refused(fit, tmp_path):

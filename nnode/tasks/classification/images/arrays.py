@@ -24,6 +24,7 @@ LABEL_WORDS = {
     "idx4": "idx1",
     "x": "y",
 }
+"""The word in the name of a file or array of labels, for each word in the name of its images."""
 PART_WORDS = {"train": "train", "validation": "val", "test": "test"}
 
 Shape = tuple[int, ...]
@@ -58,7 +59,10 @@ def _npy_shape(file: IO[bytes]) -> Shape:
 
 
 def shapes(source: object) -> dict[str, Shape]:
-    """The arrays of a file, from their headers. The only array of a .npy or IDX file has the name ""."""
+    """Return the shape of each array in a file, from its header. A .npy or IDX file's array is named "".
+
+    The result is empty for anything but a file of arrays.
+    """
     if not isinstance(source, Path) or not source.is_file():
         return {}
     with _reading(source):
@@ -76,11 +80,12 @@ def shapes(source: object) -> dict[str, Shape]:
 
 
 def image_arrays(source: object) -> list[str]:
-    """The names of the arrays that are stacks of images. A table has none."""
+    """Return the names of the arrays in `source` that are stacks of images. A table has none."""
     return [name for name, shape in shapes(source).items() if len(shape) in (3, 4)]
 
 
 def load(path: Path, name: str) -> np.ndarray:
+    """Return the array `name` of an IDX, .npy or .npz file."""
     shape = shapes(path)[name]
     if min(shape) < 1:
         raise DataError(f"{path.name} holds an empty array.")
@@ -103,12 +108,12 @@ def load(path: Path, name: str) -> np.ndarray:
 
 
 def named_for(source: object, part: str) -> list[str]:
-    """The image arrays whose names say that they are the train, validation or test part."""
+    """Return the image arrays whose names say that they are `part`: train, validation or test."""
     return [name for name in image_arrays(source) if PART_WORDS[part] in name.lower()]
 
 
 def choose(path: Path, part: str, wanted: object) -> str:
-    """The array of images to use as `part`. `wanted` is `data.sheet`."""
+    """Return the name of the array of images to use as `part`. `wanted` is `data.sheet`."""
     names = image_arrays(path)
     if part == "train" and wanted is not None and wanted not in names:
         raise DataError(f"{path.name} has no images named {wanted}. It has: {', '.join(names)}.")
@@ -127,7 +132,7 @@ def _as_labels(name: str) -> str:
 
 
 def labels_beside(path: Path) -> Path | None:
-    """The file in the same folder whose name says that it labels these images."""
+    """Return the file in the same folder whose name says that it labels these images, or None."""
     wanted = _as_labels(path.name).removesuffix(".gz")
     others = (
         other for other in sorted(path.parent.iterdir()) if other.name.lower().removesuffix(".gz") == wanted
@@ -136,7 +141,7 @@ def labels_beside(path: Path) -> Path | None:
 
 
 def load_labels(path: Path, images: str, count: int) -> np.ndarray | None:
-    """The labels in `path` of the `count` images of the array named `images`, or None if it has none."""
+    """Return the labels in `path` of the `count` images of the array `images`, or None if it has none."""
     arrays = {name: shape for name, shape in shapes(path).items() if len(shape) in (1, 2)}
     names = [name for name in arrays if name.lower() == _as_labels(images)]
     if not names and len(image_arrays(path)) < 2:

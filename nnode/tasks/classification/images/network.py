@@ -1,4 +1,4 @@
-"""Convolutional ResNets and ODE-Nets, and the random movements that they are trained under."""
+"""Convolutional ResNets and ODE-Nets, and the affine warp that augments their training images."""
 
 import math
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from nnode.nn.activations import Activation
 from nnode.nn.families import build_block
 
 LARGEST_STATE_SIDE = 8
+"""Images are downsampled to this size before the residual blocks, where nearly all the work is."""
 GROUPS = 8
 WINDOW = (3, 3)
 
@@ -31,9 +32,9 @@ def _field(model: Any, activations: list[Any], inputs: int, outputs: int) -> nn.
 
 
 def convolutional(model: Any, shape: Sequence[int], outputs: int) -> nn.Sequential:
-    """Strided convolutions shrink an image to a small state, the family's block moves it, and a map reads it.
+    """Build strided convolutions, then the ResNet or ODE block of `model`, then a linear readout.
 
-    `shape` is [channels, height, width]; `model.width` is the state's number of channels.
+    `shape` is an image's `[channels, height, width]`, and `model.width` the number of channels of the state.
     """
     channels, *sides = shape
     listed = isinstance(model.activation, list)
@@ -63,8 +64,11 @@ def convolutional(model: Any, shape: Sequence[int], outputs: int) -> nn.Sequenti
     return network
 
 
-def moved(images: Tensor, offsets: Tensor) -> Tensor:
-    """Each image under the affine map that differs from the identity by its [2, 3] `offsets`."""
+def warp(images: Tensor, offsets: Tensor) -> Tensor:
+    """Warp `[rows, channels, height, width]` by the affine maps identity + `offsets`, `[rows, 2, 3]`.
+
+    Coordinates run from −1 to 1 across an image.
+    """
     maps = torch.eye(2, 3, dtype=images.dtype, device=images.device) + offsets.to(images)
     grid = F.affine_grid(maps, list(images.shape), align_corners=False)
     return F.grid_sample(images, grid, padding_mode="border", align_corners=False)

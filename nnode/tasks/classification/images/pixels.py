@@ -15,9 +15,9 @@ from nnode.errors import ConfigError, DataError
 from nnode.nn.families import build_map
 from nnode.nn.standardize import Standardize
 from nnode.tasks.classification.images import sources
-from nnode.tasks.classification.images.network import convolutional, moved
-from nnode.tasks.supervised.columns import candidates
-from nnode.tasks.supervised.inputs import EXAMPLE_ROWS, Budget, Examples, Inputs, Prepared
+from nnode.tasks.classification.images.network import convolutional, warp
+from nnode.tasks.supervised.columns import feature_candidates
+from nnode.tasks.supervised.inputs import EXAMPLE_ROWS, Examples, Inputs, Prepared, TrainingDefaults
 
 SIZES: dict[str, dict[str, int]] = {
     "mlp": {"width": 256, "depth": 3},
@@ -26,12 +26,16 @@ SIZES: dict[str, dict[str, int]] = {
 }
 SOLVER = {"method": "rk4", "steps": 1, "rtol": 1e-3, "atol": 1e-3}
 JITTER = 0.15
-MOVEMENTS = 1021
+TRANSFORMS = 1021
+"""The random transforms that are drawn in each step. Row i gets number i modulo this prime."""
 SAMPLE_CELLS = 5_000_000
 RANGE_MISMATCH = 50
+"""A ratio of largest pixels above this is a wrong scale, such as 0 to 1 against 0 to 255."""
 
 
-class Pixels(Inputs):
+class ImageInputs(Inputs):
+    """Images, standardised by channel. `fitted["pixels"]` holds their shape, columns and statistics."""
+
     def __init__(self, config: Any, fitted: dict[str, Any]) -> None:
         super().__init__(config, fitted)
         self.about = fitted["pixels"]
@@ -50,7 +54,7 @@ class Pixels(Inputs):
             columns, whole = [], sources.from_arrays(data.file, data, "train")
             data = data.model_copy(update={"image": data.image or list(whole.x.shape[1:])})
         else:
-            columns = candidates(table, data)
+            columns = feature_candidates(table, data)
             whole = sources.from_table(table, data, columns)
         parts = sources.split_images(whole, data, columns)
         train = parts["train"].x
@@ -83,19 +87,19 @@ class Pixels(Inputs):
             layers |= {"flatten": nn.Flatten(), "model": build_map(model, math.prod(self.shape), outputs)}
         return nn.Sequential(OrderedDict(layers))
 
-    def budget(self, rows: int) -> Budget:
+    def training_defaults(self, rows: int) -> TrainingDefaults:
         steps = np.clip(2000 * (rows / 4000) ** 0.5, 600, 10_000)
-        return Budget(
+        return TrainingDefaults(
             int(round(steps, -2)), 64, 5e-3 if isinstance(self.config.model, FlowSettings) else 2e-3, 0.1
         )
 
     def augment(self, x: Tensor, rows: Tensor, draw: Draw) -> Tensor:
         if not self.config.data.jitter or draw.second_order:
             return x[rows]
-        # A movement belongs to its row and step, so it is the same however the batch is shared out.
-        movements = torch.rand(MOVEMENTS, 2, 3, generator=draw.generator()) * 2 - 1
+        # The transform depends on the row and the step alone, not on how processes share the batch.
+        transforms = torch.rand(TRANSFORMS, 2, 3, generator=draw.generator()) * 2 - 1
         images = x[rows].to(getattr(torch, self.config.train.dtype))
-        return moved(images, self.config.data.jitter * movements[rows.cpu() % MOVEMENTS])
+        return warp(images, self.config.data.jitter * transforms[rows.cpu() % TRANSFORMS])
 
     def portable(self, dtype: torch.dtype) -> tuple[nn.Module, Tensor, list[str]]:
         noise = torch.rand(EXAMPLE_ROWS, *self.shape, dtype=dtype, generator=torch.Generator().manual_seed(0))
@@ -104,6 +108,7 @@ class Pixels(Inputs):
 
 
 def _check(examples: Examples, about: dict[str, Any]) -> None:
+    """Refuse images whose shape or scale is not that of the training images."""
     images, source = examples.x, examples.table.source
     if list(images.shape[1:]) != about["shape"]:
         raise DataError(

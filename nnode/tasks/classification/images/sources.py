@@ -14,8 +14,8 @@ from nnode.config.data import Selection
 from nnode.data import Table, read_table, split
 from nnode.data.table import Column
 from nnode.errors import DataError
-from nnode.tasks.classification.images import arrays, layout
-from nnode.tasks.supervised.columns import candidates
+from nnode.tasks.classification.images import arrays, shapes
+from nnode.tasks.supervised.columns import feature_candidates
 from nnode.tasks.supervised.inputs import Examples, labelled_rows
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,9 @@ CHECKSUM = "checksum of the image"
 
 
 def for_arrays(data: Any) -> Any:
-    """`data` with what a file of arrays implies: the target's name, its labels and its held-out parts."""
+    """Return the `data` settings with what a file of arrays implies: the target, labels and
+    held-out parts.
+    """
     if data.features or data.group or data.time or len(data.target or []) > 1:
         raise DataError(f"{data.file.name} holds only images and one label each, so no columns can be named.")
     update: dict[str, Any] = {"target": data.target or [LABEL]}
@@ -39,30 +41,33 @@ def for_arrays(data: Any) -> Any:
 
 
 def for_table(table: Table, data: Any) -> Any | None:
-    """`data` with the image's shape and the target filled in, or None if the table's rows are not images."""
+    """Return the `data` settings with `image` and `target` filled in, or None if the rows are not images."""
     if data.image is False:
         return None
     if data.target is None:
-        names = _spare(table, data)
-        fits = data.image or layout.square_shapes(len(names) - 1)
-        if not fits or (label := layout.label_column(table, names)) is None:
+        names = _free_columns(table, data)
+        fits = data.image or shapes.square_shapes(len(names) - 1)
+        if not fits or (label := shapes.label_column(table, names)) is None:
             return None
         data = data.model_copy(update={"target": [label]})
-    shape = data.image or layout.recognised_shape(table, candidates(table, data))
+    shape = data.image or shapes.recognised_shape(table, feature_candidates(table, data))
     if shape and not data.image:
         log.warning(
             f"{table.source}: each row is read as an image of shape {shape}, labelled by {data.target[0]}. "
-            "If it is none, set data.image: false."
+            "If it is not one, set data.image: false."
         )
     return data.model_copy(update={"image": shape}) if shape else None
 
 
-def _spare(table: Table, data: Any) -> list[str]:
+def _free_columns(table: Table, data: Any) -> list[str]:
     return [name for name in table.names if name not in (data.group, data.time)]
 
 
 def from_arrays(path: Path, data: Any, part: str) -> Examples:
-    """The images of an IDX or NumPy file. Their table has no column if no labels were found."""
+    """Read the images of `part` from an IDX or NumPy file.
+
+    Their table has no column if there are no labels.
+    """
     name = arrays.choose(path, part, data.sheet)
     images = arrays.load(path, name)
     if images.dtype.kind not in "buif" or not np.isfinite([images.min(), images.max()]).all():
@@ -76,36 +81,41 @@ def from_arrays(path: Path, data: Any, part: str) -> Examples:
     rows = np.arange(len(images))
     columns = {} if labels is None else read_table(pd.DataFrame({data.target[0]: labels})).columns
     images = images if images.dtype == np.uint8 else images.astype(np.float32, copy=False)
-    return Examples(Table(path.name, columns, rows + 1, rows, "image"), layout.channels_first(images))
+    return Examples(Table(path.name, columns, rows + 1, rows, "image"), shapes.channels_first(images))
 
 
 def from_table(table: Table, data: Any, columns: list[str]) -> Examples:
-    """The images in `columns` or, in a table that names them otherwise, in all columns but the label's."""
+    """Return the images in `columns` or, if `table` names its pixels otherwise, in all but the
+    label column.
+    """
     table = table.matching([*columns, *data.target])
-    names, pixels = _spare(table, data), math.prod(data.image)
+    names, pixels = _free_columns(table, data), math.prod(data.image)
     if columns and not set(columns) <= set(names) and len(names) in (pixels, pixels + 1):
         columns = []
     if not columns:
         label = None
         if len(names) > pixels:
-            label = data.target[0] if data.target[0] in table else layout.label_column(table, names)
+            label = data.target[0] if data.target[0] in table else shapes.label_column(table, names)
         columns = [name for name in names if name != label]
-        images = layout.pixels_of(table, columns, data.image)
+        images = shapes.pixels_of(table, columns, data.image)
         return Examples(
             replace(table, columns={data.target[0]: table.column(label)} if label else {}), images
         )
-    return Examples(table, layout.pixels_of(table, columns, data.image))
+    return Examples(table, shapes.pixels_of(table, columns, data.image))
 
 
 def read(source: Any, data: Any, columns: list[str], part: str) -> Examples:
-    """Images from another file than the training one, which may be of another kind."""
+    """Read images from another file than the training one, which may have another format.
+
+    `columns` are the training table's pixel columns, or empty if training used arrays.
+    """
     if arrays.image_arrays(source):
         return from_arrays(source, data, part)
     reading = data if columns else data.model_copy(update={"sheet": None})
     table = read_table(source, reading, original=False)
     if table.names[0] == "column_1" and len(table.names) == math.prod(data.image) + 1:
         # Two files without headers need not have their labels at the same end.
-        label = layout.label_column(table, table.names)
+        label = shapes.label_column(table, table.names)
         if label not in (None, data.target[0]):
             renamed = {f"pixel {name}": table.column(name) for name in table.names if name != label}
             table = replace(table, columns=renamed | {data.target[0]: table.column(str(label))})
@@ -113,7 +123,7 @@ def read(source: Any, data: Any, columns: list[str], part: str) -> Examples:
 
 
 def labelled(examples: Examples, targets: list[str], part: str) -> Examples:
-    """The images that have a label. `examples.x` has one for each row of the table's file."""
+    """Return the images that have a label. `examples.x` has an image for each row of the table's file."""
     table = labelled_rows(_with_labels(examples.table, targets), targets, part)
     return Examples(table, np.ascontiguousarray(examples.x[table.rows]))
 
@@ -128,7 +138,7 @@ def _with_labels(table: Table, targets: list[str]) -> Table:
 
 
 def split_images(whole: Examples, data: Any, columns: list[str]) -> dict[str, Examples]:
-    """Those of the train, validation and test parts that have images."""
+    """Split `whole` as `data` says. Return those of train, validation and test that have images."""
     files = {name: getattr(getattr(data, name), "file", None) for name in ("validation", "test")}
     files = {name: file for name, file in files.items() if file is not None}
     # Copies of an image stay on one side of the split.

@@ -1,4 +1,4 @@
-"""The rhythm of a series: its step, the times after its end, its calendar and its seasons."""
+"""The sampling frequency of a series: its step, the times after its end, its calendar and its seasons."""
 
 from typing import Literal, Self
 
@@ -13,16 +13,22 @@ from nnode.tasks.forecast.settings import Cycle
 YEAR = 365.25 * DAY
 MONTH = YEAR / 12
 CYCLE_INPUTS: dict[Cycle, int] = {"hour": 24, "weekday": 7, "day": 4, "month": 12, "year": 4}
+"""The inputs that encode each calendar cycle."""
 
 
-class Clock(BaseModel, frozen=True):
+class Frequency(BaseModel, frozen=True):
+    """The regular step in time between the rows of a series. Dates are seconds since 1970."""
+
     unit: Literal["number", "second", "workday", "month", "month_end"]
     step: float
     """The usual distance between two rows, in that unit."""
 
     @classmethod
     def fit(cls, times: np.ndarray, gaps: np.ndarray, dated: bool) -> Self:
-        """From the times of the rows and the distances between neighbours."""
+        """Infer the frequency from the rows' `times` and the `gaps` between neighbours, by their median.
+
+        `dated` says whether the times are dates. If so, months, month ends and working days are recognised.
+        """
         step = float(np.quantile(gaps, 0.5, method="lower")) if len(gaps) else 1.0
         if not dated:
             return cls(unit="number", step=step)
@@ -35,6 +41,7 @@ class Clock(BaseModel, frozen=True):
 
     @property
     def dated(self) -> bool:
+        """Whether times are dates."""
         return self.unit != "number"
 
     @property
@@ -43,11 +50,11 @@ class Clock(BaseModel, frozen=True):
         return self.step * {"workday": 1.4 * DAY, "month": MONTH, "month_end": MONTH}.get(self.unit, 1)
 
     def gaps(self, distances: np.ndarray) -> np.ndarray:
-        """Which distances skip a step. A weekend with a holiday on either side skips none."""
+        """Return which `distances` between rows skip a step. A long weekend skips no working day."""
         return distances > (5.5 * DAY if self.unit == "workday" else 1.5 * self.length)
 
     def after(self, time: float, count: int) -> np.ndarray:
-        """The next `count` times."""
+        """Return the `count` times that follow `time`."""
         ahead = np.arange(1, count + 1) * self.step
         if self.unit in ("number", "second"):
             return time + ahead
@@ -62,8 +69,8 @@ class Clock(BaseModel, frozen=True):
                 days = np.minimum(days, months + (day - month))
         return days.astype(np.int64) * DAY + time % DAY
 
-    def shown(self, times: np.ndarray) -> pd.DatetimeIndex | np.ndarray:
-        """Times as the file had them."""
+    def as_in_file(self, times: np.ndarray) -> pd.DatetimeIndex | np.ndarray:
+        """Return `times` as dates, integers or rounded numbers, as the file had them."""
         if self.dated:
             return to_dates(times)
         # Sums of a step such as 0.1 leave the decimals of the file.
@@ -71,7 +78,7 @@ class Clock(BaseModel, frozen=True):
         return times.astype(np.int64) if (times % 1 == 0).all() and np.abs(times).max() < 2**53 else times
 
     def cycles(self, span: float) -> list[Cycle]:
-        """The calendar cycles that the steps resolve, and that `span` seconds hold three times."""
+        """Return the calendar cycles of two steps or more that `span` seconds hold three times."""
         yearly: Cycle = "month" if self.unit.startswith("month") else "year"
         lengths: dict[Cycle, float] = {"hour": DAY, "weekday": 7 * DAY, yearly: YEAR}
         return [
@@ -79,13 +86,16 @@ class Clock(BaseModel, frozen=True):
         ]
 
     def seasons(self) -> list[int]:
-        """The rows in a day, a week and a year, where those are several."""
+        """Return the number of rows in a day, a week and a year, where it is more than one."""
         rows = [round(length / self.length) for length in (DAY, 7 * DAY, YEAR)]
         return [count for count in rows if self.dated and count > 1]
 
 
 def calendar(times: np.ndarray, cycles: list[Cycle]) -> np.ndarray:
-    """Each time's place in the cycles, as `[times, inputs]`: a flag for each place, or two waves."""
+    """Return each time's place in the `cycles`, as `[times, inputs]`.
+
+    Hours, weekdays and months are one-hot. The day of the month and the time of year are two harmonics.
+    """
     inputs = [np.zeros((len(times), 0))]
     for cycle in cycles:
         days = (times // DAY).astype("datetime64[D]")
@@ -102,13 +112,17 @@ def calendar(times: np.ndarray, cycles: list[Cycle]) -> np.ndarray:
     return np.hstack(inputs, dtype=np.float64)
 
 
-def find_season(values: np.ndarray, clock: Clock) -> int:
-    """The calendar season after which `[rows, targets]` repeats best; without dates, any that stands out."""
-    candidates = [rows for rows in clock.seasons() if 2 * rows <= len(values)]
+def find_season(values: np.ndarray, frequency: Frequency) -> int:
+    """Return the period of `[rows, targets]` in rows, or 0 if it has none.
+
+    With dates it is the day, week or year with the least seasonal naive error. Otherwise it is the highest
+    peak in the autocorrelation of the differences, if that exceeds both 0.25 and four standard errors.
+    """
+    candidates = [rows for rows in frequency.seasons() if 2 * rows <= len(values)]
     if candidates:
         return min(candidates, key=lambda rows: np.square(values[rows:] - values[:-rows]).mean())
     changes = np.diff(values, axis=0)
-    if len(changes) < 12 or clock.unit.startswith("month"):
+    if len(changes) < 12 or frequency.unit.startswith("month"):
         return 0
     power = np.abs(np.fft.rfft(changes - changes.mean(0), 2 * len(changes), axis=0)) ** 2
     covariance = np.fft.irfft(power.sum(1))[: len(changes) // 3]

@@ -1,4 +1,4 @@
-"""How pixels are laid out: the axes of an array of images, and an image within a table's row."""
+"""The shape of images: the order of an array's axes, and recognising an image in a table's row."""
 
 import math
 from collections.abc import Sequence
@@ -10,13 +10,16 @@ from nnode.errors import DataError
 
 SMALLEST_RECOGNISED_SIDE = 12
 SAMPLE_ROWS = 200
-SMOOTH = 0.75
+MAX_ROUGHNESS = 0.75
 """In a picture, neighbours differ by less than this share of what distant pixels do."""
 LABEL_NAMES = ("label", "labels", "class", "target", "y")
 
 
 def channels_first(images: np.ndarray) -> np.ndarray:
-    """[rows, channels, height, width]. The channels are the last axis of an image if that is its shortest."""
+    """Return `images` as `[rows, channels, height, width]`.
+
+    A last axis that is the shortest is the channels.
+    """
     if images.ndim == 3:
         return images[:, None]
     _, first, second, last = images.shape
@@ -24,16 +27,17 @@ def channels_first(images: np.ndarray) -> np.ndarray:
 
 
 def square_shapes(pixels: int) -> list[list[int]]:
-    """The grey and colour squares that have this many values."""
+    """Return the shapes of the grey and RGB square images that have this many values."""
     grey, colour = math.isqrt(pixels), math.isqrt(pixels // 3)
     shapes = [[grey, grey], [3, colour, colour], [colour, colour, 3]]
     return [shape for shape in shapes if math.prod(shape) == pixels and shape[1] >= SMALLEST_RECOGNISED_SIDE]
 
 
 def _roughness(images: np.ndarray) -> float:
-    """How much neighbours differ, in the rougher direction, against pixels half a row apart.
+    """Return how much neighbouring pixels differ, relative to pixels half a row apart.
 
-    A spectrum or a time series that is folded into a square is smooth along its rows only.
+    The rougher direction counts, since a spectrum or time series reshaped to a square is smooth along rows
+    only.
     """
 
     def change(shift: int, axis: int) -> np.ndarray:
@@ -45,22 +49,22 @@ def _roughness(images: np.ndarray) -> float:
 
 
 def recognised_shape(table: Table, names: Sequence[str]) -> list[int] | None:
-    """The shape of the square picture that these columns hold, if they look like one."""
+    """Return the shape of the square image that the columns `names` hold, or None if they look like none."""
     shapes = square_shapes(len(names))
     if not shapes or any(table.kind(name) != "number" for name in names):
         return None
     sample = table.take(slice(None, None, -(-len(table) // SAMPLE_ROWS))).numbers(names, missing=True)
     roughness = [_roughness(channels_first(sample.reshape(-1, *shape))) for shape in shapes]
-    return shapes[int(np.argmin(roughness))] if min(roughness) < SMOOTH else None
+    return shapes[int(np.argmin(roughness))] if min(roughness) < MAX_ROUGHNESS else None
 
 
 def label_column(table: Table, names: Sequence[str]) -> str | None:
-    """Which of these columns labels the pixels in all the others, if that is plain."""
+    """Return the column of labels among `names`, found by its name or as the first or last, or None."""
     if named := [name for name in names if name.lower() in LABEL_NAMES]:
         return named[0] if len(named) == 1 else None
 
     def looks_like_classes(name: str) -> bool:
-        # A corner pixel is nearly constant, or takes all of its values.
+        # The alternative is a corner pixel, which is either nearly constant or has many values.
         counts = np.bincount(table.codes(name, missing=True)[0] + 1)
         return bool(counts.max() < 0.9 * len(table) and np.count_nonzero(counts) <= min(100, len(table) / 5))
 
@@ -69,7 +73,7 @@ def label_column(table: Table, names: Sequence[str]) -> str | None:
 
 
 def pixels_of(table: Table, names: Sequence[str], shape: Sequence[int]) -> np.ndarray:
-    """The images in these columns, with their channels first."""
+    """Return the images of this `shape` in the columns `names`, as `[rows, channels, height, width]`."""
     if len(names) != math.prod(shape):
         raise DataError(
             f"{table.source} has {len(names):,} columns of pixels, "

@@ -1,4 +1,4 @@
-"""The `data` keys of both tasks."""
+"""The `data` settings that regression and classification share."""
 
 from typing import Annotated, Self
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 
 def shown(value: Any) -> str:
+    """Return a setting's value for a log line."""
     return f"{value:.4g}" if isinstance(value, float) else str(_cell(value))
 
 
@@ -28,7 +29,11 @@ def _cell(value: Any) -> Any:
 def write(
     path: Path, score: str, values: list[dict[str, Any]], outcomes: list[dict[str, Any]]
 ) -> "tuple[pd.DataFrame, str | None]":
-    """Write trials.csv and best/. Returns the table and the name of the winning run."""
+    """Write trials.csv and best/. Returns the table, and the name of the winning run or None.
+
+    Each trial has its settings in `values`, and in `outcomes` the `scores` of its runs by name, or an
+    `error`.
+    """
     import pandas as pd
 
     from nnode.data import write_csv
@@ -48,13 +53,13 @@ def write(
     storage.write(path / "trials.csv", text.getvalue())
     if "run" not in table:
         return table, None
-    _crown(path, table["run"][0])
+    _copy_best(path, table["run"][0])
     runs = [name for outcome in outcomes for name in outcome.get("scores", {})]
     _choose_columns(path, runs, ["seed", *values[0]], column)
     return table, table["run"][0]
 
 
-def _crown(path: Path, winner: str) -> None:
+def _copy_best(path: Path, winner: str) -> None:
     """Copy the winner to best/. An earlier copy that has been trained further is moved aside, not lost."""
     best, partial, about = path / "best", path / ".best.partial", storage.read_json(path / "sweep.json")
     if best.exists() and about.get("best") == winner:
@@ -72,7 +77,7 @@ def _crown(path: Path, winner: str) -> None:
 
 
 def _choose_columns(path: Path, runs: list[str], searched: list[str], column: str) -> None:
-    """Left to itself, TensorBoard's table lists every setting and scalar, most of them the same in all."""
+    """Limit TensorBoard's HParams table to the searched settings that varied, and the score."""
     from nnode.runs.outputs import hparams
     from nnode.training.tensorboard_writer import TensorBoardWriter
 
