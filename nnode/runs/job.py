@@ -10,8 +10,9 @@ from nnode.config.base import is_frame
 from nnode.config.code import Code
 from nnode.config.loading import leaves
 from nnode.config.run import RunConfig
-from nnode.errors import DataError
+from nnode.errors import DataError, counted
 from nnode.runs.configs import task_class
+from nnode.tasks.parameters import Bounded
 from nnode.training.loop import Loop
 from nnode.training.plan import plan, resolve
 from nnode.training.processes import Processes
@@ -64,6 +65,15 @@ class Job:
             raise DataError(
                 f"Process {processes.rank} reads other data than process 0. Give them the same files."
             )
+
+    def description(self) -> str:
+        """Return a phrase on what is trained, which counts the config's named parameters separately."""
+        named = {name for part in self.task.modules() if isinstance(part, Bounded) for name in part.unknowns}
+        others = self.summary()["weights"] - len(named)
+        if not named:
+            return f"Training {counted(others, 'weight')}"
+        rest = f" and {counted(others, 'further unknown')} (states or network weights)" if others else ""
+        return f"Fitting {counted(len(named), 'parameter')}{rest}"
 
     def summary(self) -> dict[str, Any]:
         """Return the size of the job, as `nnode.check` reports it."""

@@ -101,7 +101,7 @@ def train_draft(draft: Draft, out: str | Path | None, allow_code: bool) -> Run:
                 check_free(folder.path)
             try:
                 session.write_start(job, folder, about)
-                log.info(f"Training {job.summary()['weights']:,} weights into {folder.path}")
+                log.info(f"{job.description()} into {folder.path}")
                 session.train_and_write(job, folder, noted)
             except Exception as error:
                 if not job.loop.record.steps and not isinstance(error, TrainingError):

@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -124,3 +125,9 @@ def test_check_reads_the_data_and_writes_nothing(toy, command):
     done = command("check", toy, "--allow-code")
     assert done.out.endswith("19 weights, 40 steps on 45 examples.\n")
     assert sorted(path.name for path in toy.parent.iterdir()) == ["curve.csv", "toy.yaml"]
+
+
+def test_named_parameters_are_not_called_weights(tmp_path, command, no_figures):
+    config = Path(__file__).parents[2] / "configs" / "pde_inverse.yaml"
+    result = command("train", config, "train.steps=2", "--out", tmp_path / "run")
+    assert "Fitting 2 parameters and " in result.err
