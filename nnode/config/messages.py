@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from nnode.config.document import Key, dotted
-from nnode.errors import ConfigError, did_you_mean
+from nnode.errors import ConfigError, closest_name, did_you_mean
 
 _EXPECTED = {
     "int_type": "a whole number",
@@ -84,8 +84,9 @@ def _unknown(root: type[BaseModel], path: Key, data: Any) -> ConfigError:
     word = str(path[-1])
     owner = parent.get("kind") or dotted(path[:-1]) or parent.get("task")
     known = [key for section in sections for key in _keys(section)]
-    advice = did_you_mean(_COUNTERPARTS[word] if _COUNTERPARTS.get(word) in known else word, known)
-    if not advice.startswith("Did"):
+    meant = _COUNTERPARTS[word] if _COUNTERPARTS.get(word) in known else word
+    advice = did_you_mean(meant, known)
+    if not closest_name(meant, known):
         for name, annotation in _keys(root).items():
             if name not in path[:1] and any(word in _keys(section) for section in sections_in(annotation)):
                 advice = f"Did you mean {name}.{word}?"
@@ -142,6 +143,6 @@ def explain(failure: ValidationError, root: type[BaseModel], data: Any) -> Confi
     choices = [
         name for error in errors for name in re.findall(r"'(\w+)'", error.get("ctx", {}).get("expected", ""))
     ]
-    if choices and (advice := did_you_mean(value, choices)).startswith("Did"):
-        message += f" {advice}"
+    if closest_name(value, choices):
+        message += f" {did_you_mean(value, choices)}"
     return ConfigError(message, key)

@@ -1,6 +1,5 @@
 """Dividing a table into training, validation and test rows."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -27,11 +26,6 @@ class Parts:
     train: Table
     validation: Table
     test: Table
-
-    def digest(self) -> str:
-        """Return a hash of the values in all three parts."""
-        parts = (self.train, self.validation, self.test)
-        return hashlib.sha256("".join(part.digest() for part in parts).encode()).hexdigest()
 
 
 def split(

@@ -1,6 +1,5 @@
 """A table that remembers where each cell came from, so that an error can name its line and column."""
 
-import hashlib
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -197,12 +196,6 @@ class Table:
         codes, labels = self.codes(name, missing=missing)
         return np.array([*labels, None], dtype=object)[codes]
 
-    def groups(self, name: str) -> dict[str, "Table"]:
-        """Return the rows of each label in a column, in order of first appearance."""
-        codes, labels = self.codes(name)
-        members = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
-        return {label: self.take(rows) for label, rows in zip(labels, members, strict=False)}
-
     def frame(self, names: Sequence[str] | None = None) -> pd.DataFrame:
         """Return the columns `names`, by default all, as a DataFrame of numbers, dates and strings."""
         columns: dict[str, Any] = {}
@@ -217,18 +210,6 @@ class Table:
                 whole = np.all(np.abs(values) < 2**53) and np.all(values == np.round(values))
                 columns[name] = values.astype(np.int64) if whole else values
         return pd.DataFrame(columns, index=pd.RangeIndex(len(self)))
-
-    def digest(self) -> str:
-        """Return a SHA-256 of the names and values, which does not depend on how the file spells them."""
-        digest = hashlib.sha256()
-        for name, column in self.columns.items():
-            digest.update(repr(name).encode())
-            if column.kind == "text":
-                codes, labels = self.codes(name, missing=True)
-                digest.update(codes.astype(np.int64).tobytes() + repr(labels).encode())
-            else:
-                digest.update(np.nan_to_num(column.values[self.rows], copy=False, nan=-np.inf).data)
-        return digest.hexdigest()
 
     def _cell_error(self, name: str, bad: np.ndarray) -> DataError:
         column = self.column(name)

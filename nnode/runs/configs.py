@@ -10,7 +10,7 @@ from nnode.config.base import IN_MEMORY, is_frame
 from nnode.config.code import IMPORT_PATH, Code
 from nnode.config.loading import Draft, leaves, within
 from nnode.config.run import RunConfig
-from nnode.errors import ConfigError, did_you_mean
+from nnode.errors import ConfigError, closest_name, did_you_mean
 
 if TYPE_CHECKING:
     from nnode.contract import Task
@@ -84,9 +84,8 @@ def _check_source(key: str, value: Any) -> None:
         raise ConfigError(f"{key} was a DataFrame. Pass it again from Python, as {{{key!r}: frame}}.", key)
     if isinstance(value, Path) and not value.exists():
         beside = [path.name for path in value.parent.glob("*")]
-        advice = did_you_mean(value.name, beside)
-        if not advice.startswith("Did"):
-            advice = "A path in a config is relative to the config, and one in an override to the shell."
+        rule = "A path in a config is relative to the config, and one in an override to the shell."
+        advice = did_you_mean(value.name, beside) if closest_name(value.name, beside) else rule
         raise ConfigError(f"{key} names {value}, which does not exist. {advice}", key)
 
 

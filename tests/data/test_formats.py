@@ -10,6 +10,7 @@ from nnode.config.data import Reading
 from nnode.data import read_table
 from nnode.data.builtin import SIMULATIONS
 from nnode.errors import DataError
+from tests.data.conftest import contents
 
 FRAME = pd.DataFrame(
     {
@@ -26,7 +27,7 @@ MATRIX = np.arange(12.0).reshape(4, 3) / 8
 def test_each_format_gives_the_table_of_the_dataframe(tmp_path, writer):
     path = tmp_path / f"a.{writer}"
     getattr(FRAME, f"to_{writer.replace('xlsx', 'excel')}")(path, index=False)
-    assert read_table(path).digest() == read_table(FRAME).digest()
+    assert contents(read_table(path)) == contents(read_table(FRAME))
     pd.testing.assert_frame_equal(read_table(path).frame(), FRAME, check_dtype=False)
 
 
@@ -117,7 +118,7 @@ def test_a_dataframe_keeps_its_types_and_is_left_as_it_was():
 def test_built_in_tables_are_the_same_every_time(name):
     first, second = (read_table(f"builtin:{name}") for _ in range(2))
     assert len(first) >= 30
-    assert first.digest() == second.digest()
+    assert contents(first) == contents(second)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import pytest
 
 from nnode.data import Encoder
 from nnode.errors import DataError
+from tests.data.conftest import contents
 
 SEEDS = [
     "a,b,c\n1,2.5,x\n3,4.5,y\n5,,z\n",
@@ -48,7 +49,7 @@ def is_read(read, content, name):
         assert name != "a.csv" or error.__cause__ is None
         return False
     assert {len(column.values) for column in table.columns.values()} == {len(table)}
-    assert read(content, name, **table.reading).digest() == table.digest()
+    assert contents(read(content, name, **table.reading)) == contents(table)
     assert len(table.frame()) == len(table)
     for name, column in table.columns.items():
         if column.kind != "text" and (table.present(name) & ~np.isfinite(column.values)).any():

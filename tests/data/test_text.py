@@ -7,6 +7,7 @@ import pytest
 
 from nnode.data import records
 from nnode.errors import DataError
+from tests.data.conftest import contents
 
 CLEAN = """\
 day,site,size,count
@@ -78,12 +79,12 @@ SPELLINGS = {
 def test_every_spelling_gives_the_clean_table_and_so_does_its_stored_reading(read, spelling):
     table = read(SPELLINGS[spelling])
     pd.testing.assert_frame_equal(table.frame(), EXPECTED, check_dtype=False)
-    assert read(SPELLINGS[spelling], **table.reading).digest() == table.digest() == read(CLEAN).digest()
+    assert contents(read(SPELLINGS[spelling], **table.reading)) == contents(table) == contents(read(CLEAN))
 
 
 @pytest.mark.parametrize(("name", "pack"), [("a.csv.gz", gzip.compress), ("a.bz2", bz2.compress)])
 def test_compressed_text(read, name, pack):
-    assert read(pack(CLEAN.encode()), name).digest() == read(CLEAN).digest()
+    assert contents(read(pack(CLEAN.encode()), name)) == contents(read(CLEAN))
 
 
 def test_a_row_that_starts_with_a_spreadsheet_error_is_no_comment(read):
@@ -201,7 +202,7 @@ def test_labels_keep_their_spelling(read):
 
 def test_another_file_may_be_saved_another_way(read):
     reading = read(EUROPEAN.encode("cp1252")).reading | {"dates": "day_first"}
-    assert read("Title\n\n" + CLEAN, original=False, **reading).digest() == read(CLEAN).digest()
+    assert contents(read("Title\n\n" + CLEAN, original=False, **reading)) == contents(read(CLEAN))
     assert read("a,b\n1.234,1\nNULL ,2\n", original=False, **reading).values("a", missing=True)[0] == 1.234
     assert read("a,b\n03/04/2026,1\n", original=False, **reading).labels("a") == ["2026-04-03"]
 
