@@ -7,7 +7,7 @@ equation by as much as the constant alone leaves unsatisfied.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -56,12 +56,10 @@ class Scales:
     ) -> None:
         self.variables, self.terms, self.parameters = variables, terms, parameters
         self.samples = {term: self._sample(term) for term in terms}
-        self._is_perturbed: Callable[[Symbol], bool] = lambda _: True
         self._noise: dict[Symbol, Tensor] = {}
         count = len(variables.unknowns)
         self.offset, self.scale = [0.0] * count, [0.0] * count
         self.lengths = (variables.high - variables.low) / 2
-        """Over which the solution varies: the domain's, or less where sources or conditions have waves."""
         self.offset = [self._offset(unknown) for unknown in range(count)]
         self.lengths = self._lengths()
         for _ in range(min(count, ROUNDS)):
@@ -83,19 +81,16 @@ class Scales:
         """Return the noise in one symbol, [POINTS], if the unknowns have these scales."""
         if symbol not in self._noise:
             rng = np.random.default_rng([symbol.unknown, symbol.previous, len(symbol.index), *symbol.index])
+            # Uniform noise of variance 1.
             self._noise[symbol] = torch.from_numpy(rng.uniform(-1, 1, POINTS)) * math.sqrt(3)
-        return (
-            self._is_perturbed(symbol)
-            * scale[symbol.unknown]
-            * self._noise[symbol]
-            / self.lengths[list(symbol.index)].prod()
-        )
+        return scale[symbol.unknown] * self._noise[symbol] / self.lengths[list(symbol.index)].prod()
 
-    def _scope(self, sample: Sample, scale: list[float]) -> Scope:
-        """Return a scope in which each unknown is its offset plus noise of these scales."""
+    def _scope(self, sample: Sample, scale: list[float], unperturbed: Collection[Symbol] = ()) -> Scope:
+        """Return a scope in which each unknown is its offset, plus noise in all but `unperturbed` symbols."""
 
         def source(symbol: Symbol) -> Tensor:
-            return self._perturbation(symbol, scale) + (0.0 if symbol.index else self.offset[symbol.unknown])
+            noise = self._perturbation(symbol, scale) * (symbol not in unperturbed)
+            return noise + (0.0 if symbol.index else self.offset[symbol.unknown])
 
         return Scope(self.variables, sample.points, source, self.parameters, sample.normals)
 
@@ -126,7 +121,7 @@ class Scales:
         Only equations in that unknown's value alone count. One secant step gives the value that satisfies
         each.
         """
-        means: dict[bool, list[float]] = {True: [], False: []}
+        means: dict[str, list[float]] = {"guess": [], "given": []}
         ones = [float(other == unknown) for other in range(len(self.scale))]
         for term in self.terms:
             if (
@@ -138,8 +133,8 @@ class Scales:
             position = term.symbols.index({Symbol(unknown)})
             base, perturbed = (self._residuals(term, scale)[position] for scale in (self.scale, ones))
             mean = (base * self._perturbation(Symbol(unknown), ones) / (base - perturbed)).nanmean().item()
-            means[term.role == "guess"] += [mean] if math.isfinite(mean) else []
-        return float(np.mean(means[True] or means[False] or [0.0]))
+            means["guess" if term.role == "guess" else "given"] += [mean] if math.isfinite(mean) else []
+        return float(np.mean(means["guess"] or means["given"] or [0.0]))
 
     def _lengths(self) -> Tensor:
         """Return half of each coordinate's range, or the shortest |f|/|∂f| of a source or condition f."""
@@ -167,13 +162,12 @@ class Scales:
 
     def _set_time_scale(self, axis: int) -> None:
         """Shorten the length along `axis` until its highest derivatives balance the rest of the equations."""
-        term, rates = self.terms[0], [1.0]
+        term, sample, rates = self.terms[0], self.samples[self.terms[0]], [1.0]
         for position, symbols in enumerate(term.symbols):
             if order := max((symbol.index.count(axis) for symbol in symbols), default=0):
                 whole = self._residuals(term, self.scale)[position]
-                self._is_perturbed = lambda symbol: symbol.index.count(axis) < order
-                rest = self._residuals(term, self.scale)[position]
-                self._is_perturbed = lambda _: True
+                highest = [symbol for symbol in symbols if symbol.index.count(axis) == order]
+                rest = term.evaluate(self._scope(sample, self.scale, highest), sample)[position].detach()
                 if (own := _rms(whole - rest)) > 0 and math.isfinite(ratio := _rms(rest) / own):
                     rates.append(ratio ** (1 / order))
         width = (self.variables.high - self.variables.low)[axis]
@@ -184,9 +178,13 @@ class Scales:
         return ROUNDING * max(1.0, *map(abs, self.offset)) if term.role != "equation" else 0.0
 
     def _scale(self, unknown: int) -> float:
-        """Return the largest scale that a condition asks for, or the least that an equation does."""
+        """Return the scale of `unknown`, or 0 if nothing determines one.
+
+        Each equation and condition asks for the scale from `_balance`. The result is the largest of what the
+        conditions ask for and the least of what the equations do.
+        """
         others = [0.0 if other == unknown else scale for other, scale in enumerate(self.scale)]
-        found: dict[bool, list[float]] = {True: [], False: []}
+        sizes: dict[str, list[float]] = {"equation": [], "other": []}
         for term in self.terms:
             for position, base in enumerate(self._residuals(term, others)):
                 involved = term.used if term.is_energy else term.symbols[position]
@@ -195,8 +193,8 @@ class Scales:
                     and self._rounding_level(term) < _rms(base) < math.inf
                 ):
                     size = self._balance(term, position, unknown, others, base)
-                    found[term is self.terms[0]] += [size] if size else []
-        return max([min(found[True], default=0.0), *found[False]])
+                    sizes["equation" if term is self.terms[0] else "other"] += [size] if size else []
+        return max([min(sizes["equation"], default=0.0), *sizes["other"]])
 
     def _balance(self, term: Term, position: int, unknown: int, others: list[float], base: Tensor) -> float:
         """Return the scale of `unknown` at which its noise changes an equation by the size of `base`.
