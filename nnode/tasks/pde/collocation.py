@@ -19,7 +19,12 @@ from nnode.tasks.pde.terms import Term
 CANDIDATES = 5
 """Uniform candidate points for each collocation point that is chosen among them."""
 GRADIENT_WEIGHT = 2.0
-"""The weight of the solution's gradient norm in the sampling density, where the residual's is 1."""
+"""The weight of the solution's gradient norm in the sampling density, where the residual's is 1.
+
+It keeps points on a steep front once the residual there is small, which makes the front more accurate.
+"""
+MIN_WINDOW_POINTS = 0.5
+"""A time window gets points in proportion to its length, which saves time, but at least this part."""
 FINAL_FRACTION = 0.12
 """The part of the steps, at the end, that has more points."""
 FINAL_POINT_FACTOR = 3
@@ -112,10 +117,8 @@ class Collocation(ProblemStage):
         candidates = term.sample(CANDIDATES * count, rng)
         candidates = replace(candidates, weights=torch.ones_like(candidates.weights))
         if window is not None and (early := candidates[window.contains(candidates.points)]):
-            candidates, count = (
-                early.reweighted(window.weights(early.points)),
-                round(count * max(window.horizon, 0.5)),
-            )
+            candidates = early.reweighted(window.weights(early.points))
+            count = round(count * max(window.horizon, MIN_WINDOW_POINTS))
         if len(candidates) <= count:
             return candidates
         density = (

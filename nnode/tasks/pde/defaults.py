@@ -6,17 +6,24 @@ from nnode.config.train import Train
 from nnode.tasks.pde.settings import MLP, Model, Problem
 
 MANY_AXES = 5
+"""From this many coordinates on, the derivatives make a step so costly that it gets one layer fewer."""
 PICARD_STEPS = 30
+"""Steps for each iterate, which starts from the one before."""
 MAX_LM_WEIGHTS = 5000
 """Beyond these a step of Levenberg-Marquardt takes many seconds, and Adam then L-BFGS is the default."""
 
 
 def _axes(problem: Problem) -> int:
+    """Return the number of the network's coordinates, those of `family` included."""
     return len(problem.domain) + len(problem.family)
 
 
 def model(settings: Model, problem: Problem) -> Model:
-    """About a thousand weights, since a step's time grows with their square."""
+    """Return the model's settings, with the sizes and activations that the user left unset filled in.
+
+    The network has about a thousand weights, since a step's time grows with their square. In one dimension a
+    narrower one takes as many steps and less time. Systems and more coordinates get 4 more units.
+    """
     axes, larger = _axes(problem), len(problem.unknowns) > 1 or _axes(problem) > 2
     if not isinstance(settings, MLP):
         width = (14 if settings.kind == "resnet" else 20) + 4 * larger
@@ -25,19 +32,31 @@ def model(settings: Model, problem: Problem) -> Model:
         )
     width, depth = (28, 3) if axes >= MANY_AXES else ((16 if axes == 1 else 20) + 4 * larger, 4)
     depth = settings.depth or depth
-    # Sines resolve waves, and the tanh layers after them resolve fronts.
+    # A first layer of sines resolves waves in about half the steps, and tanh layers resolve steep fronts.
+    # An energy comes out more accurate with tanh alone.
     mixed = ["sine", *["tanh"] * (depth - 2)] if depth > 1 and problem.energy is None else "tanh"
     return settings.with_defaults(width=width, depth=depth, activation=mixed)
 
 
 def points(problem: Problem) -> int:
+    """Return the default number of collocation points in the interior."""
     if (axes := _axes(problem)) == 1:
         return 512
     return 2048 if axes == 2 or problem.energy is not None else 4096
 
 
 def training(problem: Problem, train: Train, takes_lm: bool, has_time: bool) -> dict[str, Any]:
-    """`train.*` defaults, for the user's optimiser or else for ours."""
+    """Return the `train.*` defaults.
+
+    The steps of Levenberg-Marquardt are a time budget: the cheaper a step is, the more there are. A residual
+    problem stops sooner if it reaches `problem.tolerance`.
+
+    Args:
+        problem: the problem's settings.
+        train: the user's settings. If they name an optimiser, the defaults are those for it.
+        takes_lm: whether Levenberg-Marquardt can train this network. If not, Adam and L-BFGS do.
+        has_time: whether a coordinate is time. Time marching then uses up part of the steps.
+    """
     first_order = {"steps": 10_000, "batch_size": min(points(problem), 512), "lr": 5e-3}
     if train.given("optimizer") and any(link.name != "lm" for link in train.chain):
         only_lbfgs = [link.name for link in train.chain] == ["lbfgs"]
