@@ -4,6 +4,7 @@ A block that starts with a comment such as `# mine.py` is saved under that name 
 """
 
 import re
+import runpy
 import sys
 from pathlib import Path
 
@@ -52,3 +53,8 @@ def test_links_lead_somewhere(page):
         target = page.parent / name if name else page
         assert target.exists(), name
         assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+def test_the_api_reference_is_current():
+    page = runpy.run_path(ROOT / "scripts/write_api.py")["page"]()
+    assert (ROOT / "docs/api.md").read_text("utf-8") == page, "Run scripts/write_api.py"
