@@ -13,7 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 ENVIRONMENT = ROOT / ".venv"
 PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
-TORCH = "torch==2.13.0"
+VERSION = (ROOT / ".python-version").read_text().strip()
 
 
 def install(package: str) -> None:
@@ -23,9 +23,11 @@ def install(package: str) -> None:
         return
     print(f"Setting up {ENVIRONMENT}, which takes a few minutes the first time...", file=sys.stderr)
     if not shutil.which("python", path=PROGRAMS):
-        subprocess.run([sys.executable, "-m", "venv", ENVIRONMENT], check=True)
+        # ONNX Runtime, which checks exported models, has no build for a newer Python than VERSION.
+        python = shutil.which(f"python{VERSION}") or sys.executable
+        subprocess.run([python, "-m", "venv", ENVIRONMENT], check=True, cwd=ROOT)
     pip = [PROGRAMS / "python", "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-    subprocess.run([*pip, TORCH, "--editable", package], check=True, cwd=ROOT, stdout=sys.stderr)
+    subprocess.run([*pip, "--editable", package], check=True, cwd=ROOT, stdout=sys.stderr)
     stamp.write_bytes(wanted)
 
 
@@ -35,7 +37,7 @@ def main(command: list[str]) -> int:
     try:
         install("." if command[0] in ("nnode", "tensorboard") else ".[dev]")
     except subprocess.CalledProcessError:
-        sys.exit("The set-up failed; the message above says why. It needs Python 3.11 or newer.")
+        sys.exit(f"The set-up failed; the message above says why. It needs Python {VERSION}.")
     path = os.pathsep.join([str(PROGRAMS), os.environ.get("PATH", "")])
     line = [shutil.which(command[0], path=path) or sys.exit(f"{command[0]}: no such command"), *command[1:]]
     os.environ["PATH"] = path

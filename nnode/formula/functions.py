@@ -68,17 +68,19 @@ def _table(library: ModuleType) -> dict[str, Function]:
         a, b = (b, a) if isinstance(a, float) else (a, b)
         if isinstance(a, float):
             return max(a, b)
-        return library.clip(a, b, None) if isinstance(b, float) else library.maximum(a, b)
+        # At a tie with a number, `clip` would pass no gradient on, and a parameter that starts there would
+        # stay.
+        return library.where(a < b, b, a) if isinstance(b, float) else library.maximum(a, b)
 
     def smaller(a: Any, b: Any) -> Any:
         a, b = (b, a) if isinstance(a, float) else (a, b)
         if isinstance(a, float):
             return min(a, b)
-        return library.clip(a, None, b) if isinstance(b, float) else library.minimum(a, b)
+        return library.where(a > b, b, a) if isinstance(b, float) else library.minimum(a, b)
 
     def softplus(x: Any) -> Any:
         # Both sides are written out so that the derivative at 0 is ½, and neither overflows.
-        negative, positive = library.clip(x, None, 0.0), library.clip(x, 0.0, None)
+        negative, positive = smaller(x, 0.0), larger(x, 0.0)
         above = positive + library.log1p(library.exp(-positive))
         return library.where(x > 0.0, above, library.log1p(library.exp(negative)))
 

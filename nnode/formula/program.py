@@ -106,7 +106,7 @@ class Formula:
         assert isinstance(result, Literal)
         return result.value
 
-    def bind(self, values: Mapping[str, Any], functions: Mapping[str, Function]) -> "Formula":
+    def bind(self, values: Mapping[str, Any], functions: Mapping[str, Function]) -> Formula:
         """Return the formula with `values` substituted, and each part that needs no others evaluated."""
         program: list[Instruction] = []
         for item in self.program:
