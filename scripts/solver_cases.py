@@ -56,12 +56,6 @@ def forced(xp, weights, t, y):
     return network("silu")(xp, weights, t, y) - y + xp.sin(2 * t)
 
 
-def counted(xp, weights, t, y):
-    """Counting its calls keeps a field off the fused executor."""
-    xp.calls += 1
-    return spiral(xp, weights, t, y)
-
-
 def robertson(xp, weights, t, y):
     slow, middle, fast = (weights[0][n] * rate for n, rate in enumerate((0.04, 1e4, 3e7)))
     made, lost = slow * y[0] - middle * y[1] * y[2], fast * y[1] ** 2
@@ -98,6 +92,5 @@ def cases():
             grid(0, 1, 2),
             1e-2,
         ),
-        "counted": Case(counted, layers(2, 40, 2), normal(24, 2), grid(0, 3, 20)),
         "robertson": Case(robertson, [np.ones(3)], np.array([1.0, 0, 0]), grid(0, 40, 2), 1e-5, stiff=True),
     }

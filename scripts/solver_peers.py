@@ -9,8 +9,6 @@ ACTIVATIONS = ("sigmoid", "silu", "softplus")
 
 
 def methods(library, case):
-    if case.field.__name__ == "counted" and library == "diffrax":
-        return []  # JAX would count its traces, and not its calls
     if case.stiff:
         return {"nnode": ["stiff"], "diffrax": ["kvaerno5"]}.get(library, [])
     return ["dopri5"] if library == "torchdiffeq" else ["dopri5", "tsit5"]
@@ -39,7 +37,7 @@ def in_torch(library, method, case, double=False, name="odeint", **keywords):
     import torch
     from torch.nn import functional
 
-    xp = SimpleNamespace(calls=0, linear=functional.linear, conv=partial(functional.conv2d, padding=1))
+    xp = SimpleNamespace(linear=functional.linear, conv=partial(functional.conv2d, padding=1))
     vars(xp).update({name: getattr(torch, name) for name in SHARED})
     vars(xp).update({name: getattr(functional, name) for name in ACTIVATIONS})
     dtype = torch.float64 if double or case.stiff else torch.float32
@@ -61,7 +59,7 @@ def in_jax(method, case):
     import jax
 
     jax.config.update("jax_enable_x64", case.stiff)
-    xp = SimpleNamespace(calls=0, linear=lambda x, matrix, bias: x @ matrix.T + bias)
+    xp = SimpleNamespace(linear=lambda x, matrix, bias: x @ matrix.T + bias)
     xp.conv = lambda x, kernel, bias: jax.lax.conv(x, kernel, (1, 1), "SAME") + bias.reshape(-1, 1, 1)
     vars(xp).update({name: getattr(jax.numpy, name) for name in SHARED})
     vars(xp).update({name: getattr(jax.nn, name) for name in ACTIVATIONS})

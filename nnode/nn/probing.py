@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from nnode.nn.fields import TimeInput, column_shape
-from nnode.ode.eager.surroundings import Surroundings
-from nnode.ode.reach import Reach
+from nnode.ode.ambient import Ambient
 
 _found: WeakKeyDictionary[nn.Module, dict[bool, bool]] = WeakKeyDictionary()
 
@@ -28,8 +27,10 @@ def needs_scalar_time(field: nn.Module, x: Tensor, span: tuple[float, float]) ->
 
 
 def _probe(field: nn.Module, x: Tensor, span: tuple[float, float]) -> bool:
-    def slope(t: Tensor) -> Tensor | None:
-        with Surroundings(x.device).restored(), Reach(field).keeping_buffers():
+    """Return whether the field's answer for a column of times differs from that for each time alone."""
+
+    def evaluate(t: Tensor) -> Tensor | None:
+        with Ambient(x.device).restored(field.buffers()):
             try:
                 result = field(t.clone(), x.clone())
             except Exception:  # The solve meets a true fault again, and reports it.
@@ -38,9 +39,9 @@ def _probe(field: nn.Module, x: Tensor, span: tuple[float, float]) -> bool:
 
     # Inner times, since a periodic field may be the same at both ends.
     times = span[0] + (span[1] - span[0]) * torch.linspace(0.13, 0.71, len(x)).to(x)
-    by_row = slope(times.reshape(column_shape(x)))
+    by_row = evaluate(times.reshape(column_shape(x)))
     for row in (0, -1):
-        shared = slope(times[row])
+        shared = evaluate(times[row])
         if shared is not None and (by_row is None or not shared[row].allclose(by_row[row], 1e-4, 1e-7)):
             return True
     return False

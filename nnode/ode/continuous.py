@@ -13,41 +13,66 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from nnode.compiler.internals import DispatchMode, tree_leaves
 from nnode.errors import SolverError
-from nnode.ode.eager.checkpoints import agree
-from nnode.ode.eager.surroundings import Surroundings
+from nnode.ode.ambient import Ambient, unchanged
+from nnode.ode.inspection import agree
 from nnode.ode.packing import State, members, packing_of
-from nnode.ode.reach import Reach
 from nnode.ode.stats import Stats
 
 _EXACT = 'Use the exact adjoint, gradient="checkpoint", which is the default without adjoint options.'
 
 
-class _Captures(TorchFunctionMode):
-    """Finds the tensors with gradients that a field uses but does not make."""
+class _Captures:
+    """Finds the tensors that a field uses but does not make."""
 
     def __init__(self) -> None:
-        super().__init__()
         self.found: dict[int, Tensor] = {}
         self.made: dict[int, Any] = {}
+        self.is_first = True
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def run(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for value in tree_leaves((args, kwargs)):
-            if isinstance(value, Tensor) and value.requires_grad and id(value) not in self.made:
+            # Constants made from NumPy anew in each call would pile up, and buffers are met in the first.
+            if (
+                isinstance(value, Tensor)
+                and id(value) not in self.made
+                and (value.requires_grad or self.is_first)
+            ):
                 self.found[id(value)] = value
         result = func(*args, **(kwargs or {}))
         self.made |= {id(x): x for x in tree_leaves(result) if id(x) not in self.found}
         return result
 
     def watching(self, f: Callable[..., Any]) -> Callable[..., Any]:
+        """Only the dispatcher sees into TorchScript, but it is slow, so it watches just the first call."""
+
         def field(t: Tensor, y: State) -> Any:
             self.made = {id(x): x for x in (t, *members(y))}
-            with self:
-                return f(t, y)
+            with (_OpWatcher if self.is_first else _FunctionWatcher)(self):
+                slope = f(t, y)
+            self.is_first = False
+            return slope
 
         return field
+
+
+class _FunctionWatcher(TorchFunctionMode):
+    def __init__(self, captures: _Captures) -> None:
+        self.captures = captures
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.captures.run(func, types, args, kwargs)
+
+
+class _OpWatcher(DispatchMode):
+    def __init__(self, captures: _Captures) -> None:
+        super().__init__()
+        self.captures = captures
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.captures.run(func, types, args, kwargs)
 
 
 @dataclass
@@ -64,13 +89,15 @@ class Adjoint:
         if not torch.is_grad_enabled():
             return self.forward(self.f, y0, t)
         self.packing, captures = packing_of(y0), _Captures()
-        self.surroundings = Surroundings(members(y0)[0].device)
+        self.ambient = Ambient(members(y0)[0].device)
         with torch.no_grad():
             ys = self.forward(captures.watching(self.f), self._state([y.detach() for y in members(y0)]), t)
-        reach = Reach(self.f)
-        tensors = (*listed, *reach.parameters(), *captures.found.values())
+        tensors = (*listed, *captures.found.values())
+        self.buffers = [
+            x for x in tensors if not x.requires_grad and x.layout == torch.strided and 0 not in x.stride()
+        ]
         parameters = {id(x): x for x in tensors if x.requires_grad}.values()
-        with self.surroundings.restored(), reach.keeping_buffers():
+        with self.ambient.restored(self.buffers):
             self.first_slopes = self._slopes(t[0], [y[0] for y in members(ys)])
         return self._state(_Backwards.apply(self, members(ys), t, *members(y0), *parameters))
 
@@ -79,7 +106,7 @@ class Adjoint:
 
     def _field(self, t: Tensor, ys: Sequence[Tensor]) -> Sequence[Tensor]:
         packing = self.packing
-        with self.surroundings.precision():
+        with self.ambient.precision():
             packed = packing.field(self.f)(t.to(ys[0].device), packing.pack(self._state(ys)))
         return members(packing.unpack(packed))
 
@@ -111,10 +138,11 @@ class Adjoint:
         adjoints = [torch.zeros_like(x) for x in (*(y[0] for y in ys), *parameters)]
         by_time = torch.zeros_like(t)
         for index in range(len(t) - 1, 0, -1):
-            here, arriving = [y[index] for y in ys], [x[index] for x in cotangents]
+            here = [y[index] for y in ys]
+            arriving = [x[index] for x in cotangents]
             if t.requires_grad:
                 by_time[index] = _inner(self._slopes(t[index], here), arriving)
-            adjoints[:count] = map(torch.add, adjoints[:count], arriving)
+            adjoints[:count] = map(torch.add, adjoints[:count], arriving, strict=True)
             state = (ys[0].real.new_zeros(()), *here, *adjoints)
             try:
                 solved = [x[-1] for x in self.backward(augmented, state, t.detach()[[index, index - 1]])]
@@ -164,7 +192,7 @@ class _Backwards(torch.autograd.Function):
         t, *saved = ctx.saved_tensors
         parameters = saved[ctx.count :]
         with ExitStack() as stack:
-            stack.enter_context(Reach(ctx.adjoint.f).keeping_buffers())
+            stack.enter_context(unchanged(ctx.adjoint.buffers))
             # A derived tensor passes its gradient on later, through its own graph. Doing so here too would
             # count it twice.
             for tensor in parameters:

@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from nnode.compiler.internals import DispatchMode, convert_module, tree_leaves, tree_map_only
 from nnode.errors import NnodeError, UsageError
 from nnode.ode.dropin import GRADIENTS
 from nnode.ode.imposed import Imposed, imposing
@@ -42,7 +41,7 @@ def _distance(found: Tensor, reference: Tensor) -> float:
     return float((found.to(reference) - reference).norm() / reference.norm().clamp(min=1e-300))
 
 
-class _Allocations(TorchDispatchMode):
+class _Allocations(DispatchMode):
     """The most bytes that tensors made within the block hold at once."""
 
     def __init__(self) -> None:
@@ -80,7 +79,7 @@ class _Subject:
         self.model, self.t, self.loss = copy.deepcopy(model, copies), t, loss
         self.batch, self.wanted = tree_map_only(Tensor, prepared, batch), []
         if isinstance(model, nn.Module):
-            self.model._apply(_widened if wide else lambda x: x)
+            convert_module(self.model, _widened if wide else lambda x: x)
             self.wanted = [x for x in self.model.parameters() if x.requires_grad]
         self.wanted = self.wanted or [x.requires_grad_() for x in tree_leaves(self.batch) if _is_smooth(x)]
 
@@ -109,7 +108,7 @@ class _Subject:
 
     def row(self, reference: tuple[Tensor, Tensor]) -> list[Any]:
         with tally() as counts:
-            errors = map(_distance, self.run(), reference)
+            errors = map(_distance, self.run(), reference, strict=True)
         costs = counts.evaluations, counts.backward_evaluations, self.seconds(), self.peak_bytes() / 1e6
         return ["+".join(sorted(counts.executors)), *errors, *costs, ""]
 

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,33 +12,41 @@ from torch import Tensor
 
 from nnode.errors import UsageError
 from nnode.ode.continuous import Adjoint, widened
-from nnode.ode.eager.outputs import dense_weights
-from nnode.ode.engine import run
-from nnode.ode.events import level_function, moving_with_event
+from nnode.ode.engine import never_traced, run
+from nnode.ode.events import event_function, with_event_gradient
 from nnode.ode.imposed import IMPOSED
 from nnode.ode.options import DELEGATED, NAMES, callbacks_of, checked_t, problem_from
 from nnode.ode.packing import State, members
 from nnode.ode.problem import Problem, choice
-from nnode.ode.scheme import tableau_named
+from nnode.ode.schedule import needs_derivative, values_of
 from nnode.ode.stats import Stats
+from nnode.ode.stepping.formulas import dense_basis
+from nnode.ode.stepping.scheme import DEGREE, Y, slope, tableau_named
+from nnode.ode.time_gradients import delayed
 
 GRADIENTS = ("checkpoint", "backprop", "continuous")
 Field = Callable[[Tensor, Any], Any]
 
 
-class Call:
-    """The settings of one call, which can solve any field."""
+class Integrator:
+    """The settings of one call, with which it can solve any field."""
 
     def __init__(self, method: str | None, rtol: Any, atol: Any, options: Any, gradient: str, executor: str):
         choice("gradient method", gradient, GRADIENTS)
         choice("kind of executor", executor, ("auto", "torch"))
-        self.method, self.rtol, self.atol, self.options = method or "dopri5", rtol, atol, options
+        self.method = method or "dopri5"
+        self.rtol = rtol
+        self.atol = atol
+        self.options = options
         self.gradient, self.executor = gradient, executor
         self.callbacks: dict[str, Any] = {}
 
-    def problem(self, func: Field, y0: State, t: Tensor) -> Problem:
-        problem = problem_from(func, y0, t, self.method, self.rtol, self.atol, self.options, self.callbacks)
-        problem.settings.gradient, problem.settings.executor = self.gradient, self.executor
+    def problem(self, func: Field, y0: State, t: Tensor, kinks: Tensor | None = None) -> Problem:
+        problem = problem_from(
+            func, y0, t, self.method, self.rtol, self.atol, self.options, self.callbacks, kinks
+        )
+        problem.settings.gradient = self.gradient
+        problem.settings.executor = self.executor
         return problem
 
     def delegated(self, func: Field, y0: State, t: Tensor, stats: Stats, **more: Any) -> Any:
@@ -63,25 +72,27 @@ class Call:
         """`again(times)` solves anew up to the event, for its gradient."""
         if len(t) != 2:
             raise UsageError(f"With event_fn, t holds the start and a direction, not {len(t)} times.")
-        endless = torch.stack([t[0], t.new_tensor(math.inf if t[1] >= t[0] else -math.inf)])
-        stand_in = Call(None, self.rtol, self.atol, None, self.gradient, self.executor)
+        start, towards = values_of(t)
+        endless = t.new_tensor([start, math.inf if towards >= start else -math.inf])
+        delay = (t - t.detach())[0]  # zero, with the gradient of the starting time
+        stand_in = Integrator(None, self.rtol, self.atol, None, self.gradient, self.executor)
         problem = (stand_in if self.method in DELEGATED else self).problem(func, y0, endless)
-        problem.event, packing = level_function(problem, event, 1), problem.packing
+        problem.term = replace(problem.term, event=event_function(problem, event, 1))
+        packing = problem.packing
         with torch.set_grad_enabled(torch.is_grad_enabled() and not again):
             if self.method in DELEGATED:
                 time, ys = self.delegated(func, y0, t, stats, event_fn=event)
-                time, y = (
-                    time.reshape(1),
-                    packing.pack(tuple(x[-1] for x in ys) if packing.is_tuple else ys[-1]),
-                )
+                time = time.reshape(1)
+                y = packing.pack(tuple(x[-1] for x in ys) if packing.is_tuple else ys[-1])
             else:
-                outcome = run(problem, stats)
-                reached = problem.schedule.sign * outcome.clocks["reached"][0]
-                time, y = t.new_tensor([reached], dtype=torch.float64) + (t[0] - t[0].detach()), outcome.final
+                outcome = run(delayed(problem, delay) if needs_derivative(t) else problem, stats)
+                reached = problem.schedule.direction * outcome.rows["t_reached"][0]
+                time = t.new_tensor([reached], dtype=torch.float64) + delay
+                y = outcome.final
         if again:
             ys = again(torch.cat([t[:1].double(), time]))
             y = packing.pack(tuple(x[-1] for x in ys) if packing.is_tuple else ys[-1])
-        time, y = moving_with_event(
+        time, y = with_event_gradient(
             problem, time.to(y.device), y, torch.ones(1, dtype=torch.bool, device=y.device)
         )
         return time[0].to(t), packing.unpack(torch.stack([problem.y0, y]))
@@ -99,21 +110,25 @@ class Call:
             self.method == "scipy_solver" if self.method in DELEGATED else tableau_named(self.method).adaptive
         )
 
-    def adjoint(self, func: Field, y0: State, back: "Call", stats: Stats) -> Adjoint:
+    def adjoint(self, func: Field, y0: State, back: Integrator, stats: Stats) -> Adjoint:
         """The continuous adjoint for states like y0, with `back` for its backward solve."""
         self.executor = "torch"
         count, is_tuple = len(members(y0)), not isinstance(y0, Tensor)
         options = dict(back.options or {})
-        seminorm, norm = options.get("norm") == "seminorm", (self.options or {}).get("norm")
+        seminorm = options.get("norm") == "seminorm"
+        norm = (self.options or {}).get("norm")
 
         def backward(field: Field, state: tuple[Tensor, ...], times: Tensor) -> State:
-            rtol, atol = widened(back.rtol, state, count), widened(back.atol, state, count, seminorm)
+            rtol = widened(back.rtol, state, count)
+            atol = widened(back.atol, state, count, seminorm)
             chosen = options | {"norm": None} if seminorm else options
             if norm and not chosen.get("norm"):
                 chosen = chosen | {"norm": _adjoint_norm(norm, count, is_tuple)}
             if back.method in DELEGATED:
-                rtol, atol, chosen = rtol[0], atol[0], {k: v for k, v in chosen.items() if v is not None}
-            call = Call(back.method, rtol, atol, chosen, "backprop", "torch")
+                rtol = rtol[0]
+                atol = atol[0]
+                chosen = {k: v for k, v in chosen.items() if v is not None}
+            call = Integrator(back.method, rtol, atol, chosen, "backprop", "torch")
             call.callbacks = back.callbacks
             return call.integrate(field, state, times, Stats(1))
 
@@ -133,6 +148,30 @@ def _largest(tolerances: Any) -> float:
     return float(torch.as_tensor(tolerances).max())
 
 
+def _is_same(a: Any, b: Any) -> bool:
+    """Whether two settings are equal. They may hold tensors, within lists and dictionaries."""
+    if isinstance(a, dict) and isinstance(b, dict):
+        return all(_is_same(a.get(key), b.get(key)) for key in a.keys() | b.keys())
+    if isinstance(a, tuple | list) and isinstance(b, tuple | list):
+        return len(a) == len(b) and all(map(_is_same, a, b, strict=True))
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a is b or torch.equal(a, b)
+    return not isinstance(a, Tensor) and not isinstance(b, Tensor) and bool(a == b)
+
+
+def _without_norm(options: dict[str, Any] | None) -> dict[str, Any]:
+    """The options that the backward solve inherits."""
+    return {key: value for key, value in (options or {}).items() if key != "norm"}
+
+
+def asks_for_continuous_adjoint(settings: dict[str, Any]) -> bool:
+    """Whether, among these arguments of `odeint_adjoint`, one for the backward solve is not the forward one's."""
+    forward = settings | {"method": settings.get("method") or "dopri5"}
+    forward["options"] = _without_norm(settings.get("options"))
+    backward = {name: settings.get(f"adjoint_{name}") for name in ("rtol", "atol", "method", "options")}
+    return any(x is not None and not _is_same(x, forward[name]) for name, x in backward.items())
+
+
 def _adjoint_norm(norm: Callable[[Any], Tensor], count: int, is_tuple: bool) -> Callable[[Any], Tensor]:
     """The user's norm for the state and its adjoint, and the root mean square for each parameter."""
 
@@ -144,6 +183,7 @@ def _adjoint_norm(norm: Callable[[Any], Tensor], count: int, is_tuple: bool) -> 
     return combined
 
 
+@never_traced
 def odeint(
     func: Field,
     y0: Any,
@@ -157,20 +197,36 @@ def odeint(
     gradient: str = "backprop",
     executor: str = "auto",
 ) -> Any:
-    """Solves y' = func(t, y) from y(t[0]) = y0, and returns y at each of the times: [len(t), *y0.shape].
+    """Solve y' = func(t, y) from y(t[0]) = y0, and return y at each time as [len(t), *y0.shape].
 
-    With `event_fn`, it solves until that changes sign, and returns the time and the two end states.
+    Args:
+        func: `func(t, y)`, which gets a scalar t and returns a slope like y.
+        y0: A tensor of any shape, or a tuple of them, for which the result is a tuple too.
+        t: [times], increasing or decreasing.
+        rtol: The relative tolerance of an adaptive method: a number, a tensor like y0, or a tuple with one
+            for each member of the state. Default 1e-7.
+        atol: The absolute tolerance, in the same forms. Default 1e-9.
+        method: One of torchdiffeq's methods, "tsit5" or "stiff". Default "dopri5".
+        options: torchdiffeq's options for that method, such as {"step_size": 0.1}. Default None.
+        event_fn: `event_fn(t, y)`. If given, t holds the start and a time that tells the direction. The solve
+            ends where the function changes sign, and returns that time and the two end states. Default None.
+        gradient: "backprop" (default) and "checkpoint" give the exact gradient, the second in bounded memory.
+            "continuous" solves the adjoint equation backwards.
+        executor: "auto" (default) compiles the field if it can, and "torch" never does.
     """
     if gradient == "continuous" or IMPOSED.get():
         settings = {"rtol": rtol, "atol": atol, "method": method, "options": options, "event_fn": event_fn}
         return odeint_adjoint(func, y0, t, **settings, gradient=gradient)
-    call, t, stats = Call(method, rtol, atol, options, gradient, executor), checked_t(t), Stats(1)
+    call = Integrator(method, rtol, atol, options, gradient, executor)
+    t = checked_t(t)
+    stats = Stats(1)
     call.callbacks = callbacks_of(func)
     result = call.solve(func, y0, t, event_fn, stats)
     stats.finish()
     return result
 
 
+@never_traced
 def odeint_adjoint(
     func: Field,
     y0: Any,
@@ -191,19 +247,34 @@ def odeint_adjoint(
 ) -> Any:
     """`odeint` in bounded memory, with the exact gradient unless a setting asks for the continuous one.
 
-    Every tensor that `func` uses gets its gradient, whether or not `adjoint_params` lists it.
+    It takes the arguments of `odeint`, and these. One of the first four that differs from its forward
+    counterpart asks for the continuous adjoint.
+
+    Args:
+        adjoint_rtol: Of the continuous adjoint's backward solve. Default `rtol`.
+        adjoint_atol: Likewise. Default `atol`.
+        adjoint_method: Likewise. Default `method`.
+        adjoint_options: Likewise, where "norm" may be "seminorm". Default `options` without its norm.
+        adjoint_params: Tensors that get a gradient of zero, and not None, if `func` does not use them. Those
+            that it uses get their gradient in any case. Default: the parameters of `func`.
+        gradient: As in `odeint`. Default "checkpoint", unless the continuous adjoint is asked for.
     """
     if imposed := IMPOSED.get():
         kept = {key: value for key, value in (options or {}).items() if key in ("step_t", "jump_t")}
-        method, options, gradient = imposed.method(method or "dopri5"), kept, imposed.gradient
+        method = imposed.method(method or "dopri5")
+        options = kept
+        gradient = imposed.gradient
         rtol = atol = imposed.tolerance
         adjoint_rtol = adjoint_atol = adjoint_method = adjoint_options = None
     callbacks = callbacks_of(func, "_adjoint")
-    asked = callbacks or any(
-        x is not None for x in (adjoint_rtol, adjoint_atol, adjoint_method, adjoint_options)
-    )
+    given = {"rtol": rtol, "atol": atol, "method": method, "options": options}
+    given |= {"adjoint_rtol": adjoint_rtol, "adjoint_atol": adjoint_atol}
+    given |= {"adjoint_method": adjoint_method, "adjoint_options": adjoint_options}
+    asked = callbacks or asks_for_continuous_adjoint(given)
     gradient = gradient or ("continuous" if asked or method == "scipy_solver" else "checkpoint")
-    call, t, stats = Call(method, rtol, atol, options, gradient, executor), checked_t(t), Stats(1)
+    call = Integrator(method, rtol, atol, options, gradient, executor)
+    t = checked_t(t)
+    stats = Stats(1)
     call.callbacks = callbacks_of(func)
     if adjoint_params is None:
         adjoint_params = func.parameters() if isinstance(func, torch.nn.Module) else ()
@@ -215,12 +286,11 @@ def odeint_adjoint(
             raise UsageError(
                 "If adjoint_method differs from method, options needs adjoint_options beside it."
             )
-        inherited = {key: value for key, value in (options or {}).items() if key != "norm"}
-        back = Call(
+        back = Integrator(
             adjoint_method or method,
             rtol if adjoint_rtol is None else adjoint_rtol,
             atol if adjoint_atol is None else adjoint_atol,
-            inherited if adjoint_options is None else adjoint_options,
+            _without_norm(options) if adjoint_options is None else adjoint_options,
             gradient,
             executor,
         )
@@ -256,6 +326,7 @@ def _reaching(result: Any, parameters: list[Tensor]) -> Any:
     return _Reaching.apply(result, *unsure) if unsure else result
 
 
+@never_traced
 def odeint_event(
     func: Field,
     y0: Any,
@@ -266,7 +337,17 @@ def odeint_event(
     odeint_interface: Callable[..., Any] = odeint,
     **kwargs: Any,
 ) -> tuple[Tensor, Any]:
-    """Solves until `event_fn(t, y)` changes sign. Returns that time and the states at t0 and then."""
+    """Solve until an event. Return its time, and the states at t0 and then as [2, *y0.shape].
+
+    Args:
+        func: `func(t, y)`, which gets a scalar t and returns a slope like y.
+        y0: A tensor of any shape, or a tuple of them.
+        t0: The scalar time of y0.
+        event_fn: `event_fn(t, y)`. The event is where any element of its result first changes sign.
+        reverse_time: Whether to solve backwards from t0. Default False.
+        odeint_interface: `odeint` (default) or `odeint_adjoint`.
+        **kwargs: Further arguments of that function.
+    """
     if getattr(odeint_interface, "__module__", "").startswith("torchdiffeq"):
         raise UsageError("odeint_interface must be nnode's odeint or odeint_adjoint, not torchdiffeq's.")
     start = checked_t(t0.reshape(1) if isinstance(t0, Tensor) else [t0])
@@ -274,6 +355,7 @@ def odeint_event(
     return odeint_interface(func, y0, torch.cat([start, ahead]), event_fn=event_fn, **kwargs)
 
 
+@never_traced
 def odeint_dense(
     func: Field,
     y0: Any,
@@ -285,21 +367,34 @@ def odeint_dense(
     method: str | None = None,
     options: dict[str, Any] | None = None,
 ) -> Callable[[Any], Any]:
-    """Solves from t0 to t1, and returns the solution as a function of any time between them."""
-    call, stats = Call(method, rtol, atol, options, "backprop", "torch"), Stats(1)
+    """Solve from t0 to t1, and return the solution as a function of any time, or times, between them.
+
+    Args:
+        func: `func(t, y)`, which gets a scalar t and returns a slope like y.
+        y0: A tensor of any shape, or a tuple of them.
+        t0: The scalar time of y0.
+        t1: The scalar time at the other end.
+        rtol: As in `odeint`. Default 1e-7.
+        atol: As in `odeint`. Default 1e-9.
+        method: One that has dense output. Default "dopri5".
+        options: As in `odeint`. Default None.
+    """
+    call = Integrator(method, rtol, atol, options, "backprop", "torch")
+    stats = Stats(1)
     if call.method in DELEGATED or (call.is_adaptive() and tableau_named(call.method).dense is None):
         raise UsageError(f"{method} has no dense output. Use dopri5 or tsit5.")
     problem = call.problem(
         func, y0, checked_t([torch.as_tensor(x, dtype=torch.float64).item() for x in (t0, t1)])
     )
-    sign, (low, high) = problem.schedule.sign, problem.schedule.outputs[0]
+    sign, (low, high) = problem.schedule.direction, problem.schedule.outputs[0]
     steps: list[tuple[float, float, Tensor, Tensor]] = []
 
     def keep(name: str, executor: Any) -> None:
         if name == "accept_step":
-            steps.append((executor.clock.t, executor.clock.h, executor.y, torch.stack(executor.k, -1)))
+            slopes = [executor.slots[slope(stage)] for stage in range(problem.scheme.stages)]
+            steps.append((executor.row.t, executor.row.dt, executor.slots[Y], torch.stack(slopes, -1)))
 
-    problem.settings.observer = keep
+    problem.settings.observer, problem.settings.unrolls = keep, True
     run(problem, stats)
     stats.finish()
     slack = 1e-6 * (high - low) + 1.2e-7 * max(abs(low), abs(high))
@@ -316,7 +411,9 @@ def odeint_dense(
         start, h, y, slopes = steps[
             max(bisect_right(steps, sign * time.item(), key=lambda step: step[0]) - 1, 0)
         ]
-        weights = sign * h * dense_weights(problem.scheme, ((sign * time - start) / h)[None])
-        return y + (slopes * weights[0].to(y)).sum(-1)
+        basis = torch.stack(
+            [dense_basis((sign * time - start) / h, h, power, 0) for power in range(1, DEGREE + 1)]
+        )
+        return y + (slopes * (sign * h * basis @ basis.new_tensor(problem.scheme.polynomial)).to(y)).sum(-1)
 
     return lambda time: problem.packing.unpack(packed(torch.as_tensor(time, dtype=torch.float64)))

@@ -12,10 +12,8 @@ from nnode.ode.problem import Problem
 from nnode.ode.schedule import last_of
 
 
-def level_function(
-    problem: Problem, event: Callable[..., Any], rows: int
-) -> Callable[[Tensor, Tensor], Tensor]:
-    """One level for each of the rows, positive until one of the event's components changes sign."""
+def event_function(problem: Problem, event: Callable[..., Any], rows: int) -> Callable[..., Tensor]:
+    """One value for each of the rows, which is positive until one of the event's components changes sign."""
     unpack = problem.packing.unpack
 
     def components(t: Tensor, y: Tensor) -> Tensor:
@@ -24,23 +22,25 @@ def level_function(
             raise UsageError("The event function must return a tensor, with a row for each sample in solve.")
         return values.reshape(rows, -1)
 
-    t, y, *inputs = problem.arguments()
+    term = problem.term
+    y, t, *inputs = problem.first_arguments()
     with torch.no_grad():
         signs = components(t, y).sign()
     if not signs.all():
         # A component that starts at zero has the sign that it takes first.
         schedule = problem.schedule
         span = np.nan_to_num(last_of(schedule.outputs) - schedule.outputs[:, :1], posinf=1.0)[:, 0]
-        h = schedule.sign * span * torch.finfo(y.dtype).eps ** (1 / 3)
-        step, later = y.new_tensor(h).view(-1, *[1] * (y.ndim - 1)).squeeze(0), t + problem.time(h)
-        slope = problem.field(t, y, *inputs).detach().clone()
-        slope += problem.field(later, y + step * slope, *inputs).detach()
+        h = schedule.direction * span * torch.finfo(y.dtype).eps ** (1 / 3)
+        step = y.new_tensor(h).view(-1, *[1] * (y.ndim - 1)).squeeze(0)
+        later = t + term.time(h, y.device)
+        slope = term.field(t, y, *inputs).detach().clone()
+        slope += term.field(later, y + step * slope, *inputs).detach()
         with torch.no_grad():
             ahead = components(later, y + step / 2 * slope)
         signs = torch.where(signs != 0, signs, torch.where(ahead < 0, -1, 1))
     if signs.shape[1] == 1:
-        return lambda t, y: (components(t, y) * signs)[:, 0]
-    return lambda t, y: (components(t, y) * signs).amin(1)
+        return lambda t, y, *_: (components(t, y) * signs)[:, 0]
+    return lambda t, y, *_: (components(t, y) * signs).amin(1)
 
 
 class _FirstOrder(torch.autograd.Function):
@@ -55,30 +55,30 @@ class _FirstOrder(torch.autograd.Function):
         return cotangent
 
 
-def moving_with_event(
+def with_event_gradient(
     problem: Problem, times: Tensor, y: Tensor, found: Tensor, *inputs: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Adds to the events' times [rows] and states the gradient that keeps the event function at zero."""
-    assert problem.event
+    term = problem.term
+    assert term.event
     if not torch.is_grad_enabled():
         return times, y
 
     def as_given(times: Tensor) -> Tensor:
-        shape = problem.time_shape
-        return (
-            times.to(problem.time_dtype).view(shape) if len(times) > 1 or not shape else times.expand(shape)
-        )
+        shape = term.time_shape
+        return times.to(term.time_dtype).view(shape) if len(times) > 1 or not shape else times.expand(shape)
 
-    level = problem.event(as_given(times), y)
-    if not level.requires_grad:
+    value = term.event(as_given(times), y)
+    if not value.requires_grad:
         return times, y
-    t0, y0 = times.detach().requires_grad_(), y.detach().requires_grad_()
-    slope = problem.field(as_given(t0), y0, *inputs).detach()
+    t0 = times.detach().requires_grad_()
+    y0 = y.detach().requires_grad_()
+    slope = term.field(as_given(t0), y0, *inputs).detach()
     by_time, by_state = torch.autograd.grad(
-        problem.event(as_given(t0), y0).sum(), (t0, y0), materialize_grads=True
+        term.event(as_given(t0), y0).sum(), (t0, y0), materialize_grads=True
     )
     column = (len(times), *[1] * (y.ndim - 1)) if len(times) > 1 else ()
     slope = torch.where(found.view(column), slope, 0)
     rate = by_time + (by_state * slope).reshape(len(times), -1).sum(1)
-    delay = _FirstOrder.apply(level * torch.where(found & (rate != 0), -1 / rate, 0))
+    delay = _FirstOrder.apply(value * torch.where(found & (rate != 0), -1 / rate, 0))
     return times + delay, y + slope * delay.to(y.dtype).view(column)

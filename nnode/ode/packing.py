@@ -15,17 +15,26 @@ _NATIVE = (torch.float32, torch.float64)
 
 
 def members(state: Any) -> tuple[Tensor, ...]:
+    """The tensors of a state, which is one of them or a tuple."""
     return tuple(state) if isinstance(state, tuple | list) else (state,)
 
 
-def _fitted(slope: Any, like: Tensor) -> Tensor:
-    """What the field returned, in the shape of its state."""
+def _conformed(x: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """x in this shape and dtype. Every call of the field runs this, so it skips ops that do nothing."""
+    x = x if x.shape == shape else x.reshape(shape)
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def _fitted(slope: Any, like: Tensor, in_tuple: bool = False) -> Tensor:
+    """What the field returned, in the shape of its state or, in a tuple, with as many numbers."""
     if not isinstance(slope, Tensor):
         if not isinstance(slope, int | float | complex):
             raise UsageError(f"The field must return a tensor like its state, not {type(slope).__name__}.")
         slope = torch.full_like(like, slope)
     if slope.is_complex() and not like.is_complex():
         raise UsageError("The field returns complex numbers, so y0 must be complex too.")
+    if in_tuple and slope.numel() == like.numel():  # torchdiffeq flattens the members of a tuple
+        return slope
     try:
         return slope.expand(like.shape) if slope.ndim <= like.ndim else slope.view(like.shape)
     except RuntimeError:
@@ -55,25 +64,27 @@ class Packing:
         self.groups = tuple((n // self.rows, size // n) for n, size in runs if size)
         """(count, width) of the runs in a row. The error is that of the worst run."""
         self.parts_of_a_number = [1 + dtype.is_complex for shape, dtype in parts if shape.numel()]
+        """For each group, 2 if it is complex and else 1."""
 
     def pack(self, state: Any) -> Tensor:
+        """The state as one real tensor."""
         if self.plain:
             return state if state.dtype == self.dtype else state.to(self.dtype)
         flat = []
         for part, dtype, width in zip(members(state), self.dtypes, self.widths, strict=True):
             real = torch.view_as_real(part.to(dtype).resolve_conj()) if dtype.is_complex else part
-            flat.append(real.to(self.dtype).reshape(self.rows, width))
+            flat.append(_conformed(real, (self.rows, width), self.dtype))
         return torch.cat(flat, 1)
 
     def unpack(self, packed: Tensor) -> Any:
-        """Leading axes, such as time, are kept."""
+        """The inverse of `pack`. Leading axes, such as time, are kept."""
         if self.plain:
             return packed
-        parts, edges = [], pairwise(accumulate(self.widths, initial=0))
+        parts, edges, leading = [], pairwise(accumulate(self.widths, initial=0)), packed.shape[:-2]
         for (low, high), shape, dtype in zip(edges, self.shapes, self.dtypes, strict=True):
             part = packed[..., low:high]
             part = torch.complex(part[..., ::2], part[..., 1::2]) if dtype.is_complex else part
-            parts.append(part.reshape(packed.shape[:-2] + shape).to(dtype))
+            parts.append(_conformed(part, leading + shape, dtype))
         return tuple(parts) if self.is_tuple else parts[0]
 
     def field(self, f: Callable[..., Any]) -> Callable[..., Tensor]:
@@ -92,7 +103,9 @@ class Packing:
                 raise UsageError(
                     f"The field returned {len(slopes)} tensors for a state of {len(self.shapes)}."
                 )
-            return self.pack(tuple(map(_fitted, slopes, members(state))))
+            return self.pack(
+                [_fitted(*pair, self.is_tuple) for pair in zip(slopes, members(state), strict=True)]
+            )
 
         shape, dtype = self.shapes[0], self.dtype
         return plain if self.plain else packed
@@ -124,6 +137,7 @@ _packing = lru_cache(256)(Packing)
 
 
 def packing_of(y0: Any) -> Packing:
+    """The packing for states like y0. Integers become the default dtype."""
     if type(y0) is Tensor and y0.dtype in _NATIVE:
         return _packing(False, (y0.shape, y0.dtype))
     parts = members(y0)

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from nnode.errors import SolverError, UsageError
-from nnode.ode.dropin import Call
+from nnode.ode.dropin import Integrator
 from nnode.ode.problem import Problem
 from nnode.ode.schedule import positions
 from nnode.ode.stats import Stats
+from nnode.ode.stepping.formulas import path_basis
 
-Integrator = Callable[[Callable[[Tensor, Tensor], Tensor], Tensor, Tensor], Any]
+Integrate = Callable[[Callable[[Tensor, Tensor], Tensor], Tensor, Tensor], Any]
 
 
 def _options(problem: Problem) -> dict[str, Any]:
@@ -28,7 +29,8 @@ def _options(problem: Problem) -> dict[str, Any]:
     return {"grid_constructor": grid}
 
 
-def on_torchdiffeq(problem: Problem, method: str, stats: Stats) -> Integrator:
+def on_torchdiffeq(problem: Problem, method: str, stats: Stats) -> Integrate:
+    """torchdiffeq's `odeint`, with the problem's settings."""
     import torchdiffeq
 
     if method == "stiff":
@@ -50,51 +52,54 @@ def on_torchdiffeq(problem: Problem, method: str, stats: Stats) -> Integrator:
     return integrate
 
 
-def with_continuous_adjoint(problem: Problem, method: str, stats: Stats) -> Integrator:
+def with_continuous_adjoint(problem: Problem, method: str, stats: Stats) -> Integrate:
+    """`odeint_adjoint` with the continuous adjoint, and the problem's settings."""
     settings = problem.settings
-    call = Call(method, settings.rtol, settings.atol, _options(problem), "continuous", "torch")
+    call = Integrator(method, settings.rtol, settings.atol, _options(problem), "continuous", "torch")
     return lambda field, y, t: call.adjoint(field, y, call, stats).solve(y, t)
 
 
-def is_simple(t: Tensor, *forcing: Any) -> bool:
+def is_simple(problem: Problem, t: Tensor) -> bool:
     """Whether one call of the integrator does the whole solve."""
-    return t.ndim == 1 and all(x is None for x in forcing) and bool(t.isfinite().all())
+    return t.ndim == 1 and len(problem.inputs()) == 1 and bool(t.isfinite().all())
 
 
-def in_one_piece(problem: Problem, t: Tensor, integrate: Integrator) -> Tensor:
+def in_one_piece(problem: Problem, t: Tensor, integrate: Integrate) -> Tensor:
+    """The outputs of a problem that `is_simple`."""
+
     def field(time: Tensor, y: Tensor) -> Tensor:
-        return problem.field(time.to(problem.time_dtype).expand(problem.time_shape), y)
+        return problem.term.field(time.to(problem.term.time_dtype).expand(problem.term.time_shape), y)
 
     new = torch.cat([t.new_ones(1, dtype=torch.bool), t.diff() != 0])
     ys = integrate(field, problem.y0, t[new].to(problem.y0.device))
     return ys if len(ys) == len(t) else ys[new.cumsum(0) - 1]
 
 
-def in_pieces(problem: Problem, integrate: Integrator) -> Tensor:
+def in_pieces(problem: Problem, integrate: Integrate) -> Tensor:
     """From stop to stop, with each row's span mapped onto [0, 1]. Every output must be a stop."""
-    schedule, forcing, y = problem.schedule, problem.forcing, problem.y0
+    schedule, impulses, y = problem.schedule, problem.impulses, problem.y0
     if schedule.stop_shifts is not None:
         raise UsageError('A gradient for such times needs backend="nnode" and gradient="checkpoint".')
+    term, direction = problem.term, schedule.direction
     stops, rows = schedule.stops, problem.packing.rows
     spans = np.nan_to_num(np.diff(stops))
     states = [y]
     for index in range(spans.shape[1]):
-        start = problem.time(schedule.sign * np.where(spans[:, index] > 0, stops[:, index], stops[:, 0]))
+        start = term.time(direction * np.where(spans[:, index] > 0, stops[:, index], stops[:, 0]), y.device)
         span = y.new_tensor(spans[:, index])
 
         def field(
             x: Tensor, state: Tensor, index: int = index, start: Tensor = start, span: Tensor = span
         ) -> Tensor:
             elapsed = x.to(span) * span
-            inputs = [] if forcing.levels is None else [forcing.levels[index]]
-            if forcing.slopes is not None:
-                inputs = [inputs[0] + elapsed[:, None] * forcing.slopes[index]]
-            time = start + schedule.sign * elapsed.view(-1, *[1] * (start.ndim - 1)).squeeze(0)
-            return schedule.sign * span.view(-1, *[1] * (y.ndim - 1)) * problem.field(time, state, *inputs)
+            pieces = [enumerate(path.coefficients[index]) for path in term.paths]
+            inputs = [sum(x * path_basis(elapsed[:, None], power) for power, x in piece) for piece in pieces]
+            time = start + direction * elapsed.view(-1, *[1] * (start.ndim - 1)).squeeze(0)
+            return direction * span.view(-1, *[1] * (y.ndim - 1)) * term.field(time, state, *inputs)
 
         state = integrate(field, states[-1], y.new_tensor([0.0, 1.0]))[-1]
-        states.append(state if forcing.kicks is None else state + forcing.kicks[index + 1].view(y.shape))
-    found = positions(stops, schedule.outputs).clamp(max=len(states) - 1).expand(rows, -1)
+        states.append(state if impulses is None else state + impulses[index + 1].view(y.shape))
+    found = torch.from_numpy(positions(stops, schedule.outputs).clip(max=len(states) - 1)).expand(rows, -1)
     ys = torch.stack(states)[found.T.to(y.device), torch.arange(rows, device=y.device)]
     missing = torch.from_numpy(np.isnan(schedule.outputs.T)).to(y.device)
     return ys.masked_fill(missing.view(*missing.shape, *[1] * (y.ndim - 1)), torch.nan)

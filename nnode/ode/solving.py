@@ -9,26 +9,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nnode.compiler import internals
 from nnode.errors import UsageError
 from nnode.methods import METHODS
-from nnode.ode import piecewise
-from nnode.ode.clock import EVENT, NOT_FINITE
+from nnode.ode import diffusing, piecewise, stochastic
 from nnode.ode.dropin import GRADIENTS
-from nnode.ode.engine import run
-from nnode.ode.events import level_function, moving_with_event
+from nnode.ode.engine import never_traced, run
+from nnode.ode.events import event_function, with_event_gradient
 from nnode.ode.imposed import IMPOSED
 from nnode.ode.packing import members, packing_of
 from nnode.ode.problem import MAX_STEPS, Outcome, Problem, Settings, choice
 from nnode.ode.schedule import as_times, make_schedule
-from nnode.ode.scheme import scheme_named, tableau_named
-from nnode.ode.signals import Forcing, Impulses, SampledImpulses, SampledInput, Signal
+from nnode.ode.signals import Impulses, SampledImpulses, SampledInput, Signal
 from nnode.ode.stats import Stats
+from nnode.ode.stepping.rows import EVENT, NOT_FINITE
+from nnode.ode.stepping.scheme import scheme_named, tableau_named
+from nnode.ode.terms import Path, Term
+from nnode.ode.time_gradients import MAPPED_TIMES, shift_at, with_times_as_input
 
 _METHODS = (*METHODS, "dopri8")
 
 
 @dataclass(slots=True)
 class Solution:
+    """What `solve` returns."""
+
     ys: Any
     """[times, batch, ...]. At padded times and after an event or failure, it is NaN with no gradient."""
     stats: Stats
@@ -37,6 +42,7 @@ class Solution:
     event_t: Tensor | None = None
     """[batch], NaN for a sample without an event."""
     event_y: Any = None
+    """[batch, ...]: the state at that time."""
 
 
 def _count(name: str, value: Any) -> int:
@@ -45,12 +51,13 @@ def _count(name: str, value: Any) -> int:
     return index(value)
 
 
+@never_traced
 def solve(
     f: Callable[..., Any],
     y0: Any,
     t: Any,
     *,
-    method: str = "tsit5",
+    method: str | None = None,
     rtol: Any = 1e-5,
     atol: Any = 1e-7,
     steps: int | None = None,
@@ -63,16 +70,51 @@ def solve(
     independent: bool = True,
     on_failure: Literal["raise", "flag"] = "raise",
     max_steps: int = MAX_STEPS,
+    diffusion: Callable[..., Any] | None = None,
+    seed: int | None = None,
 ) -> Solution:
-    """Solves y' = f(t, y), or f(t, y, u) with `inputs`, for each row of y0 with its own step sizes.
+    """Solve y' = f(t, y) for each row of y0, with step sizes of its own.
 
-    `t` is [times], or [times, batch] padded with NaN, and f gets it as [batch, 1, ...]. A fixed-step method
-    takes `steps` equal steps between each two outputs, input samples or impulses. A sample ends early where
-    `event(t, y)`, of shape [batch] or [batch, conditions], changes sign. `max_steps` bounds the adaptive
-    steps between two outputs. `independent=False` makes all rows share one step.
+    The result is differentiable by the states, the times, the inputs and every tensor that `f` uses.
+
+    Args:
+        f: `f(t, y)`, or `f(t, y, u)` with `inputs`. It gets t as [batch, 1, ...], and returns a slope like y.
+        y0: [batch, ...], real or complex, or a tuple of such tensors.
+        t: [times], or [times, batch] padded with NaN. The first is the time of y0. They may run backwards.
+        method: The name of a Runge-Kutta method, such as "dopri5", "rk4" or "stiff". Default "tsit5". With
+            `diffusion` it is "euler" (default), "milstein" or "srk".
+        rtol: The relative tolerance of an adaptive method: a number, a tensor like y0, or a tuple with one
+            for each member of the state. Default 1e-5.
+        atol: The absolute tolerance, in the same forms. Default 1e-7.
+        steps: How many equal steps a fixed-step method takes between two outputs, input samples or impulses.
+            Default 1, or 10 with `diffusion`.
+        inputs: A `Signal`, whose value [batch, channels] at t is passed to `f`. Default None.
+        impulses: `Impulses`, which are added to the state at their times. Default None.
+        event: `event(t, y)`, of shape [batch] or [batch, conditions]. A row ends where a condition changes
+            sign. Default None.
+        gradient: "checkpoint" (default) and "backprop" give the exact gradient, the first in bounded memory.
+            "continuous" solves the adjoint equation backwards.
+        backend: "nnode" (default), or "torchdiffeq" to run the same problem there.
+        executor: "auto" (default) compiles the field if it can, and "torch" never does.
+        independent: False makes all rows share their steps. Default True.
+        on_failure: "raise" (default) raises a `SolverError`. "flag" marks the row and goes on with the rest.
+        max_steps: The most adaptive steps between two outputs. Default 100,000.
+        diffusion: g, for the Itô equation dy = f·dt + g·dW. It takes what `f` does. If it returns the shape of
+            y, each state has noise of its own. If it returns [batch, states, channels], they share so many
+            Brownian motions. Default None.
+        seed: Decides that noise. Default: one from torch's generator.
     """
     given: dict[str, Any] = dict(locals())
-    if imposed := IMPOSED.get():
+    method = method or ("euler" if diffusion else "tsit5")
+    if diffusion:
+        choice("method for an equation with diffusion", method, stochastic.METHODS["ito"])
+        if backend == "torchdiffeq" or gradient == "continuous" or event is not None:
+            raise UsageError(
+                'diffusion cannot go with an event, backend="torchdiffeq" or gradient="continuous".'
+            )
+        # The stochastic method becomes part of the field, which then takes Euler steps.
+        stochastic_method, method = method, "euler"
+    elif imposed := IMPOSED.get():
         method, gradient, backend, steps = imposed.method(method), imposed.gradient, "nnode", None  # type: ignore[assignment]
         rtol = atol = imposed.tolerance
     choice("solver method", method, _METHODS)
@@ -80,7 +122,9 @@ def solve(
     choice("backend", backend, ("nnode", "torchdiffeq"))
     choice("kind of executor", executor, ("auto", "torch"))
     choice("way to treat a failure", on_failure, ("raise", "flag"))
-    packing, t, tableau = packing_of(y0), as_times("t", t), tableau_named(method)
+    packing = packing_of(y0)
+    t = as_times("t", t)
+    tableau = tableau_named(method)
     device = members(y0)[0].device.type
     if tableau.adaptive and torch.is_autocast_enabled(device):
         # The error estimate would take the rounding of half precision for error, and shrink the steps.
@@ -100,31 +144,40 @@ def solve(
     )
     settings.substeps = 1 if steps is None else _count("steps", steps)
     settings.max_steps = _count("max_steps", max_steps)
-    settings.checked, settings.persists = True, on_failure == "flag"
+    settings.checks_finiteness, settings.flags_failures = True, on_failure == "flag"
 
     signal = None if inputs is None else SampledInput(inputs, y, rows)
     jumps = None if impulses is None else SampledImpulses(impulses, y, packing)
     delegated = backend == "torchdiffeq" or gradient == "continuous"
     extra = [source.times for source in (signal, jumps) if source]
-    schedule = make_schedule(t, at_outputs=delegated or tableau.dense is None, extra=extra)
+    is_mapped = internals.is_mapped(t)
+    readable = torch.arange(len(t), dtype=t.dtype) if is_mapped else t
+    schedule = make_schedule(readable, at_outputs=delegated or tableau.dense is None, extra=extra)
     if event is None and np.isinf(schedule.outputs).any():
         raise UsageError("t must be finite, unless an event ends the solve.")
     if not tableau.adaptive and np.isinf(schedule.outputs).any():
         raise UsageError("A fixed-step method needs finite times.")
-    forcing = Forcing()
-    if signal:
-        forcing.levels, forcing.slopes = signal.leaving(schedule.sign * schedule.stops, schedule.sign)
-    if jumps:
-        forcing.kicks = jumps.kicks(schedule)
-        y = y + forcing.kicks[0].view(y.shape)
+    if diffusion:
+        schedule = diffusing.subdivided(schedule, steps or diffusing.DEFAULT_STEPS)
+        settings.substeps = 1
+    paths = (signal.path_from(schedule.direction * schedule.stops, schedule.direction),) if signal else ()
+    at_stops = jumps.at_stops(schedule) if jumps else None
+    y = y if at_stops is None else y + at_stops[0].view(y.shape)
     # A repeated time lets even an interpolated input jump.
-    settings.jumps = bool(jumps or (signal and (not signal.linear or (np.diff(signal.times) == 0).any())))
-    shape, scheme = packing.shapes[0], scheme_named(method, event is not None)
-    time_dtype, time_shape = schedule.field_dtype(packing.given_dtype), (*shape[:1], *[1] * (len(shape) - 1))
-    problem = Problem(
-        f, packing.field(f), y, packing, schedule, scheme, settings, forcing, time_dtype, time_shape
+    settings.jumps_at_stops = bool(
+        jumps or (signal and (not signal.linear or (np.diff(signal.times) == 0).any()))
     )
-    problem.independent = independent
+    shape, scheme = packing.shapes[0], scheme_named(method, event is not None)
+    time_dtype = schedule.field_dtype(packing.given_dtype)
+    time_shape = (*shape[:1], *[1] * (len(shape) - 1))
+    term = Term(packing.field(f), time_dtype, time_shape, paths)
+    problem = Problem(term, y, packing, schedule, scheme, settings, at_stops, independent)
+    if diffusion:
+        problem = diffusing.with_diffusion(problem, diffusion, stochastic_method, seed)
+    if is_mapped:
+        if delegated or event is not None:
+            raise UsageError(MAPPED_TIMES)
+        problem = with_times_as_input(problem, t)
     stats = Stats(rows)
     if delegated:
         if event is not None:
@@ -132,7 +185,7 @@ def solve(
         solution = _delegate(problem, t, method, backend, stats)
     else:
         if event is not None:
-            problem.event = level_function(problem, event, rows)
+            problem.term = replace(term, event=event_function(problem, event, rows))
         solution = _solution(problem, _run_flagging(problem, stats), signal, stats)
     stats.finish()
     return solution
@@ -142,8 +195,8 @@ def _delegate(problem: Problem, t: Tensor, method: str, backend: str, stats: Sta
     if backend == "torchdiffeq" and problem.settings.gradient == "continuous":
         raise UsageError('gradient="continuous" needs backend="nnode".')
     make = piecewise.on_torchdiffeq if backend == "torchdiffeq" else piecewise.with_continuous_adjoint
-    integrate, forcing = make(problem, method, stats), problem.forcing
-    if piecewise.is_simple(t, forcing.levels, forcing.kicks):
+    integrate = make(problem, method, stats)
+    if piecewise.is_simple(problem, t):
         ys = piecewise.in_one_piece(problem, t, integrate)
     else:
         ys = piecewise.in_pieces(problem, integrate)
@@ -153,50 +206,57 @@ def _delegate(problem: Problem, t: Tensor, method: str, backend: str, stats: Sta
 def _run_flagging(problem: Problem, stats: Stats) -> Outcome:
     """A row that is not finite from the start would spoil shared gradients, so a sound row stands in."""
     outcome = run(problem, stats)
-    if not problem.settings.persists or not outcome.ys.requires_grad:
+    if not problem.settings.flags_failures or not outcome.ys.requires_grad:
         return outcome
-    clocks, y0, forcing = outcome.clocks, problem.y0, problem.forcing
-    hopeless = (clocks["status"] >= NOT_FINITE) & (clocks["accepted"] == 0)
+    rows, y0, term = outcome.rows, problem.y0, problem.term
+    hopeless = (rows["status"] >= NOT_FINITE) & (rows["accepted"] == 0)
     if not hopeless.any():
         return outcome
     mask = torch.from_numpy(hopeless).to(y0.device).view(-1, *[1] * (y0.ndim - 1)).squeeze(0)
     if hopeless.all():
         return Outcome(
-            outcome.ys.detach() + 0 * y0.nan_to_num(), outcome.final.detach(), clocks, outcome.status
+            outcome.ys.detach() + 0 * y0.nan_to_num(), outcome.final.detach(), rows, outcome.status
         )
     donor = np.where(hopeless, np.argmin(hopeless), np.arange(len(hopeless)))
-    sound = Forcing(
-        *(None if x is None else x[:, donor] for x in (forcing.levels, forcing.slopes, forcing.kicks))
-    )
-    again = run(replace(problem, y0=y0[donor], forcing=sound), stats)
-    stats.clocks = clocks
+    sound = replace(term, paths=tuple(Path(path.coefficients[:, :, donor]) for path in term.paths))
+    impulses = None if problem.impulses is None else problem.impulses[:, donor]
+    again = run(replace(problem, y0=y0[donor], term=sound, impulses=impulses), stats)
+    stats.rows = rows
     ys = torch.where(mask, outcome.ys.detach(), again.ys)
-    return Outcome(ys, torch.where(mask, y0.detach(), again.final), clocks, outcome.status)
+    return Outcome(ys, torch.where(mask, y0.detach(), again.final), rows, outcome.status)
 
 
 def _solution(problem: Problem, outcome: Outcome, signal: SampledInput | None, stats: Stats) -> Solution:
-    packing, clocks, device = problem.packing, outcome.clocks, problem.y0.device
-    failed = torch.from_numpy(clocks["status"] >= NOT_FINITE).to(device).expand(packing.rows)
+    packing, rows, device = problem.packing, outcome.rows, problem.y0.device
+    failed = torch.from_numpy(rows["status"] >= NOT_FINITE).to(device).expand(packing.rows)
     solution = Solution(packing.unpack(outcome.ys), stats, failed)
-    if problem.event:
-        schedule, found = problem.schedule, torch.from_numpy(clocks["status"] == EVENT).to(device)
-        times = torch.tensor(clocks["reached"].copy(), device=device)
+    if problem.term.event:
+        schedule = problem.schedule
+        found = torch.from_numpy(rows["status"] == EVENT).to(device)
+        times = torch.tensor(rows["t_reached"].copy(), device=device)
         if schedule.stop_shifts is not None:
-            before = (np.count_nonzero(schedule.stops < clocks["reached"][:, None], 1) - 1).clip(0)
-            times = times + schedule.shift_at(clocks["reached"], before).to(device)
+            times = times + shift_at(schedule, rows["t_reached"][:, None])[0][:, 0].to(device)
         # Seen from the other direction, the input is the one that led up to the event.
-        reached = schedule.sign * clocks["reached"][:, None]
-        inputs = [signal.leaving(reached, -schedule.sign)[0][0]] if signal else []
+        reached = schedule.direction * rows["t_reached"][:, None]
+        inputs = [signal.path_from(reached, -schedule.direction).coefficients[0, 0]] if signal else []
         column = found.view(-1, *[1] * (problem.y0.ndim - 1)).squeeze(0)
         y = torch.where(column, outcome.final, problem.y0.detach())
-        times, y = moving_with_event(problem, schedule.sign * times, y, found, *inputs)
-        solution.event_t = times.masked_fill(~found, torch.nan).to(problem.time_dtype)
+        times, y = with_event_gradient(problem, schedule.direction * times, y, found, *inputs)
+        solution.event_t = times.masked_fill(~found, torch.nan).to(problem.term.time_dtype)
         solution.event_y = packing.unpack(y.masked_fill(~column, torch.nan))
     return solution
 
 
 def step(f: Callable[[Tensor, Tensor], Tensor], t: Any, y: Tensor, h: float, method: str = "euler") -> Tensor:
-    """One step of size h of an explicit method, in plain torch ops: a residual block."""
+    """Take one step of an explicit method in plain torch ops, as a residual block does.
+
+    Args:
+        f: `f(t, y)`, which returns a slope like y.
+        t: The time at the start, a number or a tensor.
+        y: The state there, of any shape.
+        h: The step size.
+        method: The name of the method. Default "euler".
+    """
     tableau = tableau_named(method)
     if tableau.diagonal:
         raise UsageError("step takes explicit methods only.")

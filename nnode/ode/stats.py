@@ -12,6 +12,8 @@ from torch import Tensor
 
 @dataclass
 class Tally:
+    """The sums of the `Stats` of several solves, and the sets of their executors and reasons."""
+
     solves: int = 0
     evaluations: int = 0
     backward_evaluations: int = 0
@@ -39,7 +41,9 @@ def tally() -> Iterator[Tally]:
 
 
 class Stats:
-    def __init__(self, rows: int) -> None:
+    """What one solve of so many samples cost, and where it ran."""
+
+    def __init__(self, samples: int) -> None:
         self.executor = "torch"
         self.reason: str | None = None
         """What kept the field off the fused executor."""
@@ -49,19 +53,22 @@ class Stats:
         """Pullbacks through the field, and evaluations repeated for them."""
         self.scratch_bytes = 0
         """What the fused executor held beside torch's tensors, its tape included."""
-        self.clocks: np.ndarray | None = None
-        self._rows, self._tallies = rows, _tallies.get()
+        self.rows: np.ndarray | None = None
+        """The step size controller's records."""
+        self._samples, self._tallies = samples, _tallies.get()
 
     def _by_sample(self, name: str) -> Tensor:
-        counts = 0 if self.clocks is None else self.clocks[name]
-        return torch.tensor(np.broadcast_to(counts, self._rows))
+        counts = 0 if self.rows is None else self.rows[name]
+        return torch.tensor(np.broadcast_to(counts, self._samples))
 
     @property
     def accepted(self) -> Tensor:
+        """[samples]: the steps that each took."""
         return self._by_sample("accepted")
 
     @property
     def rejected(self) -> Tensor:
+        """[samples]: the steps that each tried and did not take."""
         return self._by_sample("rejected")
 
     @property
@@ -70,6 +77,7 @@ class Stats:
         return self._by_sample("stiff").bool()
 
     def finish(self) -> None:
+        """Add the forward pass to the tallies."""
         for counts in self._tallies:
             counts.solves += 1
             counts.evaluations += self.evaluations
@@ -77,12 +85,13 @@ class Stats:
             counts.executors.add(self.executor)
             if self.reason:
                 counts.reasons.add(self.reason)
-            if self.clocks is not None:
-                counts.steps += int(self.clocks["accepted"].max())
-                counts.rejected += int(self.clocks["rejected"].max())
-                counts.stiff |= bool(self.clocks["stiff"].any())
+            if self.rows is not None:
+                counts.steps += int(self.rows["accepted"].max())
+                counts.rejected += int(self.rows["rejected"].max())
+                counts.stiff |= bool(self.rows["stiff"].any())
 
     def count_backward(self, evaluations: int) -> None:
+        """Add the work of a backward pass, here and to the tallies."""
         for counts in (self, *self._tallies):
             counts.backward_evaluations += evaluations  # type: ignore[attr-defined]
 

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 def initial_about(job: Job) -> dict[str, Any]:
     """Return the contents of run.json before training."""
     versions = {"nnode": nnode.__version__, "python": platform.python_version()}
-    versions |= {name: version(name) for name in ("torch", "numpy", "numba", "pandas")}
+    versions |= {name: version(name) for name in ("torch", "numpy", "llvmlite", "pandas")}
     return {
         "format": FORMAT,
         "status": "running",
@@ -59,6 +59,7 @@ def _deferring_signals(loop: Loop) -> Iterator[None]:
 
 
 def _outcome(loop: Loop) -> dict[str, Any]:
+    """Return the entries of run.json that say how training went."""
     record = loop.record
     return {
         "executor": record.executor,
@@ -89,9 +90,9 @@ def train_and_write(job: Job, folder: RunFolder, notes: list[str]) -> None:
         with ExitStack() as stack:
             # The curve is rewritten from the checkpoint, so steps that are taken again appear once.
             shutil.rmtree(folder.tensorboard, ignore_errors=True)
-            board = stack.enter_context(closing(TensorBoardWriter(folder.tensorboard)))
+            writer = stack.enter_context(closing(TensorBoardWriter(folder.tensorboard)))
             for entry in loop.record.history:
-                board.scalars(
+                writer.scalars(
                     {name: value for name, value in entry.items() if name != "step"}, int(entry["step"])
                 )
             loop.save = lambda snapshot: storage.write_tensors(
@@ -101,10 +102,10 @@ def train_and_write(job: Job, folder: RunFolder, notes: list[str]) -> None:
                 closing(ProgressBar(sum(loop.record.lengths), loop.record.steps)) as bar,
                 _deferring_signals(loop),
             ):
-                loop.observers = [board, bar, *job.config.train.callbacks]
+                loop.observers = [writer, bar, *job.config.train.callbacks]
                 loop.run()
             about |= _outcome(loop)
-            about |= outputs.write_results(job, folder, board, about, notes)
+            about |= outputs.write_results(job, folder, writer, about, notes)
     except BaseException as error:
         status = "failed" if isinstance(error, Exception) else "interrupted"
         with suppress(NnodeError):

@@ -1,53 +1,153 @@
-"""First-order steps of a small network on the fused kernels, where Python would take most of the time."""
+"""First-order steps of a small network as compiled code, where Python would take most of the time."""
+
+import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from nnode.compiler import internals
+from nnode.compiler.backend.batch import Batch
+from nnode.compiler.backend.lowering import DTYPE_NAMES
+from nnode.compiler.errors import Unsupported
+from nnode.compiler.specialising import Specialiser
+from nnode.compiler.tracing.calls import Call
+from nnode.compiler.tracing.counters import Counters
+from nnode.compiler.translation.function import Rows
+from nnode.compiler.verification import flat_constants
 from nnode.contract import Loss, NetworkStage
-from nnode.ode.fused.builder import Unfusable
-from nnode.ode.fused.network import FusedNetwork
+from nnode.ode.ambient import Ambient
 from nnode.training.weights import FlatWeights
 
-MOST_SHAPES = 16
+MAX_WEIGHTS = 80_000
+MAX_WORK = 1_000_000
+"""Vector operations in a forward pass. Past these two, torch's matrix products and threads are as fast."""
+MAX_SHAPES = 16
+"""Batches of ever new shapes, such as padded sequences, would spend their time being compiled."""
+CHECK_INTERVAL = 64
+"""The network itself is run on one batch in so many, and on some of the first, and compared."""
+
+
+class CompiledNetwork:
+    """`network` on batches shaped like `x`.
+
+    Raises `Unsupported` if it has no compiled form that trains alike.
+    """
+
+    def __init__(self, network: nn.Module, x: Tensor, weights: FlatWeights) -> None:
+        values = weights.values
+        if not values.is_cpu or values.dtype not in DTYPE_NAMES or x.dtype != values.dtype or x.ndim < 2:
+            raise Unsupported("it does not take rows of float32 or float64 on the CPU")
+        if len(values) > MAX_WEIGHTS or x.numel() > MAX_WORK:
+            raise Unsupported("it is so large that torch is as fast")
+        if x.requires_grad or any(map(internals.has_gradient_hooks, weights.parameters)):
+            raise Unsupported("its gradient must pass through autograd")
+        self.network, self.parameters, self.steps = network, weights.parameters, 0
+        specialiser = Specialiser(self._outputs, weights.parameters)
+        binding = specialiser.trace([x], [False])
+        assert binding.trace
+        self.first_call, output = binding.trace.call, binding.trace.call.results[0]
+        if self.first_call.changes or binding.counters:
+            Counters([change for change in self.first_call.changes if change.is_count()]).set_to(0)
+            raise Unsupported("it has a side effect")
+        trained = set(map(id, weights.parameters))
+        if any(x.requires_grad and id(x) not in trained for x in binding.captured):
+            raise Unsupported("it uses a tensor that was computed from the weights beforehand")
+        if output.shape[:1] != x.shape[:1] or output.dtype != x.dtype:
+            raise Unsupported("it does not return a row for each row")
+        executable, captured, numbers = specialiser.executable(
+            [binding], Rows(len(x), (False,), x.dtype), [False]
+        )
+        program = executable.program
+        if len(executable.output_sizes) > 1 or program.cost * len(x) > MAX_WORK * program.lanes:
+            raise Unsupported("it branches on its input, or is so large that torch is as fast")
+        with torch.no_grad():
+            self.batch = Batch(executable, flat_constants(captured, numbers, x.dtype))
+        self.batch.follow(captured, [x.grad if id(x) in trained else None for x in captured])
+        self.output = self.batch.output.view(output.shape)
+        self._target_kinds = {(output.shape, x.dtype), (output.squeeze(-1).shape, x.dtype)}
+
+    def _outputs(self, x: Tensor) -> list[Tensor]:
+        output = self.network(x)
+        if type(output) is not Tensor:
+            raise Unsupported("it does not return one tensor")
+        return [output]
+
+    def is_due_for_check(self) -> bool:
+        """Count a step, and say whether `agrees_with_network` should be asked before it."""
+        self.steps += 1
+        return self.steps in (2, 4, 8) or self.steps % CHECK_INTERVAL == 0
+
+    def agrees_with_network(self, x: Tensor) -> bool:
+        """Whether the network still does what was compiled, and gives the same outputs for this batch."""
+        with Ambient(x.device).restored(self.network.buffers()):
+            call = Call(self._outputs, [x.clone()])
+        if (
+            call.changes
+            or not call.repeats(self.first_call)
+            or any(map(internals.has_gradient_hooks, self.parameters))
+        ):
+            return False
+        expected = call.results[0].detach()
+        allowed = math.sqrt(torch.finfo(x.dtype).eps) * (1 + float(expected.nan_to_num(0, 0, 0).abs().max()))
+        return torch.allclose(self.forward(x), expected, 0, allowed, equal_nan=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """The outputs, in a tensor that the next call writes over."""
+        self.batch.forward(x.contiguous())
+        return self.output
+
+    def matches(self, targets: Tensor) -> bool:
+        """Whether `targets` lie in memory as the outputs do."""
+        return (
+            (targets.shape, targets.dtype) in self._target_kinds
+            and targets.is_contiguous()
+            and targets.is_cpu
+        )
 
 
 class Fusing:
+    """Computes the loss and the gradient of a stage's batches with a compiled network, where there is one."""
+
     def __init__(self, stage: NetworkStage, weights: FlatWeights) -> None:
         self.stage, self.weights = stage, weights
-        self.networks: dict[tuple[torch.Size, torch.dtype], FusedNetwork | None] = {}
-
-    def _network(self, x: Tensor) -> FusedNetwork | None:
-        key = x.shape, x.dtype
-        if key not in self.networks:
-            # Batches of ever new shapes, such as padded sequences, would spend their time being recorded.
-            if len(self.networks) >= MOST_SHAPES:
-                return None
-            try:
-                self.networks[key] = FusedNetwork(
-                    self.stage.network, x, self.weights.values, self.weights.gradient
-                )
-            except Unfusable:
-                self.networks[key] = None
-        return self.networks[key]
+        self.networks: dict[tuple[torch.Size, torch.dtype], CompiledNetwork | None] = {}
+        self.may_have_changed: set[CompiledNetwork | None] = set()
 
     def refresh(self) -> None:
-        """Forget the programs of a network that has been changed, as a callback may have done."""
-        self.networks = {
-            key: fused for key, fused in self.networks.items() if not fused or fused.is_current()
-        }
+        """Say that the network may have been changed, as by a callback.
+
+        It is then compiled anew if it was.
+        """
+        self.may_have_changed = set(self.networks.values())
+
+    def _network(self, x: Tensor) -> CompiledNetwork | None:
+        key = x.shape, x.dtype
+        compiled = self.networks.get(key)
+        if compiled and compiled in self.may_have_changed:
+            self.may_have_changed.remove(compiled)
+            if not compiled.agrees_with_network(x):
+                del self.networks[key]
+        elif compiled and compiled.is_due_for_check() and not compiled.agrees_with_network(x):
+            self.networks = dict.fromkeys(self.networks)  # it changes unannounced, so it cannot be trusted
+        if key not in self.networks and len(self.networks) < MAX_SHAPES:
+            try:
+                self.networks[key] = CompiledNetwork(self.stage.network, x, self.weights)
+            except Unsupported:
+                self.networks[key] = None
+        return self.networks.get(key)
 
     def differentiate(self, batch: tuple[Tensor, ...]) -> Loss | float | None:
         """The loss, with its gradient added to the weights'. None if this batch must go through torch."""
-        fused = self._network(batch[0]) if len(batch) == 2 else None
-        if fused is None:
+        compiled = self._network(batch[0]) if len(batch) == 2 else None
+        if compiled is None:
             return None
         x, targets = batch
-        if fused.fits(targets) and (divisor := self.stage.divisor(targets)):
-            return fused.least_squares(x, targets, divisor)
-        outputs = fused.forward(x).detach().requires_grad_()
-        loss = self.stage.compare(outputs, batch)
+        if compiled.matches(targets) and (divisor := self.stage.divisor(targets)):
+            return compiled.batch.squared_error(x.contiguous(), targets, divisor)
+        outputs = compiled.forward(x).detach().requires_grad_()
+        loss = self.stage.compare(outputs.clone(), batch)  # the loss may write into what it gets
         if loss.total.requires_grad:
             loss.total.backward(inputs=[outputs, *self.weights.parameters])
         if outputs.grad is not None:
-            fused.backward(outputs.grad)
+            compiled.batch.backward(outputs.grad.contiguous())
         return loss

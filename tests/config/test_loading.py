@@ -190,6 +190,6 @@ import sys
 from nnode.cli import main
 assert not {{"pydantic", "yaml", "numpy"}} & sys.modules.keys()
 assert {{main(["train", path, "train.lrr=1"]) for path in {paths}}} == {{2}}
-assert not {{"torch", "pandas", "numba", "scipy"}} & sys.modules.keys()
+assert not {{"torch", "pandas", "llvmlite", "scipy"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)

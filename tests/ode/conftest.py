@@ -48,4 +48,4 @@ def integrate(request, executor):
 @pytest.fixture
 def tiny_budget(monkeypatch):
     """Makes the torch executor repeat every step for its gradient."""
-    monkeypatch.setattr("nnode.ode.eager.checkpoints.ACTIVATION_BUDGET", 1)
+    monkeypatch.setattr("nnode.ode.eager.swept.ACTIVATION_BUDGET", 1)

@@ -80,7 +80,7 @@ def test_nothing_waits_for_the_cycle_collector(integrate, tiny_budget, gradient,
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"method": "dopri"}, "Did you mean 'dopri"),
+        ({"method": "dopri"}, "Did you mean dopri"),
         ({"t": [0, 2, 1]}, r"t\[2\] turns back"),
         ({"t": [0, nan, 1]}, "follows a NaN"),
         ({"t": [nan, 1]}, "follows a NaN|first time"),

@@ -1,6 +1,8 @@
 """Gradients that adjoint solvers are known to get wrong."""
 
+import copy
 import math
+from functools import partial
 from math import e, log, sin
 
 import pytest
@@ -47,8 +49,8 @@ def test_a_tensor_listed_twice_or_with_one_derived_from_it_counts_once(executor,
     assert grad(y, w)[0] == approx(4 * e, rel=1e-6)
 
 
-def two_legs(integrate, **settings):
-    field = Scaled(1.0)
+def two_legs(integrate, kind=Scaled, **settings):
+    field = kind(1.0)
     y = integrate(field, torch.ones(1), span(), **settings)[-1]
     field.c = 2.0
     return grad(integrate(field, y, span(1.0, 2.0), **settings)[-1], field.a)[0]
@@ -58,10 +60,19 @@ def test_a_field_changed_before_backward_keeps_its_gradient(integrate):
     assert two_legs(integrate) == approx(3 * e**3, rel=1e-6)
 
 
-@pytest.mark.parametrize("gradient", ["checkpoint", "continuous"])
-def test_a_changed_field_that_must_be_rerun_is_refused(tiny_budget, gradient):
+class Branching(Scaled):
+    def forward(self, t, y):
+        return super().forward(t, y) if t < 10 else y
+
+
+def test_steps_that_are_taken_again_use_the_field_as_it_was(tiny_budget):
+    assert two_legs(nnode.odeint_adjoint, executor="torch") == approx(3 * e**3, rel=1e-6)
+
+
+@pytest.mark.parametrize(("kind", "gradient"), [(Branching, "checkpoint"), (Scaled, "continuous")])
+def test_a_changed_field_that_cannot_be_replayed_is_refused(tiny_budget, kind, gradient):
     with pytest.raises(SolverError, match=r"not what it was|changed"):
-        two_legs(nnode.odeint_adjoint, executor="torch", gradient=gradient)
+        two_legs(nnode.odeint_adjoint, kind, executor="torch", gradient=gradient)
 
 
 def test_a_contracting_flow_has_a_vanishing_gradient(integrate):
@@ -73,7 +84,7 @@ def test_a_contracting_flow_has_a_vanishing_gradient(integrate):
 def test_the_continuous_adjoint_refuses_a_contracting_flow():
     y0 = leaf([2.0])
     y = nnode.odeint_adjoint(
-        lambda t, y: y - y**3, y0, span(0.0, 10.0), rtol=1e-3, atol=1e-5, adjoint_rtol=1e-3
+        lambda t, y: y - y**3, y0, span(0.0, 10.0), rtol=1e-3, atol=1e-5, adjoint_rtol=2e-3
     )
     with pytest.raises(SolverError, match="drifted"):
         y[-1].backward()
@@ -85,21 +96,21 @@ def test_a_fixed_step_gradient_is_that_of_the_steps_taken(integrate):
     assert grad(y, a)[0] == approx(0.5)
 
 
-def test_second_derivatives_are_right(integrate):
+@pytest.mark.parametrize("method", ["dopri5", "stiff"])
+def test_second_derivatives_are_right(integrate, method):
     a = leaf(1.0)
-    y = integrate(lambda t, y: a * y, torch.ones(1), span())[-1]
+    y = integrate(lambda t, y: a * y, torch.ones(1), span(), method=method)[-1]
     (g,) = grad(y, a, create_graph=True)
-    assert grad(y + g**2, a)[0] == approx(e + 2 * e**2, rel=1e-6)
+    assert grad(y + g**2, a)[0] == approx(e + 2 * e**2, rel=1e-5 if method == "stiff" else 1e-6)
 
 
 def test_second_derivatives_survive_repeated_steps(tiny_budget):
-    test_second_derivatives_are_right(lambda *x: nnode.odeint_adjoint(*x, executor="torch"))
+    test_second_derivatives_are_right(partial(nnode.odeint_adjoint, executor="torch"), "dopri5")
 
 
-@pytest.mark.parametrize("settings", [{"gradient": "continuous"}, {"method": "stiff"}])
-def test_second_derivatives_that_are_not_offered_are_refused(integrate, settings):
+def test_the_continuous_adjoint_refuses_second_derivatives(integrate):
     a = leaf(1.0)
-    y = integrate(lambda t, y: a * y, torch.ones(1), span(), rtol=1e-3, **settings)[-1]
+    y = integrate(lambda t, y: a * y, torch.ones(1), span(), rtol=1e-3, gradient="continuous")[-1]
     with pytest.raises(SolverError, match="second derivatives"):
         grad(y, a, create_graph=True)
 
@@ -134,7 +145,7 @@ def test_backward_leaves_running_statistics_alone(integrate, tiny_budget, gradie
     before = [buffer.clone() for buffer in norm.buffers()]
     y.square().sum().backward()
     assert norm.weight.grad.abs().min() > 0
-    assert all(map(torch.equal, norm.buffers(), before))
+    assert all(map(torch.equal, norm.buffers(), before, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -189,13 +200,14 @@ def test_backward_runs_in_the_precision_of_the_solve(integrate, tiny_budget, gra
     assert {slope.dtype for slope in seen} == {torch.bfloat16}
 
 
-def test_more_outputs_cost_no_more_backward_work(integrate):
+def test_the_backward_work_does_not_grow_with_the_outputs(integrate):
+    """Outputs within a step can make its error estimate cost one more pullback for each stage."""
     work = []
-    for count in (2, 21):
+    for count in (2, 2001):
         with tally() as counts:
             integrate(lambda t, y: -y, leaf([1.0]), torch.linspace(0, 1, count)).sum().backward()
         work.append(counts.backward_evaluations)
-    assert 0 < work[0] <= work[1] <= work[0] + 1
+    assert 0 < work[0] <= work[1] <= 2.2 * work[0]
 
 
 def test_unused_parameters_get_zeros_under_the_adjoint(executor):
@@ -300,7 +312,7 @@ def test_a_vectorised_jacobian_is_right(integrate):
 
 @pytest.mark.parametrize("method", ["euler", "rk4"])
 def test_steps_past_the_budget_are_repeated(monkeypatch, method):
-    monkeypatch.setattr("nnode.ode.eager.checkpoints.ACTIVATION_BUDGET", 2**18)
+    monkeypatch.setattr("nnode.ode.eager.swept.ACTIVATION_BUDGET", 2**18)
     weight = torch.randn(2, 2000, requires_grad=True)
     stats = []
     for steps in (2, 100):
@@ -325,10 +337,23 @@ def test_an_oscillator_at_rest_has_its_gradient(integrate, tiny_budget):
     assert grad(ys[-1, 0, 0], y0)[0][0].tolist() == pytest.approx([math.cos(20), math.sin(20) / 10], rel=1e-3)
 
 
-def test_a_weight_of_zero_on_a_changing_term_has_its_gradient(integrate):
-    w = torch.zeros((), requires_grad=True)
-    ys = integrate(lambda t, y: w * y * torch.sin(20 * t), torch.ones(1, 1), torch.tensor([0.0, 1]))
-    assert grad(ys[-1].sum(), w)[0].item() == pytest.approx((1 - math.cos(20)) / 20, rel=1e-4)
+@pytest.mark.parametrize("method", ["dopri5", "tsit5"])
+@pytest.mark.parametrize("rtol", [1e-5, 1e-7])
+def test_a_weight_of_zero_on_a_changing_term_has_its_gradient(integrate, method, rtol):
+    w, t = torch.zeros((), requires_grad=True), torch.tensor([0.0, 1])
+    for rate in (7, 20, 33, 50):
+        ys = integrate(
+            lambda t, y, rate=rate: w * y * torch.sin(rate * t), torch.ones(1, 1), t, method=method, rtol=rtol
+        )
+        assert grad(ys[-1].sum(), w)[0].item() == pytest.approx((1 - math.cos(rate)) / rate, abs=20 * rtol)
+
+
+def test_adjoint_settings_that_repeat_the_forward_ones_keep_the_exact_gradient():
+    forward = {"rtol": 1e-3, "atol": 1e-5, "method": "dopri5", "options": {"step_t": torch.tensor([1.0])}}
+    backward = {f"adjoint_{name}": copy.deepcopy(value) for name, value in forward.items()}
+    y0 = leaf([2.0])
+    y = nnode.odeint_adjoint(lambda t, y: y - y**3, y0, span(0.0, 10.0), **forward, **backward)
+    assert abs(grad(y[-1], y0)[0]) < 1e-3
 
 
 def test_a_field_may_use_torch_func(integrate):

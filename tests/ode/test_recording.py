@@ -3,10 +3,13 @@
 import math
 import random
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torchdiffeq
+from scipy.interpolate import interp1d
 from torch import nn
 from torch.autograd import grad
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
@@ -14,6 +17,7 @@ from torch.utils.data import DataLoader
 
 import nnode
 from nnode.ode import tally
+from tests.ode.random_fields import scripted_ramp
 
 ROWS = 4
 
@@ -112,6 +116,18 @@ def interpolated(net, t, y):
     return y * (net.weight[index] + (t - edges[index]) * net.weight.T[index + 1])
 
 
+def clamped_at_rest(net, t, y):
+    """From t = 0.5, so that the first call does not show it, x is exactly at the bounds."""
+    x = net(y)
+    x = x - x.detach() * (t > 0.5)
+    bound = net.bias - net.bias.detach()
+    return x.clamp(0, 1) + 2 * x.clamp_max(0) + 3 * x.clamp(min=bound) + 5 * x.clamp_max(bound)
+
+
+def ring(y):
+    return torch.eye(ROWS, device=y.device).roll(1, 0)
+
+
 FIELDS = {
     "a gradient by a part of y": (differentiating(by_a_part), None),
     "a gradient by a hidden layer": (differentiating(by_a_hidden_layer), None),
@@ -119,7 +135,7 @@ FIELDS = {
     "a gradient of a gradient": (differentiating(laplacian), None),
     "a gradient with a seed": (differentiating(trace_estimate), None),
     "a gradient without a graph": (differentiating(laplacian, create_graph=False, retain_graph=True), None),
-    "a gradient by a weight": (differentiating(lambda net, t, y: (net(y).sum(), net.bias)), "for a weight"),
+    "a gradient by a weight": (differentiating(lambda net, t, y: (net(y).sum(), net.bias)), None),
     "a table searched by t": (interpolated, None),
     "a table indexed by y": (lambda net, t, y: net.bias[(2 * y.tanh()).long()] * y, None),
     "a table of integers": (
@@ -127,21 +143,21 @@ FIELDS = {
         None,
     ),
     "integers written in": (with_integers, None),
-    "a gradient that does not exist": (with_an_unused_input, "does not exist"),
+    "a gradient that does not exist": (with_an_unused_input, None),
     "a slice up to t": (
         lambda net, t, y: net.bias[: (t.max() >= torch.tensor([0, 0.5, 0.9])).sum()].sum() * y,
-        "slices",
+        None,
     ),
-    "vmap": (lambda net, t, y: torch.vmap(net)(y), "vmap"),
+    "vmap": (lambda net, t, y: torch.vmap(net)(y), None),
     "a write through data": (clamped_in_place, "in place"),
     "a period of the grid": (lambda net, t, y: (t % 0.2 + (-t) % 0.3) * net(y), None),
     "a column chosen by t": (lambda net, t, y: net(y)[:, (2.7 * t).long(), None] - y, None),
-    "a branch on t": (lambda net, t, y: net(y) if t < 0.45 else -y, "reads"),
-    "a branch on y": (lambda net, t, y: net(y) if y.sum() > 0 else -net(y), "reads"),
+    "a branch on t": (lambda net, t, y: net(y) if t < 0.45 else -y, None),
+    "a branch on y": (lambda net, t, y: net(y) if y.sum() > 0 else -net(y), None),
     "math on t": (lambda net, t, y: math.sin(t) * net(y), "reads"),
     "a tensor made from t": (lambda net, t, y: torch.tensor([t]) * net(y), None),
     "detach": (lambda net, t, y: net(y.detach()) * y, None),
-    "no_grad": (without_gradient, "gradients off"),
+    "no_grad": (without_gradient, None),
     "a custom function": (lambda net, t, y: Reverse.apply(net(y)), "custom"),
     "a custom function with no ops": (lambda net, t, y: Through.apply(net(y)), ""),
     "in-place ops": (filled_in, None),
@@ -155,8 +171,22 @@ FIELDS = {
     "time times a vector as long as the batch": (lambda net, t, y: y * (t * net.bias).sin(), None),
     "a mask that depends on y": (lambda net, t, y: y.sin() * net(y)[y > 0].mean(), "masks"),
     "an index tensor": (lambda net, t, y: net(y)[:, torch.tensor([1, 1, 0, 3])], None),
+    "index arrays": (
+        lambda net, t, y: (y[..., None] * net.bias)[:, np.arange(4), np.array([2, 0, 0, 1])],
+        None,
+    ),
+    "an index list": (lambda net, t, y: net(y)[:, [1, 1, 0, 3]], None),
+    "a divergence with the rows on the second axis": (
+        differentiating(lambda net, t, y: ((y * (t * net.weight[:3, None])).tanh().mean(0)[:, 0].sum(), y)),
+        None,
+    ),
     "an unknown op": (lambda net, t, y: net(y).sort(1).values, "has no sort"),
     "a layer made within": (lambda net, t, y: nn.init.ones_(torch.ones(4)) * net(y), None),
+    "hardsigmoid": (lambda net, t, y: nn.functional.hardsigmoid(3 * net(y)), None),
+    "clamps at their bounds": (clamped_at_rest, None),
+    "an integer in a tensor": (lambda net, t, y: net(y).roll(torch.tensor(3), 1), None),
+    "a sparse product": (lambda net, t, y: torch.sparse.mm(ring(y).to_sparse(), net(y)), None),
+    "a sparse matrix times y": (lambda net, t, y: ring(y).to_sparse() @ net(y), None),
     "a constant": (lambda net, t, y: net.weight, None),
 }
 
@@ -219,6 +249,14 @@ def test_changed_attributes_are_seen(integrate):
         check(integrate, field, [field.shift, *field.parameters()])
 
 
+@pytest.mark.parametrize("kind", [np.array, torch.tensor])
+def test_an_index_that_is_changed_in_place_is_seen(kind):
+    index = kind([3, 2, 1, 0])
+    for first in (3, 3, 0, 1):
+        index[0] = first
+        assert check(nnode.odeint, lambda t, y: y[:, index].sin(), []).executors == {"fused"}
+
+
 def test_parametrised_weights_fuse():
     field = Field(weight_norm(nn.Linear(4, 4)), spectral_norm(nn.Linear(4, 4))).eval()
     assert check(nnode.odeint, field, list(field.parameters())).executors == {"fused"}
@@ -276,13 +314,52 @@ def test_a_counter_counts_every_call(integrate):
 @pytest.mark.parametrize("draw", [random.random, lambda: random.random() < 2, lambda: torch.rand(())])
 def test_a_random_field_does_not_fuse(draw):
     solution = nnode.solve(lambda t, y: y * draw(), torch.ones(3, 1), [0, 1], method="euler")
-    assert "random" in solution.stats.reason
+    assert solution.stats.executor == "torch"
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_noise_that_is_switched_on_later_is_drawn_in_every_call():
+    rng, noise = np.random.default_rng(0), SimpleNamespace(size=0.0)
+
+    def spread():
+        def field(t, y):
+            return torch.from_numpy(noise.size * rng.normal(size=y.shape))
+
+        return nnode.solve(field, torch.zeros(2000, 1), [0, 1], method="euler", steps=25).ys[-1].std().item()
+
+    assert spread() == 0
+    noise.size = 1.0
+    assert spread() == pytest.approx(1 / 5, rel=0.05)
+
+
 def test_torchscript_is_not_taken_for_a_constant(integrate):
-    net = torch.jit.script(nn.Linear(4, 4))
-    assert check(integrate, lambda t, y: net(y), list(net.parameters())).executors == {"torch"}
+    net = nn.Linear(4, 4)
+    check(integrate, lambda t, y: net(y) * scripted_ramp()(t), list(net.parameters()))
+
+
+def test_a_field_is_called_within_its_domain_only(integrate):
+    table = interp1d([0.2, 1], [-0.2, -1])  # raises outside its range
+    ys = integrate(
+        lambda t, y: torch.from_numpy(table(y.numpy())), torch.full((5, 1), 0.9), torch.tensor([0.0, 1])
+    )
+    torch.testing.assert_close(ys[-1], torch.full((5, 1), 0.9 / math.e), rtol=1e-6, atol=0)
+
+
+def test_a_hamiltonian_with_a_norm_passes_through_zero(solve):
+    def field(t, y):
+        with torch.enable_grad():
+            q, p = y.requires_grad_().chunk(2, 1)
+            energy = 2 * q.square().sum() + p.norm(dim=1).square().sum() / 2
+            by_q, by_p = grad(energy, y, create_graph=True)[0].chunk(2, 1)
+        return torch.cat([by_p, -by_q], 1)
+
+    end = solve(field, torch.tensor([[1.0, 0.0]]), [0, 1], method="rk4", steps=100).ys[-1, 0]
+    assert end.tolist() == pytest.approx([math.cos(2), -2 * math.sin(2)])
+
+
+def test_a_member_of_the_slope_may_have_another_shape_as_in_torchdiffeq(executor):
+    y0, t = (torch.ones(3, 2), torch.zeros(3, 1)), torch.tensor([0.0, 1])
+    _, totals = nnode.odeint(lambda t, y: (y[0], y[0].mean(1)), y0, t, executor=executor)
+    torch.testing.assert_close(totals[-1], torch.full((3, 1), math.e - 1), rtol=1e-6, atol=0)
 
 
 def test_a_field_that_closes_over_its_initial_state(executor):

@@ -13,7 +13,7 @@ from torch.autograd import grad
 import nnode
 from nnode.methods import METHODS
 from nnode.ode import Impulses, Signal, step
-from nnode.ode.scheme import tableau_named
+from nnode.ode.stepping.scheme import tableau_named
 
 
 def rotation(omega):

@@ -26,6 +26,7 @@ class Scaled(nn.Module):
             "random": random.random,
             "mixing": lambda: x.mean(),
             "branch": lambda: 2 if x[0, 0] > 0 else 1,
+            "branch on a weight": lambda: 2 if self.linear.bias[0] > 0.1 else 1,
         }[self.kind]()
         return self.linear(x) * gain
 
@@ -59,7 +60,7 @@ def both(model, loss="mse", **settings):
         lambda: around(nn.LayerNorm(4)),
         lambda: around(nn.Linear(4, 4).requires_grad_(False)),
         lambda: around(nn.ReLU(inplace=True)),
-        lambda: Scaled("buffer"),
+        *(lambda kind=kind: Scaled(kind) for kind in ("buffer", "derived", "detached")),
     ],
 )
 def test_a_fused_network_trains_as_on_torch(make):
@@ -82,11 +83,23 @@ def test_any_batch_size_fuses(batch_size):
         lambda: around(nn.Dropout(0.3)),
         lambda: around(nn.BatchNorm1d(4)),
         lambda: around(nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))),
-        *(lambda kind=kind: Scaled(kind) for kind in ("derived", "detached", "random", "mixing", "branch")),
+        *(lambda kind=kind: Scaled(kind) for kind in ("random", "mixing", "branch", "branch on a weight")),
     ],
 )
 def test_what_cannot_be_recorded_stays_on_torch_with_the_same_result(make):
     assert both(make()) == "torch"
+
+
+def test_a_loss_may_write_into_the_prediction():
+    assert both(MLP([3, 8, 2]), lambda prediction, y: prediction.sub_(y).abs().mean()) == "fused"
+
+
+def test_weights_that_a_gradient_hook_prunes_stay_zero():
+    layer, x = nn.Linear(3, 1), torch.randn(64, 3)
+    nn.init.zeros_(layer.weight)
+    layer.weight.register_hook(lambda gradient: gradient * torch.tensor([1, 0, 1]))
+    Trainer(steps=30, progress=False).fit(layer, (x, x.sum(1, keepdim=True)), "mse")
+    assert (layer.weight != 0).tolist() == [[True, False, True]]
 
 
 def test_a_model_with_a_solve_leaves_fusing_to_the_solver():

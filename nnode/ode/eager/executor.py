@@ -1,211 +1,293 @@
-"""The loop's operations as torch calls."""
+"""The stepper's operations as torch calls. See `nnode.ode.stepping.executor` for what each must do."""
 
+import ctypes
 import math
-from typing import Any
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nnode.ode.clock import CLOCK_DOUBLES, ERROR_SLOT, LEVEL_SLOT, RATE_SLOT, Clock
-from nnode.ode.control import RELATIVE_DISTURBANCE, disturbance
-from nnode.ode.eager.implicit import ImplicitStages, keep_phase
+from nnode.compiler import internals
+from nnode.compiler.native.library import load
+from nnode.compiler.native.struct import interpreted
+from nnode.ode.eager.linear import NewtonMatrix
 from nnode.ode.eager.outputs import Outputs
-from nnode.ode.problem import CLOCK, Problem, address
-from nnode.ode.scheme import PROBE, STAGE
+from nnode.ode.problem import ROW, Outcome, Problem
+from nnode.ode.stepping import formulas
+from nnode.ode.stepping.clock import BINS, EVENT_VALUE, MEASUREMENTS
+from nnode.ode.stepping.controller import Controller
+from nnode.ode.stepping.rows import Row
+from nnode.ode.stepping.scheme import ATOL, PHASE_LIMIT, POINT, RTOL, TOTAL, ZERO, Y, point_cotangent
+from nnode.ode.stepping.stepper import advance, start
+
+
+class Evaluation(NamedTuple):
+    """One call of the field, with its graph."""
+
+    t: Tensor
+    point: Tensor
+    inputs: list[Tensor]
+    slope: Tensor
+
+
+@cache
+def _compiled_controller() -> type | None:
+    """A `Controller` whose entry methods are the compiled ones, if this host can run them."""
+    functions = load(Controller)
+
+    def method(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda self, *arguments: function(ctypes.addressof(self), *arguments)
+
+    if functions is None:
+        return None
+    return type("Compiled", (Controller,), {name: method(f) for name, f in vars(functions).items()})
 
 
 class Eager:
-    """With one clock all rows share a step, and the worst row sets it."""
+    """Solves without gradients. Its two subclasses add them.
 
-    def __init__(self, problem: Problem, count: int) -> None:
-        self.problem, self.count, self.scheme = problem, count, problem.scheme
-        self.clocks = np.zeros(count, CLOCK)
-        self.clock = Clock.from_buffer(self.clocks.data)
-        self.slots = self.clocks.view(np.float64).reshape(count, CLOCK_DOUBLES)
-        self.moments = np.zeros((self.scheme.stages, count))
-        self.moment_tensor = torch.from_numpy(self.moments if problem.time_shape else self.moments[:, 0])
-        self.control = control = problem.control()
-        control.clocks, control.count, control.moments = address(self.clocks), count, address(self.moments)
-        self.y = self.point = problem.first_state()
-        self.final = problem.y0
-        self.k: list[Any] = [None] * self.scheme.stages
-        self.column = (count, *[1] * (self.y.ndim - 1)) if count > 1 else ()
-        self.first_solution_row = STAGE + self.scheme.stages - control.reuses
-        self.outputs = Outputs(problem, count)
-        self.observer = problem.settings.observer
+    Args:
+        problem: What to solve.
+        count: How many rows the controller has: those of the state, or 1 if they share their steps, which the
+            worst of them then sets.
+        sample_times: See `Problem.controller_fields`.
+    """
+
+    def __init__(self, problem: Problem, count: int, sample_times: np.ndarray | None) -> None:
+        self.problem = problem
+        self.term = problem.term
+        self.count = count
+        self.scheme = problem.scheme
+        settings, y0 = problem.settings, problem.y0
+        self.rows = np.zeros(count, ROW)
+        self.row = Row.from_buffer(self.rows.data)
+        """The first, whose fields are quicker to read."""
+        self.stage_times = np.zeros((self.scheme.stages, count))
+        self.measured = np.zeros((MEASUREMENTS, count))
+        self.step_profile = np.zeros(2 * BINS)
+        # Python's loops over many rows would take longer than the field does.
+        self.compiled = _compiled_controller() if count > 1 else None
+        self.controller: Any = (self.compiled or interpreted(Controller))()
+        self.configure(
+            **problem.controller_fields(sample_times),
+            count=count,
+            rows=(Row * count).from_buffer(self.rows.data),
+        )
+        self.configure(stage_times=self.stage_times, measured=self.measured, step_profile=self.step_profile)
+        self.slots: list[Any] = [None] * point_cotangent(self.scheme.stages)
+        """None stands for zeros."""
+        self.slots[RTOL] = settings.rtol
+        self.slots[ATOL] = settings.atol + torch.finfo(y0.dtype).tiny
+        self.slots[PHASE_LIMIT] = settings.phase_limit() if self.scheme.tableau.diagonal else 0.0
+        self.slots[Y] = self.final = self.y0 = y0.detach()
+        self.impulses = None if problem.impulses is None else problem.impulses.detach()
+        self.coefficients = [path.coefficients.detach() for path in self.term.paths]
+        self.column = (count, *[1] * (y0.ndim - 1)) if count > 1 else ()
+        self.observer = settings.observer
         self.known_slope: Tensor | None = None
-        """The first slope, if choosing the executor already took it."""
-        self.evaluations = self.pullbacks = 0
+        """The first slope, if the field's first call can serve for it."""
+        self.kept: list[Any] = [None] * self.scheme.stages
+        self.matrices: list[Any] = [None] * self.scheme.stages
         self.pending: list[tuple[int, Tensor]] = []
-        self.log: list[np.ndarray] | None = None
-        """The measurements of a stretch that may be repeated."""
-        self.replaying = False
-        self.stages = ImplicitStages(problem, count) if self.scheme.tableau.diagonal else None
+        self.evaluations = 0
+
+    def configure(self, **fields: Any) -> None:
+        """Set fields of the controller. The caller keeps the arrays among them alive."""
+        for name, value in fields.items():
+            if isinstance(value, np.ndarray):
+                value = value.ctypes.data if self.compiled else value.reshape(-1).data
+            elif isinstance(value, ctypes.Array) and self.compiled:
+                value = ctypes.addressof(value)
+            setattr(self.controller, name, value)
+
+    def run(self) -> Outcome:
+        """Solve the problem."""
+        outputs = self.outputs = Outputs(self.problem, self.count)
+        running = self.controller.initialise()
+        outputs.write_start(self.slots[Y], self.rows)
+        if running:
+            start(self, self.controller)
+            advance(self, self.controller, -1)
+        del self.outputs
+        return Outcome(
+            outputs.assembled(), self.final.clone(), self.rows.copy(), int(self.rows["status"].max())
+        )
 
     def mask(self, name: str) -> Tensor:
-        return torch.from_numpy(self.clocks[name] != 0).to(self.y.device).view(self.column)
+        """A column that is True for the rows in which a field of `Row` is set."""
+        return torch.from_numpy(self.rows[name] != 0).to(self.y0.device).view(self.column)
 
-    def by_row(self, values: Tensor, stops: np.ndarray) -> Tensor:
-        """Each row's entry of [stops, batch, ...]."""
-        return values[int(stops[0])] if self.count == 1 else values[stops.copy(), np.arange(self.count)]
-
-    def begin(self) -> None:
-        problem, clocks, schedule = self.problem, self.clocks, self.problem.schedule
-        times = self.moment_tensor.to(self.y.device, problem.time_dtype, copy=True)
-        self.h: Any = schedule.sign * self.clock.h
+    def begin_step(self) -> None:
+        term, schedule, y0 = self.term, self.problem.schedule, self.y0
+        self.h: Any = schedule.direction * self.row.dt
         if self.count > 1:
-            self.h = self.y.new_tensor(schedule.sign * clocks["h"]).view(self.column)
-        if self.control.phase_slack and self.control.fresh:
-            self.y = self.y.view(self.y.shape)  # its cotangent is this step's alone
-        self.shifts: Any = None
-        if schedule.stop_shifts is not None:
-            early, late = (schedule.shift_at(clocks[name], clocks["stop"]) for name in ("t", "end"))
-            self.shifts = early + (late - early) * early.new_tensor(self.scheme.fractions[:, None])
-            self.stretch = early, late - early
-            self.h = self.h + (schedule.sign * (late - early)).to(self.y).view(self.column)
-            times = times + (schedule.sign * self.shifts).to(times).view(times.shape)
-        shape = problem.time_shape
-        self.times = (times.expand(-1, math.prod(shape)).reshape(-1, *shape) if shape else times).unbind()
-        if problem.forcing.levels is not None:
-            self._read_inputs(problem.forcing.levels, problem.forcing.slopes)
-        if self.observer and self.control.trials:
+            self.h = y0.new_tensor(schedule.direction * self.rows["dt"]).view(self.column)
+        times = torch.tensor(self.stage_times.ravel(), dtype=term.time_dtype, device=y0.device)
+        if shape := term.time_shape:
+            times = times.view(self.scheme.stages, -1).expand(-1, math.prod(shape)).reshape(-1, *shape)
+        self.times = times.unbind()
+        if term.paths:
+            self._read_paths()
+        if self.observer and self.controller.trials:
             self.observer("step", self)
 
-    def _read_inputs(self, levels: Tensor, slopes: Tensor | None) -> None:
-        clocks, stops = self.clocks, self.problem.schedule.stops
-        level = self.by_row(levels, clocks["stop"])
-        self.inputs: Any = [level] * self.scheme.stages
-        if slopes is not None:
-            since = clocks["t"] - stops[np.arange(self.count) % len(stops), clocks["stop"]]
-            elapsed = level.new_tensor(since + self.scheme.fractions[:, None] * clocks["h"])
-            elapsed = elapsed if self.shifts is None else elapsed + self.shifts.to(elapsed)
-            self.inputs = torch.addcmul(
-                level, elapsed[..., None], self.by_row(slopes, clocks["stop"])
-            ).unbind()
+    def _read_paths(self) -> None:
+        rows, stops = self.rows, self.problem.schedule.stops
+        since = rows["t"] - stops[np.arange(self.count) % len(stops), rows["interval"]]
+        self.elapsed = since + self.scheme.fractions[:, None] * rows["dt"]
+        """[stages, count]: the time since each row's last stop."""
+        self.inputs = []
+        for coefficients in self.coefficients:
+            pieces = self.by_interval(coefficients.movedim(1, -1), rows["interval"])
+            values = (pieces * self.path_weights(coefficients)).sum(-1)
+            self.inputs.append(values.unbind())
 
-    def total(self, row: int) -> Tensor:
-        h, k, terms = self.h, self.k, self.scheme.terms[row]
-        if not terms:
-            return self.y
-        (stage, weight), *rest = terms
-        # The solution is rounded once, so its terms are summed first. A stage's point saves that op.
-        late = row >= self.first_solution_row and rest
-        early = row >= PROBE and not late
-        if type(h) is float:
-            total = self.y.add(k[stage], alpha=h * weight) if early else k[stage] * (h * weight)
-            for stage, weight in rest:
-                total.add_(k[stage], alpha=h * weight)
-        else:
-            total = torch.addcmul(self.y, h, k[stage], value=weight) if early else k[stage] * (h * weight)
-            for stage, weight in rest:
-                total.addcmul_(h, k[stage], value=weight)
-        return total.add_(self.y) if late else total
+    def path_weights(self, coefficients: Tensor) -> Tensor:
+        """[stages, count or nothing, 1, powers]: what a path's coefficients are multiplied by at each
+        stage."""
+        weights = np.stack(
+            [formulas.path_basis(self.elapsed, power) for power in range(coefficients.shape[1])], -1
+        )
+        return coefficients.new_tensor(weights).view(
+            len(weights), -1, *[1] * (coefficients.ndim - 3), weights.shape[-1]
+        )
 
-    def combine(self, row: int) -> None:
-        self.point = self.total(row)
+    def by_interval(self, values: Tensor, intervals: np.ndarray) -> Tensor:
+        """Each row's entry of `values` [stops, rows, ...]."""
+        return (
+            values[int(intervals[0])] if self.count == 1 else values[intervals.copy(), np.arange(self.count)]
+        )
 
-    def field(self, stage: int, y: Tensor) -> Tensor:
-        self.evaluations += 1
-        if self.problem.forcing.levels is None:
-            return self.problem.field(self.times[stage], y)
-        return self.problem.field(self.times[stage], y, self.inputs[stage])
+    def should_stop(self) -> bool:
+        return False
 
-    def evaluate(self, stage: int) -> None:
+    def copy(self, out: int, source: int) -> None:
+        self.slots[out] = self.slots[source]
+
+    def combine(self, out: int, base: int, combination: int) -> None:
+        slots, h = self.slots, self.h if combination < TOTAL else 1.0
+        factor, total = h if type(h) is float else 1.0, None
+        terms = self.scheme.combinations[combination]
+        if (
+            len(terms) == 1
+            and type(h) is float
+            and slots[base] is not None
+            and slots[terms[0][0]] is not None
+        ):
+            slots[out] = slots[base].add(slots[terms[0][0]], alpha=h * terms[0][1])
+            return
+        for slot, weight in terms:
+            if (term := slots[slot]) is not None:
+                total = term * (factor * weight) if total is None else total.add_(term, alpha=factor * weight)
+        if total is not None and type(h) is not float:
+            total = total * h
+        # The base comes last, so that the sum is rounded to the state's precision only once.
+        slots[out] = (
+            slots[base] if total is None else total if slots[base] is None else total.add_(slots[base])
+        )
+
+    def apply(self, formula: Callable[..., Any], out: int, a: int, b: int, c: int, d: int) -> None:
+        operands = a, b, c, d
+        values = [self.slots[slot] for slot in operands]
+        given = [
+            torch.zeros_like(self.y0) if x is None and slot != ZERO else x
+            for slot, x in zip(operands, values, strict=True)
+        ]
+        self.slots[out] = formula(*given)
+
+    def sum_features(self, slot: int) -> None:
+        self.slots[slot] = self.slots[slot].reshape(self.count, -1).sum(1).view(self.column)
+
+    def call_field(self, stage: int, point: Tensor, inputs: list[Tensor]) -> Tensor:
+        """The field at a stage's time. The result is safe to keep."""
         slope, self.known_slope = self.known_slope, None
-        slope = self.field(stage, self.point) if slope is None else slope
+        if slope is None:
+            self.evaluations += 1
+            slope = self.term.field(self.times[stage], point, *inputs)
         # A field may return the same buffer from every call. Only a new result of autograd surely is none.
-        self.k[stage] = slope if slope.grad_fn and not slope._version else slope.clone()
+        return slope if slope.grad_fn and not internals.version(slope) else slope.clone()
 
-    def measure(self, row: int, slot: int) -> None:
-        if not self.replaying:
-            with torch.no_grad():
-                self.pending.append((slot, self._size(self.total(row))))
+    def stage_inputs(self, stage: int) -> list[Tensor]:
+        return [values[stage] for values in self.inputs] if self.coefficients else []
 
-    def _size(self, error: Tensor) -> Tensor:
-        settings, packing = self.problem.settings, self.problem.packing
-        scale = self.y.abs() if self.point is self.y else torch.maximum(self.y.abs(), self.point.abs())
-        ratio = error / scale.mul_(settings.rtol).add_(settings.atol + 1e-37)
-        if settings.norm:
-            return torch.as_tensor(settings.norm(ratio)).abs().to(ratio)
-        ratio, sizes, start = ratio.reshape(packing.rows, -1), [], 0
+    def evaluate(self, out: int, stage: int, point: int, keep: bool) -> None:
+        inputs = self.stage_inputs(stage)
+        if keep and stage == 0 and self.scheme.tableau.diagonal:  # Newton's method needs the Jacobian
+            with torch.inference_mode(False), torch.enable_grad():
+                y = self.slots[point].detach().clone().requires_grad_()
+                self.kept[0] = Evaluation(self.times[0], y, inputs, self.call_field(0, y, inputs))
+            self.slots[out] = self.kept[0].slope.detach()
+        else:
+            self.slots[out] = self.call_field(stage, self.slots[point].detach(), inputs).detach()
+
+    def measure_rms(self, slot: int, measurement: int) -> None:
+        packing = self.problem.packing
+        norm = self.problem.settings.norm
+        ratio = self.slots[slot].detach()
+        if norm:
+            self.pending.append((measurement, torch.as_tensor(norm(ratio)).abs().to(ratio).reshape(())))
+            return
+        ratio, sizes, first = ratio.reshape(packing.rows, -1), [], 0
         for (count, width), parts in zip(packing.groups, packing.parts_of_a_number, strict=True):
-            runs = ratio if width == ratio.shape[1] else ratio[:, start : start + count * width]
-            runs = runs if count == 1 else runs.reshape(count, width)
-            size = torch.linalg.vector_norm(runs, dim=1)
+            runs = ratio if width == ratio.shape[1] else ratio[:, first : first + count * width]
+            size = torch.linalg.vector_norm(runs if count == 1 else runs.reshape(count, width), dim=1)
             sizes.append((size.max() if self.count == 1 else size) / math.sqrt(width / parts))
-            start += count * width
-        return sizes[0] if len(sizes) == 1 else torch.stack(sizes).amax(0)
+            first += count * width
+        self.pending.append((measurement, sizes[0] if len(sizes) == 1 else torch.stack(sizes).amax(0)))
 
-    def watch(self, stage: int) -> None:
-        assert self.problem.event
-        if not self.replaying:
-            with torch.no_grad():
-                level = self.problem.event(self.times[stage], self.point).to(self.y.dtype)
-            self.pending.append((LEVEL_SLOT, level.reshape(-1) if self.count > 1 else level.min()))
+    def measure_largest(self, slot: int, measurement: int) -> None:
+        if self.slots[slot] is None:
+            self.measured[measurement] = 0
+            return
+        sizes = self.slots[slot].detach().abs()
+        self.pending.append(
+            (measurement, sizes.max() if self.count == 1 else sizes.reshape(self.count, -1).amax(1))
+        )
 
-    def disturb(self) -> None:
-        y, slope = (x.detach().reshape(self.problem.packing.rows, -1) for x in (self.y, self.k[0]))
-        size = (RELATIVE_DISTURBANCE * y.abs().amax(1, True)).clamp(min=self.control.least_disturbance)
-        v, rate = y.new_tensor(disturbance(np.arange(y.shape[1]))), torch.ones_like(size)
-        for _ in range(2):
-            v = self.field(0, (y + size * v).view(self.y.shape)).detach().reshape(y.shape) - slope
-            largest = v.nan_to_num(0, 0, 0).abs().amax(1, True)
-            v, rate = v / (largest + 1e-37), rate * (largest / size).sqrt()
-        if not self.replaying:
-            self.pending.append((RATE_SLOT, rate[:, 0] if self.count > 1 else rate.max()))
+    def measure_event(self, point: int) -> None:
+        assert self.term.event
+        time = self.term.time(self.problem.schedule.direction * self.rows["t_end"], self.y0.device)
+        with torch.no_grad():
+            value = self.term.event(
+                time, self.slots[point], *self.stage_inputs(-1 if point == POINT else 0)
+            ).to(self.y0.dtype)
+        self.pending.append((EVENT_VALUE, value.reshape(-1) if self.count > 1 else value.min()))
 
-    def report(self) -> None:
-        if self.replaying and self.log:
-            self.slots[:, ERROR_SLOT : LEVEL_SLOT + 1] = self.log.pop()
-        elif self.pending:
-            slots, sizes = zip(*self.pending, strict=True)
+    def synchronise(self) -> None:
+        if self.pending:
+            measurements, sizes = zip(*self.pending, strict=True)
             self.pending.clear()
             # The step's one wait for the device.
-            measured = [sizes[0].tolist()] if len(sizes) == 1 else torch.stack(sizes).tolist()
-            for slot, size in zip(slots, measured, strict=True):
-                self.slots[:, slot] = size
-        if self.log is not None and not self.replaying:
-            self.log.append(self.slots[:, ERROR_SLOT : LEVEL_SLOT + 1].copy())
+            values = [sizes[0].tolist()] if len(sizes) == 1 else torch.stack(sizes).tolist()
+            for measurement, value in zip(measurements, values, strict=True):
+                self.measured[measurement] = value
 
-    def factor(self) -> None:
-        assert self.stages
-        self.stages.factor(lambda y: self.field(0, y), self.y, self.h)
+    def factor(self, stage: int) -> None:
+        _, point, _, slope = self.kept[stage]
+        self.matrices[stage] = NewtonMatrix(slope, point, self.h * self.scheme.tableau.diagonal, self.count)
 
-    def guess(self, stage: int) -> None:
-        self.k[stage] = self.k[stage - 1].detach()
+    def solve(self, stage: int, slot: int, transposed: bool) -> None:
+        if self.slots[slot] is not None:
+            self.slots[slot] = self.matrices[stage].solve(self.slots[slot], transposed)
 
-    def correct(self, stage: int) -> None:
-        assert self.stages
-        change = self.stages.correction(self.field(stage, self.point).detach() - self.k[stage])
-        self.k[stage] = self.k[stage] + change
-        if not self.replaying:
-            with torch.no_grad():
-                self.pending.append((ERROR_SLOT, self._size(change * self.h * self.scheme.tableau.diagonal)))
-
-    def settle(self, stage: int) -> None:
-        assert self.stages
-        if torch.is_grad_enabled():
-            self.k[stage] = self.stages.settled(lambda y: self.field(stage, y), self.point, self.k[stage])
+    def state_after_step(self) -> Tensor:
+        """The state at the step's end, with any impulse there, and `Y` in the rows that did not accept it."""
+        rows, after = self.rows, self.slots[POINT]
+        if self.impulses is not None and rows["ends_on_stop"].any():
+            jump = self.by_interval(self.impulses, rows["interval"] + rows["ends_on_stop"]).view(after.shape)
+            after = after + (jump if self.count == 1 else torch.where(self.mask("ends_on_stop"), jump, 0))
+        all_accept = self.count == 1 or rows["accept"].all()
+        return after if all_accept else torch.where(self.mask("accept"), after, self.slots[Y])
 
     def commit(self) -> None:
-        clocks, kicks, after = self.clocks, self.problem.forcing.kicks, self.point
         if self.observer:
             self.observer("accept_step", self)
-        if kicks is not None and clocks["landed"].any():
-            kick = self.by_row(kicks, clocks["stop"] + clocks["landed"]).view(after.shape)
-            after = after + (kick if self.count == 1 else torch.where(self.mask("landed"), kick, 0))
-        if self.stages and self.control.phase_slack and self.y.requires_grad and self.point.requires_grad:
-            slopes = self.k[0].detach(), self.stages.last_slope
-            slack = self.y.new_tensor(self.control.phase_slack * clocks["taken"])
-            keep_phase(self.y, self.point, slopes, slack[:, None])
-        self.outputs.write(self, after)
-        first = self.k[-1] if self.control.reuses else self.k[0]
-        if self.count > 1 and not clocks["taken"].all():
-            taken = self.mask("taken")
-            after, first = torch.where(taken, after, self.y), torch.where(taken, first, self.k[0])
-        self.y, self.k[0] = after, first
-        self.pullbacks += self.scheme.stages - self.control.reuses
+        after = self.state_after_step()
+        self.outputs.write(self.rows, self.slots, after)
+        self.slots[Y] = after
 
     def discard(self) -> None:
         if self.observer:
@@ -213,9 +295,8 @@ class Eager:
 
     def retire(self) -> None:
         if self.count == 1:
-            self.final = self.y
+            self.final = self.slots[Y]
             return
-        ending = self.mask("ending")
-        self.final = torch.where(ending, self.y, self.final)
-        if self.control.running:
-            self.y = torch.where(ending, self.problem.y0.detach(), self.y)
+        ending = self.mask("next_status")
+        self.final = torch.where(ending, self.slots[Y], self.final)
+        self.slots[Y] = torch.where(ending, self.y0.detach(), self.slots[Y])

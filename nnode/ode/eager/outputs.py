@@ -1,7 +1,6 @@
-"""The outputs that each step covers, from its dense polynomial."""
+"""The outputs that each step covers, from its polynomial, and their transpose."""
 
 from contextlib import nullcontext
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -9,110 +8,160 @@ import torch
 from torch import Tensor
 
 from nnode.ode.problem import Problem
-from nnode.ode.scheme import DEGREE, Scheme
-
-_POWERS = np.arange(1, DEGREE + 1)
-_FEW_TERMS = 5
-"""Up to so many, separate sums cost less than one matrix product."""
+from nnode.ode.stepping.formulas import dense_basis
+from nnode.ode.stepping.rows import Step
+from nnode.ode.stepping.scheme import DEGREE, Y, slope
 
 
-def dense_weights(scheme: Scheme, x: Any) -> Any:
-    """[outputs, stages]: each stage's weight at the fractions x of a unit step. Tensors or arrays."""
-    if isinstance(x, Tensor):
-        return x[:, None] ** x.new_tensor(_POWERS) @ x.new_tensor(scheme.dense)
-    return x[:, None] ** _POWERS @ scheme.dense
+def basis(x: np.ndarray, dt: np.ndarray, orders: int) -> np.ndarray:
+    """[outputs, orders, DEGREE]: the weights of a step's coefficients, for outputs at the fractions x of
+    it."""
+    weights = [
+        [dense_basis(x, dt, power, order) for power in range(1, DEGREE + 1)] for order in range(orders)
+    ]
+    return np.array(weights).transpose(2, 0, 1)
+
+
+def _exact_products(device: torch.device) -> Any:
+    """Autocast would round a matrix product to half precision."""
+    return (
+        torch.autocast(device.type, enabled=False)
+        if torch.is_autocast_enabled(device.type)
+        else nullcontext()
+    )
+
+
+class Covered:
+    """The outputs that the rows' present steps cover, as flat lists."""
+
+    def __init__(self, problem: Problem, rows: np.ndarray) -> None:
+        counts = rows["end_output"] - rows["first_output"]
+        outputs = problem.schedule.outputs
+        self.rows = np.repeat(np.arange(len(rows)), counts)
+        self.outputs = np.arange(len(self.rows)) - (np.cumsum(counts) - rows["end_output"])[self.rows]
+        times = outputs[self.rows % len(outputs), self.outputs]
+        self.dt = rows["dt"][self.rows]
+        self.at_end = times >= rows["t_end"][self.rows]
+        self.needs_polynomial = problem.output_orders > 1 or not self.at_end.all()
+        if self.needs_polynomial:
+            self.basis = basis((times - rows["t"][self.rows]) / self.dt, self.dt, problem.output_orders)
+            self.basis[self.at_end, 0] = 0  # these outputs are the step's end itself
 
 
 class Outputs:
-    """Collects pieces, and assembles them once: writing into one tensor would copy it in every backward."""
+    """Collects pieces, and assembles them once: writing into one tensor would copy it in every backward pass.
+
+    A piece is [outputs, orders, features], where the features are those of one row of the controller.
+    """
 
     def __init__(self, problem: Problem, count: int) -> None:
         self.problem, self.count = problem, count
         self.pieces: list[Tensor] = []
         self.places: list[np.ndarray] = []
 
-    def _copies(self, y: Tensor, rows: np.ndarray, outputs: np.ndarray) -> None:
-        if self.count == 1:
-            self.pieces += [y] * len(rows)
-        elif len(rows):
-            self._add(y[rows], rows, outputs)
+    def write_start(self, y0: Tensor, rows: np.ndarray) -> None:
+        """Write the outputs at the starting time. Their derivatives by time are left at zero."""
+        indices, outputs = np.nonzero(np.arange(rows["first_output"].max()) < rows["first_output"][:, None])
+        piece = self._of_rows(y0, indices)[:, None]
+        self._add(torch.nn.functional.pad(piece, (0, 0, 0, self.problem.output_orders - 1)), indices, outputs)
+
+    def _of_rows(self, state: Tensor, rows: np.ndarray) -> Tensor:
+        flat = state.reshape(self.count, -1)
+        return flat.expand(len(rows), -1) if self.count == 1 else flat[rows]
 
     def _add(self, piece: Tensor, rows: np.ndarray, outputs: np.ndarray) -> None:
         self.pieces.append(piece)
         self.places.append(outputs * self.count + rows)
 
-    @staticmethod
-    def _covered(first: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The row and the index of each output."""
-        if len(first) == 1:
-            return np.zeros(last[0] - first[0], int), np.arange(first[0], last[0])
-        rows = np.repeat(np.arange(len(first)), last - first)
-        return rows, np.arange(len(rows)) - (np.cumsum(last - first) - last)[rows]
+    def write(self, rows: np.ndarray, slots: list[Any], after: Tensor) -> None:
+        """Write the outputs of the accepted steps.
 
-    def open(self, clocks: np.ndarray) -> None:
-        self._copies(self.problem.y0, *self._covered(np.zeros_like(clocks["last"]), clocks["last"]))
-
-    def write(self, executor: Any, after: Tensor) -> None:
-        """`after` is the state at the end of the step, any impulse included."""
-        clock, clocks, schedule = executor.clock, executor.clocks, self.problem.schedule
-        if self.count == 1 and clock.first == clock.last:
+        `after` is the state at their end, any impulse included.
+        """
+        if self.count == 1 and self._write_end(Step.from_buffer(rows.data), after):
             return
-        if self.count == 1 and schedule.output_shifts is None:
-            wanted = schedule.outputs[0, clock.first : clock.last].tolist()
-            if wanted[0] == clock.end or len(wanted) * len(executor.k) <= _FEW_TERMS:
-                self.pieces += [after if time == clock.end else self._at(executor, time) for time in wanted]
-                return
-        rows, outputs = self._covered(clocks["first"], clocks["last"])
-        times = schedule.outputs[rows % len(schedule.outputs), outputs]
-        inside = times < clocks["end"][rows]
-        if schedule.output_shifts is not None:
-            # An output that merely coincides with the step's end still moves with its own time.
-            on_grid = not self.problem.scheme.tableau.adaptive and self.problem.forcing.kicks is None
-            inside |= (clocks["landed"][rows] == 0) | on_grid
-        if inside.any():
-            self._interpolate(executor, rows[inside], outputs[inside], times[inside])
-        self._copies(after, rows[~inside], outputs[~inside])
+        if (rows["first_output"] == rows["end_output"]).all():
+            return
+        problem, covered = self.problem, Covered(self.problem, rows)
+        piece = self._of_rows(after, covered.rows)[:, None]
+        if covered.needs_polynomial:
+            scheme, y = problem.scheme, slots[Y]
+            weights = (
+                (problem.schedule.direction * covered.dt)[:, None, None] * covered.basis @ scheme.polynomial
+            )
+            slopes = torch.stack(
+                [slots[slope(stage)].reshape(self.count, -1) for stage in range(scheme.stages)], 1
+            )
+            with _exact_products(y.device):
+                change = y.new_tensor(weights) @ (slopes[0] if self.count == 1 else slopes[covered.rows])
+            start = self._of_rows(y, covered.rows)[:, None]
+            if covered.at_end.any():
+                start = torch.where(
+                    torch.from_numpy(covered.at_end).to(y.device)[:, None, None], piece, start
+                )
+            piece = (
+                torch.cat([start + change[:, :1], change[:, 1:]], 1)
+                if problem.output_orders > 1
+                else start + change
+            )
+        self._add(piece, covered.rows, covered.outputs)
 
-    def _at(self, executor: Any, time: float) -> Tensor:
-        clock, y = executor.clock, executor.y
-        (weights,) = dense_weights(self.problem.scheme, np.array([(time - clock.t) / clock.h])).tolist()
-        for slope, weight in zip(executor.k, weights, strict=True):
-            y = y.add(slope, alpha=executor.h * weight) if weight else y
-        return y
-
-    def _interpolate(self, executor: Any, rows: np.ndarray, outputs: np.ndarray, times: np.ndarray) -> None:
-        schedule, y = self.problem.schedule, executor.y
-        elapsed, h = times - executor.clocks["t"][rows], executor.clocks["h"][rows]
-        if schedule.output_shifts is not None:
-            (early, stretch), moved = executor.stretch, schedule.output_shifts
-            elapsed = moved.new_tensor(elapsed) + moved[rows % len(moved), outputs] - early[rows]
-            h = moved.new_tensor(h) + stretch[rows]
-        weights = torch.as_tensor(
-            schedule.sign * h[:, None] * dense_weights(self.problem.scheme, elapsed / h)
-        ).to(y)
-        # Autocast would round a matrix product to half precision.
-        device = y.device.type
-        with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
-            if self.count == 1:
-                slopes = torch.stack(executor.k).reshape(len(executor.k), -1)
-                piece = torch.addmm(y.reshape(-1), weights, slopes).view(-1, *y.shape)
-            else:
-                slopes = torch.stack(executor.k, 1).reshape(self.count, len(executor.k), -1)[rows]
-                piece = y[rows] + torch.bmm(weights[:, None], slopes).view(-1, *y.shape[1:])
-        self._add(piece, rows, outputs)
+    def _write_end(self, step: Step, after: Tensor) -> bool:
+        """The quick way for a shared step with no output before its end. Returns whether it is one."""
+        first, end = step.first_output, step.end_output
+        if first < end:
+            if self.problem.output_orders > 1 or self.problem.schedule.outputs.item(first) < step.t_end:
+                return False
+            self.pieces += [after.reshape(1, 1, -1)] * (end - first)
+            self.places.append(np.arange(first, end))
+        return True
 
     def assembled(self) -> Tensor:
-        y0, length = self.problem.y0, self.problem.schedule.outputs.shape[1]
-        if self.count == 1:
-            # The pieces are in order. Each is one state, or several along a new axis.
-            runs = groupby(self.pieces, lambda piece: piece.ndim == y0.ndim)
-            blocks = [
-                block for single, run in runs for block in ([torch.stack(list(run))] if single else run)
-            ]
-            if missing := length - sum(map(len, blocks)):
-                blocks.append(y0.new_full((missing, *y0.shape), torch.nan))
-            return torch.cat(blocks) if len(blocks) > 1 else blocks[0]
+        """All outputs, in the problem's `output_shape`, and NaN where none was written."""
+        shape = self.problem.output_shape()
         values = torch.cat(self.pieces)
-        places = torch.from_numpy(np.concatenate(self.places)).to(y0.device)
-        empty = values.new_full((length * self.count, *values.shape[1:]), torch.nan)
-        return empty.index_copy(0, places, values).view(length, *y0.shape)
+        if self.count > 1 or len(values) < shape[0]:
+            places = torch.from_numpy(np.concatenate(self.places)).to(values.device)
+            values = values.new_full((shape[0] * self.count, *values.shape[1:]), torch.nan).index_copy(
+                0, places, values
+            )
+        return values.view(shape[0], self.count, *values.shape[1:]).transpose(1, 2).reshape(shape)
+
+
+def output_cotangents(problem: Problem, rows: np.ndarray, cotangent: Tensor) -> list[Tensor | None]:
+    """The transpose of `Outputs.write`.
+
+    Returns what the outputs add to the cotangents of the state at the step's start, of the state at its end,
+    and of each coefficient of its polynomial. `cotangent` is in the problem's `output_shape`.
+    """
+    covered = Covered(problem, rows)
+    count = len(rows)
+    shape = problem.y0.shape
+    by_row = cotangent.reshape(len(cotangent), problem.output_orders, count, -1)
+    # [outputs, orders, 2 + DEGREE]
+    weights = np.zeros((len(covered.rows), problem.output_orders, 2 + DEGREE * covered.needs_polynomial))
+    weights[:, 0, 0], weights[:, 0, 1] = 1, covered.at_end
+    if covered.needs_polynomial:
+        weights[..., 2:] = covered.basis
+    with _exact_products(cotangent.device):
+        if count == 1:
+            mine = by_row[covered.outputs[0] : covered.outputs[-1] + 1].flatten(0, 2)
+            sums = cotangent.new_tensor(weights.reshape(len(mine), -1).T) @ mine
+        else:
+            terms = cotangent.new_tensor(weights).mT @ by_row[covered.outputs, :, covered.rows]
+            sums = terms.new_zeros(count, *terms.shape[1:]).index_add_(
+                0, torch.from_numpy(covered.rows).to(terms.device), terms
+            )
+            sums = sums.transpose(0, 1)
+    return [*(x.reshape(shape) for x in sums), *[None] * (2 + DEGREE - len(sums))]
+
+
+def start_cotangent(problem: Problem, cotangent: Tensor) -> Tensor:
+    """The transpose of `Outputs.write_start`."""
+    outputs = problem.schedule.outputs
+    at_start = (outputs == outputs[:, :1]).T
+    count = int(at_start.any(1).sum())
+    values = cotangent[:count].reshape(count, problem.output_orders, len(outputs), -1)[:, 0]
+    if count > 1:
+        values = values.where(torch.from_numpy(at_start[:count, :, None]).to(values.device), 0)
+    return values.sum(0).view(problem.y0.shape)

@@ -1,5 +1,12 @@
-"""The fused executor. A field is recorded, made into a small program, and run natively on tiles of rows.
+"""The fused executor, which runs a compiled field and the whole stepping loop as machine code.
 
-recording -> rules -> builder -> program       in Python, once for each new field
-job -> tile -> interpreter -> ops, dense       compiled once for each dtype
+| Module | Job |
+|---|---|
+| `running` | Compiles the field, follows its branches, and checks the solve against it |
+| `launch` | Hands one problem to the compiled code, forwards and backwards |
+| `job`, `layout` | Lay out the memory, and share the tiles of rows among threads |
+| `passes` | One tile's solve and reverse sweep, with its tape |
+| `workspace`, `linear` | A tile's memory, and arithmetic on its states |
+| `forward`, `tile` | Its steps, and their reverse sweep |
+| `arenas` | Memory that outlives a solve |
 """

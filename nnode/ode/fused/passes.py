@@ -1,138 +1,174 @@
-"""A tile's whole solve, forwards and backwards.
+"""One tile's whole solve, forwards and backwards.
 
-A tape holds a stretch of steps. When it is full, a snapshot is taken and it is written over. The reverse
-sweep repeats each stretch that it needs from its snapshot, which gives the same numbers again.
+A tape holds a segment of steps. When it is full, a snapshot is taken and it is written over. The reverse
+sweep takes each segment that it needs again from its snapshot, which gives the same numbers.
 """
 
-import ctypes
 import math
+from ctypes import sizeof
 from typing import Any
 
-from nnode.ode.clock import Clock
-from nnode.ode.control import Control
-from nnode.ode.fused.blocks import clear, copy
-from nnode.ode.fused.sweep import reverse_step
-from nnode.ode.loop import advance, start
-from nnode.ode.native.memory import allocate, cast, copy_bytes
-from nnode.ode.native.struct import inlined
+from nnode.compiler.backend.interpreter import CONSTANTS, GRADIENT
+from nnode.compiler.native.struct import Ints, Reals, call, cast, clear_bytes, copy_bytes
+from nnode.compiler.native.threads import OUT_OF_MEMORY
+from nnode.ode.fused.layout import Snapshot
+from nnode.ode.stepping import adjoint
+from nnode.ode.stepping.rows import Row, Step
+from nnode.ode.stepping.scheme import ATOL, COTANGENT, RTOL, Y
+from nnode.ode.stepping.stepper import advance, start
 
-CLOCK_BYTES, CONTROL_BYTES = ctypes.sizeof(Clock), ctypes.sizeof(Control)
-
-
-@inlined
-def _load(tile: Any, index: int) -> None:
-    """Turns to the rows of a tile."""
-    job, control = tile.job, tile.control
-    control.row = index * job.lanes
-    control.count = min(job.lanes, job.rows - control.row)
-    clear(tile.h, job.width)
-    clear(tile.taken, job.width)
-    for lane in range(job.lanes):
-        first = (control.row + min(lane, control.count - 1)) * job.own_count
-        for own in range(job.own_count):
-            tile.statics[job.own_at[own] + lane] = job.flat[job.own_index[first + own]]
-    tile.evaluations = 0
+ROW_BYTES = sizeof(Row)
 
 
-@inlined
+def _enter(tile: Any, index: int) -> None:
+    """Turn to the rows of a tile."""
+    layout, controller, program = tile.layout, tile.controller, tile.program
+    controller.first_row = index * program.lanes
+    controller.count = min(program.lanes, program.rows - controller.first_row)
+    program.load_varying(cast(tile.segments[CONSTANTS], Reals), layout.flat, controller.first_row)
+    for lane in range(controller.count if layout.tolerances else 0):
+        program.read_row(tile.slot(RTOL), lane, layout.tolerances + tile.row_offset(0, lane), layout.size)
+        program.read_row(tile.slot(ATOL), lane, layout.tolerances + tile.row_offset(1, lane), layout.size)
+    tile.evaluations, tile.missed_lane = 0, -1
+
+
 def _rewind(tile: Any, tape: int) -> None:
-    tile.record, tile.steps = tape, 0
-    tile.set_fresh(0)
+    """Begin a segment. Without a tape, all evaluations use one frame."""
+    layout = tile.layout
+    tile.header, tile.steps, tile.first_frame_is_taken = tape, 0, 0
+    tile.frames = tape + layout.capacity * layout.header_bytes if tape else tile.spare_frames
+    tile.frame_stride = tile.program.frame_size * tile.program.itemsize if tape else 0
+    tile.controller.needs_first_slope = 1
 
 
-@inlined
-def _begin(tile: Any) -> None:
-    job, control = tile.job, tile.control
-    clear(cast(control.clocks, tile.y), job.lanes * CLOCK_BYTES // job.itemsize)
-    clear(tile.y, job.block)
-    for lane in range(job.lanes):
-        tile.read_row(tile.y, lane, job.y0 + tile.place(min(lane, control.count - 1), 0))
-    if control.wind():
-        start(tile, control)
+def _start(tile: Any) -> None:
+    layout, controller, program = tile.layout, tile.controller, tile.program
+    clear_bytes(controller.rows, controller.count * ROW_BYTES)
+    for lane in range(program.lanes):
+        program.read_row(
+            tile.slot(Y), lane, layout.y0 + tile.row_offset(0, min(lane, controller.count - 1)), layout.size
+        )
+    controller.initialise()
+    start(tile, controller)
 
 
-@inlined
-def _exchange(tile: Any, snapshot: Any, saving: bool) -> None:
-    job, control = tile.job, tile.control
-    numbers = cast(snapshot + 1, tile.pivots)
-    clocks = cast(numbers + 3, control.clocks)
-    y = cast(clocks + job.lanes, tile.y)
-    if saving:
-        numbers[0], numbers[1], numbers[2] = control.running, control.fresh, control.trials
-        copy_bytes(clocks, control.clocks, job.lanes * CLOCK_BYTES)
-        copy(y, tile.y, job.block)
-        copy(y + job.block, tile.k, job.block)
-    else:
-        control.running, control.fresh, control.trials = numbers[0], numbers[1], numbers[2]
-        copy_bytes(control.clocks, clocks, job.lanes * CLOCK_BYTES)
-        copy(tile.y, y, job.block)
-        copy(tile.k, y + job.block, job.block)
+def _take_snapshot(tile: Any, checkpoints: Any) -> None:
+    controller = tile.controller
+    team = tile.layout.team
+    row_bytes = tile.controller.count * ROW_BYTES
+    snapshot = cast(call(team.allocate, SNAPSHOT_BYTES + row_bytes + tile.state_bytes()), Snapshot)
+    if not snapshot:
+        team.cancelled = team.cancelled or OUT_OF_MEMORY
+        return
+    snapshot.previous = cast(checkpoints.snapshot, int)
+    snapshot.running = controller.running
+    snapshot.trials = controller.trials
+    copy_bytes(snapshot + 1, controller.rows, row_bytes)
+    copy_bytes(cast(snapshot + 1, int) + row_bytes, tile.slot(Y), tile.state_bytes())
+    checkpoints.snapshot = snapshot
 
 
-@inlined
+def _restore_snapshot(tile: Any, snapshot: Any) -> None:
+    controller, row_bytes = tile.controller, tile.controller.count * ROW_BYTES
+    controller.running, controller.trials = snapshot.running, snapshot.trials
+    copy_bytes(controller.rows, snapshot + 1, row_bytes)
+    copy_bytes(tile.slot(Y), cast(snapshot + 1, int) + row_bytes, tile.state_bytes())
+
+
+SNAPSHOT_BYTES = sizeof(Snapshot)
+
+
+def _fill_outputs(tile: Any, lane: int, first: int, end: int, value: float) -> None:
+    layout = tile.layout
+    for index in range(first * layout.output_orders, end * layout.output_orders):
+        target = layout.ys + tile.row_offset(index, lane)
+        for d in range(layout.size):
+            target[d] = value
+
+
 def forward_pass(tile: Any, index: int, tape: int) -> int:
-    """Returns the number of steps."""
-    job, control, trail = tile.job, tile.control, tile.job.trails[index]
-    tile.writing, tile.taping = 1, job.keeping
-    _load(tile, index)
+    """Solve for the tile's rows, and return the number of steps."""
+    layout = tile.layout
+    controller = tile.controller
+    checkpoints = tile.layout.checkpoints[index]
+    tile.writes_outputs, tape = 1, tape if layout.tape_for_each_tile else 0
+    _enter(tile, index)
     _rewind(tile, tape)
-    _begin(tile)
-    for lane in range(control.count):
-        tile.write_row(job.final + tile.place(lane, 0), tile.y, lane)
-        for output in range(control.clocks[lane].first):
-            tile.write_row(job.ys + tile.place(lane, output), tile.y, lane)
+    _start(tile)
+    for lane in range(controller.count):
+        tile.program.write_row(layout.final + tile.row_offset(0, lane), tile.slot(Y), lane, layout.size)
+        _fill_outputs(tile, lane, 0, controller.rows[lane].first_output, 0.0)
+        for output in range(controller.rows[lane].first_output):
+            target = layout.ys + tile.row_offset(output * layout.output_orders, lane)
+            tile.program.write_row(target, tile.slot(Y), lane, layout.size)
     steps = 0
     while True:
-        advance(tile, control, job.capacity if job.taping else -1)
+        advance(tile, controller, layout.capacity or -1)
         steps += tile.steps
-        if not control.running:
+        if not controller.running or tile.should_stop():
             break
-        size = 32 + job.lanes * CLOCK_BYTES + 2 * job.block * job.itemsize
-        snapshot = cast(allocate(size), trail.snapshot)
-        snapshot.previous, trail.snapshot = trail.snapshot, snapshot
-        _exchange(tile, snapshot, True)
+        _take_snapshot(tile, checkpoints)
         _rewind(tile, tape)
-    trail.steps, trail.held = tile.steps, job.keeping
-    copy_bytes(job.clocks + control.row, control.clocks, control.count * CLOCK_BYTES)
-    for lane in range(control.count):
-        for output in range(control.clocks[lane].first, control.output_count):
-            for d in range(job.size):
-                job.ys[tile.place(lane, output) + d] = math.nan
+    checkpoints.steps, checkpoints.on_tape = tile.steps, layout.tape_for_each_tile
+    copy_bytes(layout.rows + controller.first_row, controller.rows, controller.count * ROW_BYTES)
+    for lane in range(controller.count):
+        _fill_outputs(tile, lane, controller.rows[lane].first_output, controller.output_count, math.nan)
     return steps
 
 
-@inlined
+def _pull_back_segment(tile: Any, tape: int, steps: int) -> None:
+    layout, controller = tile.layout, tile.controller
+    tile.frame_stride = tile.program.frame_size * tile.program.itemsize
+    for step in range(steps - 1, -1, -1):
+        if tile.should_stop():
+            return
+        header = tape + step * layout.header_bytes
+        tile.frames = tile.recorded_frames = cast(header, Ints)[0]
+        controller.recorded = cast(header + 8, Step)
+        error = adjoint.pull_back_whole_step(tile, controller)
+        if error <= 1:
+            adjoint.accept_pullback(tile, controller)
+        elif not adjoint.pull_back_substeps(tile, controller, error):
+            layout.exhausted = 1
+
+
 def backward_pass(tile: Any, index: int, tape: int) -> None:
-    job, control, trail = tile.job, tile.control, tile.job.trails[index]
-    tile.writing, tile.taping = 0, 1
-    _load(tile, index)
-    clear(tile.y_bar, job.block)
-    clear(tile.carry, job.block)
-    snapshot, steps, held = trail.snapshot, trail.steps, trail.held
-    while True:
-        if not held:
-            trail.held = 0
+    """Pull the cotangents of the tile's rows back to their start."""
+    layout, controller, program = tile.layout, tile.controller, tile.program
+    checkpoints, cotangent = layout.checkpoints[index], tile.slot(COTANGENT)
+    tile.writes_outputs = 0
+    _enter(tile, index)
+    clear_bytes(cotangent, tile.state_bytes())
+    clear_bytes(controller.terms, 24 * controller.term_count)
+    clear_bytes(controller.largest_cotangents, 8 * program.lanes)
+    snapshot = checkpoints.snapshot
+    steps = checkpoints.steps
+    on_tape = checkpoints.on_tape
+    while not (layout.exhausted or tile.should_stop()):
+        if not on_tape:
+            checkpoints.on_tape = 0
             _rewind(tile, tape)
             if snapshot:
-                _exchange(tile, snapshot, False)
+                _restore_snapshot(tile, snapshot)
             else:
-                _begin(tile)
-            advance(tile, control, job.capacity)
+                _start(tile)
+            advance(tile, controller, layout.capacity)
             steps = tile.steps
-        for step in range(steps - 1, -1, -1):
-            tile.record = tape + step * job.record_bytes
-            reverse_step(tile)
+        _pull_back_segment(tile, tape, steps)
         if not snapshot:
             break
-        snapshot, held = snapshot.previous, 0
-    for lane in range(control.count if job.y0_bar else 0):
+        snapshot, on_tape = cast(snapshot.previous, Snapshot), 0
+    for lane in range(controller.count if layout.y0_gradient else 0):
         output = 0
-        while job.ys_bar and control.output_time(lane, output) == control.stop_time(lane, 0):
-            tile.add_row(tile.y_bar, lane, job.ys_bar + tile.place(lane, output), 1.0)
+        while layout.ys_cotangent and controller.output_time(lane, output) == controller.stop_time(lane, 0):
+            tile.add_row(
+                cotangent,
+                lane,
+                layout.ys_cotangent + tile.row_offset(output * layout.output_orders, lane),
+                1.0,
+            )
             output += 1
-        tile.write_row(job.y0_bar + tile.place(lane, 0), tile.y_bar, lane)
-    for own in range(job.own_count):
-        for lane in range(job.lanes):
-            if lane < control.count:
-                job.own_bar[(control.row + lane) * job.own_count + own] = tile.sums[job.own_at[own] + lane]
-            tile.sums[job.own_at[own] + lane] = 0
+        program.write_row(layout.y0_gradient + tile.row_offset(0, lane), cotangent, lane, layout.size)
+    program.take_varying_gradient(
+        cast(tile.segments[GRADIENT], Reals), layout.varying_gradient, controller.first_row
+    )

@@ -1,188 +1,201 @@
-"""A whole solve on the fused executor, as one node of autograd's graph."""
+"""A whole solve on the fused executor: compile the field, follow its branches, and check the result
+against it."""
 
-import ctypes
-from array import array
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from nnode.ode.eager.running import run_eagerly
-from nnode.ode.fused import arenas, threads
-from nnode.ode.fused.job import Job
-from nnode.ode.fused.layout import Layout
-from nnode.ode.fused.program import DTYPE_NAMES, Program
-from nnode.ode.fused.recording import Recording, play
-from nnode.ode.native.library import library
-from nnode.ode.problem import CLOCK, Outcome, Problem, address
-from nnode.ode.signals import Forcing
+from nnode.compiler.backend.program import Program
+from nnode.compiler.errors import CHANGING, MixesRows, Unsupported
+from nnode.compiler.native import threads
+from nnode.compiler.specialising import Binding, Cache
+from nnode.compiler.tracing.calls import Call
+from nnode.compiler.translation.function import Rows
+from nnode.ode.fused.launch import Launch
+from nnode.ode.inspection import Inspection
+from nnode.ode.problem import EPSILON, Outcome, Problem
+from nnode.ode.resting import denser_sample_times
 from nnode.ode.stats import Stats
 
-_WORTH_A_THREAD = 30_000
-"""Vector operations in a solve."""
-_PAIR = ctypes.c_double * 2
-_TYPECODES = {torch.float32: "f", torch.float64: "d"}
-_flatten, _unflatten = torch._C._nn.flatten_dense_tensors, torch._C._nn.unflatten_dense_tensors
+_MAX_COUPLED = 2048
+"""Rows that mix become one row, up to so many numbers. Past that, torch is as fast."""
+_MAX_STIFF_STATES = 128
+_MAX_BRANCHES = 8
+_ENOUGH_ROWS = 16
+_MAX_TRANSFERRED = 2**18
+"""A larger state stays on its device, whatever the field."""
+_WORK_OF_A_LAUNCH = 30_000
+"""The vector operations that a host thread does in the time that torch takes to launch a kernel on a GPU."""
+_LAUNCHES_OF_A_STAGE = 10
+"""The stepper's own, beside the field's."""
+_FASTER_ON_DEVICE = "it is so large that its own device is faster"
 
 
-def _addresses(tensors: Sequence[Tensor | None]) -> list[int | None]:
-    return [None if x is None else x.data_ptr() for x in tensors]
+def obstacle(problem: Problem) -> str | None:
+    """What rules out the fused executor, whatever the field."""
+    settings, y0 = problem.settings, problem.y0
+    if settings.executor == "torch":
+        return 'executor="torch" was asked for'
+    if y0.is_meta or type(y0) not in (Tensor, torch.nn.Parameter):
+        return f"the state is a {type(y0).__name__} on {y0.device.type}"
+    if not y0.is_cpu and y0.numel() > _MAX_TRANSFERRED:
+        return _FASTER_ON_DEVICE
+    if not problem.packing.plain and any(x != y0.dtype for x in problem.packing.dtypes):
+        return "the state is not all float32 or all float64"
+    if settings.observer or settings.norm:
+        return "it has callbacks or a norm of its own"
+    if torch.is_autocast_enabled(y0.device.type):
+        return "autocast is on"
+    return "it is being traced" if torch.jit.is_tracing() else None
 
 
-def _outputs(count: int, y0: Tensor) -> Tensor:
-    """NumPy asks for huge pages, and faults on small ones would take longer than a large solve."""
-    if count * y0.nbytes < 2**22:
-        return y0.new_empty(count, *y0.shape)
-    return torch.from_numpy(np.empty((count, *y0.shape), DTYPE_NAMES[y0.dtype]))
+def _divisions(problem: Problem) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """The ways to divide the state into rows, best first: their number, and a row's groups for the error
+    norm."""
+    packing, term, y0 = problem.packing, problem.term, problem.y0
+    groups = tuple(width for count, width in packing.groups for _ in range(count))
+    if not (term.event and not term.time_shape and packing.rows > 1):  # one event for all rows couples them
+        if packing.plain and not term.time_shape and packing.rows < _ENOUGH_ROWS and y0.ndim > 2:
+            # In a state such as [samples, batch, features], the rows may lie along several axes.
+            counts = list(accumulate(y0.shape[:-1], mul))
+            rows = next((count for count in counts if count >= _ENOUGH_ROWS), counts[-1])
+            if rows > packing.rows and not (
+                term.event or problem.independent or any(not p.shared for p in term.paths)
+            ):
+                yield rows, (y0.numel() // rows,)
+        yield packing.rows, groups
+    if packing.rows > 1 and not problem.needs_own_steps() and y0.numel() <= _MAX_COUPLED:
+        yield 1, groups * packing.rows
 
 
-class _Run:
-    """The native state of one solve. It keeps alive all that its layout points to, apart from the outputs."""
+def _host_is_faster(program: Program, launches: int) -> bool:
+    """Whether the host evaluates the program in less time than so many kernels take to launch.
 
-    arena = None
+    A field that small leaves a GPU idle, so the time there does not depend on its size.
+    """
+    tiles = -(-program.rows // program.lanes)
+    work = program.cost * -(-tiles // threads.available())
+    return work <= _WORK_OF_A_LAUNCH * (launches + _LAUNCHES_OF_A_STAGE)
 
-    def __init__(self, program: Program, problem: Problem, recording: Recording, stats: Stats) -> None:
-        self.program, self.problem, self.stats = program, problem, stats
-        self.calls, self.results, self.numbers = recording.calls, recording.results, recording.numbers
-        self.native = library(Job, DTYPE_NAMES[program.dtype])
 
-    def forward(
-        self, data: Sequence[Tensor | None], captured: Sequence[Tensor], taping: bool
-    ) -> tuple[Tensor, Tensor]:
-        program, problem, native = self.program, self.problem, self.native
-        settings, scheme, y0, dtype = problem.settings, problem.scheme, problem.y0, program.dtype
-        self.layout = layout = Layout.from_buffer_copy(program.layout)
-        self.control = problem.control()
-        self.control.timed, self.control.guarded = program.timed, taping and scheme.tableau.adaptive
-        self.data: list[Any] = [None if x is None else x.contiguous().data for x in data]
-        layout.y0, layout.levels, layout.slopes, layout.kicks = _addresses(self.data)
-        numbers = torch.frombuffer(array(_TYPECODES[dtype], self.numbers + program.literals), dtype=dtype)
-        flat = _flatten([*captured, numbers])
-        self.flat = flat if flat.dtype == dtype else flat.to(dtype)
-        if type(settings.rtol) is float and type(settings.atol) is float:
-            tolerances: Any = _PAIR(settings.rtol, settings.atol)
+def _launch(problem: Problem, inspection: Inspection, bindings: list[Binding]) -> Launch:
+    is_implicit = bool(problem.scheme.tableau.diagonal)
+    differentiated = inspection.differentiated()
+    for count, groups in _divisions(problem):
+        if is_implicit and sum(groups) > _MAX_STIFF_STATES:
+            raise Unsupported("its Jacobian is so large that torch is faster")
+        rows = Rows(count, inspection.shared_arguments(), problem.y0.dtype)
+        try:
+            compiled = inspection.specialiser.executable(bindings, rows, differentiated, is_implicit)
+        except MixesRows:
+            continue
+        if not (problem.y0.is_cpu or _host_is_faster(compiled[0].program, len(inspection.call.records))):
+            raise Unsupported(_FASTER_ON_DEVICE)
+        return Launch(problem, *compiled, groups, inspection.needs_gradient)
+    raise MixesRows
+
+
+def _solve_all_branches(
+    launch: Launch, inspection: Inspection, bindings: list[Binding]
+) -> tuple[Launch, Outcome]:
+    """Whenever a guard fails, trace the field at that state, add that branch to `bindings`, and begin
+    again."""
+    problem = launch.problem
+    sample_times = launch.problem.schedule.outputs
+    is_dense = False
+    while True:
+        outcome = launch.forward(sample_times if launch.reads_time else None)
+        if launch.missed_branch():
+            arguments = launch.sampled_arguments(inspection.call.arguments, inspection.shared_arguments())
+            bindings.append(inspection.specialiser.trace(arguments, inspection.differentiated()))
+            if len(bindings) > _MAX_BRANCHES or any(
+                x.interned is bindings[-1].interned for x in bindings[:-1]
+            ):
+                raise Unsupported("it takes too many branches on values that it reads into Python")
+        elif is_dense or (denser := denser_sample_times(launch.step_profile, sample_times)) is None:
+            return launch, outcome
         else:
-            each = [
-                torch.as_tensor(x, dtype=dtype).expand(y0.shape).reshape(-1)
-                for x in (settings.rtol, settings.atol)
-            ]
-            tolerances = (ctypes.c_double * (2 * layout.size))(
-                *torch.cat([x[: layout.size] for x in each]).tolist()
-            )
-            layout.tolerance_stride = 1
-        layout.rtol = ctypes.addressof(tolerances)
-        layout.atol = layout.rtol + ctypes.sizeof(tolerances) // 2
-        ys, final = _outputs(self.control.output_count, y0), torch.empty_like(self.data[0])
-        self.clocks = np.empty(layout.rows, CLOCK)
-        layout.control, layout.scheme, layout.terms = ctypes.addressof(self.control), *scheme.addresses[:2]
-        layout.flat, layout.ys, layout.final = self.flat.data_ptr(), ys.data_ptr(), final.data_ptr()
-        layout.clocks, layout.taping = address(self.clocks), taping
-        steps = program.steps.get(scheme, 0)
-        work = (steps or 8) * scheme.stages * program.cost * layout.rows // layout.lanes
-        self.job = job = Job(
-            ctypes.addressof(layout), min(threads.available(), 1 + work // _WORTH_A_THREAD), steps
-        )
-        self.address = ctypes.addressof(job)
-        self.stats.scratch_bytes = native["plan"](self.address)
-        arena = arenas.take(self.stats.scratch_bytes)
-        job.arena = arena[1]
-        native["prepare"](self.address)
-        self.arena = arena
-        self.status = self._pass()
-        program.steps[scheme] = job.steps
-        self.stats.evaluations += job.evaluations
-        return ys, final
-
-    def _pass(self) -> int:
-        threads.run_on(min(self.job.threads, threads.available()), self.native["work"], self.address)
-        return self.native["gather"](self.address)
-
-    def backward(
-        self, cotangents: Sequence[Tensor | None], needs: Sequence[bool], captured: Sequence[Tensor]
-    ) -> list[Any]:
-        layout = self.layout
-        cotangents = [None if x is None else x.contiguous() for x in cotangents]
-        layout.ys_bar, layout.final_bar = _addresses(cotangents)
-        wanted = needs[0], needs[1] or needs[2], needs[2], needs[3]
-        bars = [
-            torch.zeros_like(x) if x is not None and need else None
-            for x, need in zip(self.data, wanted, strict=True)
-        ]
-        layout.y0_bar, layout.levels_bar, layout.slopes_bar, layout.kicks_bar = _addresses(bars)
-        flat_bar = torch.zeros_like(self.flat)
-        layout.flat_bar = flat_bar.data_ptr()
-        self._pass()
-        self.stats.count_backward(self.job.evaluations)
-        return [*bars, *_unflatten(flat_bar, list(captured))]
-
-    def backward_with_graph(
-        self, cotangents: Sequence[Tensor | None], needs: Sequence[bool], saved: Any
-    ) -> list[Any]:
-        """For second derivatives, the torch executor solves again, with the recording as its field."""
-        # New objects keep a tensor that was derived from another from being counted twice.
-        inputs = [x.view(x.shape) if need else x for x, need in zip(saved, needs, strict=True)]
-
-        def results(*arguments: Tensor) -> list[Tensor]:
-            tables = list(arguments), inputs[4:], self.numbers
-            return play(
-                self.calls, self.results, tables, lambda func, args, keywords: func(*args, **keywords)
-            )
-
-        problem = self.problem
-        settings = replace(problem.settings, gradient="backprop")
-        problem = replace(
-            problem,
-            field=lambda *x: results(*x)[0],
-            y0=inputs[0],
-            forcing=Forcing(*inputs[1:4]),
-            settings=settings,
-        )
-        outcome = run_eagerly(problem, self.layout.rows if problem.time_shape else 1, Stats(1))
-        pairs = zip((outcome.ys, outcome.final), cotangents, strict=True)
-        outputs, seeds = zip(*((x, bar) for x, bar in pairs if bar is not None), strict=True)
-        wanted = [x for x, need in zip(inputs, needs, strict=True) if need]
-        found = iter(torch.autograd.grad(outputs, wanted, seeds, create_graph=True, allow_unused=True))
-        return [next(found) if need else None for need in needs]
-
-    def __del__(self, give_back: Any = arenas.give_back) -> None:
-        if self.arena:
-            self.native["forget"](self.address)
-            give_back(self.arena)
+            sample_times, is_dense = denser, True
+        launch = _launch(problem, inspection, bindings)
 
 
-class _Solve(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, run: _Run, *inputs: Any) -> tuple[Tensor, Tensor]:
-        ctx.run = run
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs)
-        return run.forward(inputs[:4], inputs[4:], True)
+def _check(inspection: Inspection, launch: Launch, bindings: list[Binding]) -> None:
+    """Call the real field at each row's last evaluation, with its counters as they would be by then.
 
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> Any:
-        saved, run, needs = ctx.saved_tensors, ctx.run, ctx.needs_input_grad[1:]
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
-            ctx.run = None  # the tape goes now, though the outputs may keep this node
-        if cotangents[0] is None and cotangents[1] is None:
-            return (None,) * (1 + len(needs))
-        if torch.is_grad_enabled() or not torch._C._has_storage(cotangents[cotangents[0] is None]):
-            with torch.enable_grad():
-                return None, *run.backward_with_graph(cotangents, needs, saved)
-        return None, *run.backward(cotangents, needs, saved[4:])
+    It must do what was compiled, with the same tensors and numbers, and give the slope that the program did.
+    """
+    specialiser = inspection.specialiser
+    first = inspection.call
+    shared = inspection.shared_arguments()
+    arguments = launch.sampled_arguments(first.arguments, shared)
+    given = [
+        x.detach().requires_grad_() if kind[-1] else x
+        for x, kind in zip(arguments, first.argument_kinds, strict=True)
+    ]
+    late = inspection.counters.spy_on(lambda: Call(inspection.term, given), launch.evaluations - 1)
+    bindings[0].count(-1)
+    inspection.late = arguments, late.results[0].detach()
+    is_close = launch.sampled_slope_error(late.results[0]) <= math.sqrt(EPSILON[launch.y0.dtype])
+    if is_close and bindings[0].is_determined and late.repeats(first):
+        return
+    # Near a steady state the slope is mostly rounding, so a difference there calls for the check op by op.
+    differentiated = inspection.differentiated()
+    binding = (
+        specialiser.bind(late, differentiated) if is_close else specialiser.trace(arguments, differentiated)
+    )
+    if not any(map(binding.agrees_with, bindings)):
+        raise Unsupported(CHANGING)
+    if not is_close:
+        specialiser.verify(binding, Rows(launch.executable.program.rows, shared, launch.y0.dtype))
 
 
-# Function.apply first looks for torch.func's wrappers, which never get here.
-_apply = super(torch.autograd.Function, _Solve).apply
+@dataclass
+class _Failure:
+    """A field that keeps failing after it was traced is tried ever less often, so as to waste few solves."""
+
+    reason: str
+    solves_to_skip: int = 0
+    next_pause: int = 0
 
 
-def run_fused(program: Program, problem: Problem, recording: Recording, stats: Stats) -> Outcome:
-    run, forcing = _Run(program, problem, recording, stats), problem.forcing
-    inputs = (problem.y0, forcing.levels, forcing.slopes, forcing.kicks, *recording.captured)
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
-        ys, final = _apply(run, *inputs)
-    else:
-        ys, final = run.forward(inputs[:4], recording.captured, False)
-    return Outcome(ys, final, run.clocks, run.status)
+_failures = Cache()
+"""By the key of the field's first call."""
+
+
+def solve_fused(problem: Problem, inspection: Inspection, stats: Stats) -> tuple[Outcome, Launch]:
+    """Raises `Unsupported` if the field must run on torch.
+
+    Its counters are then as its first call left them.
+    """
+    if not inspection.only_counts():
+        raise Unsupported("it has a side effect on Python objects, other than counting its calls")
+    failure = _failures.get(inspection.call.key) if _failures else None
+    if failure and failure.solves_to_skip:
+        failure.solves_to_skip -= 1
+        raise Unsupported(failure.reason)
+    calls, is_launched = 1, False
+    try:
+        bindings = [inspection.specialiser.bind(inspection.call, inspection.differentiated())]
+        launch, is_launched = _launch(problem, inspection, bindings), True
+        launch, outcome = _solve_all_branches(launch, inspection, bindings)
+        if launch.evaluations > 1:  # else the first call was the only one
+            _check(inspection, launch, bindings)
+        calls = launch.evaluations
+    except Unsupported as refusal:
+        if is_launched:
+            pause = failure.next_pause if failure else 0
+            _failures.remember(inspection.call.key, _Failure(str(refusal), pause, 2 * pause + 1))
+        raise
+    finally:
+        inspection.counters.set_to(calls)
+    bindings[0].count(calls - 1)
+    stats.evaluations += calls
+    stats.scratch_bytes = launch.scratch_bytes
+    if not problem.y0.is_cpu:
+        outcome.ys, outcome.final = outcome.ys.to(problem.y0.device), outcome.final.to(problem.y0.device)
+    return outcome, launch

@@ -1,0 +1,122 @@
+"""A lowered function as machine code sees it, with the steps that every user of one takes."""
+
+from typing import Any
+
+from nnode.compiler.backend.interpreter import Interpreter
+from nnode.compiler.native.struct import Ints, Reals, call, cast, struct
+
+FORWARD, TANGENT, REVERSE, PROJECT, ACCUMULATE = range(5)
+"""The routines. All but the first read the frame that `FORWARD` filled.
+
+| Routine | Computes |
+|---|---|
+| `FORWARD` | The outputs |
+| `TANGENT` | The first output's change for a change of the first input |
+| `REVERSE` | The inputs' cotangents, from the first output's |
+| `PROJECT` | After `REVERSE`, a few numbers that are linear in the constants' gradient |
+| `ACCUMULATE` | After `REVERSE`, that gradient, which it adds to the segment `GRADIENT` |
+"""
+
+
+@struct
+class Program(Interpreter):
+    """Sizes count reals. A name that ends in `_at` is an address in a segment, or a table of them."""
+
+    interpreter: int
+    """The address of the compiled `Interpreter.interpret`."""
+    instructions: int
+    routine_starts: Ints
+    """Where each routine begins among the instructions, in bytes, and then their counts."""
+    itemsize: int
+    width: int
+    """The reals in a vector."""
+    rows: int
+    cost: int
+    """Roughly, the vector operations in one evaluation of a tile."""
+    constants_size: int
+    weights_size: int
+    forward_weights_size: int
+    """The matrices that `FORWARD` needs come first."""
+    frame_size: int
+    scratch_size: int
+    cotangents_size: int
+    gradient_size: int
+    inputs_at: Ints
+    outputs_at: Ints
+    input_cotangents_at: Ints
+    output_cotangent_at: int
+    input_tangent_at: int
+    output_tangent_at: int
+    projections_at: int
+    projection_count: int
+    # Where each number of a segment is in the flat vector of constants, or -1.
+    constant_places: Ints
+    weight_places: Ints
+    gradient_places: Ints
+    # The constants that differ from row to row.
+    varying_count: int
+    varying_places: Ints
+    """[rows, varying_count]"""
+    varying_offsets: Ints
+    """[2, varying_count]: in the segment `CONSTANTS`, and in `GRADIENT` or else -1."""
+
+    def run(self, routine: int, segments: Any) -> None:
+        """`segments` holds the address of each segment."""
+        first = self.instructions + self.routine_starts[routine]
+        call(self.interpreter, self, first, self.routine_starts[ACCUMULATE + 1 + routine], segments)
+
+    def locate(self, address: int, segments: Any) -> Reals:
+        return cast(segments[address & 7], Reals) + (address >> 3)
+
+    def pack_weights(self, weights: Any, flat: Any, count: int) -> None:
+        places = self.weight_places
+        for i in range(count):
+            weights[i] = flat[places[i]]
+
+    def load_constants(self, constants: Any, flat: Any) -> None:
+        """Fill the segment with those that all rows share."""
+        lanes = self.lanes
+        for number in range(self.constants_size // lanes):
+            value = flat[self.constant_places[number]]
+            for lane in range(lanes):
+                constants[number * lanes + lane] = value
+
+    def load_varying(self, constants: Any, flat: Any, first_row: int) -> None:
+        """Fill in the constants of a tile's own rows. Lanes past the last row repeat it."""
+        for lane in range(self.lanes if self.varying_count else 0):
+            places = self.varying_places + min(first_row + lane, self.rows - 1) * self.varying_count
+            for n in range(self.varying_count):
+                constants[self.varying_offsets[n] + lane] = flat[places[n]]
+
+    def take_varying_gradient(self, gradient: Any, by_row: Any, first_row: int) -> None:
+        """Move a tile's gradient of its own rows' constants to `by_row` [rows, varying_count]."""
+        for n in range(self.varying_count):
+            offset = self.varying_offsets[self.varying_count + n]
+            for lane in range(self.lanes):
+                if first_row + lane < self.rows:
+                    by_row[(first_row + lane) * self.varying_count + n] = (
+                        gradient[offset + lane] if offset >= 0 else 0
+                    )
+                if offset >= 0:
+                    gradient[offset + lane] = 0
+
+    def scatter_gradient(self, flat_gradient: Any, gradient: Any, by_row: Any) -> None:
+        """Add the segment `GRADIENT`, and what was taken from it, to the gradient of the flat constants."""
+        places = self.gradient_places
+        for i in range(self.gradient_size):
+            if places[i] >= 0:
+                flat_gradient[places[i]] += gradient[i]
+        for i in range(self.rows * self.varying_count):
+            flat_gradient[self.varying_places[i]] += by_row[i]
+
+    def read_row(self, tile: Any, lane: int, row: Any, size: int) -> None:
+        """Copy `size` consecutive numbers into one lane."""
+        lanes = self.lanes
+        for d in range(size):
+            tile[d * lanes + lane] = row[d]
+
+    def write_row(self, row: Any, tile: Any, lane: int, size: int) -> None:
+        """Copy one lane into `size` consecutive numbers."""
+        lanes = self.lanes
+        for d in range(size):
+            row[d] = tile[d * lanes + lane]

@@ -1,0 +1,1 @@
+"""Translates the trace of a call on a whole batch into a graph for one row."""

@@ -1,0 +1,49 @@
+"""The linear algebra of an implicit stage k = f(z + h·γ·k), on the torch executor."""
+
+import torch
+from torch import Tensor
+
+from nnode.compiler import internals
+from nnode.errors import UsageError
+
+MAX_COUPLED = 4096
+
+
+def check_size(states: int) -> None:
+    """Refuse a dense Jacobian of more than `MAX_COUPLED` states."""
+    if states > MAX_COUPLED:
+        raise UsageError(
+            f"The stiff method takes at most {MAX_COUPLED} coupled states, not {states}. "
+            "nnode.solve treats the rows of y0 as separate systems."
+        )
+
+
+class NewtonMatrix:
+    """The LU factors of I − step·J.
+
+    Args:
+        slope: The field's value, with its graph.
+        point: The state that it was evaluated at.
+        step: h·γ, as a number or as a column with one for each row.
+        count: The number of blocks of J: the rows if they take their own steps, and else 1.
+    """
+
+    def __init__(self, slope: Tensor, point: Tensor, step: Tensor | float, count: int) -> None:
+        size = point.numel() // count
+        with torch.inference_mode(False):
+            identity = torch.eye(size, dtype=point.dtype, device=point.device)
+            seeds = identity[:, None].expand(-1, count, -1).reshape(size, *point.shape)
+            rows = [
+                internals.pull_back([slope], [seed], [point])[0] if slope.requires_grad else None
+                for seed in seeds
+            ]
+        jacobian = torch.stack([torch.zeros_like(seeds[0]) if row is None else row for row in rows])
+        # An infinite derivative, as of √y at 0, is left to the iteration.
+        jacobian = jacobian.view(size, count, size).transpose(0, 1).nan_to_num(0, 0, 0)
+        matrix = identity - jacobian * (step if isinstance(step, float) else step.view(-1, 1, 1))
+        self.factors, self.count = torch.linalg.lu_factor_ex(matrix)[:2], count
+
+    def solve(self, right: Tensor, transposed: bool) -> Tensor:
+        """The inverse of the matrix, or of its transpose, times a tensor like the state."""
+        column = right.reshape(self.count, -1, 1)
+        return torch.linalg.lu_solve(*self.factors, column, adjoint=transposed).view(right.shape)

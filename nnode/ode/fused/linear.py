@@ -1,0 +1,77 @@
+"""Linear algebra on a tile: sums of slots, and a small LU factorisation for each lane."""
+
+from typing import Any
+
+from nnode.compiler.native.vectors import Code, Integer, Pointer, Table, kernel
+
+
+@kernel
+def linear_combination(
+    code: Code,
+    out: Pointer,
+    base: Pointer,
+    factor: Pointer,
+    slots: Pointer,
+    indices: Table,
+    weights: Pointer,
+    terms: Integer,
+    block: Integer,
+) -> None:
+    """out = base + factor·Σ weights[n]·slots[indices[n]], where `factor` is one vector and a slot is a
+    `block`."""
+    for i in code.loop(block, code.lanes):
+        total = code.variable(code.constant(0))
+        for n in code.loop(terms):
+            total.store(0, total.load() + weights[n].broadcast() * slots.load(indices[n] * block + i))
+        out.store(i, base.load(i) + factor.load() * total.load())
+
+
+def decompose(matrix: Any, pivots: Any, size: int) -> None:
+    """LU with partial pivoting, in place. The diagonal is left as its reciprocals."""
+    for k in range(size):
+        pivot = k
+        for i in range(k + 1, size):
+            if abs(matrix[i * size + k]) > abs(matrix[pivot * size + k]):
+                pivot = i
+        pivots[k] = pivot
+        top, other = matrix + k * size, matrix + pivot * size
+        for j in range(size if pivot != k else 0):
+            top[j], other[j] = other[j], top[j]
+        top[k] = 1 / top[k]
+        for i in range(k + 1, size):
+            row = matrix + i * size
+            row[k] *= top[k]
+            for j in range(k + 1, size):
+                row[j] -= row[k] * top[j]
+
+
+def substitute(matrix: Any, pivots: Any, size: int, x: Any, stride: int) -> None:
+    """Solve A·z = x in place, given what `decompose` made of A. The numbers of x are `stride` apart."""
+    for i in range(size):
+        x[i * stride], x[pivots[i] * stride] = x[pivots[i] * stride], x[i * stride]
+    for i in range(size):
+        total = float(x[i * stride])
+        for j in range(i):
+            total -= matrix[i * size + j] * x[j * stride]
+        x[i * stride] = total
+    for i in range(size - 1, -1, -1):
+        total = float(x[i * stride])
+        for j in range(i + 1, size):
+            total -= matrix[i * size + j] * x[j * stride]
+        x[i * stride] = total * matrix[i * size + i]
+
+
+def substitute_transposed(matrix: Any, pivots: Any, size: int, x: Any, stride: int) -> None:
+    """The same for Aᵀ·z = x."""
+    for i in range(size):
+        total = float(x[i * stride])
+        for j in range(i):
+            total -= matrix[j * size + i] * x[j * stride]
+        x[i * stride] = total * matrix[i * size + i]
+    for i in range(size - 1, -1, -1):
+        total = float(x[i * stride])
+        for j in range(i + 1, size):
+            total -= matrix[j * size + i] * x[j * stride]
+        x[i * stride] = total
+    for i in range(size - 1, -1, -1):
+        x[i * stride], x[pivots[i] * stride] = x[pivots[i] * stride], x[i * stride]

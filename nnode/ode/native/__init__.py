@@ -1,1 +1,0 @@
-"""Machine code from plain Python: C structures with compiled methods, vector kernels and their cache."""

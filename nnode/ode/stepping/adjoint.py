@@ -1,0 +1,198 @@
+"""The reverse sweep through one step, with control of its error.
+
+The gradient is the exact transpose of the steps taken, as long as that is accurate. It need not be: the
+forward steps suit the solution, and a mode that is at rest has no error there however fast it is, while its
+cotangent grows without bound in a step that is too long for it. So each pullback has an error estimate of its
+own, and a step that fails the test is pulled back in substeps. The forward solve is the same with and without
+gradients.
+"""
+
+import math
+
+from nnode.ode.stepping import formulas
+from nnode.ode.stepping.clock import ERROR_SIZE, STATE_SIZE
+from nnode.ode.stepping.controller import DERIVATIVE_SLACK, Controller
+from nnode.ode.stepping.executor import SweepExecutor
+from nnode.ode.stepping.scheme import (
+    BY_END,
+    BY_START,
+    COTANGENT,
+    DIAGONAL,
+    NEW_COTANGENT,
+    PHASE_LIMIT,
+    PHASE_SLOPE,
+    POINT,
+    RESIDUAL,
+    TEMP,
+    TEMP2,
+    TEMP3,
+    TOTAL,
+    TRANSPOSED,
+    TRANSPOSED_ERROR,
+    ZERO,
+    Y,
+    point_cotangent,
+)
+from nnode.ode.stepping.stepper import take_stages
+
+_TRUSTED_ESTIMATE = 0.5
+"""The free estimate is within a small factor of the embedded pair's, so one below this passes unchecked."""
+_BEYOND_CHANCE = 1e-3
+"""An estimate below this is taken to be small for a reason."""
+_SUBSTEP_AIM = 0.05
+"""Substeps aim at this fraction of the allowed error, which is about what forward steps have."""
+_SHORTEST_SUBSTEP = 2.0**-40
+"""As a fraction of the step. If one so short fails, the derivative is singular, and no substep will do."""
+_RELAXATIONS = 2
+"""See `_discount_stiff_modes`."""
+
+
+def _pull_back_stages(executor: SweepExecutor, controller: Controller, combinations: int, keep: bool) -> None:
+    for stage in range(controller.stages - 1, -1, -1):
+        executor.combine(TEMP, ZERO, combinations + stage)
+        if controller.implicit and stage:
+            executor.solve(stage, TEMP, True)
+        executor.pull_back(point_cotangent(stage), stage, TEMP, keep)
+
+
+def _discount_stiff_modes(executor: SweepExecutor) -> None:
+    """Take out of the error in `TEMP` what only a disturbance in a stiff mode would meet.
+
+    No such disturbance reaches a step, since the steps before it have damped it. So the error is pulled
+    further back, through implicit Euler steps, which relax a disturbance onto the slow manifold and change a
+    smooth one only in higher order. This is the transpose of the filter of Shampine and Baca (1984).
+    """
+    for _ in range(_RELAXATIONS):
+        executor.solve(0, TEMP, True)
+        executor.combine(TEMP2, ZERO, DIAGONAL)
+        executor.pull_back(TEMP3, 0, TEMP2, False)  # for the parameters, which move that manifold
+
+
+def _embedded_error(executor: SweepExecutor, controller: Controller, fraction: float) -> float:
+    """Pull the cotangent back through the embedded pair's error estimate, which gives that of the
+    pullback."""
+    is_damped = controller.implicit and not controller.starts_afresh
+    if is_damped:
+        executor.solve(controller.stages - 1, BY_START, True)
+    _pull_back_stages(executor, controller, TRANSPOSED_ERROR, False)
+    executor.combine(TEMP, ZERO, TOTAL)
+    if is_damped:
+        _discount_stiff_modes(executor)
+    executor.measure_largest(TEMP, ERROR_SIZE)
+    executor.measure_gradient_terms(False)
+    executor.synchronise()
+    return controller.cotangent_error(1.0, fraction)
+
+
+def _try_pullback(executor: SweepExecutor, controller: Controller, fraction: float) -> float:
+    """Compute `NEW_COTANGENT` for the selected part of the step, and return its error in tolerances."""
+    executor.load_cotangents()
+    for stage in range(controller.stages if controller.implicit else 0):
+        executor.factor(stage)
+    _pull_back_stages(executor, controller, TRANSPOSED, True)
+    executor.combine(NEW_COTANGENT, BY_START, TOTAL)
+    if not controller.cotangent_rtol and not controller.cotangent_atol:
+        return 0.0
+    executor.measure_largest(BY_START, STATE_SIZE)
+    if not controller.residual_power:
+        return _embedded_error(executor, controller, fraction)
+    # This estimate costs no evaluation. It is too large if the step has outputs within it.
+    executor.combine(TEMP, ZERO, RESIDUAL)
+    executor.measure_largest(TEMP, ERROR_SIZE)
+    executor.measure_gradient_terms(True)
+    executor.synchronise()
+    estimate = controller.cotangent_error(controller.residual_power, fraction)
+    # A step at rest may be far too long for either estimate. One of them may then be small by chance, but
+    # hardly both.
+    needs_both = controller.has_resting_row() and estimate > _BEYOND_CHANCE
+    if not needs_both and estimate <= (_TRUSTED_ESTIMATE if fraction == 1 else _SUBSTEP_AIM):
+        return estimate
+    error = _embedded_error(executor, controller, fraction)
+    if needs_both and not controller.has_inner_output():
+        return max(error, estimate / DERIVATIVE_SLACK)
+    return error
+
+
+def _match_phase(executor: SweepExecutor, cotangent: int, stage: int, previous: int) -> None:
+    """Rescale a cotangent so that its product with a stage's slope equals that of `previous` with
+    `PHASE_SLOPE`.
+
+    For a field that ignores t, that product is the gradient by a delay, which the flow conserves. A step
+    conserves it only to within the tolerance of its terms, and in the jump of a relaxation oscillator those
+    are a million times their sum. Uncorrected, that spoils the whole gradient. `PHASE_SLOPE` becomes the
+    stage's.
+    """
+    executor.apply(formulas.product, TEMP, previous, PHASE_SLOPE, ZERO, ZERO)
+    executor.load_slope(PHASE_SLOPE, stage)
+    executor.combine(TEMP3, ZERO, DIAGONAL)  # the factor h leaves the rows alone that take no step
+    executor.apply(formulas.product, TEMP, cotangent, PHASE_SLOPE, ZERO, ZERO)
+    executor.combine(TEMP2, ZERO, DIAGONAL)
+    executor.apply(formulas.difference, TEMP3, TEMP3, TEMP2, ZERO, ZERO)
+    executor.sum_features(TEMP3)
+    executor.apply(formulas.magnitude, TEMP, TEMP2, ZERO, ZERO, ZERO)
+    executor.sum_features(TEMP)
+    executor.apply(formulas.bounded_quotient, TEMP, TEMP3, TEMP, PHASE_LIMIT, ZERO)
+    executor.apply(formulas.stretched, cotangent, cotangent, TEMP2, TEMP, ZERO)
+
+
+def accept_pullback(executor: SweepExecutor, controller: Controller) -> None:
+    """Make the last pullback count."""
+    if controller.conserves_phase:
+        _match_phase(executor, NEW_COTANGENT, 0, BY_END)
+    executor.accumulate()
+    executor.copy(COTANGENT, NEW_COTANGENT)
+    controller.accept_terms()
+
+
+def retake(executor: SweepExecutor, controller: Controller, low: float, high: float) -> None:
+    """Take the part of the recorded step between two fractions of it as one step, and keep its stages.
+
+    Its start comes from one step over the part before it, which is at least as accurate as the whole step
+    was. So the substeps follow the solution that was returned, and need no memory.
+    """
+    executor.load_start()
+    if low:
+        controller.select(0.0, low)
+        executor.begin_step()
+        take_stages(executor, controller, 1, False)
+        executor.copy(Y, POINT)
+    controller.select(low, high)
+    executor.begin_step()
+    take_stages(executor, controller, 1, True)
+
+
+def pull_back_whole_step(executor: SweepExecutor, controller: Controller) -> float:
+    """Try the recorded step as it was taken.
+
+    Returns the error in tolerances. Above 1, substeps are needed.
+    """
+    controller.select(0.0, 1.0)
+    executor.begin_step()
+    if controller.conserves_phase:
+        executor.load_slope(PHASE_SLOPE, controller.stages - 1)
+    return _try_pullback(executor, controller, 1.0)
+
+
+def pull_back_substeps(executor: SweepExecutor, controller: Controller, error: float) -> bool:
+    """Pull back through the recorded step from its end, in substeps of their own control.
+
+    `error` is that of the whole step. Returns False if it needs more than the budget of steps.
+    """
+    high, size, trials = 1.0, 1.0, 0
+    while high > 0 and not executor.should_stop():
+        factor = (_SUBSTEP_AIM / max(error, 1e-100)) ** (1 / controller.order) if error < math.inf else 0.0
+        size *= min(max(factor, 0.1), 0.5 if error > 1 else 5.0)
+        singular = size < _SHORTEST_SUBSTEP
+        low = 0.0 if singular or size > 0.8 * high else high - size
+        size = high - low
+        retake(executor, controller, low, high)
+        if controller.conserves_phase:  # the substep ends a little way from where the next begins
+            _match_phase(executor, COTANGENT, controller.stages - 1, COTANGENT)
+        error = _try_pullback(executor, controller, size)
+        if error <= 1 or singular:
+            accept_pullback(executor, controller)
+            high = low
+        trials += 1
+        if trials > controller.max_steps:
+            return False
+    return True

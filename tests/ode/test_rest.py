@@ -1,0 +1,62 @@
+"""A mode at rest has no error to shorten the steps, yet its derivatives and its later inputs must be
+right."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import grad
+
+import nnode
+
+
+@pytest.mark.parametrize("method", ["dopri5", "tsit5", "bosh3", "stiff"])
+@pytest.mark.parametrize("rate", [20, 300])
+def test_the_gradient_by_the_set_point_of_a_fast_mode_beside_a_slow_one(integrate, method, rate):
+    set_point = torch.zeros((), requires_grad=True)
+
+    def field(t, y):
+        return torch.stack([-0.5 * y[:, 0], rate * (set_point - y[:, 1])], 1)
+
+    y0, t = torch.tensor([[2.0, 0.0]]), torch.tensor([0.0, 2.0])
+    ys = integrate(field, y0, t, method=method, rtol=1e-5, atol=1e-7)
+    assert grad(ys[-1, 0, 1], set_point)[0].item() == pytest.approx(1, rel=1e-3)
+
+
+def test_the_gradient_by_a_layer_of_zeros_that_feeds_a_fast_state(solve):
+    layer, rate = nn.Linear(1, 1), 40
+    nn.init.zeros_(layer.weight), nn.init.zeros_(layer.bias)
+
+    def field(t, y):
+        slow, fast = y.split(1, 1)
+        return torch.cat([-slow, layer(slow) - rate * fast], 1)
+
+    end = solve(field, torch.tensor([[1.0, 0.0]]), [0, 3]).ys[-1, 0, 1]
+    by_weight, by_bias = grad(end, [layer.weight, layer.bias])
+    assert by_bias.item() == pytest.approx(1 / rate, rel=1e-4)
+    assert by_weight.item() == pytest.approx(math.exp(-3) / (rate - 1), rel=1e-3)
+
+
+@pytest.mark.parametrize("jacobian", [torch.func.jacfwd, torch.func.jacrev])
+def test_the_jacobian_of_a_hanging_pendulum(executor, jacobian):
+    def end(y0):
+        def field(t, y):
+            return torch.stack([y[1], -4 * y[0].sin() - 0.2 * y[1]])
+
+        return nnode.odeint(field, y0, torch.tensor([0.0, 6.0]), executor=executor)[-1]
+
+    truth = torch.linalg.matrix_exp(6 * torch.tensor([[0, 1], [-4, -0.2]]))
+    torch.testing.assert_close(jacobian(end)(torch.zeros(2)), truth, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("outputs", [2, 81])
+def test_a_resting_row_meets_its_late_dose(integrate, outputs):
+    """With two outputs, only the first row's steps tell how often to look."""
+    begins, forcing = torch.tensor([[0.0], [5.0]]), torch.tensor([[1.0], [0.0]])
+
+    def field(t, y):
+        return ((begins <= t) & (t < begins + 0.5)).to(y) - y + forcing * (3 * t).sin()
+
+    ys = integrate(field, torch.zeros(2, 1), torch.linspace(0, 8, outputs))
+    assert ys[-1, 1].item() == pytest.approx((1 - math.exp(-0.5)) * math.exp(-2.5), rel=1e-4)
