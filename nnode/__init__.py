@@ -22,7 +22,7 @@ _HOMES = {
     "ode": ["solve", "odeint", "odeint_adjoint", "odeint_event", "odeint_dense", "diagnose"],
     "errors": ["NnodeError"],
 }
-_SUBPACKAGES = ("nn", "ode", "theory", "errors", "contract")
+_SUBPACKAGES = ("nn", "ode", "sde", "cde", "theory", "errors", "contract")
 
 __all__ = [name for names in _HOMES.values() for name in names]
 
