@@ -60,9 +60,7 @@ def _sample(arguments: Arguments) -> None:
 
 
 def _protect(out: Path | None, *files: Path) -> None:
-    """Refuse an `out` that would overwrite one of `files`, or whose ending promises another format
-    than CSV.
-    """
+    """Refuse an `out` that would overwrite one of `files`, or whose ending names a format other than CSV."""
     if out and out.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".npy", ".npz", ".mat", ".json"):
         raise RunError(f"--out is written as CSV, which {out.name} would hide. Name it {out.stem}.csv.")
     for file in files:

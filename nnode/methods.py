@@ -11,7 +11,7 @@ Row = tuple[float, ...]
 class Tableau:
     """A Runge-Kutta method whose first stage is explicit.
 
-    Stage s is the slope at y + h·(Σ a[s-1][q]·k[q] + diagonal·k[s]), and a step ends at y + h·Σ b[q]·k[q].
+    Stage s is the field at y + h·(Σ a[s-1][q]·k[q] + diagonal·k[s]), and a step ends at y + h·Σ b[q]·k[q].
     """
 
     order: int
@@ -41,7 +41,7 @@ class Tableau:
 
     @cached_property
     def reuses_last_stage(self) -> bool:
-        """Whether the last stage is the explicit slope at the step's end, and so the next step's first."""
+        """Whether the last stage is explicit and lies at the step's end, and so the next step's first."""
         return bool(self.a) and (*self.a[-1], 0.0) == self.b
 
     @property
@@ -50,11 +50,12 @@ class Tableau:
 
 
 def _minus(b: Row, embedded: Row) -> Row:
+    """Return the weights of the error estimate: those of a method less those of its embedded one."""
     return tuple(x - y for x, y in zip(b, embedded, strict=True))
 
 
 def hermite(b: Row, bulge: Row | None = None) -> tuple[Row, ...]:
-    """The cubic through both ends of a step and their slopes, plus x²(1 − x)²·`bulge`."""
+    """The cubic through both ends of a step and the derivatives there, plus x²(1 − x)²·`bulge`."""
     rows = []
     for q, (weight, extra) in enumerate(zip(b, bulge or [0.0] * len(b), strict=True)):
         first, last = float(q == 0), float(q == len(b) - 1)

@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 class Rule(NamedTuple):
     """An entry of `ACTIVATIONS`: an elementwise function φ, with what is known of its derivatives."""
 
-    value: "Callable[..., Tensor]"
+    value: Callable[..., Tensor]
     """Takes z and the parameters by keyword, and returns φ(z)."""
-    derivative: "Callable[..., Tensor]"
+    derivative: Callable[..., Tensor]
     """Takes z, φ(z) and the parameters, and returns φ'(z)."""
     defaults: Mapping[str, float] = {}
     """The parameters' names and default values."""
@@ -27,7 +27,7 @@ class Rule(NamedTuple):
     """The parameters that may be zero or negative. The others must be positive."""
     smoothness: float = inf
     """How many of its derivatives are continuous at the default parameters; −1 if φ itself jumps."""
-    next_derivative: "Callable[..., Tensor] | None" = None
+    next_derivative: Callable[..., Tensor] | None = None
     """A recurrence: takes [φ, φ', ..., φ⁽ⁿ⁾] for n ≥ 1 and the parameters, and returns φ⁽ⁿ⁺¹⁾.
 
     It only saves time. Without it, derivatives past the first come from autograd.
@@ -39,28 +39,28 @@ def _functional() -> Any:
     return import_module("torch.nn.functional")
 
 
-def _times(factor: float, z: "Tensor") -> "Tensor":
+def _times(factor: float, z: Tensor) -> Tensor:
     """Return factor·z, with no operation if the factor is 1."""
     return z if factor == 1 else factor * z
 
 
-def _positive(z: "Tensor") -> "Tensor":
+def _positive(z: Tensor) -> Tensor:
     return (z > 0).to(z.dtype)
 
 
-def _heaviside(z: "Tensor", surrogate_slope: float) -> "Tensor":
+def _heaviside(z: Tensor, surrogate_slope: float) -> Tensor:
     """Exactly 0 or 1, with the gradient of a sigmoid of slope `surrogate_slope`."""
     smooth = (surrogate_slope * z).sigmoid()
     zero = smooth - smooth.detach()
     return zero.where(z < 0, zero + 1)
 
 
-def _heaviside_surrogate(z: "Tensor", _: "Tensor", surrogate_slope: float) -> "Tensor":
+def _heaviside_surrogate(z: Tensor, _: Tensor, surrogate_slope: float) -> Tensor:
     smooth = (surrogate_slope * z).sigmoid()
     return surrogate_slope * smooth * (1 - smooth)
 
 
-def _next_tanh_derivative(lower: "list[Tensor]") -> "Tensor":
+def _next_tanh_derivative(lower: list[Tensor]) -> Tensor:
     """Leibniz's rule on φ' = 1 − φ² gives φ⁽ⁿ⁺¹⁾ = −Σₖ C(n, k) φ⁽ᵏ⁾ φ⁽ⁿ⁻ᵏ⁾. Terms k and n − k are equal."""
     n = len(lower) - 1
     first, *rest = (-comb(n, k) * (2 - (2 * k == n)) * lower[k] * lower[n - k] for k in range(n // 2 + 1))

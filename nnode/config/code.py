@@ -55,7 +55,7 @@ class Code:
         return self.path
 
     @classmethod
-    def of(cls, value: object, folder: Path | None = None) -> "Code":
+    def of(cls, value: object, folder: Path | None = None) -> Code:
         """Return the `Code` for a callable or an import path. `folder` is the config's."""
         if isinstance(value, Code):
             return value

@@ -26,11 +26,13 @@ def _or_builtin(value: object, as_source: Callable[[object], object]) -> object:
 
 
 def _name(value: object) -> object:
+    """Read a column name that YAML parsed as an integer as text."""
     # YAML reads the column name 2020 as a number.
     return str(value) if type(value) is int else value
 
 
 def _label(value: object) -> object:
+    """Read a label that YAML parsed as a date or a boolean as text."""
     if isinstance(value, datetime.date):
         return value.isoformat()
     return str(value).lower() if isinstance(value, bool) else value
@@ -39,7 +41,7 @@ def _label(value: object) -> object:
 def _encoding(name: str) -> str:
     try:
         "a".encode(name)
-    except (LookupError, ValueError):
+    except LookupError, ValueError:
         raise ValueError("must be a text encoding, such as utf-8 or cp1251") from None
     return name
 
@@ -160,6 +162,7 @@ class Reading(Settings):
 
 
 def _words(value: object) -> Iterator[str]:
+    """Yield every text in a setting's value that may name a column."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, Selection):

@@ -81,6 +81,7 @@ class _Builder:
         return ConfigError(f"{self.name}, line {node.start_mark.line + 1}: {message}")
 
     def build(self, node: yaml.Node, key: Key, depth: int = 0) -> Any:
+        """Return the plain value of `node`, which stands at the path `key` and the nesting `depth`."""
         self.values += 1
         if self.values > MAX_VALUES or depth > MAX_DEPTH:
             raise self.refusal(
@@ -108,6 +109,7 @@ class _Builder:
         )
 
     def mapping(self, node: yaml.MappingNode, key: Key, depth: int) -> dict[str, Any]:
+        """Return a mapping's plain value, with `<<` merges applied. A key that is set twice is refused."""
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for name, value in node.value:

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
@@ -14,7 +14,6 @@ from nnode.config.document import MAX_DEPTH, Key, dotted
 from nnode.config.messages import explain
 from nnode.errors import ConfigError
 
-Section = TypeVar("Section", bound=BaseModel)
 ConfigSource = str | Path | Mapping[str, Any]
 
 _ALTERNATIVES = {"train.steps": "epochs", "train.epochs": "steps"}
@@ -54,7 +53,7 @@ def leaves(value: Any, key: Key = ()) -> Iterator[tuple[str, Any]]:
         yield dotted(key), value
 
 
-def validated(section: type[Section], data: Any, folder: Path | None = None) -> Section:
+def validated[Section: BaseModel](section: type[Section], data: Any, folder: Path | None = None) -> Section:
     """Return `data` as the settings class `section`, or raise a `ConfigError`. Paths are relative to
     `folder`.
     """
@@ -109,19 +108,19 @@ class Draft:
             self.path.stem if self.path else task if isinstance(task, str) and task.isidentifier() else "run"
         )
 
-    def with_overrides(self, overrides: Mapping[str, Any] | None) -> "Draft":
+    def with_overrides(self, overrides: Mapping[str, Any] | None) -> Draft:
         """Return a copy with these values, by dotted key. They count as not from the file."""
         draft = self._with(overrides or {})
         draft.overridden = [*self.overridden, *(overrides or {})]
         return draft
 
-    def with_searched(self, values: Mapping[str, Any]) -> "Draft":
+    def with_searched(self, values: Mapping[str, Any]) -> Draft:
         """Return a copy with a sweep's values. They count as coming from where `sweep.space` does."""
         draft = self._with(values)
         draft.searched = list(values)
         return draft
 
-    def _with(self, values: Mapping[str, Any]) -> "Draft":
+    def _with(self, values: Mapping[str, Any]) -> Draft:
         draft = copy.copy(self)
         draft.data = plain(self.data)
         for key, value in values.items():
@@ -162,7 +161,7 @@ class Draft:
         key = self._origin(key)
         return self.path is not None and not any(within(key, other) for other in self.overridden)
 
-    def validate(self, section: type[Section]) -> Section:
+    def validate[Section: BaseModel](self, section: type[Section]) -> Section:
         """Return the config as the settings class `section`, with absolute paths."""
         config = validated(section, self.data, self.folder)
         if self.path is None:

@@ -99,6 +99,7 @@ def _unknown(root: type[BaseModel], path: Key, data: Any) -> ConfigError:
 
 
 def _expectation(error: ErrorDetails) -> str:
+    """Return what the value should have been, as a phrase that can follow "must be"."""
     if error["type"] in _EXPECTED:
         return _EXPECTED[error["type"]]
     return re.sub(r"^(Value error, must be|\w+ should be) ", "", error["msg"]).replace("'", "")

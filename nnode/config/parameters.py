@@ -27,6 +27,7 @@ class Unknown(Settings):
 
 
 def _bare_number(value: object) -> object:
+    """Read a plain number as a parameter's first guess, `{init: number}`."""
     return {"init": value} if type(value) in (int, float) else value
 
 

@@ -30,6 +30,7 @@ class Range(Settings):
 
     @property
     def bounds(self) -> list[Any]:
+        """The lower and the upper bound."""
         return self.log or self.uniform or self.integers or []
 
 

@@ -12,6 +12,7 @@ _STEP, _EPOCH = 0, 1
 
 @lru_cache(maxsize=2)
 def _shuffled(seed: int, stage: int, epoch: int, rows: int) -> Tensor:
+    """Return the permutation of the row indices for one epoch of one stage."""
     return torch.from_numpy(np.random.default_rng([seed, stage, _EPOCH, epoch]).permutation(rows))
 
 

@@ -16,9 +16,9 @@ class Series:
 
     label: str
     """The legend's entry, if not empty. Series with the same label share a colour and one entry."""
-    x: "ArrayLike"
+    x: ArrayLike
     """Numbers or dates; for bars, names too."""
-    y: "ArrayLike"
+    y: ArrayLike
     """NaN breaks a line."""
     style: Literal["line", "dashed", "points", "bars"] = "line"
 
@@ -27,11 +27,11 @@ class Series:
 class Heatmap:
     """A grid of coloured cells. `label` names the colour bar."""
 
-    values: "ArrayLike"
+    values: ArrayLike
     """[len(y), len(x)]"""
-    x: "ArrayLike"
+    x: ArrayLike
     """The cells' centres, or their names. With names, each cell also shows its value."""
-    y: "ArrayLike"
+    y: ArrayLike
     label: str = ""
 
 
@@ -39,10 +39,10 @@ class Heatmap:
 class Arrows:
     """A vector field (dx, dy) at the points (x, y)."""
 
-    x: "ArrayLike"
-    y: "ArrayLike"
-    dx: "ArrayLike"
-    dy: "ArrayLike"
+    x: ArrayLike
+    y: ArrayLike
+    dx: ArrayLike
+    dy: ArrayLike
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Results:
     `baselines`, a dict of such dicts; and `parameters`. NumPy numbers are fine; NaN is stored as null."""
     verdict: str
     """One or two plain sentences: how good the model is, against the baselines."""
-    predictions: "pd.DataFrame | None" = None
+    predictions: pd.DataFrame | None = None
     """The test rows, truth beside prediction."""
     plots: list[Plot] = field(default_factory=list)
 
@@ -75,13 +75,13 @@ class Results:
 class Portable:
     """The model as one module from a tensor in the user's units to another, scalers included."""
 
-    module: "nn.Module"
-    example: "Tensor"
+    module: nn.Module
+    example: Tensor
     """Several plausible rows, made without the training data. The first axis is the batch."""
     inputs: list[str]
     """What the input's columns hold."""
     outputs: list[str]
     """What the output's columns hold."""
-    exact: "Callable[[Tensor], Tensor] | None" = None
+    exact: Callable[[Tensor], Tensor] | None = None
     """The run's own model, if `module` takes fixed steps in place of an adaptive solve. `ODEBlock`s in
     `module` need none: export replaces them itself."""

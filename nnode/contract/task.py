@@ -92,7 +92,7 @@ class Task(nn.Module, ABC):
         """Score the trained model and its baselines. It runs in eval mode under `no_grad`."""
 
     @abstractmethod
-    def predict(self, source: Any) -> "pd.DataFrame":
+    def predict(self, source: Any) -> pd.DataFrame:
         """Predict for a `Path` or a DataFrame, in eval mode under `no_grad`, without the training data."""
 
     @abstractmethod
@@ -107,7 +107,7 @@ class Task(nn.Module, ABC):
         """Take back what `save_scratch` returned, on resume. The tensors are on the task's device."""
         self.scratch.update(tensors)
 
-    def sample(self, count: int, seed: int = 0) -> "pd.DataFrame":
+    def sample(self, count: int, seed: int = 0) -> pd.DataFrame:
         """Draw `count` new rows from the model, the same for the same `seed`. The default refuses."""
         raise RunError(f"Only a density model can be sampled, and this one is of task {self.config.task}.")
 

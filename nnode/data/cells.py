@@ -6,7 +6,6 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -24,7 +23,7 @@ SAMPLED_CELLS = 200
 Record = tuple[int, str]
 """The line on which a row starts, and the row's text. The text of an empty row is empty."""
 
-RawColumn: TypeAlias = np.ndarray | pd.Categorical | Column
+type RawColumn = np.ndarray | pd.Categorical | Column
 """Plain numbers, text whose kind is still to be found, or a column that came with its kind."""
 
 

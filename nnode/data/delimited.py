@@ -172,7 +172,7 @@ def _trial_rows(lines: Iterable[Record], separator: str | None) -> list[list[str
             for _, text in _records(iter(lines), separator, None)
             if text
         ]
-    except (DataError, csv.Error):
+    except DataError, csv.Error:
         # An unclosed quotation mark is reported once the separator is known.
         return _trial_rows([(number, line.replace('"', "")) for number, line in lines], separator)
 

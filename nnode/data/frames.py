@@ -106,6 +106,7 @@ def read_matlab(path: Path, context: ReadContext) -> RawTable:
 
 
 def _variables(struct: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
+    """Yield the arrays of a MATLAB file by name, with a struct's fields as `struct_field`."""
     for name, value in struct.items():
         if isinstance(value, dict):
             yield from _variables(value, f"{prefix}{name}_")

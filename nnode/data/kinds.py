@@ -146,6 +146,7 @@ def _number_columns(columns: TextColumns, decimal: str | None, context: ReadCont
 
 
 def _number_column(cells: pd.Categorical, decimal: str | None, name: str, context: ReadContext) -> Column:
+    """Parse a column with the mark `decimal`. With None, cells that need it become unreadable."""
     values = _parsed(partial(parse_number, decimal=decimal or "."), cells)
     if decimal is None:
         # No cell of the file settles the mark, so any number that has one looks like 1,234 or 1.234.
@@ -205,6 +206,7 @@ def _is_time_of_day(days: Column, name: str, times: Column) -> bool:
 
 
 def _with_time_of_day(days: Column, times: Column, name: str) -> Column:
+    """Return the dates `days` plus the `times` of day, which are from the column `name`."""
     values = days.values + times.values
     if days.cells is not None or not np.isnan(values).any():
         return replace(days, values=values)

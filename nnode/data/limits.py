@@ -48,6 +48,7 @@ def check_archive(path: Path) -> None:
 
 
 def _check_sheet(xml: bytes, path: Path) -> None:
+    """Refuse a worksheet whose filled cells span more than `MAX_SHEET_CELLS`, from its XML alone."""
     # A sheet is opened as a full rectangle, however few of its cells are filled.
     columns, rows = 0, 0
     for cell in re.finditer(rb'<c r="([A-Z]{1,3})(\d{1,9})"[^>/]{0,99}>', xml):

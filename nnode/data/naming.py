@@ -76,4 +76,6 @@ def _is_empty(raw: RawColumn) -> bool:
 
 def _is_row_index(raw: RawColumn) -> bool:
     """Return whether a column holds distinct integers, as the index that pandas writes does."""
-    return isinstance(raw, np.ndarray) and (raw == raw.round()).all() and len(np.unique(raw)) == len(raw)
+    return (
+        isinstance(raw, np.ndarray) and np.array_equal(raw, raw.round()) and len(np.unique(raw)) == len(raw)
+    )

@@ -71,7 +71,7 @@ def _read_file(path: Path, context: ReadContext) -> RawTable:
         if not path.is_file():
             raise DataError(f"{path} is not a file." if path.exists() else f"There is no file {path}.")
         return FORMATS.get(path.suffix.lower(), read_text)(path, context)
-    except (DataError, KeyboardInterrupt, SystemExit):
+    except DataError, KeyboardInterrupt, SystemExit:
         raise
     # Each format's library has errors of its own for a damaged file, and a Rust panic is no Exception.
     except BaseException as error:

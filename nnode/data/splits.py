@@ -64,6 +64,8 @@ def split(
 
 @dataclass(frozen=True)
 class _Splitter:
+    """The arguments of `split`, and the ways of choosing held-out rows."""
+
     settings: DataSettings
     time: str | None
     ordered: bool
@@ -99,6 +101,7 @@ class _Splitter:
         return other if self.time is None else other.take(np.argsort(other.values(self.time), kind="stable"))
 
     def _named(self, table: Table, selection: Selection, key: str) -> np.ndarray:
+        """Return a mask of the rows that `selection` names by `rows`, `from` or `groups`."""
         if selection.rows is not None:
             return _in_rows(table, selection.rows, f"{key}.rows")
         if selection.start is not None:
@@ -117,6 +120,7 @@ class _Splitter:
         return np.isin(codes, [positions[_group_key(label)] for label in selection.groups or []])
 
     def _from(self, table: Table, start: str | float, key: str) -> np.ndarray:
+        """Return a mask of the rows whose time is `start` or later."""
         if self.time is None:
             raise ConfigError(f"{key} needs data.time, the column of dates or times.", key)
         dated = table.kind(self.time) == "date"
@@ -139,8 +143,8 @@ class _Splitter:
         if groups.max() > 0:
             return _choose_units(groups, self._classes(table, groups), random_keys, fraction)
         if self.ordered:
-            clock = np.arange(len(table)) if self.time is None else table.values(self.time)
-            return clock >= clock[-_count(fraction, len(table))]
+            times = np.arange(len(table)) if self.time is None else table.values(self.time)
+            return times >= times[-_count(fraction, len(table))]
         duplicates = duplicate_codes(table, table.names if self.features is None else self.features)
         distinct = duplicates.max() + 1
         if len(table) / distinct >= max(REPLICATES, distinct):
@@ -181,11 +185,12 @@ def _choose_units(
         totals = np.cumsum(sizes[members])
         # The last unit of a class stays behind, so that every class is trained on.
         if len(members) > 1:
-            chosen[members[: np.argmin(np.abs(totals[:-1] - _count(fraction, totals[-1]))) + 1]] = True
+            chosen[members[: np.argmin(np.abs(totals[:-1] - _count(fraction, int(totals[-1])))) + 1]] = True
     return chosen[units]
 
 
 def _firsts(units: np.ndarray) -> np.ndarray:
+    """Return the index of each unit's first row."""
     return np.unique(units, return_index=True)[1]
 
 
@@ -195,6 +200,7 @@ def _count(fraction: float, total: int) -> int:
 
 
 def _group_key(label: str | float) -> str:
+    """Return a group's label in a form in which 3, 3.0 and "03" are equal."""
     try:
         return number_label(float(label))
     except ValueError:
@@ -206,6 +212,7 @@ def _without(table: Table, held: Table) -> Table:
 
 
 def _in_rows(table: Table, rows: str | list[int], key: str) -> np.ndarray:
+    """Return a mask of the table's rows that lie in the ranges `rows`, which count the file's rows."""
     total = len(table.lines)
     chosen = np.zeros(total, bool)
     for start, stop in row_ranges(rows):

@@ -28,9 +28,7 @@ _MARKER = re.compile(r"-?9{2,}(\.9+)?|-9|-[1-9]0{2,}|-?1e\+\d\d|-32768|32767|655
 
 @dataclass(frozen=True)
 class Remark:
-    """A finding about the table, with the `column` that it concerns and the missing-value `markers` found
-    there.
-    """
+    """A finding about the table, with its `column` and any missing-value `markers` found there."""
 
     sentence: str
     column: str | None = None
@@ -89,9 +87,7 @@ def find_timeline(table: Table) -> tuple[str | None, str | None]:
 
 
 def find_calendar(table: Table) -> list[str]:
-    """Return columns such as Year and Month, if together they identify the rows and the years are
-    in order.
-    """
+    """Return columns such as Year and Month, if they identify the rows and the years are in order."""
     named = {normalized(name): name for name in table.names}
     parts = [named[word] for word in _CALENDAR if word in named]
     if len(parts) < 2 or "year" not in named or table.kind(parts[0]) != "number":
@@ -167,6 +163,7 @@ def _reason_to_drop(table: Table, name: str) -> str | None:
 
 
 def _cell_remarks(table: Table, name: str, is_kept: bool) -> Iterator[Remark]:
+    """Yield remarks on a column's unreadable cells and suspect numbers. `is_kept` forbids dropping it."""
     column = table.column(name)
     if column.kind == "text":
         return
@@ -177,7 +174,8 @@ def _cell_remarks(table: Table, name: str, is_kept: bool) -> Iterator[Remark]:
         texts = table.take(rows).codes(name)[1]
         if column.advice or (is_kept and len(texts) > MAX_DAMAGED_TEXTS):
             raise
-        cells = [f"{table.where(row, name)}: {table.take([row]).labels(name)[0][:40]!r}" for row in rows[:3]]
+        shown = rows[:3].tolist()
+        cells = [f"{table.where(row, name)}: {table.take([row]).labels(name)[0][:40]!r}" for row in shown]
         for cell in cells:
             yield Remark(f"{cell} is not a {column.kind}.")
         damaged = f"{name} has {counted(len(rows), 'damaged cell')}"
@@ -205,7 +203,7 @@ def _marker_remarks(values: np.ndarray, name: str) -> Iterator[Remark]:
         value, label = float(distinct[end]), number_label(distinct[end])
         is_apart = abs(rest[end] - value) > np.ptp(rest) or value < 0 <= rest[0]
         if is_apart and _MARKER.fullmatch(label):
-            rows = counted(counts[end], "row")
+            rows = counted(int(counts[end]), "row")
             sentence = f"{name} holds {label} in {rows}, which looks like a missing-value marker."
             yield Remark(sentence, name, "missing", (int(value) if label.lstrip("-").isdigit() else value,))
     zeros = np.flatnonzero(values == 0)

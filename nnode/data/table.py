@@ -32,7 +32,7 @@ class Column:
     advice: str = ""
 
     @classmethod
-    def of_labels(cls, cells: pd.Categorical) -> "Column":
+    def of_labels(cls, cells: pd.Categorical) -> Column:
         """Return a column of the kind `text`."""
         return cls("text", np.broadcast_to(np.nan, len(cells)), cells)
 
@@ -100,24 +100,24 @@ class Table:
         """Return whether the column holds a `number`, a `date` or `text`."""
         return self.column(name).kind
 
-    def where(self, row: int, name: str | None = None) -> str:
+    def where(self, row: int | np.integer, name: str | None = None) -> str:
         """Return the start of a message about a row or cell: `a.csv, line 7, column age`."""
         place = f"{self.source}, {self.line_word} {self.lines[self.rows[row]]}"
         return place if name is None else f"{place}, column {name}"
 
-    def take(self, rows: np.ndarray | slice | Sequence[int]) -> "Table":
+    def take(self, rows: np.ndarray | slice | Sequence[int]) -> Table:
         """Return the rows at these positions, or where this mask is true."""
         return replace(self, rows=self.rows[rows])
 
-    def whole(self) -> "Table":
+    def whole(self) -> Table:
         """Return all rows of the file that these rows are from."""
         return replace(self, rows=np.arange(len(self.lines)))
 
-    def only(self, names: Iterable[str]) -> "Table":
+    def only(self, names: Iterable[str]) -> Table:
         """Return a table of these columns alone, so that the others' memory can be freed."""
         return replace(self, columns={name: self.column(name) for name in names})
 
-    def followed_by(self, other: "Table") -> "Table":
+    def followed_by(self, other: Table) -> Table:
         """Return this table's rows and then those of `other`, which has the same columns."""
         columns, parts = {}, (self, other)
         for name, column in self.columns.items():
@@ -132,7 +132,7 @@ class Table:
         source = f"{self.source} or {other.source}"
         return replace(self, source=source, columns=columns, lines=lines, rows=np.arange(len(lines)))
 
-    def matching(self, names: Iterable[str]) -> "Table":
+    def matching(self, names: Iterable[str]) -> Table:
         """Return this table with its columns respelled as in `names`, where they agree once `normalized`."""
         wanted = set(names)
         absent = [name for name in wanted if name not in self.columns]

@@ -20,4 +20,5 @@ def write_csv(frame: pd.DataFrame, out: str | Path | TextIO) -> None:
 
 
 def _guarded(cells: pd.Series) -> pd.Series:
+    """Return `cells` with an apostrophe before text that a spreadsheet would run as a formula."""
     return cells.astype(object).replace(_FORMULA, "'", regex=True)

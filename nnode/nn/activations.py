@@ -19,7 +19,7 @@ class Activation(nn.Module):
         **constants: its parameters, as in `Activation("sigmoid", slope=2)`. They are not trained.
     """
 
-    def __init__(self, spec: "ActivationLike", **constants: float) -> None:
+    def __init__(self, spec: ActivationLike, **constants: float) -> None:
         super().__init__()
         if isinstance(spec, Activation):
             spec = spec.spec

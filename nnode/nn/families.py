@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -25,7 +25,6 @@ from nnode.nn.reversible import HamiltonianResNet, ReversibleResNet
 from nnode.nn.variants import AntisymmetricField, Highway, MomentumResNet
 
 MakeField = Callable[[int, int], nn.Module]
-AnySettings = TypeVar("AnySettings", bound=NetworkSettings)
 
 
 def _hidden_weights(settings: NetworkSettings) -> int:
@@ -39,7 +38,7 @@ def _hidden_weights(settings: NetworkSettings) -> int:
     return fields * (inner + 2 * state * settings.width)
 
 
-def resolved(settings: AnySettings) -> AnySettings:
+def resolved[AnySettings: NetworkSettings](settings: AnySettings) -> AnySettings:
     """Return the settings with unset sizes filled in: width 64, `silu`, and depth 3, or 2 for a Neural ODE.
 
     Raise `ConfigError` if the model would have more than `MAX_WEIGHTS` weights.

@@ -69,8 +69,8 @@ def checked_shape(change: Tensor, x: Tensor) -> Tensor:
 class TimeInput(nn.Module):
     """The field f(t, x) = network([x, t]): the time is appended to x as its last feature or channel.
 
-    `network` has one more input than x has features. t is one number, or one for each sample as [batch, 1,
-    ...].
+    `network` has one more input than x has features.
+    t is one number, or one for each sample as [batch, 1, ...].
     """
 
     def __init__(self, network: nn.Module) -> None:

@@ -152,7 +152,7 @@ class ResNet(Flow):
             states.append(self._block(index, states[-1]))
         return torch.stack(states)
 
-    def to_ode(self, method: str | None = None, **solver: Any) -> "ODEBlock":
+    def to_ode(self, method: str | None = None, **solver: Any) -> ODEBlock:
         """Return an `ODEBlock` on the same fields, sharing their weights.
 
         Args:
@@ -165,7 +165,7 @@ class ResNet(Flow):
             solver.setdefault("steps", self.depth // len(self.fields))
         return ODEBlock(self.fields, method=method, **self._flow_arguments(), **solver).train(self.training)
 
-    def refine(self) -> "ResNet":
+    def refine(self) -> ResNet:
         """Return an independent copy with twice the depth and half the step, which is closer to the flow.
 
         Tied weights stay tied. Otherwise each field becomes two equal ones, which are trained separately.

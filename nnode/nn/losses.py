@@ -80,7 +80,7 @@ def log_mse(prediction: Tensor, target: Tensor) -> Tensor:
 def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
     """The mean of −Σ p·ln softmax(logits), for `logits` [samples, classes].
 
-    `target` holds class numbers, [samples], or probabilities p, [samples, classes]. With one output, the
+    `target` holds class indices, [samples], or probabilities p, [samples, classes]. With one output, the
     logit is the log-odds of class 1.
     """
     if logits.ndim == 1 or logits.shape[1] == 1:

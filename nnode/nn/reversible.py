@@ -83,7 +83,7 @@ class _ReversibleBackprop(torch.autograd.Function):
     """Stores only the network's input and output. The backward pass rebuilds the states between them."""
 
     @staticmethod
-    def forward(ctx: Any, network: "ReversibleResNet", x: Tensor, *weights: Tensor) -> Tensor:
+    def forward(ctx: Any, network: ReversibleResNet, x: Tensor, *weights: Tensor) -> Tensor:
         ctx.network, ctx.shears, ctx.random_state = network, network.shears(), _random_state(x.device)
         y = _apply(ctx.shears, x)
         ctx.save_for_backward(x, y, *weights)

@@ -29,7 +29,7 @@ def _require_allow_code(draft: Draft, key: str, code: Code, allow_code: bool) ->
         raise ConfigError(message, key)
 
 
-def task_class(task: Code | str) -> "type[Task]":
+def task_class(task: Code | str) -> type[Task]:
     """Return the `Task` subclass with this built-in name or import path."""
     from nnode.contract import Task
 

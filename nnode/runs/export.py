@@ -100,22 +100,21 @@ def export(run: str | Path | Run, out: str | Path, *, allow_code: bool = False) 
     return Exported(out, portable.inputs, portable.outputs, _largest(found - expected), deviation, steps)
 
 
-def _largest(difference: "Tensor") -> float:
+def _largest(difference: Tensor) -> float:
     return difference.abs().max().item()
 
 
-def _relative(found: "Tensor", expected: "Tensor", sample: "Tensor | None" = None) -> float:
-    """Return the largest difference, relative to each output's deviation in `sample` plus a floor for
-    rounding.
+def _relative(found: Tensor, expected: Tensor, sample: Tensor | None = None) -> float:
+    """Return the largest |found − expected|, relative to each output's standard deviation in `sample`.
+
+    `sample` is by default `expected`. A floor allows for rounding in outputs that hardly vary.
     """
     sample = expected if sample is None else sample
     size = sample.std(0) + 0.01 * sample.abs().amax(0) + 1e-4 * sample.abs().max() + 1e-30
     return _largest(((found - expected) / size).nan_to_num(float("inf")))
 
 
-def _in_fixed_steps(
-    module: "nn.Module", example: "Tensor", truth: "Tensor"
-) -> "tuple[nn.Module, int | None]":
+def _in_fixed_steps(module: nn.Module, example: Tensor, truth: Tensor) -> tuple[nn.Module, int | None]:
     """Return `module` with its ODE blocks as ResNets, and the RK4 steps that replace an adaptive solve."""
     from torch import nn
 
@@ -127,6 +126,7 @@ def _in_fixed_steps(
     adaptive = {name for name, block in blocks.items() if METHODS[block.method].adaptive}
 
     def deviation(steps: int) -> float:
+        """Replace the blocks in `holder` by ResNets of this many steps, and return the relative error."""
         for name, block in blocks.items():
             scheme = (steps * len(block.fields), "rk4") if name in adaptive else ()
             holder.set_submodule(name, block.to_resnet(*scheme))
@@ -155,7 +155,7 @@ def _silenced_exporter() -> Iterator[None]:
         logging.disable(disabled)
 
 
-def _trace(module: "nn.Module", example: "Tensor") -> "ExportedProgram":
+def _trace(module: nn.Module, example: Tensor) -> ExportedProgram:
     import torch
 
     program = torch.export.export(module, (example,), dynamic_shapes=({0: torch.export.Dim("batch")},))
@@ -165,7 +165,8 @@ def _trace(module: "nn.Module", example: "Tensor") -> "ExportedProgram":
     return program
 
 
-def _as_pt2(program: "ExportedProgram", names: dict[str, str]) -> "tuple[bytes, Callable]":
+def _as_pt2(program: ExportedProgram, names: dict[str, str]) -> tuple[bytes, Callable]:
+    """Return the file's content, and a function that runs it. `names` is stored as its metadata."""
     import torch
 
     # They would be stored as a pickle.
@@ -174,7 +175,8 @@ def _as_pt2(program: "ExportedProgram", names: dict[str, str]) -> "tuple[bytes, 
     return file.getvalue(), torch.export.load(io.BytesIO(file.getvalue())).module()
 
 
-def _as_onnx(program: "ExportedProgram", names: dict[str, str]) -> "tuple[bytes, Callable]":
+def _as_onnx(program: ExportedProgram, names: dict[str, str]) -> tuple[bytes, Callable]:
+    """Return the file's content, and a function that runs it. `names` is stored as its metadata."""
     import onnxruntime
     import torch
 

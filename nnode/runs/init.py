@@ -149,9 +149,7 @@ def _holds_classes(table: Table, name: str) -> bool:
 
 
 def _missing(table: Table, found: list[Remark]) -> list | dict:
-    """Return `data.missing`: one list for the table, unless one column's marker is a real value in
-    another.
-    """
+    """Return `data.missing`: one list, or one for each column if a marker is a real value elsewhere."""
     markers: dict[str, list] = {}
     for remark in found:
         if remark.column and remark.markers:

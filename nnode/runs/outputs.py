@@ -45,7 +45,7 @@ def _without_empty(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def write_results(
-    job: Job, folder: RunFolder, board: TensorBoardWriter, about: dict[str, Any], notes: list[str]
+    job: Job, folder: RunFolder, writer: TensorBoardWriter, about: dict[str, Any], notes: list[str]
 ) -> dict[str, Any]:
     """Write the model, scores, predictions, figures and report. Returns the entries to add to run.json."""
     with evaluating(job.task):
@@ -63,15 +63,15 @@ def write_results(
     record, config = job.loop.record, as_data(job.config)
     pictures = [(plot.title, figures.draw(plot)) for plot in [*results.plots, figures.curve(record.history)]]
     for title, png in pictures[:-1]:
-        board.image(f"figures/{title}", png, record.steps)
+        writer.image(f"figures/{title}", png, record.steps)
     scores = {
         f"final/{part}_{name}": value for part in PARTS for name, value in (metrics.get(part) or {}).items()
     }
-    board.scalars(
+    writer.scalars(
         {name: value for name, value in scores.items() if isinstance(value, int | float)}, record.steps
     )
-    board.hparams(hparams(config), str(folder.path))
-    board.text("verdict", "\n".join([results.verdict, *notes]), record.steps)
+    writer.hparams(hparams(config), str(folder.path))
+    writer.text("verdict", "\n".join([results.verdict, *notes]), record.steps)
 
     gained = {"verdict": results.verdict, "notes": notes}
     storage.write(

@@ -75,13 +75,14 @@ def resume(run: str | Path | Run, overrides: Overrides = None, *, allow_code: bo
     return Run(folder.path, job.config, job.task)
 
 
-def _check_effect(job: "Job", changed: list[str]) -> None:
-    links = [phase.optimizer for phase in job.loop.phases[job.loop.record.phase :]]
-    if "train.lr" in changed and all(link.second_order or link.lr for link in links):
+def _check_effect(job: Job, changed: list[str]) -> None:
+    """Refuse a change of `train.lr` that no remaining phase would use."""
+    specs = [phase.optimizer for phase in job.loop.phases[job.loop.record.phase :]]
+    if "train.lr" in changed and all(spec.second_order or spec.lr for spec in specs):
         raise ConfigError("train.lr would change nothing, as no optimiser that is still to run reads it.")
 
 
-def _restore(job: "Job", folder: RunFolder, about: dict[str, Any]) -> None:
+def _restore(job: Job, folder: RunFolder, about: dict[str, Any]) -> None:
     """Load the checkpoint into `job`, if there is one, after checking that the data is unchanged."""
     from nnode.training.loop import Snapshot
 

@@ -26,7 +26,7 @@ class Run:
         config: Every setting with its default filled in, such as `run.config.train.lr`.
     """
 
-    def __init__(self, path: str | Path, config: RunConfig, task: "Task | None" = None) -> None:
+    def __init__(self, path: str | Path, config: RunConfig, task: Task | None = None) -> None:
         self.path = Path(path).absolute()
         self.config: Any = config
         self._folder = RunFolder(self.path)
@@ -56,13 +56,13 @@ class Run:
         return storage.read_json(self._folder.metrics)
 
     @property
-    def model(self) -> "Task":
+    def model(self) -> Task:
         """The trained `nnode.Task`, a torch module. Its weights are read on first use."""
         if self._task is None:
             self._task = self._restore()
         return self._task
 
-    def predict(self, data: "str | Path | pd.DataFrame") -> "pd.DataFrame":
+    def predict(self, data: str | Path | pd.DataFrame) -> pd.DataFrame:
         """Return the predictions for `data`, a path or a DataFrame with the columns that the model reads.
 
         The columns may be in any order, and others are ignored. The result is in the data's units.
@@ -73,7 +73,7 @@ class Run:
         with torch.no_grad():
             return self.model.eval().predict(source)
 
-    def evaluate(self, data: "str | Path | pd.DataFrame") -> dict[str, Any]:
+    def evaluate(self, data: str | Path | pd.DataFrame) -> dict[str, Any]:
         """Return the scores on `data`, a path or a DataFrame that also holds the true values.
 
         The keys are those of `run.metrics["test"]`. A score that is undefined is None.
@@ -84,14 +84,14 @@ class Run:
         with torch.no_grad():
             return storage.finite(self.model.eval().evaluate(source))
 
-    def sample(self, count: int, seed: int = 0) -> "pd.DataFrame":
+    def sample(self, count: int, seed: int = 0) -> pd.DataFrame:
         """Return `count` rows drawn from a `density` model. The same `seed` gives the same rows."""
         import torch
 
         with torch.no_grad():
             return self.model.eval().sample(count, seed)
 
-    def _restore(self) -> "Task":
+    def _restore(self) -> Task:
         import torch
 
         folder = self._folder
@@ -125,7 +125,7 @@ def _source(data: Any) -> Any:
     return expand_user(data)
 
 
-def load(run: "str | Path | Run", *, allow_code: bool = False) -> Run:
+def load(run: str | Path | Run, *, allow_code: bool = False) -> Run:
     """Open a run folder. The training data need not exist.
 
     Args:
@@ -144,19 +144,19 @@ def load(run: "str | Path | Run", *, allow_code: bool = False) -> Run:
 
 
 def predict(
-    run: "str | Path | Run", data: "str | Path | pd.DataFrame", *, allow_code: bool = False
-) -> "pd.DataFrame":
+    run: str | Path | Run, data: str | Path | pd.DataFrame, *, allow_code: bool = False
+) -> pd.DataFrame:
     """Return the predictions of a stored run for a path or a DataFrame: `load(run).predict(data)`."""
     return load(run, allow_code=allow_code).predict(data)
 
 
 def evaluate(
-    run: "str | Path | Run", data: "str | Path | pd.DataFrame", *, allow_code: bool = False
+    run: str | Path | Run, data: str | Path | pd.DataFrame, *, allow_code: bool = False
 ) -> dict[str, Any]:
     """Return the scores of a stored run on a path or a DataFrame: `load(run).evaluate(data)`."""
     return load(run, allow_code=allow_code).evaluate(data)
 
 
-def sample(run: "str | Path | Run", count: int, seed: int = 0, *, allow_code: bool = False) -> "pd.DataFrame":
+def sample(run: str | Path | Run, count: int, seed: int = 0, *, allow_code: bool = False) -> pd.DataFrame:
     """Return `count` rows drawn from a stored density model: `load(run).sample(count, seed)`."""
     return load(run, allow_code=allow_code).sample(count, seed)

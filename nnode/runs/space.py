@@ -79,8 +79,9 @@ class Space:
                 left_out[key] = error
 
     def _corners(self, **fixed: Any) -> Iterator[Point]:
-        """Yield every combination of choices and interval ends, with some keys `fixed`. The kind varies
-        fastest.
+        """Yield every combination of choices and interval ends, with some keys `fixed`.
+
+        `model.kind` varies fastest.
         """
         ends = {
             key: _extremes(axis)
@@ -89,6 +90,7 @@ class Space:
         return (dict(zip(ends, values, strict=True)) for values in itertools.product(*ends.values()))
 
     def _check(self) -> None:
+        """Raise `ConfigError` unless each searched key and extreme gives a valid config. Set `example`."""
         for key, axis in self.axes.items():
             if within(key, "sweep") or key == "task":
                 raise ConfigError(f"{key} cannot be searched.", f"sweep.space.{key}")
@@ -100,9 +102,7 @@ class Space:
             self._first_valid(key, self._corners())
 
     def _first_valid(self, key: str, points: Iterator[Point]) -> Point:
-        """Return the first of `points` whose config is valid and keeps `key`, or raise the likeliest
-        cause.
-        """
+        """Return the first of `points` with a valid config that keeps `key`, or raise the likeliest error."""
         errors: list[ConfigError] = []
         for point in itertools.islice(points, MAX_ATTEMPTS):
             try:
@@ -147,8 +147,9 @@ class Space:
         return [point for identity, point in distinct.items() if identity]
 
     def propose(self, earlier: list[FrozenTrial]) -> Point | None:
-        """Return a valid point that is not among the `earlier` trials, or None. It depends on them and the
-        seed.
+        """Return a valid point that is not among the `earlier` trials, or None.
+
+        The result depends only on those trials and the seed.
         """
         seen = {None, *(self._identity(trial.params) for trial in earlier)}
         suggestions = () if self.grid and self.trials == len(self.grid) else self._suggestions(earlier)
@@ -157,9 +158,7 @@ class Space:
         return point if point is not None or earlier else self._first_valid("", self._corners())
 
     def _suggestions(self, earlier: list[FrozenTrial]) -> Iterator[Point]:
-        """Yield the TPE sampler's proposal, and then random points in case that one is invalid or a
-        repeat.
-        """
+        """Yield the TPE sampler's proposal, then random points in case it is invalid or a repeat."""
         seed = (self.seed * 1_000_003 + len(earlier)) % 2**32
         kinds = self.axes.get("model.kind")
         families = len(kinds) if isinstance(kinds, list) else 0

@@ -56,7 +56,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def _checksum(tensors: "dict[str, Tensor]", state: Any) -> str:
+def _checksum(tensors: dict[str, Tensor], state: Any) -> str:
     import torch
 
     digest = hashlib.sha256(json.dumps(state).encode())
@@ -67,7 +67,7 @@ def _checksum(tensors: "dict[str, Tensor]", state: Any) -> str:
     return digest.hexdigest()
 
 
-def write_tensors(path: Path, tensors: "dict[str, Tensor]", state: Any = None) -> None:
+def write_tensors(path: Path, tensors: dict[str, Tensor], state: Any = None) -> None:
     """Write a safetensors file, whose metadata holds `state` as JSON and a checksum of everything."""
     import torch
     from safetensors.torch import save
@@ -79,7 +79,7 @@ def write_tensors(path: Path, tensors: "dict[str, Tensor]", state: Any = None) -
     write(path, save(own, {"nnode": json.dumps({"sha256": _checksum(own, state), "state": state})}))
 
 
-def read_tensors(path: Path) -> "tuple[dict[str, Tensor], Any]":
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
     """Return the tensors and the state that `write_tensors` wrote, after verifying the checksum."""
     from safetensors import SafetensorError, safe_open
 

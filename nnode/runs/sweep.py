@@ -50,7 +50,7 @@ class Sweep:
     """
 
     path: Path
-    table: "pd.DataFrame"
+    table: pd.DataFrame
     best: Run | None
 
 
@@ -156,6 +156,7 @@ class _Worker:
             return self.study.get_trials()[-1], self._lock_trial(len(trials))
 
     def _lock_trial(self, number: int) -> FileLock:
+        """Return the acquired lock of a trial, or raise `Timeout` if another worker holds it."""
         lock = FileLock(self.path / "optuna" / f"{number}.lock")
         lock.acquire(blocking=False)
         return lock
@@ -182,7 +183,7 @@ class _Worker:
                 self.study.set_user_attr(str(trial.number), outcome)
                 # As the worst of scores, a failure steers the search away from its region.
                 self.study.tell(trial.number, value)
-        except (KeyboardInterrupt, SystemExit):
+        except KeyboardInterrupt, SystemExit:
             log.info(f"To continue the sweep, run the same command with --out {self.path}")
             raise
         finally:

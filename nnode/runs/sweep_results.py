@@ -28,7 +28,7 @@ def _cell(value: Any) -> Any:
 
 def write(
     path: Path, score: str, values: list[dict[str, Any]], outcomes: list[dict[str, Any]]
-) -> "tuple[pd.DataFrame, str | None]":
+) -> tuple[pd.DataFrame, str | None]:
     """Write trials.csv and best/. Returns the table, and the name of the winning run or None.
 
     Each trial has its settings in `values`, and in `outcomes` the `scores` of its runs by name, or an
@@ -89,5 +89,5 @@ def _choose_columns(path: Path, runs: list[str], searched: list[str], column: st
         if len(set(values)) > 1 and any(within(key, other) for other in searched)
     }
     shutil.rmtree(path / "tensorboard", ignore_errors=True)
-    with closing(TensorBoardWriter(path / "tensorboard")) as board:
-        board.experiment(varying, [f"final/{column}", f"final/{column.replace('validation', 'train', 1)}"])
+    with closing(TensorBoardWriter(path / "tensorboard")) as writer:
+        writer.experiment(varying, [f"final/{column}", f"final/{column.replace('validation', 'train', 1)}"])

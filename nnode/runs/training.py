@@ -22,7 +22,7 @@ Overrides = Mapping[str, Any] | None
 
 
 @contextmanager
-def prepared(draft: Draft, config: RunConfig) -> Iterator[tuple["Job", list[str]]]:
+def prepared(draft: Draft, config: RunConfig) -> Iterator[tuple[Job, list[str]]]:
     """Build the `Job` of a config, and yield it with the list that collects its warnings.
 
     Within the block, config errors get their file and line. torch's random state is restored afterwards.

@@ -18,11 +18,11 @@ def names() -> list[str]:
     return sorted(path.parent.name for path in Path(__file__).parent.glob("*/settings.py"))
 
 
-def config_class(name: str) -> "type[RunConfig]":
+def config_class(name: str) -> type[RunConfig]:
     """Return the settings class of a built-in task, without importing torch."""
     return import_module(f"{__name__}.{name}.settings").Config
 
 
-def task_class(name: str) -> "type[Task]":
+def task_class(name: str) -> type[Task]:
     """Return the `Task` subclass of a built-in task."""
     return import_module(f"{__name__}.{name}.task").TASK

@@ -60,8 +60,8 @@ def fit_linear_blocks(blocks: Iterable[tuple[np.ndarray, np.ndarray]], ridge: fl
         products += rows[:, :features].T @ rows
     mean = total / max(count, 1)
     covariance = products / max(count, 1) - np.outer(mean[:features], mean)
-    scale = np.sqrt(np.maximum(np.diag(covariance), 0))
-    scale = np.where(scale > 0, scale, 1.0)[:, None]
+    deviations = np.sqrt(np.maximum(np.diag(covariance), 0))
+    scale = np.where(deviations > 0, deviations, 1.0)[:, None]
     correlation = covariance[:, :features] / (scale * scale.T) + ridge * np.eye(features)
     weights = np.linalg.solve(correlation, covariance[:, features:] / scale) / scale
     centre = origin + mean

@@ -29,6 +29,7 @@ def regression_metrics(truth: ArrayLike, prediction: ArrayLike, names: Sequence[
 
 
 def _sums(truth: np.ndarray, prediction: np.ndarray) -> tuple[float, float, float, float]:
+    """Return the count, the summed squared and absolute errors, and the truth's total sum of squares."""
     observed = ~np.isnan(truth)
     values = truth[observed].astype(np.float64)
     if not len(values):
@@ -51,9 +52,9 @@ def _scores(count: float, squared: float, absolute: float, total_squares: float)
 
 
 def classification_metrics(truth: ArrayLike, probabilities: ArrayLike) -> dict[str, Any]:
-    """Return accuracy, balanced accuracy and log loss (nats) of class numbers against `[rows, classes]`.
+    """Return accuracy, balanced accuracy and log loss (nats) of class indices against `[rows, classes]`.
 
-    A number past the last class is a label that the model does not know, and counts as a mistake.
+    An index past the last class is a label that the model does not know, and counts as a mistake.
     Balanced accuracy is the mean recall of the classes that occur in `truth`.
     """
     truth = np.asarray(truth)

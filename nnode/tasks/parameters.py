@@ -43,8 +43,9 @@ class Bounded(nn.Module):
         return [one.min is not None or one.max is not None for one in self.unknowns.values()]
 
     def forward(self, raw: Tensor | None = None) -> dict[str, Tensor]:
-        """Return each parameter's value by name, as `[1]`; or as `[rows, 1]` for a `raw` of `[rows,
-        parameters]`.
+        """Return each parameter's value by name, as `[1]`.
+
+        `raw` replaces the module's own. If it is `[rows, parameters]`, each value is `[rows, 1]`.
         """
         columns = ((self.raw if raw is None else raw) * self.units).split(1, -1)
         return {
@@ -54,6 +55,7 @@ class Bounded(nn.Module):
 
 
 def _value(unknown: Unknown, raw: Tensor) -> Tensor:
+    """Map the unconstrained `raw` into the bounds of `unknown`, so that 0 gives its first guess."""
     init, low, high = unknown.init, unknown.min, unknown.max
     if low is not None and high is not None:
         part = (init - low) / (high - low)

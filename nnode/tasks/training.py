@@ -23,7 +23,8 @@ def optimizer_names(train: Train) -> set[str]:
 
 
 def default_weight_decay(train: Train, decoupled: float) -> float:
-    """Return `decoupled`, a decay for AdamW, or 0 if SGD or Adam runs: in their gradient it would
-    dominate.
+    """Return `decoupled`, a weight decay for AdamW, or 0 if SGD or Adam runs.
+
+    Those two add the decay to the gradient, which a decay of this size would dominate.
     """
     return 0.0 if optimizer_names(train) & {"sgd", "adam"} else decoupled

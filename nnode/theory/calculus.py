@@ -137,6 +137,7 @@ def pad(network: MLP, depth: int, activation: ActivationLike | None = None) -> M
 
 
 def _parallel_layers(networks: Sequence[MLP], shared_input: bool) -> list[Layer]:
+    """Return the layers of the networks side by side, as block-diagonal matrices."""
     operands = _operands(networks)
     depths, inputs = [len(layers) for layers in operands], [layers[0].weight.shape[1] for layers in operands]
     if len(set(depths)) > 1:

@@ -37,7 +37,7 @@ class Convergence:
     decay_exponent: float
     """The slope of ln(gap) against ln(k) under the falling step. It tends to −1."""
 
-    def plot(self, path: str | Path | None = None) -> "Figure":
+    def plot(self, path: str | Path | None = None) -> Figure:
         """Return a figure of the gaps against the step, and save it to `path` if one is given."""
         from matplotlib.figure import Figure
 

@@ -37,7 +37,7 @@ class Study:
     skipped: list[str]
     """For each network that could not be built, the reason."""
 
-    def plot(self, path: str | Path | None = None) -> "Figure":
+    def plot(self, path: str | Path | None = None) -> Figure:
         """Return a figure of measured error against connectivity, and save it to `path` if one is given."""
         from matplotlib.figure import Figure
 
@@ -54,7 +54,10 @@ class Study:
 
 
 def _deep(function: Function, error: float, interval: Sequence[float]) -> Approximation:
-    """Half of the error goes to a Chebyshev interpolant, and half to the network for that polynomial."""
+    """Return a deep ReLU network within `error` of `function` on `interval`.
+
+    Half of the error goes to a Chebyshev interpolant, and half to the network for that polynomial.
+    """
     x = grid(*checked_interval(interval), 4001)
     y = values_of(function, x)
     for degree in range(_MAX_DEGREE + 1):

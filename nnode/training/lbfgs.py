@@ -31,6 +31,7 @@ class LBFGS(Optimizer):
         }
 
     def step(self, lr: float) -> float:
+        """Take one step and return the loss before it, or infinity if that is not finite. `lr` is unused."""
         value = self.objective.differentiate()
         if value in (math.inf, self.state["stalled"].item()) or not self.objective.gradient_norm:
             return value

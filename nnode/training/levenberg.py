@@ -11,12 +11,16 @@ from nnode.training.optimizer import Optimizer
 
 
 class LevenbergMarquardt(Optimizer):
-    """Its state is the `damping`, and the loss at which it last `stalled`, finding no lower one."""
+    """Levenberg-Marquardt on the whole batch. Its state is the `damping` and `stalled`.
+
+    `stalled` is the loss at which the last search found no lower one. Both are NaN until they are known.
+    """
 
     def initial_state(self) -> dict[str, Tensor]:
         return {name: torch.tensor(math.nan, dtype=torch.float64) for name in ("damping", "stalled")}
 
     def step(self, lr: float) -> float:
+        """Take one step and return the loss before it, or infinity if that is not finite. `lr` is unused."""
         objective, start = self.objective, self.values.clone()
         value = objective.value()
         # At a minimum, further steps cost one evaluation each until the batch changes.
@@ -33,6 +37,7 @@ class LevenbergMarquardt(Optimizer):
             return objective.value()
 
         def project_residuals() -> Tensor:
+            """Return Jᵀr, with J at the starting weights and r from the latest `loss_after`."""
             self.values.copy_(start)
             return transposed_jacobian()(objective.residuals)
 

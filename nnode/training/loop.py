@@ -109,7 +109,7 @@ class Loop:
 
     def run(self) -> None:
         """Train to the end. Whether or not that succeeds, the model is left with the best weights."""
-        self._clock = time.perf_counter() - self.record.seconds
+        self._started_at = time.perf_counter() - self.record.seconds
         if self.record.solver.get("stiff"):
             log.warning(STIFF_WARNING)
         try:
@@ -118,7 +118,7 @@ class Loop:
                     self.record.phase = index
                     self._run_phase(self.phases[index])
         finally:
-            self.record.seconds = time.perf_counter() - self._clock
+            self.record.seconds = time.perf_counter() - self._started_at
         if self.record.skipped:
             log.warning(
                 f"{self.record.skipped} steps were skipped after a non-finite loss or a failed solve."
@@ -219,13 +219,14 @@ class Loop:
 
     def _validation_period(self, phase: Phase) -> int:
         """Return the steps between validations. In a mixed list, `validate_every` is for first-order ones."""
-        if phase.optimizer.second_order and not all(link.second_order for link in self.train.chain):
+        if phase.optimizer.second_order and not all(spec.second_order for spec in self.train.chain):
             return max(phase.steps // VALIDATIONS, 1)
         return self.train.validate_every or max(
             phase.steps // VALIDATIONS, 1 if phase.optimizer.second_order else 5
         )
 
     def _log(self, scalars: dict[str, float], runner: PhaseRunner) -> None:
+        """Add `scalars` to the history, and pass them to each observer."""
         record, phase = self.record, runner.phase
         if len(self.phases) > 1:
             scalars["train/stage"] = phase.number
@@ -245,10 +246,11 @@ class Loop:
         return time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
 
     def _checkpoint(self, runner: PhaseRunner) -> None:
+        """Pass a `Snapshot` to `save`. "descent" and "position" name the optimiser's and phase's state."""
         # After a divergence, the checkpoint before it is the one to go on from with a lower rate.
         if self.save is None or (runner.divergence() and not runner.phase.stage.may_fail):
             return
-        self.record.seconds = time.perf_counter() - self._clock
+        self.record.seconds = time.perf_counter() - self._started_at
         random = {"cpu": torch.get_rng_state()}
         if runner.weights.values.is_cuda:
             random["cuda"] = torch.cuda.get_rng_state(runner.weights.values.device)

@@ -79,6 +79,10 @@ class Objective:
             return self.stage.loss(self.batch)
 
     def _evaluate(self, backward: bool) -> float:
+        """Return the batch's loss over all processes, and with `backward` accumulate its gradient.
+
+        If the loss is not finite or a solve fails, return infinity and put the reason in `cause`.
+        """
         count, cause = self._rows, "The loss is not finite."
         try:
             loss = self.fusing.differentiate(self.batch) if backward and self.fusing else None

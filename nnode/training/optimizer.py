@@ -46,6 +46,7 @@ class FirstOrder(Optimizer):
         self.decayed = objective.weights.matrix_mask() if train.weight_decay else None
 
     def step(self, lr: float) -> float:
+        """Take one step at the rate `lr`. Return the loss before it, or infinity if no step was taken."""
         value = self.objective.differentiate()
         if value == math.inf:
             return value

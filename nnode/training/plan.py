@@ -67,6 +67,7 @@ def resolve(given: Train, defaults: dict[str, Any], rows: int | None) -> Train:
 
 
 def _epoch_steps(train: Train, rows: int | None) -> int:
+    """Return the number of steps in `train.epochs` passes over `rows` rows."""
     if rows is None:
         raise ConfigError(
             "This task has no rows to pass over. Set train.steps, not train.epochs.", "train.epochs"

@@ -59,7 +59,7 @@ class Record:
         fused = self.solver["executors"] == ["fused"] if self.solver else self.fused
         return "fused" if fused else "torch"
 
-    def count_solves(self, counts: "Tally") -> None:
+    def count_solves(self, counts: Tally) -> None:
         """Add the solver's counts over some steps to the totals in `solver`."""
         solver = self.solver
         for name in ("solves", "evaluations", "backward_evaluations", "steps", "rejected"):

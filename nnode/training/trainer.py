@@ -48,6 +48,7 @@ class Supervised(NetworkStage):
         self.needs_residuals = False
 
     def _source(self, data: Data) -> Batch | DataLoader:
+        """Return a DataLoader as it is, and other data as checked tensors."""
         if isinstance(data, DataLoader):
             return data
         tensors = self._tensors(data.tensors if isinstance(data, TensorDataset) else data)
@@ -59,6 +60,7 @@ class Supervised(NetworkStage):
         return tensors
 
     def _tensors(self, parts: Any) -> Batch:
+        """Return (inputs, ..., targets) on the model's device, and in its dtype if they are floats."""
         if not isinstance(parts, tuple | list) or len(parts) < 2:
             raise DataError("The data must be a pair (inputs, targets), or a DataLoader of such pairs.")
         tensors = [
@@ -83,6 +85,7 @@ class Supervised(NetworkStage):
         return self.network.parameters()
 
     def batch(self, draw: Draw) -> Batch:
+        """Return this step's (inputs, ..., targets). A second-order optimiser gets all the rows."""
         self.needs_residuals = draw.second_order and self.least_squares
         if isinstance(self.data, DataLoader):
             if not draw.second_order:
@@ -105,9 +108,11 @@ class Supervised(NetworkStage):
         return self.compare(self.network(*batch[:-1]), batch)
 
     def divisor(self, targets: Tensor) -> float | None:
+        """Return c if the loss is ‖outputs − targets‖²/c, and otherwise None."""
         return self.divisor_of(targets) if self.divisor_of else None
 
     def compare(self, outputs: Tensor, batch: Batch) -> Loss:
+        """Return the loss of `outputs` against the batch's last tensor, with residuals if they are needed."""
         target = batch[-1]
         loss = Loss(self.function(outputs, target))
         if not isinstance(loss.total, Tensor) or loss.total.numel() != 1:
@@ -118,6 +123,7 @@ class Supervised(NetworkStage):
         return loss
 
     def validate(self) -> dict[str, float]:
+        """Return the mean `loss` over the validation rows, or {} if there are none."""
         if self.validation is None:
             return {}
         if isinstance(self.validation, DataLoader):

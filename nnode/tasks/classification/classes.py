@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 MAX_CLASSES = 2000
 EMPTY = -1
-"""The class number of a row without a label."""
+"""The class index of a row without a label."""
 
 
 def _number(label: str) -> float | None:
@@ -48,7 +48,7 @@ def check_has_classes(table: Table, target: str) -> None:
 
 
 class Classes(BaseModel, frozen=True):
-    """The classes of one target, in sorted order. A class's number is its position in `labels`."""
+    """The classes of one target, in sorted order. A class's index is its position in `labels`."""
 
     target: str
     labels: list[str]
@@ -74,8 +74,8 @@ class Classes(BaseModel, frozen=True):
         order = np.argsort(original_labels(labels))
         return cls(target=target, labels=[labels[k] for k in order], counts=counts[order].tolist())
 
-    def numbers(self, table: Table) -> tuple[np.ndarray, list[str]]:
-        """Return each row's class number or `EMPTY`, and the unknown labels, which are numbered last."""
+    def indices(self, table: Table) -> tuple[np.ndarray, list[str]]:
+        """Return each row's class index or `EMPTY`, and the unknown labels, which get the last indices."""
         codes, labels = table.codes(self.target, missing=True)
         found = [self.find(label) for label in labels]
         unknown = [label for label, number in zip(labels, found, strict=True) if number is None]
@@ -84,9 +84,7 @@ class Classes(BaseModel, frozen=True):
         return np.array([*numbers, EMPTY])[codes], unknown
 
     def find(self, label: str) -> int | None:
-        """Return the number of `label`, or of the only class that differs from it just in spelling, or
-        None.
-        """
+        """Return the index of `label`, or of the only class that differs from it in spelling, or None."""
         if label in self._exact:
             return self._exact[label]
         return self._loose.get(normalized(label.removesuffix(".0")))
@@ -97,14 +95,16 @@ class Classes(BaseModel, frozen=True):
 
     @cached_property
     def _loose(self) -> dict[str, int]:
+        """Each class's index by its `normalized` label, unless another class has that too."""
         keys = [normalized(label) for label in self.labels]
         counts = Counter(keys)
         return {key: number for number, key in enumerate(keys) if counts[key] == 1}
 
 
 def class_weights(choice: str | dict[str, float] | None, targets: list[Classes]) -> list[np.ndarray]:
-    """Return the weights of each target's classes for `data.class_weights`, with a mean of 1 over
-    its rows.
+    """Return each target's weights [classes] for the `data.class_weights` given as `choice`.
+
+    Their mean over the training rows is 1.
     """
     weights = [
         1 / np.array(one.counts) if choice == "balanced" else np.ones(len(one.counts)) for one in targets

@@ -17,7 +17,7 @@ def logistic_probabilities(
 ) -> np.ndarray:
     """Fit a logistic regression, and return the probabilities `[rows, classes]` of the rows of `x`.
 
-    `train_x` is `[rows, features]`, `train_y` holds class numbers (negative for no label), and `weights` has
+    `train_x` is `[rows, features]`, `train_y` holds class indices (negative for no label), and `weights` has
     one for each class. A large table is subsampled, so that the baseline costs less than the model.
     """
     from scipy.special import softmax

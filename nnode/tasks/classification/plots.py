@@ -11,7 +11,7 @@ ROWS_PER_BIN = 20
 
 
 def confusion(truth: np.ndarray, probabilities: np.ndarray, classes: Classes, part: str) -> Plot:
-    """Plot the confusion matrix of class numbers against `[rows, classes]`. Rare classes are merged."""
+    """Plot the confusion matrix of class indices against `[rows, classes]`. Rare classes are merged."""
     common = np.sort(np.argsort(classes.counts, kind="stable")[::-1][:MAX_SHOWN_CLASSES])
     cells = np.full(max(len(classes.labels), truth.max() + 1), len(common))
     cells[common] = np.arange(len(common))

@@ -38,6 +38,7 @@ SMOOTHING_ROWS, MAX_SMOOTHING = 5, 0.02
 
 
 def _logits(outputs: Tensor, ends_on_sigmoid: bool) -> Tensor:
+    """Return the network's outputs as logits. Those of a final sigmoid are unnormalised probabilities."""
     return outputs.clamp(min=1e-30).log() if ends_on_sigmoid else outputs
 
 
@@ -60,14 +61,15 @@ class ClassificationLoss(TargetLoss):
     """The mean over the targets of a loss on the rows that have a known class.
 
     A loss of differences compares probabilities with one-hot rows. The user's own gets logits and
-    class numbers.
+    class indices.
     """
 
-    def __init__(self, loss: losses.Loss, task: "Classification") -> None:
+    def __init__(self, loss: losses.Loss, task: Classification) -> None:
         self.loss, self.task, self.smoothing = loss, task, task.smoothing
         self.weights = [torch.tensor(own, dtype=task.dtype, device=task.device) for own in task.weights]
 
     def encode(self, truth: np.ndarray) -> Tensor:
+        """Return the class indices [rows, targets] as a tensor, with `EMPTY` for unseen labels."""
         return torch.from_numpy(np.where(truth < self.task.sizes, truth, EMPTY))
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Loss:
@@ -76,6 +78,7 @@ class ClassificationLoss(TargetLoss):
         return Loss(terms[0] if len(terms) == 1 else torch.stack(terms).mean())
 
     def _term(self, outputs: Tensor, classes: Tensor, weights: Tensor) -> Tensor:
+        """Return one target's loss, from `outputs` [rows, classes], class indices [rows] and weights."""
         # From a one-hot row, the Kullback-Leibler divergence is the cross-entropy.
         if self.loss in (losses.cross_entropy, losses.kl):
             total = F.cross_entropy(
@@ -98,8 +101,9 @@ class ClassificationLoss(TargetLoss):
 
 
 class Classification(Supervised):
-    """`task: classification`, of columns or images. The baselines are the class shares and logistic
-    regression.
+    """`task: classification`, of columns or images.
+
+    The baselines are the class frequencies and logistic regression.
     """
 
     score = "log_loss"
@@ -121,6 +125,7 @@ class Classification(Supervised):
 
     @classmethod
     def prepare(cls, config: Any) -> Prepared:
+        """Read and split the data, as images if they are configured or recognised, and else as columns."""
         if arrays.image_arrays(config.data.file):
             return ImageInputs.prepare(
                 config.model_copy(update={"data": sources.for_arrays(config.data)}), None
@@ -142,16 +147,19 @@ class Classification(Supervised):
 
     @classmethod
     def fit_targets(cls, train: Table, config: Any) -> dict[str, Any]:
+        """Return the `classes` of each target, from the training rows."""
         return {"classes": [Classes.fit(train, name).model_dump() for name in config.data.target]}
 
     @property
     def verdict_metric(self) -> str:
+        """The metric by which the report compares the model with the baselines."""
         return "balanced_accuracy" if self.config.data.class_weights else "accuracy"
 
     def truth(self, table: Table) -> np.ndarray:
+        """Return the class indices [rows, targets]. Labels unseen in training follow the known classes."""
         columns = []
         for k, classes in enumerate(self.classes):
-            numbers, unknown = classes.numbers(table)
+            numbers, unknown = classes.indices(table)
             # The test rows are read last, so theirs are the labels that predictions.csv needs.
             self.labels[k] = classes.labels + unknown
             if unknown:
@@ -170,6 +178,7 @@ class Classification(Supervised):
         return ClassificationLoss(loss, self)
 
     def decoder(self) -> tuple[nn.Module, list[str]]:
+        """Return the module that maps the network's outputs to probabilities, and the names of those."""
         return Probabilities(self.sizes, self.ends_on_sigmoid), self.probability_names
 
     def _heads(self, probabilities: np.ndarray) -> list[np.ndarray]:
@@ -185,6 +194,7 @@ class Classification(Supervised):
                 yield column[rows], head[rows], classes
 
     def scores(self, truth: np.ndarray, predictions: np.ndarray) -> dict[str, Any]:
+        """Return the metrics of probabilities [rows, all classes], pooled if there are several targets."""
         heads = list(self._labelled(truth, predictions))
         each = [classification_metrics(column, head) for column, head, _ in heads]
         if len(self.classes) == 1 or not each:
@@ -194,6 +204,7 @@ class Classification(Supervised):
         return pooled | {"per_output": {head[2].target: one for head, one in zip(heads, each, strict=True)}}
 
     def baselines(self, train: Part, part: Part) -> dict[str, np.ndarray]:
+        """Return each baseline's probabilities [rows, all classes] for `part`, fitted to `train`."""
         shares = np.concatenate([np.array(one.counts) / sum(one.counts) for one in self.classes])
         train_x, x = train.x.flatten(1).cpu().numpy(), part.x.flatten(1).cpu().numpy()
         linear = [
@@ -203,6 +214,7 @@ class Classification(Supervised):
         return {"majority": np.broadcast_to(shares, (len(x), len(shares))), "linear": np.hstack(linear)}
 
     def frame(self, predictions: np.ndarray) -> pd.DataFrame:
+        """Return a table of each target's likeliest label, followed by the probabilities `predictions`."""
         heads = zip(self.classes, self._heads(predictions), strict=True)
         labels = pd.DataFrame(
             {one.target: original_labels(one.labels)[head.argmax(1)] for one, head in heads}
@@ -220,6 +232,7 @@ class Classification(Supervised):
         ]
 
     def truth_frame(self, truth: np.ndarray) -> pd.DataFrame:
+        """Return the class indices `truth` [rows, targets] as a table of labels."""
         columns = zip(self.targets, self.labels, truth.T, strict=True)
         return pd.DataFrame(
             {name: np.array([*labels, None], dtype=object)[column] for name, labels, column in columns}

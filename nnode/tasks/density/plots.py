@@ -10,6 +10,7 @@ MAX_MARGINALS = 4
 
 
 def _axis(values: np.ndarray, count: int) -> np.ndarray:
+    """Return `count` evenly spaced points that span `values`, without outliers and with a margin."""
     low, high = np.quantile(values, [0.002, 0.998])
     margin = 0.15 * (high - low) or 1.0
     return np.linspace(low - margin, high + margin, count)

@@ -86,7 +86,7 @@ class Density(Task):
     def defaults(self) -> dict[str, Any]:
         """Return the training defaults, which depend on the numbers of rows and columns and on the width."""
         rows, model, given = len(self.tables["train"]), self.config.model, self.config.train
-        if all(link.second_order for link in given.chain):
+        if all(spec.second_order for spec in given.chain):
             return {"steps": 200}
         steps = int(np.clip(round(1200 * (rows / 5000) ** 0.3, -2), 800, 3000))
         # In two dimensions the rows are dense, and weight decay only blurs the fit. With more dimensions or

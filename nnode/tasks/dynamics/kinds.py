@@ -29,6 +29,7 @@ def default_states(data: Data) -> int:
 
 
 def _filled(model: Any, solver: dict[str, Any] | None, **defaults: Any) -> Any:
+    """Return the model's settings, with `defaults` and the `solver` defaults for those that are unset."""
     update = {key: value for key, value in defaults.items() if getattr(model, key) is None}
     if solver:
         update["solver"] = model.solver.with_defaults(**solver)

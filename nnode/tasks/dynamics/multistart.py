@@ -196,6 +196,7 @@ class ShootingFit(Fit):
         return guess
 
     def _held_out_run(self, records: Records) -> FreeRun:
+        """Return the free run of `records`. One that is led by training rows starts from their fit."""
         guess = self._first_guess(records, trained=records.warmup > self.config.data.warmup)
         return free_run(self.system, self.error_model, records, guess)
 

@@ -21,9 +21,9 @@ ARROWS = 15
 def run_plots(system: System, records: Records, run: FreeRun, linear: FreeRun, part: str) -> list[Plot]:
     """Return the figures of `run` and of the baseline's run `linear`, over the first records of a `part`."""
     data, edges = system.data, records.edges[: MAX_RECORDS + 1]
-    clock = data.time or "time"
+    time_label = data.time or "time"
     if data.time and records.table.kind(data.time) == "date":
-        clock = f"{data.time_unit}s since the first training row"
+        time_label = f"{data.time_unit}s since the first training row"
 
     def shown(values: np.ndarray) -> np.ndarray:
         """The first records, with a gap between each two."""
@@ -44,22 +44,23 @@ def run_plots(system: System, records: Records, run: FreeRun, linear: FreeRun, p
         distance = np.abs(baseline - system.scales.outputs.mean[k]) / system.scales.outputs.scale[k]
         if dots == "points":
             lines.append(Series("linear baseline", time, np.where(distance < 6, baseline, np.nan), "dashed"))
-        plots.append(Plot(f"Measured and simulated {name} ({part})", clock, name, [*lines]))
+        plots.append(Plot(f"Measured and simulated {name} ({part})", time_label, name, [*lines]))
     errors = [
         Series(name, time, simulated[:, k] - measured[:, k], dots)
         for k, name in enumerate(data.outputs[:MAX_STATES])
     ]
-    plots.append(Plot(f"Residuals ({part})", clock, "simulated − measured", [*errors]))
+    plots.append(Plot(f"Residuals ({part})", time_label, "simulated − measured", [*errors]))
     hidden = [k for k in range(system.size) if k not in system.measured][:MAX_STATES]
     if hidden:
         lines = [Series(system.names[k], time, states[:, k]) for k in hidden]
-        plots.append(Plot(f"Hidden states ({part})", clock, "state", [*lines]))
+        plots.append(Plot(f"Hidden states ({part})", time_label, "state", [*lines]))
     if system.size > 1 and np.isfinite(states).all(1).any():
         plots.append(_portrait(system, states, measured, part))
     return plots
 
 
 def _portrait(system: System, states: np.ndarray, measured: np.ndarray, part: str) -> Plot:
+    """Return the phase portrait of the first two of `states` [points, states], beside any measurements."""
     layers: list = [_arrows(system, states)] if system.size == 2 and not system.time_dependent else []
     names = system.names[:2]
     if isinstance(system, Neural) and system.sensor:

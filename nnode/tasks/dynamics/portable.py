@@ -43,6 +43,7 @@ class Step(nn.Module):
         field, span = system.field(shared), 1.0 if system.discrete else gap / system.scales.time
 
         def rate(part: Tensor, x: Tensor) -> Tensor:
+            """Return the derivative of x in `part`, the fraction of the step from 0 to 1."""
             now = given + part * (later - given) if self.interpolates else given
             return span * field(torch.cat([x, system.features(now, (time + part * gap)[:, 0], gap[:, 0])], 1))
 

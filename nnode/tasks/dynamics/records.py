@@ -170,12 +170,12 @@ def read_records(
     if not len(table):
         raise DataError(f"{table.source} has no rows.")
     record = np.unique(group_codes(table, data) if record is None else record, return_inverse=True)[1]
-    clock = times(table, data, encoding)
-    order = np.lexsort((clock, record))
-    first = np.append(True, (np.diff(clock[order]) != 0) | (np.diff(record[order]) != 0))
+    row_times = times(table, data, encoding)
+    order = np.lexsort((row_times, record))
+    first = np.append(True, (np.diff(row_times[order]) != 0) | (np.diff(record[order]) != 0))
     point = np.empty(len(table), int)
     point[order] = np.cumsum(first) - 1
-    time, owner = clock[order][first], record[order][first]
+    time, owner = row_times[order][first], record[order][first]
     edges = np.searchsorted(owner, np.arange(owner[-1] + 2))
 
     doses = np.zeros((len(time), len(data.impulses)))

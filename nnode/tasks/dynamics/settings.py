@@ -17,6 +17,7 @@ SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86_400, "year": 365.2
 
 
 def _parsed(text: str) -> str:
+    """Return a formula's text unchanged, or raise `FormulaError` if it cannot be parsed."""
     parse(text)
     return text
 

@@ -55,7 +55,7 @@ class Shooting:
         seen = (~self.windows.outputs.isnan()).sum((0, 2, 3))
         return int(self.system.fitted_entries(self.windows).sum(1).minimum(seen).sum())
 
-    def take(self, windows: Tensor | slice) -> "Shooting":
+    def take(self, windows: Tensor | slice) -> Shooting:
         """Return the problem on some of the windows."""
         return Shooting(self.system, self.windows.take(windows), self.error_model, self.node_prior)
 
@@ -81,10 +81,12 @@ class Shooting:
         return self.error_model(self.simulate(nodes).outputs, self.windows.outputs)[0]
 
     def _prior_factors(self) -> Tensor:
+        """Return [states]: the weight of each state's prior, which is 0 for a measured state."""
         system = self.system
         return system.constant([self.node_prior * (k not in system.measured) for k in range(system.size)])
 
     def _block_rows(self, errors: Tensor, nodes: Tensor) -> Tensor:
+        """Return each window's residuals as one row: its `errors` at every point, then its node's prior."""
         prior = (nodes - self.system.centre) * self._prior_factors()
         return torch.cat([errors.transpose(0, 1).flatten(1), prior], 1)
 

@@ -27,12 +27,13 @@ class Trajectory:
     stiff: Tensor
     """[1, windows, 1]: whether stability held an explicit method's steps back."""
 
-    def take(self, windows: slice) -> "Trajectory":
+    def take(self, windows: slice) -> Trajectory:
         """Return the trajectories of some windows."""
         return Trajectory(*(part[:, windows] for part in vars(self).values()))
 
 
 def _features(system: System, windows: Windows) -> Tensor:
+    """Return [points, windows, features]: what the field reads beside the state."""
     time = windows.time
     gap = torch.diff(time, dim=0, append=time[-1:] * torch.nan).nan_to_num(system.scales.gap)
     return system.features(windows.given, torch.where(time.isnan(), time[:1], time), gap)
@@ -57,22 +58,22 @@ def integrate(
     if len(time) == 1:
         return x[None], x.new_zeros(len(x), dtype=torch.bool)
     if system.discrete:
-        clock = torch.arange(len(time), device=time.device)[:, None] + 0 * time
+        solver_times = torch.arange(len(time), device=time.device)[:, None] + 0 * time
     else:
         # Each row counts from its own start, so that late times lose no precision.
-        clock = (time - time[:1]) / system.scales.time
+        solver_times = (time - time[:1]) / system.scales.time
     extras: dict[str, Any] = {}
     if system.time_dependent:
         # The time feature is kept at its first value here, and `f` adds the time that has passed.
         signal = torch.cat([signal[..., :-1], signal[:1, :, -1:].expand(len(signal), -1, -1)], 2)
     if signal.shape[2]:
         holds = system.discrete or bool(system.holds)
-        extras["inputs"] = ode.Signal(clock, signal, "hold" if holds else "linear")
+        extras["inputs"] = ode.Signal(solver_times, signal, "hold" if holds else "linear")
     if jumps is not None:
-        extras["impulses"] = ode.Impulses(clock[1:], jumps[1:])
+        extras["impulses"] = ode.Impulses(solver_times[1:], jumps[1:])
 
     # The solver inspects all that `f` can reach on every call, so `f` holds no reference to the system.
-    reads_time, rate = system.time_dependent, system.clock_rate
+    reads_time, rate = system.time_dependent, system.time_feature_rate
 
     def f(t: Tensor, x: Tensor, u: Tensor | None = None) -> Tensor:
         if u is None:
@@ -85,7 +86,9 @@ def integrate(
     longest = 1 + int(system.scales.gaps[1] / system.scales.time)
     limit = system.steps_per_time_scale * longest * (1 if system.training else PREDICTION_STEPS_FACTOR)
     try:
-        solution = ode.solve(f, x, clock, on_failure="flag", max_steps=limit, **extras, **system.options)
+        solution = ode.solve(
+            f, x, solver_times, on_failure="flag", max_steps=limit, **extras, **system.options
+        )
     except SolverError:
         if system.options.get("backend") != "torchdiffeq":
             raise
@@ -95,6 +98,7 @@ def integrate(
 
 
 def _first_state(system: System, w: Weights, windows: Windows, nodes: Tensor, signal: Tensor) -> Tensor:
+    """Return [windows, states]: the state at each window's first point, after any dose there."""
     x = system.start(w, nodes, signal[0], windows.at_origin[0])
     return x + system.jump(w, windows.doses[0]) if system.data.impulses else x
 
@@ -114,11 +118,12 @@ def simulate(system: System, windows: Windows, nodes: Tensor) -> Trajectory:
     return Trajectory(states, outputs, signal, stiff[None, :, None])
 
 
-def _nudge(system: System) -> Tensor:
-    """A small step off the slow path of a stiff system.
+def _off_manifold_offset(system: System) -> Tensor:
+    """Return [states]: a small offset that moves a stiff system's state off its slow manifold.
 
-    On that path, step control sees no fast motion, and its steps keep or magnify a change of the start that
-    truly dies out. Off it, the decay is resolved, and the slopes are right to about the nudge's size.
+    On the manifold, step control sees no fast motion, and its steps keep or magnify a change of the start
+    that truly dies out. Off it, the decay is resolved, and the gradients are right to about the offset's
+    size.
     """
     size = system.options.get("rtol", 0.0) ** 0.5
     return size * torch.linspace(1, 2, system.size).to(system.centre)
@@ -142,7 +147,7 @@ def sensitivities(
     total = first.new_zeros(*shape, *first.shape[1:])
     total[0] = first
     if (ends := alive[1:]).any():
-        w = RowCopies(parameters, (states + run.stiff * _nudge(system))[:-1][ends])
+        w = RowCopies(parameters, (states + run.stiff * _off_manifold_offset(system))[:-1][ends])
         time, inputs = (torch.stack([part[:-1][ends], part[1:][ends]]) for part in (windows.time, signal))
         after = integrate(system, system.field(w), w.inputs, time, inputs)[0][1]
         if system.data.impulses:

@@ -56,8 +56,8 @@ class Splits:
         """
         # The masks below run over all rows of the file, sorted by group and time.
         whole = table.whole()
-        groups, clock = group_codes(whole, self.data), times(whole, self.data, self.encoding)
-        order = np.lexsort((clock, groups))
+        groups, row_times = group_codes(whole, self.data), times(whole, self.data, self.encoding)
+        order = np.lexsort((row_times, groups))
         place = np.arange(len(order))
         group_starts = np.append(True, np.diff(groups[order]) != 0)
         own = np.isin(order, table.rows)
@@ -78,8 +78,8 @@ class Splits:
         # A record is at its origin if no split has an earlier row of its group.
         used = self._joined(table, self.parts.train, self.parts.validation, self.parts.test)
         earliest = np.full(groups.max() + 1, np.inf)
-        np.minimum.at(earliest, groups[used.rows], clock[used.rows])
-        at_origin = clock[order][begins] <= earliest[groups[order][begins]]
+        np.minimum.at(earliest, groups[used.rows], row_times[used.rows])
+        at_origin = row_times[order][begins] <= earliest[groups[order][begins]]
         borrowed = np.unique(records.point[~own[chosen]])
         leads = np.bincount(records.record[borrowed], minlength=len(records))
         warmup = np.maximum(leads, self.data.warmup) if replaces else leads + self.data.warmup

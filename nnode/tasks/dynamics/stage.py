@@ -158,6 +158,7 @@ class ShootingStage(Stage):
         self.fit.state.nodes = shooting.fit_nodes(self.fit.guess_nodes(self.records, shooting.windows), 5)
 
     def _error(self) -> float:
+        """Return the mean squared residual on the current windows."""
         return self.shooting.variance(self.fit.state.nodes)
 
     def _estimate_noise(self) -> None:

@@ -113,6 +113,7 @@ _STORED_NAMES = {
 
 
 def _flatten(record: Any, prefix: str) -> dict[str, Tensor]:
+    """Return a dataclass's non-default fields as tensors, under `prefix` and their stored names."""
     tensors: dict[str, Tensor] = {}
     for one in fields(record):
         value = getattr(record, one.name)

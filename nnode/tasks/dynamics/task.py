@@ -36,7 +36,10 @@ HELD_OUT: tuple[Split, ...] = ("validation", "test")
 
 
 class Dynamics(Task):
-    """`fitted` holds the `ColumnEncoding` and the `Scales`. Only a task from `from_data` has a `fit`."""
+    """A system fitted to records, and scored by free runs.
+
+    `fitted` holds the `ColumnEncoding` and the `Scales`. Only a task from `from_data` has a `fit`.
+    """
 
     fit: AmortisedFit | ShootingFit
 
@@ -109,9 +112,11 @@ class Dynamics(Task):
         )
 
     def save_scratch(self) -> dict[str, Tensor]:
+        """Return the state of the fit as named tensors, for a checkpoint."""
         return self.fit.state.to_tensors()
 
     def load_scratch(self, tensors: dict[str, Tensor]) -> None:
+        """Restore the state of the fit from what `save_scratch` returned."""
         self.fit.state = FitState.from_tensors(tensors)
 
     def _scores(self, records: Records, outputs: np.ndarray) -> dict[str, Any]:
@@ -158,6 +163,7 @@ class Dynamics(Task):
         return np.where(latest >= first, np.take_along_axis(values, latest, 0), self.scales.outputs.mean)
 
     def _keys(self, table: Table) -> pd.DataFrame:
+        """Return the table's group and time columns, which identify its rows."""
         return table.frame([name for name in (self.data.group, self.data.time) if name and name in table])
 
     def _predictions(self, records: Records, run: FreeRun, part: str) -> pd.DataFrame:
@@ -206,6 +212,7 @@ class Dynamics(Task):
         return self._scores(records, run.outputs)
 
     def portable(self) -> Portable:
+        """Return one step of the system as a module for export."""
         return as_step(self.system, self.encoding)
 
 

@@ -45,10 +45,10 @@ class Windows:
             np.where(inside[..., None, None], records.outputs[points], np.nan),
         )
         given, doses, outputs = (torch.from_numpy(array).to(like) for array in arrays)
-        places, clock, flags = (
+        places, times, flags = (
             torch.from_numpy(array).to(like.device) for array in (points, time, at_origin[None, :, None])
         )
-        return cls(places, clock, given, doses, outputs, flags)
+        return cls(places, times, given, doses, outputs, flags)
 
     @classmethod
     def cover(cls, records: Records, horizon: int, max_points: int, like: Tensor) -> Self:

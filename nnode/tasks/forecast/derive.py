@@ -81,6 +81,7 @@ def _finite(values: np.ndarray) -> pd.Series:
 
 
 def _functions(wrap: Callable[..., Any]) -> dict[str, Function]:
+    """Return the `LOOK_BACK` functions for a formula, each called as `wrap(function, column, rows)`."""
     return {
         name: Function(partial(wrap, function), *((1, 1) if function.default else (2, 0)))
         for name, function in LOOK_BACK.items()
@@ -100,7 +101,7 @@ class DerivedColumns:
     @classmethod
     def plan(
         cls, formulas: Mapping[str, str], columns: Iterable[str], wanted: Iterable[str]
-    ) -> "DerivedColumns":
+    ) -> DerivedColumns:
         """Check the formulas against the file's `columns`, and keep those that the `wanted` ones need."""
         functions = {
             name: replace(f, apply=partial(_elementwise_reach, f)) for name, f in elementwise(np).items()

@@ -63,8 +63,8 @@ class Frequency(BaseModel, frozen=True):
             days = np.busday_offset(day, ahead.astype(int), roll="backward")
         else:
             month = day.astype("datetime64[M]")
-            months = month + ahead.astype(int)
-            days = (months + 1).astype("datetime64[D]") - 1
+            months = month + ahead.astype(int).astype("timedelta64[M]")
+            days = (months + np.timedelta64(1, "M")).astype("datetime64[D]") - np.timedelta64(1, "D")
             if self.unit == "month":
                 days = np.minimum(days, months + (day - month))
         return days.astype(np.int64) * DAY + time % DAY
@@ -120,7 +120,8 @@ def find_season(values: np.ndarray, frequency: Frequency) -> int:
     """
     candidates = [rows for rows in frequency.seasons() if 2 * rows <= len(values)]
     if candidates:
-        return min(candidates, key=lambda rows: np.square(values[rows:] - values[:-rows]).mean())
+        errors = [np.square(values[rows:] - values[:-rows]).mean() for rows in candidates]
+        return candidates[np.argmin(errors)]
     changes = np.diff(values, axis=0)
     if len(changes) < 12 or frequency.unit.startswith("month"):
         return 0

@@ -120,6 +120,7 @@ def windows_of(table: Table, data: ForecastData, preprocessing: Preprocessing, d
 def _encode(
     table: Table, starts: np.ndarray, data: ForecastData, preprocessing: Preprocessing, dtype: str
 ) -> Series:
+    """Return sorted rows as a `Series`, with their derived columns. `starts` marks each series' first row."""
     positions = positions_in_runs(starts)
     return Series.build(
         preprocessing.derivation.apply(table.only(table.names), positions),

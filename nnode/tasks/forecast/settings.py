@@ -15,11 +15,13 @@ Span = Annotated[Count, Field(le=10_000)]
 
 
 def _parsed(formula: str) -> str:
+    """Return a formula's text unchanged, or raise `FormulaError` if it cannot be parsed."""
     parse(formula)
     return formula
 
 
 def _none_or_all(value: object) -> object:
+    """Read false as no entries, true as None (the default choice), and one name as a list of it."""
     return [] if value is False else None if value is True else [value] if isinstance(value, str) else value
 
 

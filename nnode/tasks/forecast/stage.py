@@ -93,6 +93,7 @@ class ForecastStage(Stage):
         return self._loss(self.model(past, calendar), future, mask)
 
     def validate(self) -> dict[str, float]:
+        """Return the `loss` and the `rmse` in the user's units on the validation windows, if any."""
         if not len(self.validation):
             return {}
         forecasts, future, mask = self._on_validation(self.model)
@@ -117,6 +118,7 @@ class ForecastStage(Stage):
         self.model.trust.copy_((signal / (signal + noise)).nan_to_num(1.0))
 
     def _block_losses(self, model: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """Return the loss of `model` on each of `VALIDATION_BLOCKS` consecutive blocks of windows."""
         parts = (tensor.tensor_split(VALIDATION_BLOCKS) for tensor in self._on_validation(model))
         return torch.stack([self._loss(*block).total for block in zip(*parts, strict=True)])
 

@@ -35,6 +35,7 @@ SEPARATE_GAIN = 0.95
 
 
 def _window_shape(data: ForecastData, preprocessing: Preprocessing, channels: str) -> WindowShape:
+    """Return the sizes of a window's inputs and outputs, for `channels` "joint" or "separate"."""
     assert data.lags and data.features is not None and data.calendar is not None
     seen = tuple(k for k, name in enumerate(data.target) if name in data.features)
     if channels == "separate" and len(seen) < len(data.target):
@@ -82,9 +83,7 @@ class Forecast(Task):
 
     @classmethod
     def from_data(cls, config: Any) -> Self:
-        """Prepare the windows, fit the linear forecast, and choose `model.channels` by its validation
-        error.
-        """
+        """Prepare the windows, fit the linear forecast, and choose `model.channels` by validation error."""
         data, preprocessing, folds = prepare(config.data, config.train.dtype)
         first = folds[0]
         choices = (
@@ -149,6 +148,7 @@ class Forecast(Task):
         ]
 
     def results(self) -> Results:
+        """Score each part, and compare the model with the baselines on the most held-out one."""
         first, data = self.folds[0], self.data
         parts = {
             "train": [self._to_score(first.train, MAX_SCORED_CELLS / 8)],
@@ -199,7 +199,7 @@ class Forecast(Task):
             preprocessing,
             self.config.train.dtype,
         )
-        ends = np.flatnonzero(np.append(series.positions[1:], 0) == 0)
+        ends = np.flatnonzero(np.append(series.positions[1:] == 0, True))
         windows = Windows.at(series, ends, np.zeros_like(ends), data)
         history, shortest = (
             windows.lags + preprocessing.derivation.reach,
@@ -228,6 +228,7 @@ class Forecast(Task):
         )
 
     def portable(self) -> Portable:
+        """Return the forecaster with its scalers, as one module for export."""
         return portable(self.forecaster(-1), self.data, self.preprocessing)
 
     def _to_score(self, windows: Windows, cells: float, warn: bool = False) -> Windows:

@@ -83,17 +83,13 @@ class Windows:
         return (self.take(slice(start, start + size)) for start in range(0, len(self), size))
 
     def inputs(self) -> tuple[Tensor, Tensor]:
-        """Return the past as `[windows, lags, channels]`, and the origins' calendar as `[windows,
-        inputs]`.
-        """
+        """Return the past `[windows, lags, channels]` and the origins' calendar `[windows, inputs]`."""
         all_windows = self.series.channels.unfold(1, self.lags, 1).permute(1, 2, 0)
         past = all_windows[torch.from_numpy(self.origins - self.lags + 1)]
         return past, torch.from_numpy(calendar(self.series.times[self.origins], self.cycles)).to(past.dtype)
 
     def ahead(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return the rows that are forecast and a mask of those that are scored, both `[windows,
-        horizon]`.
-        """
+        """Return the rows that are forecast and a mask of the scored ones, both `[windows, horizon]`."""
         steps = np.arange(1, self.horizon + 1)
         return self.origins[:, None] + np.minimum(
             steps, self.scored_steps[:, None]
@@ -106,8 +102,6 @@ class Windows:
         return self.series.channels[: len(observed)].T[rows], observed.T[rows] & scored[..., None]
 
     def truth(self) -> np.ndarray:
-        """Return the targets as `[windows, horizon, targets]` in the user's units, and NaN where not
-        scored.
-        """
+        """Return the targets `[windows, horizon, targets]` in the user's units, and NaN where not scored."""
         rows, scored = self.ahead()
         return np.where(scored[..., None], self.series.truth(rows), np.nan)

@@ -58,8 +58,8 @@ def training(problem: Problem, train: Train, takes_lm: bool, has_time: bool) -> 
         has_time: whether a coordinate is time. Time marching then uses up part of the steps.
     """
     first_order = {"steps": 10_000, "batch_size": min(points(problem), 512), "lr": 5e-3}
-    if train.given("optimizer") and any(link.name != "lm" for link in train.chain):
-        only_lbfgs = [link.name for link in train.chain] == ["lbfgs"]
+    if train.given("optimizer") and any(spec.name != "lm" for spec in train.chain):
+        only_lbfgs = [spec.name for spec in train.chain] == ["lbfgs"]
         return first_order | {"steps": 3000} if only_lbfgs else first_order
     if not takes_lm:
         chain = [{"name": "adam", "steps": 3000}, {"name": "lbfgs", "steps": 1000}]

@@ -48,23 +48,23 @@ class Sample:
         """Return the fields that are not None, by name."""
         return {name: tensor for name, tensor in vars(self).items() if tensor is not None}
 
-    def __getitem__(self, rows: Tensor | slice) -> "Sample":
+    def __getitem__(self, rows: Tensor | slice) -> Sample:
         return Sample(**{name: tensor[rows] for name, tensor in self.tensors().items()})
 
-    def to(self, like: Tensor) -> "Sample":
+    def to(self, like: Tensor) -> Sample:
         """Return the sample in the dtype and on the device of `like`."""
         return Sample(**{name: tensor.to(like) for name, tensor in self.tensors().items()})
 
-    def reweighted(self, factor: Tensor | float) -> "Sample":
+    def reweighted(self, factor: Tensor | float) -> Sample:
         """Return the same points with their weights multiplied by `factor`."""
         return replace(self, weights=self.weights * factor)
 
-    def split(self, size: int) -> list["Sample"]:
+    def split(self, size: int) -> list[Sample]:
         """Return consecutive parts of at most `size` points."""
         return [self[start : start + size] for start in range(0, len(self), size)]
 
     @staticmethod
-    def joined(samples: Sequence["Sample"]) -> "Sample":
+    def joined(samples: Sequence[Sample]) -> Sample:
         """Concatenate samples. Normals and targets are kept only if all of them have some."""
         parts = [sample.tensors() for sample in samples]
         shared = set.intersection(*map(set, parts))
@@ -131,6 +131,7 @@ class BoxPiece:
         return inside
 
     def _points_inside(self, count: int, rng: Generator) -> Tensor:
+        """Draw `count` points of the box, and return those that lie in the piece."""
         points = sobol(count, self.low, self.high, rng)
         return points[self._inside(points, 0 if self.dimension else ROUNDING)] if self.level_sets else points
 

@@ -21,7 +21,7 @@ from nnode.methods import METHODS
 from nnode.nn import MLP, Activation, ODEBlock, ResNet
 
 Index = tuple[int, ...]
-"""One partial derivative, as the sorted numbers of the coordinates that it is taken in."""
+"""One partial derivative, as the sorted indices of the coordinates that it is taken in."""
 Indices = tuple[Index, ...]
 
 
@@ -108,6 +108,7 @@ class JetTape:
         return view
 
     def _linear(self, layer: nn.Linear, jet: Tensor) -> Tensor:
+        """Apply `layer` to a jet, and record its input and output for the Jacobian in the weights."""
         output = add_constant(jet @ layer.weight.T, layer.bias)
         if output.requires_grad:
             self.layers.append(layer)

@@ -25,7 +25,7 @@ class TimeMarching:
     """The direction of time in an initial-value problem, and the rule that advances the horizon."""
 
     axis: int
-    """The number of the time coordinate."""
+    """The index of the time coordinate."""
     start: float
     """The time of the initial or terminal condition."""
     end: float
@@ -39,7 +39,7 @@ class TimeMarching:
 
     def window(
         self, points: Tensor, residuals: Tensor, initial: float, progress: float, last_horizon: float
-    ) -> "TimeWindow":
+    ) -> TimeWindow:
         """Return the window that reaches one time scale past what is solved, or past what the deadline asks.
 
         Args:
@@ -60,7 +60,7 @@ class TimeMarching:
         )
 
     def bins(self, points: Tensor) -> Tensor:
-        """Return the number of the time bin that each point lies in."""
+        """Return the index of the time bin that each point lies in."""
         return (self.relative_time(points) * BINS).long().clamp(0, BINS - 1)
 
 

@@ -44,7 +44,7 @@ class Scales:
         variables: the problem's coordinates and unknowns.
         terms: its traced terms, with the equation first.
         parameters: the initial values of the fitted constants.
-        given: the scales that the user set, by the unknown's number.
+        given: the scales that the user set, by the unknown's index.
     """
 
     def __init__(

@@ -134,6 +134,8 @@ class Fourier(Settings):
 
 
 class Inputs(Settings):
+    """The settings that every kind of network has for its inputs."""
+
     fourier: Fourier | None = None
     """Fourier features, for solutions with many waves."""
 

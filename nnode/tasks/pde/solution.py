@@ -94,7 +94,7 @@ class Solution(nn.Module):
         columns = term.evaluate(self.scope(term, sample, jet, self.constants()), sample)
         return torch.stack(columns, dim=1) / jet.new_tensor(term.scales)
 
-    def jacobian_blocks(self, term: Term, sample: Sample) -> Iterator["PointwiseJacobian"]:
+    def jacobian_blocks(self, term: Term, sample: Sample) -> Iterator[PointwiseJacobian]:
         """Evaluate the term on one block of points at a time, each small enough to hold its Jacobian."""
         size = sum(parameter.numel() for parameter in self.trained())
         for part in sample.split(max(JACOBIAN_BLOCK_ENTRIES // size, 256)):

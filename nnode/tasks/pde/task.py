@@ -76,7 +76,7 @@ class PDE(Task):
 
     def stages(self, train: Train) -> list[Stage]:
         """Return a stage that fits the guess, if any, then one that solves or one for each iterate."""
-        problem, optimizers = self.config.problem, {link.name for link in train.chain}
+        problem, optimizers = self.config.problem, {spec.name for spec in train.chain}
         if train.loss is not None:
             raise ConfigError(
                 "A pde task takes no train.loss: its loss is the residual or the energy.", "train.loss"

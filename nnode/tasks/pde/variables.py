@@ -25,8 +25,8 @@ class Variables:
         axes: the coordinates' names, those of `domain` and then those of `family`.
         low, high: the ends of their ranges, [coordinates].
         time: the number of the time coordinate, or None.
-        spatial: the numbers of the coordinates of `domain` other than time.
-        periodic: the numbers of the periodic coordinates.
+        spatial: the indices of the coordinates of `domain` other than time.
+        periodic: the indices of the periodic coordinates.
         unknowns: the names of the functions to solve for.
         constants, definitions: `problem.constants` as numbers and `problem.define` as expressions, by name.
         ansatz: the expressions of `problem.ansatz`, by the unknown's number.

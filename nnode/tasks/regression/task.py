@@ -35,7 +35,7 @@ class RegressionLoss(TargetLoss):
     `log_mse` or the user's own, may depend on where zero lies, and gets the user's units.
     """
 
-    def __init__(self, loss: losses.Loss, task: "Regression") -> None:
+    def __init__(self, loss: losses.Loss, task: Regression) -> None:
         self.loss, self.scaler, self.dtype = loss, task.scaler, task.dtype
         self.least_squares = loss in SQUARES and any(
             optimizer.name == "lm" for optimizer in task.config.train.chain
@@ -44,6 +44,7 @@ class RegressionLoss(TargetLoss):
         self.to_user_units = task.decoder()[0].to(task.device, task.dtype)
 
     def encode(self, truth: np.ndarray) -> Tensor:
+        """Return the targets [rows, targets] as a tensor, standardised if the loss is one of differences."""
         if self.loss is losses.log_mse and (truth <= 0).any():
             raise ConfigError("train.loss: log_mse needs targets above zero. Use mse.", "train.loss")
         return torch.tensor(
@@ -63,6 +64,7 @@ class RegressionLoss(TargetLoss):
         return Loss(total, residuals=(outputs - targets) / math.sqrt(losses.DIVISORS[self.loss](targets)))
 
     def divisor(self, targets: Tensor) -> float | None:
+        """Return c if the loss is ‖outputs − targets‖²/c, and otherwise None."""
         return losses.DIVISORS[self.loss](targets) if self.loss in SQUARES and not self.has_gaps else None
 
 
@@ -81,6 +83,7 @@ class Regression(Supervised):
 
     @classmethod
     def fit_targets(cls, train: Table, config: Any) -> dict[str, Any]:
+        """Return the `scaler` of the targets, fitted to the training rows."""
         for name in config.data.target:
             if not train.present(name).any():
                 raise DataError(f"{train.source} has no value of {name} in any of the train rows.")
@@ -93,6 +96,7 @@ class Regression(Supervised):
         return {"scaler": _for_output_activation(scaler, config.model).model_dump()}
 
     def truth(self, table: Table) -> np.ndarray:
+        """Return the observed targets as [rows, targets], with NaN for an empty cell."""
         return table.numbers(self.targets, missing=True)
 
     def target_loss(self, loss: losses.Loss) -> TargetLoss:
@@ -102,21 +106,25 @@ class Regression(Supervised):
         return RegressionLoss(loss, self)
 
     def decoder(self) -> tuple[nn.Module, list[str]]:
+        """Return the module that maps the network's outputs to the user's units, and the targets' names."""
         return Standardize(self.scaler.mean, self.scaler.scale, inverse=True), self.targets
 
     def scores(self, truth: np.ndarray, predictions: np.ndarray) -> dict[str, Any]:
         return regression_metrics(truth, predictions, self.targets)
 
     def baselines(self, train: Part, part: Part) -> dict[str, np.ndarray]:
+        """Return the predictions for `part` of the mean and of least squares, both fitted to `train`."""
         baselines = {"mean": np.nanmean(train.truth, axis=0)}
         if train.x.shape[1] <= MAX_LINEAR_INPUTS:
             baselines["linear"] = fit_linear(train.x.cpu().numpy(), train.truth)(part.x.cpu().numpy())
         return baselines
 
     def frame(self, predictions: np.ndarray) -> pd.DataFrame:
+        """Return `predictions` [rows, targets] as a table with the targets' names."""
         return pd.DataFrame(predictions, columns=self.targets)
 
     def truth_frame(self, truth: np.ndarray) -> pd.DataFrame:
+        """Return the observed targets [rows, targets] as a table with their names."""
         return self.frame(truth)
 
     def plots(self, part: Part, predictions: np.ndarray, name: str) -> list[Plot]:

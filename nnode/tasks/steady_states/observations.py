@@ -73,7 +73,7 @@ class StateSets:
 
 
 def points_of(table: Table, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Return the number of each row's point, in order of first appearance, and the points' parameters.
+    """Return the index of each row's point, in order of first appearance, and the points' parameters.
 
     `names` are the parameter columns. The results are [rows] and [points, parameters].
     """
@@ -119,7 +119,7 @@ def state_sets(table: Table, data: Any) -> StateSets:
         )
     rows = np.flatnonzero(~empty[:, 0])
     if (clash := empty[:, 0] & np.isin(codes, codes[rows])).any():
-        row = int(clash.argmax())
+        row = clash.argmax()
         other = rows[np.argmax(codes[rows] == codes[row])]
         raise DataError(
             f"{table.where(row)} says that these parameters have no state, but {table.where(other)} "

@@ -16,7 +16,7 @@ SHARED_SAMPLES = 256
 """Landmarks drawn for the whole batch, at which it does the same. They teach Φ to vanish elsewhere."""
 VALIDATION_POINTS = 2048
 NOISE_PATTERNS = 251
-"""Random offsets are drawn for this many rows, and a row takes those at its number modulo this prime."""
+"""Random offsets are drawn for this many rows, and a row takes those at its index modulo this prime."""
 LOSS_WEIGHTS = {"far": 4, "stability": 0.2, "width": 0.1}
 """Each term's weight in the loss, where that of the samples near the states is 1."""
 
@@ -45,7 +45,7 @@ class CountStage(Stage):
         return self.counter.parameters()
 
     def batch(self, draw: Draw) -> Tensor:
-        """Return the numbers of this step's training points."""
+        """Return the indices of this step's training points."""
         # Only the few points near a bifurcation are informative, so take a batch large enough to hold some.
         return draw.rows(len(self.parts["train"].counts), draw.batch_size and 8 * draw.batch_size)
 

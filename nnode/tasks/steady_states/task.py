@@ -98,6 +98,7 @@ class SteadyStates(Task):
         return torch.tensor(values, dtype=self.dtype, device=self.device)
 
     def _points(self, sets: StateSets) -> StateTensors:
+        """Return `sets` as the scaled tensors that training reads."""
         states = self.box.transform(sets.states)
         return StateTensors(
             self._tensor(self.scaler.transform(sets.parameters)),

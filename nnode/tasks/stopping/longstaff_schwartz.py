@@ -42,4 +42,5 @@ class RegressionRule(Rule):
             self.fits[date] = fit_linear_blocks((basis(inputs[rows]), gains[rows, None]) for rows in blocks)
 
     def scores(self, date: int, inputs: np.ndarray) -> np.ndarray:
+        """Return the predicted gain [paths] from stopping at `date`, for `inputs` [paths, size + 1]."""
         return self.fits[date](basis(inputs))[:, 0]

@@ -10,6 +10,7 @@ LEGEND = "1 = stop, 0 = continue"
 
 
 def _axis(values: np.ndarray) -> np.ndarray:
+    """Return `CELLS` evenly spaced points that span `values`, without outliers."""
     low, high = np.quantile(values, [0.002, 0.998])
     return np.linspace(low, high, CELLS) if high > low else low + np.linspace(-1, 1, CELLS)
 

@@ -98,7 +98,6 @@ class GBM(Process):
 
     def training_starts(self, count: int, rng: Generator) -> np.ndarray:
         """Return prices spread around the spot, so that the first dates' rules see other prices too."""
-        # From a single spot, the first dates' rules would know nothing of other prices.
         return self._evolve(self.starts(count), np.zeros(1), START_DISPERSION * self.times[-1], rng)
 
 

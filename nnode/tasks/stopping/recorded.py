@@ -125,7 +125,7 @@ def _check_is_wide(table: Table, columns: list[str]) -> None:
 
 
 def dates_in(table: Table, times: np.ndarray, time: str | None) -> np.ndarray:
-    """Return the number of each row's date among `times`.
+    """Return the index of each row's date among `times`.
 
     It is read from the column named `time`, else from `t` or `time`, else from `date`, which holds the
     numbers themselves. A value that is on none of the dates raises `DataError`.

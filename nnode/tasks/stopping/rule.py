@@ -37,7 +37,7 @@ class Features(BaseModel, frozen=True):
         return cls(scaler=Scaler.fit(decision_values), sorts=sorts, waits_at_zero=waits)
 
     def decision_rows(self, rewards: np.ndarray) -> np.ndarray:
-        """Return the numbers of the paths on which stopping could pay, given their `rewards` [paths]."""
+        """Return the indices of the paths on which stopping could pay, given their `rewards` [paths]."""
         return np.flatnonzero(rewards) if self.waits_at_zero else np.arange(len(rewards))
 
     def __call__(self, states: np.ndarray, rewards: np.ndarray) -> np.ndarray:
@@ -98,7 +98,7 @@ class NetworkRule(Rule):
 class PortableRule(nn.Module):
     """A `NetworkRule` in torch alone, for export.
 
-    It maps rows of (the date's number, the states) to [rows, 1], a value that is above ½ where the rule
+    It maps rows of (the date's index, the states) to [rows, 1], a value that is above ½ where the rule
     stops.
     """
 

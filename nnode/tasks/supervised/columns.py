@@ -83,6 +83,10 @@ class ColumnInputs(Inputs):
         )
 
     def read(self, source: Any, *, labelled: bool) -> Examples:
+        """Read and encode a table, and warn of values unlike the training rows'.
+
+        With `labelled`, only the rows that have a target are kept.
+        """
         targets = self.config.data.target
         table = read_table(source, self.config.data, original=False).matching([*self.encoder.names, *targets])
         if labelled:
@@ -96,6 +100,7 @@ class ColumnInputs(Inputs):
             return Examples(table, self.encoder.transform(table, self.config.train.dtype))
 
     def network(self, outputs: int) -> nn.Sequential:
+        """Return the model, after a layer that adds the inputs' ranks if those were fitted."""
         layers: dict[str, nn.Module] = {}
         width = self.encoder.width
         if knots := self.fitted["knots"]:
@@ -127,6 +132,7 @@ class ColumnInputs(Inputs):
             weight *= (1 - rate * GROUP_LASSO * len(weight) ** 0.5 / norms).clamp_(min=0)
 
     def portable(self, dtype: torch.dtype) -> tuple[nn.Module, Tensor, list[str]]:
+        """Return for export the encoding as a module, example rows, and a description of each column."""
         names = [input_description(feature) for feature in self.encoder.features]
         return Encoding(self.encoder, dtype), example_rows(self.encoder, dtype), names
 
@@ -194,6 +200,7 @@ def _with_default_sizes(config: Any) -> Any:
 
 
 def _note_unseen(table: Table, feature: CategoryFeature) -> None:
+    """Warn of labels that are not among the feature's training categories."""
     known = set(feature.categories)
     unseen = [label for label in table.codes(feature.name, missing=True)[1] if normalized(label) not in known]
     if unseen:

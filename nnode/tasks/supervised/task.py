@@ -64,16 +64,17 @@ class Supervised(Task):
 
     @abstractmethod
     def truth(self, table: Table) -> np.ndarray:
-        """Return the targets of `table` as `[rows, targets]`: numbers, or the numbers of classes."""
+        """Return the targets of `table` as `[rows, targets]`: numbers, or class indices."""
 
     @abstractmethod
-    def target_loss(self, loss: LossFunction) -> "TargetLoss":
+    def target_loss(self, loss: LossFunction) -> TargetLoss:
         """Return `loss` adapted to this task's targets, or raise if it does not suit them."""
 
     @abstractmethod
     def decoder(self) -> tuple[nn.Module, list[str]]:
-        """Return the module from the network's outputs to the user's units or to probabilities, and their
-        names.
+        """Return the module that decodes the network's outputs, and the names of its results.
+
+        It gives the user's units, or probabilities.
         """
 
     @abstractmethod
@@ -156,6 +157,7 @@ class Supervised(Task):
         return self.decoder()[0](outputs.cpu().double()).numpy()
 
     def portable(self) -> Portable:
+        """Return the input encoding, the network and the decoder as one module for export."""
         encoding, example, inputs = self.inputs.portable(self.dtype)
         decoder, outputs = self.decoder()
         module = nn.Sequential(encoding, self.network, decoder.to(self.dtype)).to(self.device)
@@ -170,6 +172,7 @@ class Supervised(Task):
         return outputs
 
     def results(self) -> Results:
+        """Score each part, and compare the model with the baselines on the most held-out one."""
         predictions = {name: self.decode(self.outputs_for(part.x)) for name, part in self.parts.items()}
         metrics = {name: self.scores(part.truth, predictions[name]) for name, part in self.parts.items()}
         name = next(name for name in ("test", "validation", "train") if name in self.parts)
@@ -258,13 +261,16 @@ class SupervisedStage(NetworkStage):
         return self.fixed(self.task.inputs.augment(self.x, rows, draw)), self.targets["train"][rows]
 
     def divisor(self, targets: Tensor) -> float | None:
+        """Return c if the loss is ‖outputs − targets‖²/c, and otherwise None."""
         return self.target_loss.divisor(targets)
 
     def compare(self, outputs: Tensor, batch: tuple[Tensor, ...]) -> Loss:
+        """Return the loss of the network's `outputs` against the batch's targets."""
         return self.target_loss(outputs, batch[1])
 
     @torch.no_grad()
     def decay(self, rate: float) -> None:
+        """Apply the inputs' own penalty, after AdamW has multiplied the weights by 1 − `rate`."""
         self.task.inputs.decay(rate)
 
     def validate(self) -> dict[str, float]:

@@ -32,6 +32,7 @@ Shape = tuple[int, ...]
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
+    """Turn the errors of reading a damaged file into a `DataError`."""
     try:
         yield
     except DataError:
@@ -47,6 +48,7 @@ def _open(path: Path) -> IO[bytes] | gzip.GzipFile:
 
 
 def _idx_header(file: IO[bytes] | gzip.GzipFile) -> tuple[str, Shape] | None:
+    """Read an IDX header, and return the array's dtype and shape. Return None if the file is not IDX."""
     magic = file.read(4)
     if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in IDX_TYPES or not 1 <= magic[3] <= 4:
         return None

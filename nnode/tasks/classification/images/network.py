@@ -19,11 +19,13 @@ WINDOW = (3, 3)
 
 
 def _normalised(channels: int, activation: Any) -> list[nn.Module]:
+    """Return a group normalisation of this many channels, and the activation that follows it."""
     # BatchNorm would make an image's flow depend on the others in its batch.
     return [nn.GroupNorm(math.gcd(channels, GROUPS), channels), Activation(activation)]
 
 
 def _field(model: Any, activations: list[Any], inputs: int, outputs: int) -> nn.Module:
+    """Return a convolutional vector field from `inputs` to `outputs` channels, of the same image size."""
     sizes = [*[model.width] * len(activations), outputs]
     layers: list[nn.Module] = [nn.Conv2d(inputs, sizes[0], WINDOW, padding=1)]
     for activation, size in zip(activations, sizes[1:], strict=True):

@@ -26,9 +26,11 @@ SIZES: dict[str, dict[str, int]] = {
 }
 SOLVER = {"method": "rk4", "steps": 1, "rtol": 1e-3, "atol": 1e-3}
 JITTER = 0.15
+"""The default `data.jitter`: the size of the random affine transforms of the training images."""
 TRANSFORMS = 1021
 """The random transforms that are drawn in each step. Row i gets number i modulo this prime."""
 SAMPLE_CELLS = 5_000_000
+"""About this many pixel values are used to fit the scaler."""
 RANGE_MISMATCH = 50
 """A ratio of largest pixels above this is a wrong scale, such as 0 to 1 against 0 to 255."""
 
@@ -72,12 +74,14 @@ class ImageInputs(Inputs):
         return Prepared(config.model_copy(update={"data": data, "model": model}), {"pixels": about}, parts)
 
     def read(self, source: Any, *, labelled: bool) -> Examples:
+        """Read images of the training shape and scale. With `labelled`, only those that have a label."""
         data = self.config.data
         examples = sources.read(source, data, self.about["columns"], "test")
         _check(examples, self.about)
         return sources.labelled(examples, data.target, "given") if labelled else examples
 
     def network(self, outputs: int) -> nn.Sequential:
+        """Return a standardising layer and the model, which is convolutional for a ResNet or Neural ODE."""
         model = self.config.model
         mean, scale = np.reshape([self.about["mean"], self.about["scale"]], (2, -1, 1, 1))
         layers: dict[str, nn.Module] = {"standardise": Standardize(mean, scale)}
@@ -90,10 +94,14 @@ class ImageInputs(Inputs):
     def training_defaults(self, rows: int) -> TrainingDefaults:
         steps = np.clip(2000 * (rows / 4000) ** 0.5, 600, 10_000)
         return TrainingDefaults(
-            int(round(steps, -2)), 64, 5e-3 if isinstance(self.config.model, FlowSettings) else 2e-3, 0.1
+            steps=int(round(steps, -2)),
+            batch_size=64,
+            lr=5e-3 if isinstance(self.config.model, FlowSettings) else 2e-3,
+            weight_decay=0.1,
         )
 
     def augment(self, x: Tensor, rows: Tensor, draw: Draw) -> Tensor:
+        """Return the images `x[rows]`, each under a random affine transform of the size `data.jitter`."""
         if not self.config.data.jitter or draw.second_order:
             return x[rows]
         # The transform depends on the row and the step alone, not on how processes share the batch.
@@ -102,6 +110,7 @@ class ImageInputs(Inputs):
         return warp(images, self.config.data.jitter * transforms[rows.cpu() % TRANSFORMS])
 
     def portable(self, dtype: torch.dtype) -> tuple[nn.Module, Tensor, list[str]]:
+        """Return for export the input encoding (none), random example images, and the input's name."""
         noise = torch.rand(EXAMPLE_ROWS, *self.shape, dtype=dtype, generator=torch.Generator().manual_seed(0))
         name = f"images of shape {self.shape} (channels, height, width), with pixels as in training"
         return nn.Identity(), noise * self.about["largest"], [name]

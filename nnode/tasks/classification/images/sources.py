@@ -25,9 +25,7 @@ CHECKSUM = "checksum of the image"
 
 
 def for_arrays(data: Any) -> Any:
-    """Return the `data` settings with what a file of arrays implies: the target, labels and
-    held-out parts.
-    """
+    """Return the `data` settings with what a file of arrays implies: target, labels and held-out parts."""
     if data.features or data.group or data.time or len(data.target or []) > 1:
         raise DataError(f"{data.file.name} holds only images and one label each, so no columns can be named.")
     update: dict[str, Any] = {"target": data.target or [LABEL]}
@@ -60,6 +58,7 @@ def for_table(table: Table, data: Any) -> Any | None:
 
 
 def _free_columns(table: Table, data: Any) -> list[str]:
+    """Return the columns that may be pixels or labels: all but those of group and time."""
     return [name for name in table.names if name not in (data.group, data.time)]
 
 
@@ -85,9 +84,7 @@ def from_arrays(path: Path, data: Any, part: str) -> Examples:
 
 
 def from_table(table: Table, data: Any, columns: list[str]) -> Examples:
-    """Return the images in `columns` or, if `table` names its pixels otherwise, in all but the
-    label column.
-    """
+    """Return the images in `columns` or, if `table` names its pixels otherwise, in all but the label."""
     table = table.matching([*columns, *data.target])
     names, pixels = _free_columns(table, data), math.prod(data.image)
     if columns and not set(columns) <= set(names) and len(names) in (pixels, pixels + 1):
@@ -124,11 +121,12 @@ def read(source: Any, data: Any, columns: list[str], part: str) -> Examples:
 
 def labelled(examples: Examples, targets: list[str], part: str) -> Examples:
     """Return the images that have a label. `examples.x` has an image for each row of the table's file."""
-    table = labelled_rows(_with_labels(examples.table, targets), targets, part)
+    table = labelled_rows(_check_has_labels(examples.table, targets), targets, part)
     return Examples(table, np.ascontiguousarray(examples.x[table.rows]))
 
 
-def _with_labels(table: Table, targets: list[str]) -> Table:
+def _check_has_labels(table: Table, targets: list[str]) -> Table:
+    """Return `table` unchanged, or raise `DataError` if it lacks a column of `targets`."""
     if not all(name in table for name in targets):
         raise DataError(
             f"{table.source} has no labels. They belong in a column {targets[0]}, in the same .npz file, "
@@ -143,7 +141,7 @@ def split_images(whole: Examples, data: Any, columns: list[str]) -> dict[str, Ex
     files = {name: file for name, file in files.items() if file is not None}
     # Copies of an image stay on one side of the split.
     sums = np.array([zlib.crc32(image.tobytes()) for image in whole.x], np.float64)
-    table = _with_labels(whole.table, data.target)
+    table = _check_has_labels(whole.table, data.target)
     table = replace(table, columns={**table.columns, CHECKSUM: Column("number", sums)})
     within = data.model_copy(update=dict.fromkeys(files, 0))
     tables = split(

@@ -78,7 +78,7 @@ class System(nn.Module, ABC):
     time_dependent = False
     """Whether the last feature is the time."""
     steps_per_time_scale = 30
-    """In training, a solve between two rows fails beyond this many steps, so bad weights cost little."""
+    """The solver's steps per time scale beyond which a training solve fails, so bad weights cost little."""
     centre: Tensor
     """[states]: the typical start of a training record, and the prior mean of a new record's."""
     noise: Tensor
@@ -126,7 +126,7 @@ class System(nn.Module, ABC):
         return torch.cat(columns, -1)
 
     @property
-    def clock_rate(self) -> float:
+    def time_feature_rate(self) -> float:
         """How much the time feature grows in a unit of scaled time."""
         return self.scales.time / (self.scales.span[1] - self.scales.span[0])
 
@@ -186,6 +186,7 @@ class BlackBox(System):
         self.gains = nn.Parameter(torch.zeros(self.size, len(data.impulses))) if data.impulses else None
 
     def jump(self, w: Weights, doses: Tensor) -> Tensor:
+        """Return [..., states]: what `doses` [..., impulses] add to the state."""
         assert self.gains is not None
         return (w(self.gains) * (doses / self.constant(self.scales.doses))[..., None, :]).sum(-1)
 

@@ -53,6 +53,7 @@ class EncodedSystem(BlackBox):
             nn.init.normal_(self.gains, std=0.3)
 
     def observe(self, w: Weights, x: Tensor, features: Tensor) -> Tensor:
+        """Return [rows, outputs] in the user's units, from the states `x` [rows, states]."""
         return self.unscaled(affine(self.readout, w)(x))
 
     def encode(self, warmup: Windows) -> Tensor:
@@ -70,14 +71,14 @@ class EncodedSystem(BlackBox):
             warmup.inside[..., None],
         ]
         rows = torch.cat([column.to(like) for column in columns], 2).nan_to_num(0.0).flip(0)
-        clock = torch.arange(len(rows) + 1).to(like)
+        steps = torch.arange(len(rows) + 1).to(like)
         change = self.encoder.field(shared)
         summary = ode.solve(
             lambda _, h, u: u[:, -1:] * change(torch.cat([h, u[:, :-1]], 1)),
             like.new_zeros(len(warmup), self.encoder.size),
-            clock[[0, -1]],
+            steps[[0, -1]],
             method="euler",
-            inputs=ode.Signal(clock, torch.cat([rows, rows[-1:]]), "hold"),
+            inputs=ode.Signal(steps, torch.cat([rows, rows[-1:]]), "hold"),
         ).ys[-1]
         return self.summary(summary)
 
@@ -100,6 +101,7 @@ class RecurrentSystem(EncodedSystem):
             self.linear.bias.data.zero_()
 
     def field(self, w: Weights) -> Field:
+        """Return the state's change per row, or its rate if continuous. `w(p)` replaces each parameter p."""
         if self.cell:
             return self.cell.field(w)
         assert self.linear
@@ -124,4 +126,5 @@ class LatentSystem(EncodedSystem):
         self.summary.bias.data[self.size :] = -3.0
 
     def field(self, w: Weights) -> Field:
+        """Return the vector field, with each parameter p replaced by `w(p)`."""
         return network(self.network, w)

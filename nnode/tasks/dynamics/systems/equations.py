@@ -70,10 +70,12 @@ class EquationSystem(System):
         self.register_buffer("scale", torch.ones(self.size))
 
     @property
-    def clock_rate(self) -> float:
+    def time_feature_rate(self) -> float:
+        """How much the time feature, which is in the user's units, grows in a unit of scaled time."""
         return self.scales.time
 
     def features(self, given: Tensor, time: Tensor, gap: Tensor) -> Tensor:
+        """Return [..., features]: the unscaled inputs and covariates, and the time if a formula reads it."""
         return torch.cat([given, time.to(given)[..., None]], -1) if self.time_dependent else given
 
     def features_of(self, records: Records) -> Tensor:
@@ -83,12 +85,15 @@ class EquationSystem(System):
 
     @property
     def start_is_known(self) -> bool:
+        """Whether `model.initial` has a formula for every state."""
         return len(self.formulas.initialised) == self.size
 
     def units(self) -> tuple[Tensor, Tensor]:
+        """Return the offset (zero) and the factor, each [states], from a scaled state to the user's units."""
         return torch.zeros_like(self.scale), self.scale
 
     def penalised(self) -> list[Tensor]:
+        """Return the parameters that `model.penalty` draws towards zero: the networks' weights."""
         return list(self.terms.parameters())
 
     def _evaluator(
@@ -117,17 +122,21 @@ class EquationSystem(System):
         return evaluate
 
     def field(self, w: Weights) -> Field:
+        """Return the vector field in scaled state and time, with each parameter p replaced by `w(p)`."""
         rates, factor = self._evaluator(w, self.formulas.rates), self.scales.time / self.scale
         return lambda z: rates(z) * factor
 
     def observe(self, w: Weights, x: Tensor, features: Tensor) -> Tensor:
+        """Return the output formulas' values [rows, outputs] at the scaled states `x` [rows, states]."""
         return self._evaluator(w, self.formulas.outputs)(torch.cat([x, features], 1))
 
     def jump(self, w: Weights, doses: Tensor) -> Tensor:
+        """Return [..., states]: what `doses` [..., impulses] add to the scaled state."""
         targets = self.constant([[name == state for name in self.names] for state in self.data.impulses])
         return doses @ targets / self.scale
 
     def start(self, w: Weights, nodes: Tensor, features: Tensor, at_origin: Tensor) -> Tensor:
+        """Return the windows' first states: `nodes`, but the `model.initial` formulas where `at_origin`."""
         if not self.formulas.initialised:
             return nodes
         values = self._evaluator(w, self.formulas.starts)(torch.cat([nodes, features], 1))
@@ -138,6 +147,7 @@ class EquationSystem(System):
         return self.constant([name in self.formulas.initialised for name in self.names]) > 0
 
     def fitted_entries(self, windows: Windows) -> Tensor:
+        """Return a mask [windows, states] of the entries of the nodes that no initial formula replaces."""
         return ~(windows.at_origin[0] & self._has_formula)
 
     def calibrate(self, records: Records) -> None:
@@ -212,7 +222,7 @@ class EquationSystem(System):
             return Function(apply, len(term.mean))
 
         def evaluate(formulas: list[Formula]) -> Tensor:
-            networks = dict(zip(names, map(probe, terms, probes.split(1, 1)), strict=True))
+            networks = dict(zip(names, map(probe, terms, probes.split(1, 1), strict=True), strict=True))
             return self._evaluator(shared, formulas, networks)(z)
 
         for term, gain in zip(terms, self._unit_effects(evaluate, probes), strict=True):

@@ -92,6 +92,7 @@ class Formulas:
         return [(name, formula) for name, formula in self.define.items() if name in read], read
 
     def _check_starts(self, states: list[str]) -> None:
+        """Refuse an initial formula that reads a state which has an initial formula itself."""
         for name, formula in zip(states, self.starts, strict=True):
             for other in self.needed_by([formula])[1].intersection(states):
                 if other in self.initialised:
@@ -119,6 +120,7 @@ class Formulas:
 
 
 def _named(name: str) -> Formula:
+    """Return the formula that consists of this one name."""
     return Formula(name, (Name(name, 0),))
 
 
@@ -139,6 +141,7 @@ def _check_distinct(model: Equations, columns: list[str]) -> Collection[str]:
 
 
 def _check_keys(model: Equations, data: Data) -> None:
+    """Refuse a key of `initial`, `impulses` or `observe` that names nothing, and an unexplained output."""
     for place, names, known, what in (
         ("model.initial", model.initial, model.equations, "a state"),
         ("data.impulses", data.impulses, model.equations, "a state"),

@@ -27,7 +27,7 @@ class StartsLinear(BlackBox):
     def set_linear_field(self, matrix: Tensor) -> None:
         """Make the field `matrix @ (x, features, 1)` near the origin, with the outputs as first states."""
 
-    def initialise_from(self, linear: "Linear") -> None:
+    def initialise_from(self, linear: Linear) -> None:
         """Copy `linear`. States that it lacks become random lags of the others, with no effect yet."""
         order, size, given = linear.size, self.size, len(self.scales.ranges)
         matrix = self.centre.new_zeros(size, size + self.feature_count + 1)
@@ -59,9 +59,11 @@ class Linear(StartsLinear):
         self.linear = nn.Linear(size + self.feature_count, size)
 
     def field(self, w: Weights) -> Field:
+        """Return the vector field Ax + Bu + c, with each parameter p replaced by `w(p)`."""
         return affine(self.linear, w)
 
     def observe(self, w: Weights, x: Tensor, features: Tensor) -> Tensor:
+        """Return [rows, outputs] in the user's units, from the states `x` [rows, states]."""
         return self.unscaled(x[:, : len(self.measured)])
 
     def set_linear_field(self, matrix: Tensor) -> None:
@@ -83,10 +85,12 @@ class Neural(Linear):
         """With hidden states, each output is a nonlinear map of its state, as when a sensor saturates."""
 
     def observe(self, w: Weights, x: Tensor, features: Tensor) -> Tensor:
+        """Return [rows, outputs] in the user's units, from the states `x` [rows, states]."""
         seen = x[:, : len(self.measured)]
         return self.unscaled(seen + network(self.sensor, w)(seen) if self.sensor else seen)
 
     def field(self, w: Weights) -> Field:
+        """Return the sum of the linear field and the network, with each parameter p replaced by `w(p)`."""
         linear, nonlinear = affine(self.linear, w), network(self.network, w)
         # A stepper's change is scaled as a rate is, so one penalty suits every sampling rate.
         step_size = min(self.scales.gap / self.scales.time, 1.0)
@@ -104,6 +108,7 @@ class Neural(Linear):
             nn.init.normal_(layer.bias)
 
     def penalised(self) -> list[Tensor]:
+        """Return the parameters that `model.penalty` draws towards zero: the networks' weights."""
         return [*self.network.parameters(), *(self.sensor.parameters() if self.sensor else ())]
 
     def set_linear_field(self, matrix: Tensor) -> None:

@@ -27,9 +27,11 @@ class Algebraic(StartsLinear):
         return (torch.exp(LOG_SCALE * x) - 1) / LOG_SCALE
 
     def observe(self, w: Weights, x: Tensor, features: Tensor) -> Tensor:
+        """Return [rows, outputs] in the user's units, from the states `x` [rows, states]."""
         return self.unscaled(affine(self.readout, w)(self.deviation(x)))
 
     def set_linear_field(self, matrix: Tensor) -> None:
+        """Make the field `matrix @ (x, features, 1)` to first order, and the outputs the first states."""
         set_affine(self.linear, matrix)
         nn.init.eye_(self.readout.weight)
         nn.init.zeros_(self.readout.bias)
@@ -39,6 +41,7 @@ class LotkaVolterra(Algebraic):
     """z' = z·(λ + Az + Bu), integrated in log z."""
 
     def field(self, w: Weights) -> Field:
+        """Return the vector field of the scaled log z, with each parameter p replaced by `w(p)`."""
         rate, size, deviation = affine(self.linear, w), self.size, self.deviation
         if not self.feature_count:
             return lambda z: rate(deviation(z))
@@ -55,15 +58,18 @@ class Riccati(Algebraic):
 
     @staticmethod
     def deviation(x: Tensor) -> Tensor:
+        """Return x itself, since this state need not be positive."""
         return x
 
     def field(self, w: Weights) -> Field:
+        """Return the vector field, with each parameter p replaced by `w(p)`."""
         linear, quadratic, count = affine(self.linear, w), affine(self.quadratic, w), self.linear.in_features
         return lambda z: (
             linear(z) + quadratic(torch.cat([z[:, j:] * z[:, j : j + 1] for j in range(count)], 1))
         )
 
     def penalised(self) -> list[Tensor]:
+        """Return the parameters that `model.penalty` draws towards zero: the quadratic coefficients."""
         return list(self.quadratic.parameters())
 
     def set_linear_field(self, matrix: Tensor) -> None:
@@ -80,6 +86,7 @@ class SSystem(Algebraic):
         self.decay = nn.Linear(self.size + self.feature_count, self.size)
 
     def field(self, w: Weights) -> Field:
+        """Return the vector field of the scaled log z, with each parameter p replaced by `w(p)`."""
         growth, decay = affine(self.linear, w), affine(self.decay, w)
         return lambda z: (torch.exp(LOG_SCALE * growth(z)) - torch.exp(LOG_SCALE * decay(z))) / LOG_SCALE
 
