@@ -89,6 +89,8 @@ def _verify_derivatives(
 ) -> None:
     generator, arguments = torch.Generator().manual_seed(0), trace.call.arguments
     sources = [x for x in (*arguments, *captured) if x.requires_grad]
+    if not sources:  # the function has only a graph of its own, for a derivative that it takes itself
+        return
     for count in (len(values), len(trace.call.results)):
         seeds = [
             torch.randn(tensor.shape, generator=generator, dtype=torch.float64) * (has_gradient and n < count)

@@ -276,11 +276,9 @@ def odeint_adjoint(
     t = checked_t(t)
     stats = Stats(1)
     call.callbacks = callbacks_of(func)
-    if adjoint_params is None:
-        adjoint_params = func.parameters() if isinstance(func, torch.nn.Module) else ()
-    listed = [x for x in adjoint_params if x.requires_grad] if torch.is_grad_enabled() else []
+    listed = listed_parameters(func, adjoint_params)
     if gradient != "continuous":
-        result = _reaching(call.solve(func, y0, t, event_fn, stats), listed)
+        result = with_zero_gradients(call.solve(func, y0, t, event_fn, stats), listed)
     else:
         if adjoint_options is None and options and adjoint_method not in (None, call.method):
             raise UsageError(
@@ -304,7 +302,14 @@ def odeint_adjoint(
     return result
 
 
-class _Reaching(torch.autograd.Function):
+def listed_parameters(func: Any, adjoint_params: Iterable[Tensor] | None) -> list[Tensor]:
+    """Those of `adjoint_params`, or by default of the module's parameters, that need a gradient now."""
+    if adjoint_params is None:
+        adjoint_params = func.parameters() if isinstance(func, torch.nn.Module) else ()
+    return [x for x in adjoint_params if x.requires_grad] if torch.is_grad_enabled() else []
+
+
+class _ZeroGradients(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ys: Tensor, *parameters: Tensor) -> Tensor:
         ctx.zeros = [(x.shape, x.dtype, x.device) for x in parameters]
@@ -315,15 +320,15 @@ class _Reaching(torch.autograd.Function):
         return cotangent, *(torch.zeros(shape, dtype=dtype, device=at) for shape, dtype, at in ctx.zeros)
 
 
-def _reaching(result: Any, parameters: list[Tensor]) -> Any:
+def with_zero_gradients(result: Any, parameters: list[Tensor]) -> Any:
     """The same result, giving zeros and not None to the parameters that it does not depend on."""
     if isinstance(result, tuple):
-        return tuple(_reaching(part, parameters) for part in result)
+        return tuple(with_zero_gradients(part, parameters) for part in result)
     direct = {
         id(getattr(node, "variable", None)) for node, _ in getattr(result.grad_fn, "next_functions", ())
     }
     unsure = [x for x in parameters if id(x) not in direct]
-    return _Reaching.apply(result, *unsure) if unsure else result
+    return _ZeroGradients.apply(result, *unsure) if unsure else result
 
 
 @never_traced

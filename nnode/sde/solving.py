@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 from nnode.errors import UsageError
 from nnode.ode import noise, stochastic
 from nnode.ode.ambient import Ambient
+from nnode.ode.dropin import listed_parameters, with_zero_gradients
 from nnode.ode.engine import never_traced, run
 from nnode.ode.packing import members, packing_of
 from nnode.ode.problem import Problem, Settings, choice
@@ -198,6 +199,8 @@ def sdeint(
     choice("gradient method", gradient, ("backprop", "checkpoint"))
     choice("kind of executor", executor, ("auto", "torch"))
     equation, ts = equation_of(sde, names, logqp), as_times("ts", ts)
+    if adaptive and method == "euler" and sde.noise_type != "additive":
+        warnings.warn("With adaptive steps, euler may converge to the wrong solution.", stacklevel=3)
     name, chosen = _method(sde, method, options or {})
     if not isinstance(y0, Tensor) or y0.ndim != 2:
         raise UsageError("y0 must be a tensor [batch, states].")
@@ -211,8 +214,6 @@ def sdeint(
     approximations = _APPROXIMATIONS[chosen.area]
     if bm is not None and chosen.area and bm.levy_area_approximation not in approximations:
         raise UsageError(f"{name} needs a bm with the levy_area_approximation {' or '.join(approximations)}.")
-    if adaptive and name == "euler" and sde.noise_type != "additive":
-        warnings.warn("With adaptive steps, euler may converge to the wrong solution.", stacklevel=3)
 
     state: Any = pad(y0, (0, 1)) if logqp else y0
     shape = len(y0), _channels(equation, ts[0], state, bm, logqp)
@@ -259,7 +260,9 @@ def sdeint_adjoint(
     """`sdeint` with the exact gradient of its steps, in bounded memory for activations.
 
     It takes the arguments of `sdeint`. torchsde's `adjoint_method`, `adjoint_adaptive`, `adjoint_rtol`,
-    `adjoint_atol`, `adjoint_options` and `adjoint_params` change nothing, since no adjoint equation is solved.
+    `adjoint_atol` and `adjoint_options` change nothing, since no adjoint equation is solved. `adjoint_params`
+    is as in `nnode.odeint_adjoint`.
     """
     kept = {name: value for name, value in settings.items() if name not in _ADJOINT_SETTINGS}
-    return sdeint(sde, y0, ts, bm, method, dt, adaptive, **{"gradient": "checkpoint"} | kept)
+    result = sdeint(sde, y0, ts, bm, method, dt, adaptive, **{"gradient": "checkpoint"} | kept)
+    return with_zero_gradients(result, listed_parameters(sde, settings.get("adjoint_params")))

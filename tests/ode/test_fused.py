@@ -138,7 +138,9 @@ def test_steps_repeated_from_snapshots_give_the_same_gradient(rows):
 
 def test_equations_of_scalars_without_a_batch_axis_fuse():
     with nnode.ode.tally() as counts:
-        ys = nnode.odeint(lambda t, y: torch.stack([-y[0] ** 2, y[0], y[1]]), torch.ones(3), torch.tensor([0.0, 1]))
+        ys = nnode.odeint(
+            lambda t, y: torch.stack([-(y[0] ** 2), y[0], y[1]]), torch.ones(3), torch.tensor([0.0, 1])
+        )
     assert ys[-1, :2].tolist() == pytest.approx([0.5, 1 + math.log(2)])
     assert counts.executors == {"fused"}
 

@@ -1,0 +1,1 @@
+from tests.ode.conftest import executor, in_float64, solve  # noqa: F401
