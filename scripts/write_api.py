@@ -14,7 +14,17 @@ INTRODUCTION = """# API reference
 Look up a function or class here, or call `help()` on it. [Working from Python](python.md) has examples.
 `scripts/write_api.py` writes this page from the docstrings.
 """
-MODULES = ("nnode", "nnode.ode", "nnode.nn", "nnode.data", "nnode.contract", "nnode.theory", "nnode.errors")
+MODULES = (
+    "nnode",
+    "nnode.ode",
+    "nnode.sde",
+    "nnode.cde",
+    "nnode.nn",
+    "nnode.data",
+    "nnode.contract",
+    "nnode.theory",
+    "nnode.errors",
+)
 RETURNED = ("nnode.runs.sweep:Sweep", "nnode.runs.export:Exported")
 """Classes that public functions return, but that no user has to import."""
 
