@@ -122,7 +122,7 @@ class Integrator:
             rtol = widened(back.rtol, state, count)
             atol = widened(back.atol, state, count, seminorm)
             chosen = options | {"norm": None} if seminorm else options
-            if norm and not chosen.get("norm"):
+            if not chosen.get("norm") and (norm or back.method not in DELEGATED):
                 chosen = chosen | {"norm": _adjoint_norm(norm, count, is_tuple)}
             if back.method in DELEGATED:
                 rtol = rtol[0]
@@ -172,13 +172,20 @@ def asks_for_continuous_adjoint(settings: dict[str, Any]) -> bool:
     return any(x is not None and not _is_same(x, forward[name]) for name, x in backward.items())
 
 
-def _adjoint_norm(norm: Callable[[Any], Tensor], count: int, is_tuple: bool) -> Callable[[Any], Tensor]:
-    """The user's norm for the state and its adjoint, and the root mean square for each parameter."""
+def _adjoint_norm(
+    norm: Callable[[Any], Tensor] | None, count: int, is_tuple: bool
+) -> Callable[[Any], Tensor]:
+    """The largest root mean square of a member, with the user's norm, if any, for the state and its adjoint.
+
+    A norm for each row would make all rows step around every kink that any of them meets.
+    """
 
     def combined(state: tuple[Tensor, ...]) -> Tensor:
         halves = state[1 : 1 + count], state[1 + count : 1 + 2 * count]
-        sizes = [norm(half if is_tuple else half[0]) for half in halves]
-        return max(*sizes, *(x.abs().square().mean().sqrt() for x in state[1 + 2 * count :]))
+        sizes = [torch.as_tensor(norm(half if is_tuple else half[0])) for half in halves] if norm else []
+        others = state[1 + 2 * count :] if norm else state
+        sizes += [torch.linalg.vector_norm(x) / math.sqrt(x.numel()) for x in others if x.numel()]
+        return torch.stack([size.to(state[0]).reshape(()) for size in sizes]).max()
 
     return combined
 

@@ -7,6 +7,7 @@ from math import e, log, sin
 
 import pytest
 import torch
+import torchdiffeq
 from pytest import approx
 from torch import nn
 from torch.autograd import grad, gradcheck, gradgradcheck
@@ -346,6 +347,21 @@ def test_a_weight_of_zero_on_a_changing_term_has_its_gradient(integrate, method,
             lambda t, y, rate=rate: w * y * torch.sin(rate * t), torch.ones(1, 1), t, method=method, rtol=rtol
         )
         assert grad(ys[-1].sum(), w)[0].item() == pytest.approx((1 - math.cos(rate)) / rate, abs=20 * rtol)
+
+
+def test_the_continuous_adjoint_of_a_field_with_kinks_costs_what_it_does_in_torchdiffeq():
+    field, y0, calls = Scaled(1.0), torch.randn(64, 4), []
+    field.net = nn.Sequential(nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, 4))
+    field.forward = lambda t, y: calls.append(t) or field.net(y)
+    counts = []
+    for library in (nnode, torchdiffeq):
+        ys = library.odeint_adjoint(
+            field, y0, torch.linspace(0, 2, 4), rtol=1e-4, atol=1e-6, adjoint_rtol=2e-4
+        )
+        calls.clear()
+        ys.square().mean().backward()
+        counts.append(len(calls))
+    assert counts[0] <= 1.2 * counts[1]
 
 
 def test_adjoint_settings_that_repeat_the_forward_ones_keep_the_exact_gradient():
