@@ -33,7 +33,7 @@ def _checked_times(x: Tensor, t: Tensor | None) -> Tensor:
 
 
 def _neighbours(known: Tensor) -> tuple[Tensor, Tensor]:
-    """For each sample, the index of the last known one up to it, or -1, and of the first from it, or length."""
+    """For each sample, the index of the last known one, or -1, and of the next, or the length."""
     length = known.shape[-2]
     indices = torch.arange(length, device=known.device)[:, None]
     before = torch.where(known, indices, -1).cummax(-2).values
@@ -86,7 +86,7 @@ def linear_interpolation_coeffs(x: Tensor, t: Tensor | None = None, rectilinear:
 def _hermite(
     value: Tensor, secant: Tensor, first: Tensor, last: Tensor, h: Tensor, offset: Tensor | float = 0
 ) -> Tensor:
-    """The coefficients, at `offset` into an interval of length h, of the cubic with these slopes at its ends."""
+    """The coefficients, at `offset` into an interval of length h, of the cubic with these end slopes."""
     quadratic, cubic = (3 * secant - 2 * first - last) / h, (first + last - 2 * secant) / (h * h)
     parts = [
         value + offset * (first + offset * (quadratic + offset * cubic)),
@@ -168,6 +168,6 @@ def natural_cubic_coeffs(x: Tensor, t: Tensor | None = None) -> Tensor:
 
 
 def natural_cubic_spline_coeffs(x: Tensor, t: Tensor | None = None) -> Tensor:
-    """As `natural_cubic_coeffs`, but of the samples beyond a channel's values only the outermost is filled in."""
+    """As `natural_cubic_coeffs`, but beyond a channel's values only the outermost sample is filled in."""
     times, filled = _checked_times(x, t), _extended(x)
     return _natural_cubic(torch.cat([filled[..., :1, :], x[..., 1:-1, :], filled[..., -1:, :]], -2), times)

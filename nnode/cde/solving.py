@@ -102,7 +102,8 @@ def cdeint(
         t: [times], those of the outputs.
         adjoint: Whether to bound the memory that the gradient needs. Default True.
         backend: "torchdiffeq" (default) or "torchsde", which says whose arguments `kwargs` are.
-        **kwargs: Those of `nnode.odeint_adjoint` or `nnode.sde.sdeint`. rtol is 1e-4 and atol 1e-6 by default.
+        **kwargs: Those of `nnode.odeint_adjoint` or `nnode.sde.sdeint`. rtol is 1e-4 and atol 1e-6 by
+        default.
     """
     choice("backend", backend, ("torchdiffeq", "torchsde"))
     if not hasattr(X, "derivative"):

@@ -165,7 +165,7 @@ def _without_norm(options: dict[str, Any] | None) -> dict[str, Any]:
 
 
 def asks_for_continuous_adjoint(settings: dict[str, Any]) -> bool:
-    """Whether, among these arguments of `odeint_adjoint`, one for the backward solve is not the forward one's."""
+    """Whether one of these arguments of `odeint_adjoint` makes the backward solve differ."""
     forward = settings | {"method": settings.get("method") or "dopri5"}
     forward["options"] = _without_norm(settings.get("options"))
     backward = {name: settings.get(f"adjoint_{name}") for name in ("rtol", "atol", "method", "options")}

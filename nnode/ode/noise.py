@@ -1,7 +1,7 @@
 """Gaussian noise as a function of a seed, a time, a row and a channel.
 
-Each number is a hash of those four, so it does not depend on the other rows, the threads or the order in which
-numbers are drawn. The hash is the output function of SplitMix64 (Steele, Lea and Flood, 2014).
+Each number is a hash of those four, so it does not depend on the other rows, the threads or the order in
+which numbers are drawn. The hash is the output function of SplitMix64 (Steele, Lea and Flood, 2014).
 """
 
 import math

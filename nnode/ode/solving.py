@@ -99,8 +99,8 @@ def solve(
         independent: False makes all rows share their steps. Default True.
         on_failure: "raise" (default) raises a `SolverError`. "flag" marks the row and goes on with the rest.
         max_steps: The most adaptive steps between two outputs. Default 100,000.
-        diffusion: g, for the Itô equation dy = f·dt + g·dW. It takes what `f` does. If it returns the shape of
-            y, each state has noise of its own. If it returns [batch, states, channels], they share so many
+        diffusion: g, for the Itô equation dy = f·dt + g·dW. It takes what `f` does. If it returns the shape
+            of y, each state has noise of its own. If it returns [batch, states, channels], they share so many
             Brownian motions. Default None.
         seed: Decides that noise. Default: one from torch's generator.
     """

@@ -1,8 +1,8 @@
 """Methods for dy = f·dt + g·dW, as fields that the fixed-step Runge-Kutta methods can take.
 
 Within a step of size h, the Brownian motion is an input that holds the rate ξ = ΔW/h. Euler-Maruyama, and the
-Stratonovich midpoint and Heun methods, are then the ordinary methods for the field f + g·ξ. Any other method is
-Euler's for the field Δy/h. So the stepper, both executors and the exact adjoint serve them all unchanged.
+Stratonovich midpoint and Heun methods, are then the ordinary methods for the field f + g·ξ. Any other method
+is Euler's for the field Δy/h. So the stepper, both executors and the exact adjoint serve them all unchanged.
 """
 
 from collections.abc import Callable, Sequence
@@ -102,7 +102,7 @@ def _milstein(
         g = equation.g(t, y)
         _, correction = jvp(lambda x: equation.g(t, x)[..., 0], [y], [equation.product(g, integral)])
         return f + equation.product(g, rate) + correction
-    # Each number of g depends on its own state alone, so the Jacobian is symmetric, and a pullback is cheaper.
+    # Each number of g depends on its own state alone, so the Jacobian is diagonal, and a pullback will do.
     keeps_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         x = y.clone().requires_grad_()
@@ -158,7 +158,7 @@ def _log_ode(equation: Equation, t: Tensor, y: Tensor, rate: Tensor, area: Tenso
 
 
 def _reversible_heun(equation: Equation, t: Tensor, state: Any, rate: Tensor, h: Tensor) -> Any:
-    """The method of Kidger et al. (2021). Its state is (y, f, g, z), with f and g taken at a second copy z."""
+    """The method of Kidger et al. (2021). Its state is (y, f, g, z), with f and g taken at a copy z of y."""
     y, f, g, z = state
     z_rate = 2 * (y - z) / h + f + equation.product(g, rate)
     next_f, next_g = equation.both(_later(t, h, 1), z + h * z_rate)

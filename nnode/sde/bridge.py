@@ -1,7 +1,8 @@
 """One sample path of a Brownian motion, which is refined wherever it is asked for.
 
-Times are integer ticks from 0 to `TICKS`, and the motion has variance 1 at the last. A new time is sampled given
-the known times on either side. The state at a time is W and, if areas are wanted, its integral I from 0.
+Times are integer ticks from 0 to `TICKS`, and the motion has variance 1 at the last. A new time is sampled
+given the known times on either side. The state at a time is W and, if areas are wanted, its integral I from
+0.
 """
 
 from collections.abc import Sequence

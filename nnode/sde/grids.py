@@ -15,15 +15,16 @@ from nnode.ode.packing import members
 
 _SAFETY, _MIN_SHRINKAGE, _MAX_GROWTH = 0.9, 0.2, 1.4
 _REJECTION_EXPONENT, _INTEGRAL_EXPONENT, _PROPORTIONAL_EXPONENT = 1 / 1.5, 1 / 4.5, 0.13
-"""The controller of Ilie, Jackson and Enright (2015), with torchsde's constants, so that both take the same steps."""
+"""A proportional-integral controller with torchsde's constants, so that both take the same steps."""
 _TINY = 1e-7
 
 
 def fixed_grid(start: np.floating, end: np.floating, dt: float, accumulates: bool) -> np.ndarray:
     """Steps of size dt, and a last one that is cut short, in float64.
 
-    With `accumulates`, each time is the one before plus dt, rounded to the dtype of `start`, as in torchsde. A
-    Brownian motion moves by the square root of such a rounding error, so only then do both see the same one.
+    With `accumulates`, each time is the one before plus dt, rounded to the dtype of `start`, as in torchsde.
+    A Brownian motion moves by the square root of such a rounding error, so only then do both see the same
+    one.
     """
     steps = (float(end) - float(start)) / dt
     if not steps <= MAX_GRID:

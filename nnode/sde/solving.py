@@ -190,7 +190,8 @@ def sdeint(
             interval from the prior whose drift is the method `h`. Default False.
         extra: Whether to return, last, the method's own final state. Default False.
         extra_solver_state: That state at the start, which "reversible_heun" alone has. Default: its own.
-        gradient: "backprop" (default) or "checkpoint", which bounds the memory for activations. Both are exact.
+        gradient: "backprop" (default) or "checkpoint", which bounds the memory for activations. Both are
+            exact.
         executor: "auto" (default) compiles the equation if it can, and "torch" never does.
         **unused: Ignored, with a warning.
     """

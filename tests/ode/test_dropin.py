@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 import torch
 import torchdiffeq
+from torch import nn
 
 import nnode
 
@@ -185,3 +186,20 @@ def test_an_output_on_a_grid_point_has_its_gradient_for_t(interp):
     t, options = torch.tensor([0, 0.5, 1], requires_grad=True), {"step_size": 0.25, "interp": interp}
     ys = nnode.odeint(lambda t, y: 3 + 0 * y, torch.zeros(()), t, method="rk4", options=options)
     assert torch.autograd.grad(ys[1], t)[0].tolist() == pytest.approx([-3, 3, 0])
+
+
+def test_a_compiled_field_keeps_its_callbacks():
+    class Watched(nn.Module):
+        steps = 0
+
+        def forward(self, t, y):
+            return -y
+
+        def callback_step(self, t, y, dt):
+            self.steps += 1
+
+    field = Watched()
+    nnode.odeint(
+        torch.compile(field, backend="eager"), torch.ones(1), torch.linspace(0, 1, 4), method="euler"
+    )
+    assert field.steps == 3

@@ -176,7 +176,7 @@ FIELDS = {
         None,
     ),
     "an index list": (lambda net, t, y: net(y)[:, [1, 1, 0, 3]], None),
-    "a divergence with the rows on the second axis": (
+    "a gradient with the rows on the second axis": (
         differentiating(lambda net, t, y: ((y * (t * net.weight[:3, None])).tanh().mean(0)[:, 0].sum(), y)),
         None,
     ),
@@ -184,7 +184,7 @@ FIELDS = {
     "a layer made within": (lambda net, t, y: nn.init.ones_(torch.ones(4)) * net(y), None),
     "hardsigmoid": (lambda net, t, y: nn.functional.hardsigmoid(3 * net(y)), None),
     "clamps at their bounds": (clamped_at_rest, None),
-    "an integer in a tensor": (lambda net, t, y: net(y).roll(torch.tensor(3), 1), None),
+    "an integer in a tensor": (lambda net, t, y: net(y).roll(torch.tensor(3), 1), "reads"),
     "a sparse product": (lambda net, t, y: torch.sparse.mm(ring(y).to_sparse(), net(y)), None),
     "a sparse matrix times y": (lambda net, t, y: ring(y).to_sparse() @ net(y), None),
     "a constant": (lambda net, t, y: net.weight, None),
