@@ -25,7 +25,7 @@ from nnode.ode.stepping.scheme import DEGREE, Y, slope, tableau_named
 from nnode.ode.time_gradients import delayed
 
 GRADIENTS = ("checkpoint", "backprop", "continuous")
-Field = Callable[[Tensor, Any], Any]
+Field = Callable[..., Any]
 
 
 class Integrator:
