@@ -10,11 +10,8 @@ from typing import Any
 
 import yaml
 
+from nnode.config.limits import MAX_DEPTH, check_size
 from nnode.errors import ConfigError
-
-MAX_BYTES = 1_000_000
-MAX_DEPTH = 32
-MAX_VALUES = 100_000
 
 Key = tuple[str | int, ...]
 
@@ -41,18 +38,6 @@ class Document:
 class _Loader(yaml.BaseLoader):
     """Composes nodes only. No tag is ever constructed."""
 
-    depth = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self.depth += 1
-        if self.depth > MAX_DEPTH:
-            raise yaml.MarkedYAMLError(
-                problem=f"it nests deeper than {MAX_DEPTH} levels", problem_mark=self.get_mark()
-            )
-        node = super().compose_node(parent, index)
-        self.depth -= 1
-        return node
-
 
 class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
@@ -75,18 +60,14 @@ class _Builder:
     def __init__(self, name: str) -> None:
         self.name = name
         self.lines: dict[Key, int] = {}
-        self.values = 0
 
     def refusal(self, node: yaml.Node, message: str) -> ConfigError:
         return ConfigError(f"{self.name}, line {node.start_mark.line + 1}: {message}")
 
     def build(self, node: yaml.Node, key: Key, depth: int = 0) -> Any:
         """Return the plain value of `node`, which stands at the path `key` and the nesting `depth`."""
-        self.values += 1
-        if self.values > MAX_VALUES or depth > MAX_DEPTH:
-            raise self.refusal(
-                node, f"The config expands to more than {MAX_VALUES:,} values or {MAX_DEPTH} levels."
-            )
+        if depth > MAX_DEPTH:
+            raise self.refusal(node, f"With its aliases, the config nests deeper than {MAX_DEPTH} levels.")
         self.lines.setdefault(key, node.start_mark.line + 1)
         kind = node.tag.removeprefix(_YAML)
         if isinstance(node, yaml.ScalarNode) and kind == "str":
@@ -153,9 +134,8 @@ def dotted(key: Key) -> str:
 
 def parse(text: str | bytes, name: str) -> Document:
     """Parse YAML, or raise a `ConfigError` with the line. `name` says there where the text came from."""
-    if len(text) > MAX_BYTES:
-        raise ConfigError(f"{name} is larger than {MAX_BYTES:,} bytes. Is it a config?")
     try:
+        check_size(text, name)
         root = yaml.compose(text, Loader=_Loader)
     except yaml.MarkedYAMLError as error:
         raise ConfigError(_syntax_message(error, name)) from None
@@ -163,6 +143,8 @@ def parse(text: str | bytes, name: str) -> Document:
         raise ConfigError(
             f"{name} is not UTF-8 text at position {error.position}. Save it as UTF-8."
         ) from None
+    except ConfigError:
+        raise
     except (ValueError, OverflowError) as error:
         raise ConfigError(f"{name} has an escape or a directive that is not valid: {error}.") from None
     builder = _Builder(name)
@@ -178,8 +160,6 @@ def _syntax_message(error: yaml.MarkedYAMLError, name: str) -> str:
         return f"{where}: YAML does not allow a tab here. Use spaces."
     if "another document" in problem:
         return f"{where}: A second YAML document starts here. Keep one config in a file."
-    if "nests deeper" in problem:
-        return f"{where}: The config is refused, as {problem}."
     if "escape" in problem:
         return (
             f"{where}: A backslash in double quotes starts an escape. Use single quotes or forward slashes."

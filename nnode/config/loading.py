@@ -10,7 +10,8 @@ from pydantic import BaseModel, ValidationError
 
 from nnode.config import document
 from nnode.config.base import expand_user
-from nnode.config.document import MAX_DEPTH, Key, dotted
+from nnode.config.document import Key, dotted
+from nnode.config.limits import MAX_BYTES, MAX_DEPTH
 from nnode.config.messages import explain
 from nnode.errors import ConfigError
 
@@ -86,7 +87,7 @@ class Draft:
         else:
             try:
                 with self.path.open("rb") as file:
-                    read = document.parse(file.read(document.MAX_BYTES + 1), str(self.path))
+                    read = document.parse(file.read(MAX_BYTES + 1), str(self.path))
             except OSError as error:
                 raise ConfigError(f"The config {self.path} cannot be read: {error.strerror}.") from None
             data, self.lines = read.data, {dotted(key): line for key, line in read.lines.items()}

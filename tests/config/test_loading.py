@@ -2,6 +2,7 @@ import json
 import random
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -122,6 +123,30 @@ MERGES = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]
 def test_bombs_and_deep_nesting_are_refused(load, text):
     with pytest.raises(ConfigError, match=r"expands to more|nests deeper|larger than"):
         load(text)
+
+
+LONG = "x" * 500_000
+HUGE = {
+    "values": "a: [" + "1," * 450_000 + "]",
+    "values in nested lists": "a: " + ("[" + "1," * 90_000) * 5 + "]" * 5,
+    "aliases of a long text": f"a: &a {LONG}\nb: [" + "*a," * 90_000 + "]",
+    "a long key above many values": f"? {LONG}\n: [" + "1," * 90_000 + "]",
+}
+
+
+@pytest.mark.parametrize("name", HUGE)
+def test_a_huge_config_is_refused_in_a_second(load, name):
+    start = time.process_time()
+    with pytest.raises(ConfigError, match=r"line \d: The config expands to more than"):
+        load(HUGE[name])
+    assert time.process_time() - start < 1
+
+
+def test_the_limit_counts_values_and_not_their_keys(monkeypatch):
+    monkeypatch.setattr("nnode.config.limits.MAX_VALUES", 7)
+    assert document.parse("{a: &a [1, 2], b: *a}", "c").data == {"a": [1, 2], "b": [1, 2]}
+    with pytest.raises(ConfigError, match="more than 7 values"):
+        document.parse("{a: &a [1, 2], b: *a, c: 3}", "c")
 
 
 PIECES = [
