@@ -10,7 +10,7 @@ INTRODUCTION = """# Config reference
 
 Every key of every task. `scripts/write_reference.py` writes this page from the output of `nnode schema`.
 
-An empty default means that the task chooses from the data. Tasks also replace the defaults of `train`.
+Where a default is neither shown nor described, the task chooses it from the data, or the key is unused.
 A run's `config.yaml` shows what was chosen. [Training](training.md) explains the file's form and overrides.
 """
 TYPES = {"integer": "whole number", "string": "text", "boolean": "true or false", "object": "mapping"}
@@ -65,10 +65,12 @@ class Reference:
     def section(self, name):
         definition, rows, shared = self.definitions[name], [], {}
         for key, schema in definition["properties"].items():
+            if key == "task":
+                continue
             home = self.listed.setdefault((key, json.dumps(schema)), name)
             if home != name and key != "kind":
                 shared.setdefault(home, []).append(f"`{key}`")
-            elif key != "task":
+            else:
                 default = schema.get("default")
                 default = "" if default is None else f"`{json.dumps(default).strip(chr(34))}`"
                 default = "required" if key in definition.get("required", ()) else default

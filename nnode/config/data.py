@@ -182,7 +182,8 @@ class DataSettings(Reading):
     test: Holdout = 0.25
     """The test rows: a fraction (0 for none), or one of file, rows, from, groups and columns."""
     validation: Holdout = 0.15
-    """The validation rows, in the same forms as `test`. A fraction is one of the rows that are not test rows.
+    """The validation rows, which choose the best weights, in the same forms as `test`. A fraction is taken of
+    the rows that remain after the test rows: with `test: 0.2`, 0.1 means 8% of the table.
     """
     split_seed: Whole = 0
     """The seed of a random split. It is separate from `seed`, so that runs are compared on the same rows."""

@@ -74,7 +74,7 @@ class SolverSettings(Settings):
 
 
 class NetworkSettings(Settings):
-    """What every family has."""
+    """The size and the activations of a network."""
 
     width: Annotated[Count, Field(le=MAX_WIDTH)] | None = None
     """Units in each hidden layer."""
@@ -129,6 +129,9 @@ class FlowSettings(NetworkSettings):
     augment: Annotated[Whole, Field(le=MAX_WIDTH)] | None = None
     """Pad the inputs with this many zeros to make the state. Unset, an affine map lifts them to `width`."""
     solver: SolverSettings = Field(default_factory=SolverSettings)
+    """How the state is integrated through the field: the method, with its tolerances or its number of steps.
+    A ResNet takes only `method`, which must have fixed steps.
+    """
 
 
 class ResNetSettings(FlowSettings):

@@ -1,6 +1,6 @@
 """The `train.*` settings. A key that is left out takes the task's default, or else the one here."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -11,14 +11,23 @@ OptimizerName = Literal["sgd", "adam", "adamw", "lbfgs", "lm"]
 SECOND_ORDER = ("lbfgs", "lm")
 
 
+def _task_chooses(fallback: Any) -> Any:
+    """Return a field that tasks give defaults of their own, so that the schema shows none.
+
+    `fallback` holds for `nnode.Trainer`, and for a task that does not choose.
+    """
+    return Field(fallback, json_schema_extra=lambda schema: schema.pop("default", None))  # type: ignore[arg-type]
+
+
 class OptimizerSpec(Settings):
     """One entry of a list of optimisers."""
 
     name: OptimizerName
     """The optimiser."""
     steps: Count | None = None
-    """Its share of `train.steps`. Entries without one divide the rest, of which `lbfgs` or `lm` gets 1 in 20.
-    If every entry has one and `train.steps` is set too, they are scaled to that total.
+    """The steps that this optimiser takes. Entries that leave it out share what remains of `train.steps`, and
+    `lbfgs` or `lm` then takes 1 step for every 19 of a first-order optimiser. If every entry sets it and
+    `train.steps` is set too, they are scaled to that total.
     """
     lr: Positive | None = None
     """Its learning rate, in place of `train.lr`."""
@@ -30,50 +39,61 @@ class OptimizerSpec(Settings):
 
 
 class Train(Settings):
-    """How the weights are optimised. Each task replaces these defaults with its own."""
+    """How the weights are optimised.
+
+    Where no default is shown or described, the task chooses one from the data and the model. A run's
+    `config.yaml` shows the value that it got.
+    """
 
     steps: Count | None = None
     """Optimiser steps, in total over all stages and optimisers."""
     epochs: Count | None = None
     """Passes over the training rows, in place of `steps`."""
-    batch_size: Count | Literal["all"] = 64
+    batch_size: Count | Literal["all"] = _task_chooses(64)
     """Rows in a step of a first-order optimiser. `lbfgs` and `lm` always see every row."""
     sampling: Literal["shuffle", "replacement"] = "shuffle"
     """`shuffle` visits every row once per epoch; `replacement` draws each batch uniformly and afresh."""
-    optimizer: OptimizerName | Annotated[list[OptimizerName | OptimizerSpec], Field(min_length=1)] = "adam"
+    optimizer: OptimizerName | Annotated[list[OptimizerName | OptimizerSpec], Field(min_length=1)] = (
+        _task_chooses("adam")
+    )
     """An optimiser (`lm` is Levenberg-Marquardt), or a list of them that run one after another."""
-    lr: Positive = 3e-3
+    lr: Positive = _task_chooses(3e-3)
     """The peak learning rate of `sgd`, `adam` and `adamw`."""
     schedule: Literal["cosine", "constant", "linear", "exponential", "inverse"] = "cosine"
     """How the learning rate falls within a stage. `inverse` falls as 1/k."""
-    warmup: Fraction = 0.0
+    warmup: Fraction = _task_chooses(0.0)
     """The fraction of each stage over which the learning rate rises from zero."""
     momentum: Fraction = 0.0
     """The momentum of `sgd`."""
-    weight_decay: NonNegative = 0.0
+    weight_decay: NonNegative = _task_chooses(0.0)
     """Decay of weight matrices: decoupled for `adamw`, added to the gradient for `sgd` and `adam`."""
-    clip: NonNegative = 0.0
+    clip: NonNegative = _task_chooses(0.0)
     """The largest gradient norm of a first-order step. 0 turns clipping off."""
-    average: Fraction = 0.0
+    average: Fraction = _task_chooses(0.0)
     """Validate and keep a moving average of the weights, with this decay per step. 0 turns it off."""
     loss: Code | str | None = Field(default=None, union_mode="left_to_right")
     """The name of a loss, or the import path of a function of (prediction, target)."""
-    patience: Whole = 0
+    patience: Whole = _task_chooses(0)
     """Validations without improvement that end a stage. 0 turns early stopping off."""
     validate_every: Count | None = None
-    """Steps between validations. By default each optimiser of each stage is validated 20 times."""
+    """Steps between validations, each of which scores the model on the validation rows."""
     checkpoint_every: Count | None = None
     """Steps between checkpoints. By default one is written every 30 seconds."""
     device: str = "auto"
-    """A torch device such as `cpu` or `cuda:0`. `auto` takes CUDA where there is one."""
-    dtype: Literal["float32", "float64"] = "float32"
+    """A torch device such as `cpu` or `cuda:0`. `auto` takes CUDA if there is one and the model has
+    convolutions or more than 80,000 weights, and otherwise the CPU.
+    """
+    dtype: Literal["float32", "float64"] = _task_chooses("float32")
     """The precision of the weights."""
     mixed_precision: bool = False
     """Compute the loss of first-order steps under bfloat16 autocast."""
     executor: Literal["auto", "torch"] = "auto"
-    """`auto` runs the first-order steps of a small network that solves nothing on the fused kernels."""
+    """With `auto`, the `sgd`, `adam` and `adamw` steps of a small feedforward or residual network run as
+    compiled code, which is faster. Set `torch` to run them as ordinary PyTorch, for example to debug. ODE
+    solves are not affected.
+    """
     callbacks: OneOrMore[Code] = Field(default_factory=list)
-    """Import paths of functions that receive each logged `nnode.Progress`."""
+    """Import paths of functions that receive each logged `nnode.Progress`. By default there are none."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:

@@ -31,7 +31,8 @@ class Draw:
         replacement: Whether `rows` draws with replacement, and not from a shuffled epoch.
         rank: This process, from 0.
         processes: How many processes train together.
-        weight: The part of the batch that `shard` last left to this process.
+        weight: This process's rows as a fraction of the whole batch, such as 0.5 with two processes. `shard`
+            and `rows` set it, and the trainer weights each process's loss by it. A stage need not read it.
     """
 
     seed: int = 0

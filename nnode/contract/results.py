@@ -83,5 +83,7 @@ class Portable:
     outputs: list[str]
     """What the output's columns hold."""
     exact: Callable[[Tensor], Tensor] | None = None
-    """The run's own model, if `module` takes fixed steps in place of an adaptive solve. `ODEBlock`s in
-    `module` need none: export replaces them itself."""
+    """Set this if `module` takes fixed steps where the trained model solves adaptively: a function that
+    maps the same input to the trained model's output. Export compares the two on `example`, and reports
+    their deviation. Leave the default, None, if `module` is the trained model itself, even with adaptive
+    `ODEBlock`s in it, which export converts and measures on its own."""

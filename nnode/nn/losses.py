@@ -115,7 +115,11 @@ LOSSES: dict[str, Loss] = {
 
 
 def get_loss(name: str | Loss) -> Loss:
-    """Return the loss that `LOSSES` has under `name`, or `name` itself if it is a function."""
+    """Return a loss as a function of (prediction, target).
+
+    `name` is one of "mse", "sse", "quadratic", "mae", "huber", "sup", "log_mse", "cross_entropy" and "kl".
+    A function is returned as it is.
+    """
     if callable(name):
         return name
     if name not in LOSSES:

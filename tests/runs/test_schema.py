@@ -59,3 +59,12 @@ def test_the_schema_agrees_with_the_loader(validator, override, valid):
 def test_the_reference_is_current():
     page = runpy.run_path(ROOT / "scripts/write_reference.py")["page"]()
     assert (ROOT / "docs/reference.md").read_text("utf-8") == page, "Run scripts/write_reference.py"
+
+
+def test_a_default_that_is_shown_for_train_is_the_one_that_tasks_use():
+    settings = nnode.schema()["$defs"]["Train"]["properties"]
+    shown = {key: one["default"] for key, one in settings.items() if one.get("default") is not None}
+    assert "schedule" in shown
+    for path in (ROOT / "tests" / "stored").glob("*/*/config.yaml"):
+        used = Draft(path).data["train"]
+        assert {key: used[key] for key in shown} == shown, path.parent.name

@@ -35,7 +35,10 @@ class DensityModel(NeuralODESettings):
     flows: Annotated[Count, Field(le=100)] = 1
     """How many flows follow one another, each with its own field."""
     trace: Literal["exact", "hutchinson"] | None = None
-    """The divergence in training. By default it is estimated only past depth 3 and 4 columns."""
+    """How training computes the trace of the field's Jacobian: `exact`, or `hutchinson`, a cheaper random
+    estimate. The default is `hutchinson` if `depth` is above 3 and the data has more than 4 columns, and
+    otherwise `exact`. Scores always use the exact trace.
+    """
 
     @model_validator(mode="after")
     def _keeps_probability(self) -> Self:

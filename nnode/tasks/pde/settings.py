@@ -44,7 +44,9 @@ class Condition(Settings):
     energy: FormulaOrFunction | None = None
     """An energy density that is integrated over that place, in the energy form."""
     periodic: OneOrMore[str] = Field(default_factory=list)
-    """Coordinates in which the solution is periodic. It stands alone in its condition."""
+    """Coordinates in which the solution is periodic. Write it as a condition of its own, with no place or
+    value, as in `{periodic: x}`.
+    """
     weight: Positive = 1.0
     """Multiplies the weight that nnode gives this condition."""
 

@@ -21,7 +21,9 @@ class StateData(DataSettings):
     stable: Name | None = None
     """The column that marks stable states: true or false, 1 or 0, yes or no, stable or unstable."""
     validation: Holdout = 0.1
-    """The validation rows, in the same forms as `test`. A fraction is one of those that the test leaves."""
+    """The validation rows, which choose the best weights, in the same forms as `test`. A fraction is taken of
+    what remains after the test: with `test: 0.2`, 0.1 means 8% of the whole.
+    """
 
     def output_columns(self) -> list[str]:
         """Return the columns that are predicted: the states, and the stability if there is one."""
@@ -52,3 +54,4 @@ class Config(RunConfig):
     model: MapSettings = Field(default_factory=MLPSettings)
     """The form of each network."""
     solution: Solution = Field(default_factory=Solution)
+    """The size of the learned function whose peaks are the steady states, and how a peak is located."""

@@ -96,6 +96,9 @@ class Problem(Settings):
     rate: float | None = None
     """The rate at which the payoff is discounted. The default is the process's rate, or 0."""
     paths: PathCounts = Field(default_factory=PathCounts)
+    """How many paths of `process` are simulated, to learn the rule and to bound its value. More paths give
+    narrower confidence intervals, and take longer.
+    """
 
 
 class PathData(DataSettings):
