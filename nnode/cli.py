@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import nnode
+from nnode.config.launch import is_main_process
 from nnode.errors import NnodeError, RunError
-from nnode.runs.folder import RunFolder, is_main_process
+from nnode.runs import storage
+from nnode.runs.folder import RunFolder
 
 Arguments = argparse.Namespace
 
@@ -73,8 +75,10 @@ def _write(frame: Any, out: Path | None) -> None:
     from nnode.data import write_csv
 
     if out:
-        out.parent.mkdir(parents=True, exist_ok=True)
-    write_csv(frame, out or sys.stdout)
+        with storage.replacing(out) as file:
+            write_csv(frame, file)
+    else:
+        write_csv(frame, sys.stdout)
 
 
 def _evaluate(arguments: Arguments) -> None:

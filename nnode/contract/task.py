@@ -16,16 +16,27 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-def device_named(name: str) -> torch.device:
-    """Return the device that `train.device` names. `auto` is CUDA if there is one, else the CPU."""
+def device_named(name: str, needs_float64: bool = True) -> torch.device:
+    """Return the device that `train.device` names, or raise a `ConfigError`.
+
+    `auto` gives the CPU: for a model that turns out to be large, nnode asks again for `cuda`. Tasks compute
+    scalers, scores and least squares in float64 whatever their dtype, so by default a device must have it.
+    """
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return torch.device("cpu")
     try:
         probe = torch.zeros(1, device=name)
         probe.cpu()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ConfigError(
             f"train.device {name!r} is not available here. Use cpu or auto.", "train.device"
+        ) from error
+    try:
+        probe.to(torch.float64 if needs_float64 else probe.dtype)
+    except (TypeError, RuntimeError) as error:
+        raise ConfigError(
+            f"train.device {name!r} has no float64, which this training needs. Use cpu or auto.",
+            "train.device",
         ) from error
     return probe.device
 
@@ -98,6 +109,13 @@ class Task(nn.Module, ABC):
     @abstractmethod
     def evaluate(self, source: Any) -> dict[str, Any]:
         """Score the predictions for a `Path` or a DataFrame, in the form of `metrics["test"]`."""
+
+    def network_size(self) -> int:
+        """Return the number of weights that train together, by which `train.device: auto` chooses.
+
+        The default counts all parameters. A task that trains several networks in turn counts one.
+        """
+        return sum(parameter.numel() for parameter in self.parameters())
 
     def save_scratch(self) -> dict[str, Tensor]:
         """Return the training state for a checkpoint: `scratch`, unless the task keeps it in another form."""

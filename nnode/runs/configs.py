@@ -1,7 +1,5 @@
 """Validating a config against its task's settings, before torch is imported."""
 
-import hashlib
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -111,12 +109,3 @@ def may_change(key: str, config: RunConfig) -> bool:
     A table's path may, since the data hash guards its contents.
     """
     return any(within(key, other) for other in RESUMABLE) or key in tables(config)
-
-
-def settings_hash(data: dict[str, Any], config: RunConfig) -> str:
-    """Return a SHA-256 over those settings in `data`, a stored config, that may not change on resume."""
-    free = [*RESUMABLE, *tables(config)]
-    fixed = {key: value for key, value in leaves(data) if not any(within(key, other) for other in free)}
-    # A section that is null is written, but not read back.
-    fixed = {key: value for key, value in fixed.items() if value is not None}
-    return hashlib.sha256(json.dumps(fixed, sort_keys=True).encode()).hexdigest()

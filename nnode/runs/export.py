@@ -94,8 +94,8 @@ def export(run: str | Path | Run, out: str | Path, *, allow_code: bool = False) 
         # A second batch size shows that none was traced into the file.
         if max(_relative(found, expected), _relative(call(example[:1]), expected[:1], expected)) > PARITY:
             raise RunError(f"The exported model does not give the run's results, so {out} was not written.")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    storage.write(out, content)
+    with storage.replacing(out) as file:
+        file.write_bytes(content)
     deviation = _largest(found - truth) if steps or portable.exact else None
     return Exported(out, portable.inputs, portable.outputs, _largest(found - expected), deviation, steps)
 

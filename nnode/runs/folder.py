@@ -1,11 +1,10 @@
 """The run folder: its files, its format version and its lock."""
 
 import itertools
-import os
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +14,16 @@ from nnode.runs import storage
 FORMAT = 1
 
 
-def is_main_process() -> bool:
-    """Return whether this process writes and prints. Under `torchrun`, only rank 0 does."""
-    return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
+def is_free(path: Path) -> bool:
+    """Return whether `path` is an empty folder or does not exist."""
+    return not path.exists() or (path.is_dir() and not any(path.iterdir()))
 
 
-def check_free(path: Path) -> None:
-    """Raise a `RunError` unless `path` is an empty folder or does not exist."""
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        advice = f", or continue it with nnode resume {path}" if (path / "run.json").exists() else ""
-        raise RunError(f"{path} already exists, and is never overwritten. Choose another --out{advice}.")
+def check_free(path: Path, advice: str = "") -> None:
+    """Raise a `RunError` unless `path` is free. `advice` is a further sentence for its message."""
+    if not is_free(path):
+        message = f"{path} already exists, and is never overwritten. Choose another --out. {advice}"
+        raise RunError(message.rstrip())
 
 
 def new_folder(name: str) -> Path:
@@ -42,9 +41,14 @@ def new_folder(name: str) -> Path:
 
 
 def discard(path: Path, made: bool) -> None:
-    """Delete what a failed start wrote into `path`, and the folder too if this process `made` it."""
-    for child in [path] if made else path.iterdir():
-        shutil.rmtree(child) if child.is_dir() else child.unlink()
+    """Delete what a failed start wrote into `path`, and the folder too if this process `made` it.
+
+    Release the folder's lock first, since Windows deletes no open file. What still cannot be deleted stays,
+    so that the caller goes on to report why the start failed.
+    """
+    with suppress(OSError):
+        for child in [path] if made else path.iterdir():
+            shutil.rmtree(child) if child.is_dir() else child.unlink()
 
 
 class RunFolder:

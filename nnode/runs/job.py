@@ -10,8 +10,10 @@ from nnode.config.base import is_frame
 from nnode.config.code import Code
 from nnode.config.loading import leaves
 from nnode.config.run import RunConfig
+from nnode.contract import Task
 from nnode.errors import DataError, counted
 from nnode.runs.configs import task_class
+from nnode.runs.placement import build_on_device
 from nnode.tasks.parameters import Bounded
 from nnode.training.loop import Loop
 from nnode.training.plan import plan, resolve
@@ -40,6 +42,15 @@ def _frame_digest(frame: Any) -> bytes:
     return repr(list(frame.columns)).encode() + rows.to_numpy().tobytes()
 
 
+def _from_data(config: RunConfig) -> Task:
+    """Seed torch, import the code that the config names, and build its task."""
+    torch.manual_seed(config.seed)
+    for key, value in leaves(config):
+        if isinstance(value, Code):
+            value.load(key)
+    return task_class(config.task).from_data(config)
+
+
 class Job:
     """The `task`, its resolved `config` and its training `loop`.
 
@@ -47,12 +58,7 @@ class Job:
     """
 
     def __init__(self, config: RunConfig, processes: Processes) -> None:
-        torch.manual_seed(config.seed)
-        for key, value in leaves(config):
-            if isinstance(value, Code):
-                value.load(key)
-        task = task_class(config.task).from_data(config)
-        self.task = task.to(task.device)
+        self.task = task = build_on_device(_from_data, config, processes)
         defaults = task.defaults() | {"dtype": str(task.dtype).removeprefix("torch.")}
         train = resolve(config.train, defaults, task.rows)
         self.config = task.config = task.config.model_copy(update={"train": train})

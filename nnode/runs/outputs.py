@@ -1,12 +1,12 @@
 """What a trained task leaves in its run folder."""
 
 import io
+import json
 from typing import Any
 
 from nnode.config import document
-from nnode.config.loading import leaves
 from nnode.contract import Task
-from nnode.runs import figures, report, storage
+from nnode.runs import figures, hparams, integrity, report, storage
 from nnode.runs.configs import as_data
 from nnode.runs.folder import RunFolder
 from nnode.runs.job import Job
@@ -16,23 +16,15 @@ from nnode.training.tensorboard_writer import TensorBoardWriter
 PARTS = ("train", "validation", "test")
 
 
-def write_model(task: Task, folder: RunFolder) -> None:
-    """Write model.json and model.safetensors."""
-    storage.write(folder.fitted, storage.as_json(task.fitted))
-    storage.write_tensors(folder.weights, task.state_dict())
-
-
-def hparams(config: dict[str, Any]) -> dict[str, bool | float | str]:
-    """Return a config by dotted key for TensorBoard's HParams table, with each list joined into one text."""
-    flat: dict[str, list[Any]] = {}
-    for key, value in leaves(config):
-        parts = key.split(".")
-        cut = next((index for index, part in enumerate(parts) if part.isdigit()), len(parts))
-        if value is not None:
-            flat.setdefault(".".join(parts[:cut]), []).append(value)
-    return {
-        key: values[0] if len(values) == 1 else ", ".join(map(str, values)) for key, values in flat.items()
-    }
+def write_model(task: Task, folder: RunFolder, about: dict[str, Any]) -> None:
+    """Write model.json and model.safetensors, and add their hashes to `about` and to run.json."""
+    fitted, (weights, checksum) = storage.as_json(task.fitted), storage.as_safetensors(task.state_dict())
+    hashes = {"model_hashes": integrity.model_hashes(json.loads(fitted), checksum)}
+    # With run.json first, a kill between two of these replacements leaves a model that is refused.
+    storage.write_together(
+        {folder.about: storage.as_json(about | hashes), folder.fitted: fitted, folder.weights: weights}
+    )
+    about |= hashes
 
 
 def _without_empty(config: dict[str, Any]) -> dict[str, Any]:
@@ -46,11 +38,11 @@ def _without_empty(config: dict[str, Any]) -> dict[str, Any]:
 
 def write_results(
     job: Job, folder: RunFolder, writer: TensorBoardWriter, about: dict[str, Any], notes: list[str]
-) -> dict[str, Any]:
-    """Write the model, scores, predictions, figures and report. Returns the entries to add to run.json."""
+) -> None:
+    """Write the model, scores, predictions, figures and report, and add to `about` what run.json gains."""
     with evaluating(job.task):
         results = job.task.results()
-    write_model(job.task, folder)
+    write_model(job.task, folder, about)
     metrics = storage.finite(results.metrics)
     storage.write(folder.metrics, storage.as_json(metrics))
     if results.predictions is not None:
@@ -70,11 +62,10 @@ def write_results(
     writer.scalars(
         {name: value for name, value in scores.items() if isinstance(value, int | float)}, record.steps
     )
-    writer.hparams(hparams(config), str(folder.path))
+    writer.hparams(hparams.row(config, about.get("text_hparams", ()), job.task.rows), str(folder.path))
     writer.text("verdict", "\n".join([results.verdict, *notes]), record.steps)
 
-    gained = {"verdict": results.verdict, "notes": notes}
+    about |= {"verdict": results.verdict, "notes": notes}
     storage.write(
-        folder.report, report.render(about | gained, metrics, pictures, document.dump(_without_empty(config)))
+        folder.report, report.render(about, metrics, pictures, document.dump(_without_empty(config)))
     )
-    return gained

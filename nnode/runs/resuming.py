@@ -5,11 +5,12 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nnode.config.launch import is_main_process
 from nnode.config.loading import Draft, leaves
 from nnode.config.run import RunConfig
 from nnode.errors import ConfigError, DataError, NnodeError, RunError
-from nnode.runs import configs, storage
-from nnode.runs.folder import RunFolder, is_main_process
+from nnode.runs import configs, hints, integrity, storage
+from nnode.runs.folder import RunFolder
 from nnode.runs.run import Run
 from nnode.runs.training import Overrides, prepared
 
@@ -50,12 +51,11 @@ def resume(run: str | Path | Run, overrides: Overrides = None, *, allow_code: bo
         draft = stored.with_overrides(overrides)
         config = configs.validate(draft, allow_code, trains=False)
         before = stored.validate(type(config))
+        integrity.check_config(folder, about, stored.data, before)
         changes = _changes(before, config)
         if about["status"] == "finished" and not changes:
             log.info(f"{folder.path} is already finished.")
             return Run(folder.path, config)
-        if configs.settings_hash(stored.data, before) != about.get("settings_hash"):
-            raise RunError(f"{folder.config} was edited since the run began. Restore it, or start a new run.")
         with prepared(draft, configs.validate(draft, allow_code)) as (job, noted):
             from nnode.runs import session
 
@@ -89,7 +89,7 @@ def _restore(job: Job, folder: RunFolder, about: dict[str, Any]) -> None:
     if job.data_hash != about["data_hash"]:
         raise DataError(f"The data has changed since {folder.path} began. Restore it, or train a new run.")
     if folder.checkpoint.exists() or about["status"] == "finished":
-        again = f"To start again, use nnode train {folder.config}."
+        again = f"To start again: {hints.command(job.config, 'train', folder.config)}"
         try:
             tensors, state = storage.read_tensors(folder.checkpoint)
         except RunError as error:

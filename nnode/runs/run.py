@@ -10,7 +10,7 @@ from nnode.config.base import expand_user, is_frame
 from nnode.config.loading import Draft
 from nnode.config.run import RunConfig
 from nnode.errors import DataError, NnodeError, RunError
-from nnode.runs import configs, storage
+from nnode.runs import configs, integrity, storage
 from nnode.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -100,18 +100,23 @@ class Run:
     def _restore(self) -> Task:
         import torch
 
+        from nnode.runs.placement import build_on_device, with_device
+        from nnode.training.processes import Processes
+
         folder = self._folder
         if not folder.weights.exists() and self.about["status"] != "finished":
             raise RunError(f"{self.path} has no model yet. Finish it with nnode resume.")
         tensors, _ = storage.read_tensors(folder.weights)
         fitted = storage.read_json(folder.fitted)
+        # run.json is read afresh, since the run may have been resumed after it was opened.
+        hashes = integrity.model_hashes(fitted, storage.checksum(tensors))
+        integrity.check_model(folder, folder.read_about(), hashes)
         # The device on which the run was trained may not exist on this machine.
-        train = self.config.train
-        train = train.model_copy(update={"device": "cpu" if train.device == "cpu" else "auto"})
+        config = with_device(self.config, "cpu" if self.config.train.device == "cpu" else "auto")
         build: Any = configs.task_class(self.config.task)
         try:
             with torch.random.fork_rng(devices=[]):
-                task = build(self.config.model_copy(update={"train": train}), fitted)
+                task = build_on_device(lambda config: build(config, fitted), config, Processes())
             task.load_state_dict(tensors)
         except NnodeError:
             raise
@@ -120,7 +125,7 @@ class Run:
             raise RunError(
                 f"The files of {self.path} do not fit together. Was one edited? {detail}"
             ) from error
-        return task.to(task.device).eval()
+        return task.eval()
 
 
 def _source(data: Any) -> Any:
@@ -140,13 +145,15 @@ def load(run: str | Path | Run, *, allow_code: bool = False) -> Run:
             refused.
 
     Raises:
-        RunError: The folder is missing, damaged or of a newer format.
+        RunError: The folder is missing, damaged or of a newer format, or its config was edited.
     """
     if isinstance(run, Run):
         return run
     folder = RunFolder(run)
-    folder.read_about()
-    return Run(folder.path, configs.validate(Draft(folder.config), allow_code, trains=False))
+    about, draft = folder.read_about(), Draft(folder.config)
+    config = configs.validate(draft, allow_code, trains=False)
+    integrity.check_config(folder, about, draft.data, config)
+    return Run(folder.path, config)
 
 
 def predict(

@@ -2,7 +2,6 @@
 
 import logging
 import platform
-import shlex
 import shutil
 import signal
 import threading
@@ -14,8 +13,8 @@ from typing import Any
 import nnode
 from nnode.config import document
 from nnode.errors import NnodeError, RunError, TrainingError
-from nnode.runs import outputs, storage
-from nnode.runs.configs import as_data, settings_hash
+from nnode.runs import hints, integrity, outputs, storage
+from nnode.runs.configs import as_data
 from nnode.runs.folder import FORMAT, RunFolder
 from nnode.runs.job import Job
 from nnode.training.loop import Loop
@@ -74,10 +73,10 @@ def _outcome(loop: Loop) -> dict[str, Any]:
 
 def write_start(job: Job, folder: RunFolder, about: dict[str, Any]) -> None:
     """Write config.yaml, and `about` as run.json with the status `running`."""
-    data = as_data(job.config)
-    about = about | {"status": "running", "settings_hash": settings_hash(data, job.config)}
-    storage.write(folder.config, document.dump(data))
-    folder.write_about({key: value for key, value in about.items() if key != "error"})
+    about = about | {"status": "running"} | integrity.config_entries(job.config)
+    about.pop("error", None)
+    config = document.dump(as_data(job.config))
+    storage.write_together({folder.config: config, folder.about: storage.as_json(about)})
 
 
 def train_and_write(job: Job, folder: RunFolder, notes: list[str]) -> None:
@@ -95,8 +94,8 @@ def train_and_write(job: Job, folder: RunFolder, notes: list[str]) -> None:
                 writer.scalars(
                     {name: value for name, value in entry.items() if name != "step"}, int(entry["step"])
                 )
-            loop.save = lambda snapshot: storage.write_tensors(
-                folder.checkpoint, snapshot.tensors, snapshot.state
+            loop.save = lambda snapshot: storage.write(
+                folder.checkpoint, storage.as_safetensors(snapshot.tensors, snapshot.state)[0]
             )
             with (
                 closing(ProgressBar(sum(loop.record.lengths), loop.record.steps)) as bar,
@@ -104,20 +103,21 @@ def train_and_write(job: Job, folder: RunFolder, notes: list[str]) -> None:
             ):
                 loop.observers = [writer, bar, *job.config.train.callbacks]
                 loop.run()
+                bar.finish(loop.record)
             about |= _outcome(loop)
-            about |= outputs.write_results(job, folder, writer, about, notes)
+            outputs.write_results(job, folder, writer, about, notes)
     except BaseException as error:
         status = "failed" if isinstance(error, Exception) else "interrupted"
+        about |= _outcome(loop) | {"status": status, "error": str(error), "notes": notes}
         with suppress(NnodeError):
-            folder.write_about(
-                about | _outcome(loop) | {"status": status, "error": str(error), "notes": notes}
-            )
+            folder.write_about(about)
         if isinstance(error, TrainingError):
             # A run that had finished before it was resumed keeps the model that its scores describe.
             if not folder.metrics.exists():
-                outputs.write_model(job.task, folder)
+                outputs.write_model(job.task, folder, about)
             raise TrainingError(f"{error} The best weights so far are in {folder.path}.") from error
-        if not isinstance(error, Exception) or isinstance(error, OSError | RunError):
-            log.info(f"To continue, run: nnode resume {shlex.quote(str(folder.path))}")
+        # A run that failed before its first step is deleted.
+        if status == "interrupted" or (isinstance(error, OSError | RunError) and loop.record.steps):
+            log.info(f"To continue, run: {hints.command(job.config, 'resume', folder.path)}")
         raise
     folder.write_about(about | {"status": "finished"})

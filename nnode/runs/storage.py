@@ -4,7 +4,11 @@ import hashlib
 import json
 import math
 import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from nnode.errors import RunError
@@ -13,19 +17,63 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-def write(path: Path, content: str | bytes) -> None:
-    """Replace `path` atomically, so that a kill or a full disk leaves the old file."""
-    partial = path.with_name(f".{path.name}.partial")
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write into a `RunError` that names `path`, as the error of a full disk does not."""
     try:
-        with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        yield
+    except BrokenPipeError:
+        raise
     except OSError as error:
-        raise RunError(f"{path} cannot be written: {error.strerror}.") from error
+        raise RunError(f"{path} cannot be written: {error.strerror or error}.") from error
+
+
+def write(path: Path, content: str | bytes) -> None:
+    """Replace a file of a run or a sweep atomically, so that a kill or a full disk leaves the old one."""
+    write_together({path: content})
+
+
+def write_together(files: dict[Path, str | bytes]) -> None:
+    """Replace files that describe each other. None is replaced until all are on the disk."""
+    partial = {path: path.with_name(f".{path.name}.partial") for path in files}
+    try:
+        for path, content in files.items():
+            with writing(path), partial[path].open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+        for path in files:
+            with writing(path):
+                partial[path].replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        for path in partial.values():
+            path.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing(out: Path) -> Iterator[Path]:
+    """Yield a path to write to, which replaces the user's file `out` only once it is whole.
+
+    As with a plain write, a link is followed, the file keeps its permissions, and a read-only file is
+    refused. A pipe or a device has nothing to lose, and is yielded itself.
+    """
+    with writing(out):
+        if out.exists() and not out.is_file():
+            yield out
+            return
+        out.parent.mkdir(parents=True, exist_ok=True)
+        target = out.resolve()
+        if target.exists() and not os.access(target, os.W_OK):
+            raise PermissionError("it is read-only")
+        # A folder lets the file keep its name, from which pandas infers a compression.
+        with TemporaryDirectory(".partial", ".", target.parent) as folder:
+            partial = Path(folder, out.name)
+            yield partial
+            with partial.open("ab") as file:
+                os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, partial)
+            partial.replace(target)
 
 
 def finite(value: Any) -> Any:
@@ -56,7 +104,8 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def _checksum(tensors: dict[str, Tensor], state: Any) -> str:
+def checksum(tensors: dict[str, Tensor], state: Any = None) -> str:
+    """Return a SHA-256 over contiguous CPU tensors, their names and the JSON value `state`."""
     import torch
 
     digest = hashlib.sha256(json.dumps(state).encode())
@@ -67,8 +116,8 @@ def _checksum(tensors: dict[str, Tensor], state: Any) -> str:
     return digest.hexdigest()
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor], state: Any = None) -> None:
-    """Write a safetensors file, whose metadata holds `state` as JSON and a checksum of everything."""
+def as_safetensors(tensors: dict[str, Tensor], state: Any = None) -> tuple[bytes, str]:
+    """Return the contents of a safetensors file, and the `checksum` that its metadata holds with `state`."""
     import torch
     from safetensors.torch import save
 
@@ -76,18 +125,19 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], state: Any = None) -> 
         name: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, t in tensors.items()
     }
-    write(path, save(own, {"nnode": json.dumps({"sha256": _checksum(own, state), "state": state})}))
+    digest = checksum(own, state)
+    return save(own, {"nnode": json.dumps({"sha256": digest, "state": state})}), digest
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
-    """Return the tensors and the state that `write_tensors` wrote, after verifying the checksum."""
+    """Return the tensors and the state in a file from `as_safetensors`, after verifying the checksum."""
     from safetensors import SafetensorError, safe_open
 
     try:
         with safe_open(path, "pt") as file:
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
             about = json.loads(file.metadata()["nnode"])
-        whole = about["sha256"] == _checksum(tensors, about["state"])
+        whole = about["sha256"] == checksum(tensors, about["state"])
     except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
         raise RunError(f"{path} is missing or damaged: {error}.") from error
     if not whole:

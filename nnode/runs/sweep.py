@@ -7,7 +7,6 @@ so a trial that is unfinished and unlocked belongs to whoever comes next.
 import json
 import logging
 import math
-import os
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,14 +16,16 @@ from typing import TYPE_CHECKING, Any
 
 import optuna
 from filelock import FileLock, Timeout
-from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.storages.journal import JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
+from nnode.config import launch
 from nnode.config.code import Code
 from nnode.config.loading import ConfigSource, Draft, leaves
 from nnode.errors import ConfigError, NnodeError, RunError
-from nnode.runs import configs, storage, sweep_results
+from nnode.runs import configs, hints, hparams, storage, sweep_results
 from nnode.runs.folder import FORMAT, RunFolder, check_free, discard, new_folder
+from nnode.runs.journal import Journal
 from nnode.runs.resuming import resume
 from nnode.runs.run import Run, load
 from nnode.runs.space import Space
@@ -72,7 +73,7 @@ def sweep(
         allow_code: Allow importing the Python code that the config names. Without it such a config is
             refused.
     """
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if launch.world_size() > 1:
         raise ConfigError("A sweep does not use torchrun. Start nnode sweep several times with one --out.")
     draft = Draft(config).with_overrides(overrides)
     space = Space(draft, allow_code)
@@ -98,14 +99,15 @@ class _Worker:
         self.space, self.path = space, path
         self.first_error: NnodeError | None = None
         self.score = configs.task_class(space.example.task).score
+        self.as_text = hparams.text_columns(space.axes)
         if not (path / "optuna").is_dir():
             check_free(path)
         (path / "optuna").mkdir(parents=True, exist_ok=True)
+        # Optuna's own lock would outlive a killed worker.
         self.lock = FileLock(path / "optuna" / "lock")
         with self.lock:
             self._check_same()
-            # Optuna's own lock would outlive a killed worker.
-            journal = JournalFileBackend(str(path / "optuna" / "journal.log"), self.lock)  # type: ignore[arg-type]
+            journal = Journal(path / "optuna" / "journal.log", self.lock)
             self.study = optuna.create_study(
                 study_name="sweep", storage=JournalStorage(journal), load_if_exists=True
             )
@@ -184,7 +186,7 @@ class _Worker:
                 # As the worst of scores, a failure steers the search away from its region.
                 self.study.tell(trial.number, value)
         except KeyboardInterrupt, SystemExit:
-            log.info(f"To continue the sweep, run the same command with --out {self.path}")
+            log.info(f"To continue the sweep, run the same command with --out {hints.quoted(self.path)}")
             raise
         finally:
             lock.release()
@@ -200,7 +202,8 @@ class _Worker:
             run = resume(folder.path, configs.tables(config) | code)
         else:
             shutil.rmtree(folder.path, ignore_errors=True)
-            run = train_draft(draft.with_overrides({"seed": seed}), folder.path, self.space.allow_code)
+            draft = draft.with_overrides({"seed": seed})
+            run = train_draft(draft, folder.path, self.space.allow_code, self.as_text)
         if self.score not in (run.metrics.get("validation") or {}):
             raise RunError(NO_VALIDATION)
         score = run.metrics["validation"][self.score]

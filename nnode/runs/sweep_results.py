@@ -10,7 +10,7 @@ from statistics import fmean, stdev
 from typing import TYPE_CHECKING, Any
 
 from nnode.config.loading import Draft, within
-from nnode.runs import storage
+from nnode.runs import hparams, storage
 from nnode.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -65,7 +65,8 @@ def _copy_best(path: Path, winner: str) -> None:
     if best.exists() and about.get("best") == winner:
         return
     shutil.rmtree(partial, ignore_errors=True)
-    shutil.copytree(path / winner, partial)
+    with storage.writing(best):
+        shutil.copytree(path / winner, partial)
     if best.exists():
         earlier = about.get("best", winner)
         if RunFolder(best).read_about() == RunFolder(path / earlier).read_about():
@@ -78,10 +79,12 @@ def _copy_best(path: Path, winner: str) -> None:
 
 def _choose_columns(path: Path, runs: list[str], searched: list[str], column: str) -> None:
     """Limit TensorBoard's HParams table to the searched settings that varied, and the score."""
-    from nnode.runs.outputs import hparams
     from nnode.training.tensorboard_writer import TensorBoardWriter
 
-    settings = [hparams(Draft(RunFolder(path / run).config).data) for run in runs]
+    folders = [RunFolder(path / run) for run in runs]
+    settings = [
+        hparams.row(Draft(run.config).data, run.read_about().get("text_hparams", ())) for run in folders
+    ]
     columns = {key: [own.get(key) for own in settings] for each in settings for key in each}
     varying = {
         key: values

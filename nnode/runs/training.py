@@ -1,16 +1,17 @@
 """`train` and `check`. Each refuses what it can before it imports torch or writes anything."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nnode.config.launch import is_main_process
 from nnode.config.loading import ConfigSource, Draft
 from nnode.config.run import RunConfig
 from nnode.errors import TrainingError
-from nnode.runs import configs, notes
-from nnode.runs.folder import RunFolder, check_free, discard, is_main_process, new_folder
+from nnode.runs import configs, hints, notes
+from nnode.runs.folder import RunFolder, check_free, discard, is_free, new_folder
 from nnode.runs.run import Run
 
 if TYPE_CHECKING:
@@ -33,10 +34,10 @@ def prepared(draft: Draft, config: RunConfig) -> Iterator[tuple[Job, list[str]]]
     from nnode.training.processes import joined
 
     with (
-        joined() as processes,
+        draft.locating(),
+        joined(config.train.device) as processes,
         torch.random.fork_rng(devices=[]),
         notes.collected() as noted,
-        draft.locating(),
     ):
         yield Job(config, processes), noted
 
@@ -81,11 +82,14 @@ def train(
     return train_draft(Draft(config).with_overrides(overrides), out, allow_code)
 
 
-def train_draft(draft: Draft, out: str | Path | None, allow_code: bool) -> Run:
-    """Do what `train` does, for a config that has been read and overridden."""
+def train_draft(draft: Draft, out: str | Path | None, allow_code: bool, as_text: Sequence[str] = ()) -> Run:
+    """Do what `train` does, for a config that has been read and overridden.
+
+    `as_text` lists the dotted keys that TensorBoard's HParams table is to get as text. Default: none.
+    """
     settings = configs.validate(draft, allow_code)
-    if out is not None and is_main_process():
-        check_free(Path(out))
+    if out is not None and is_main_process() and not is_free(Path(out)):
+        check_free(Path(out), hints.resume_instead(Path(out), draft, settings))
     with prepared(draft, settings) as (job, noted):
         from nnode.runs import session
 
@@ -93,10 +97,11 @@ def train_draft(draft: Draft, out: str | Path | None, allow_code: bool) -> Run:
             job.loop.run()
             return Run(out or "runs", job.config, job.task)
         made = out is None or not Path(out).exists()
-        about = session.initial_about(job)
+        about = session.initial_about(job) | ({"text_hparams": as_text} if as_text else {})
         folder = RunFolder(out or new_folder(draft.name))
         check_free(folder.path)
-        with folder.locked():
+        with ExitStack() as lock:
+            lock.enter_context(folder.locked())
             if folder.about.exists():
                 check_free(folder.path)
             try:
@@ -105,6 +110,7 @@ def train_draft(draft: Draft, out: str | Path | None, allow_code: bool) -> Run:
                 session.train_and_write(job, folder, noted)
             except Exception as error:
                 if not job.loop.record.steps and not isinstance(error, TrainingError):
+                    lock.close()
                     discard(folder.path, made)
                 raise
     return Run(folder.path, job.config, job.task)

@@ -156,6 +156,8 @@ class Loop:
             else:
                 runner.validate()
             self._take_steps(runner, draw, sum(other.steps for other in earlier))
+            if reason := runner.early_stop():
+                self.record.early_stops.append(reason)
             self.record.improved |= (
                 runner.state.best_step > 0 or runner.converged or not runner.state.validated
             )

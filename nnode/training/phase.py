@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from nnode.config.train import Train
 from nnode.contract import Draw
-from nnode.errors import SolverError, TrainingError
+from nnode.errors import SolverError, TrainingError, counted
 from nnode.training import schedule
 from nnode.training.lbfgs import LBFGS
 from nnode.training.levenberg import LevenbergMarquardt
@@ -185,6 +185,17 @@ class PhaseRunner:
             or 0 < self.train.patience <= self.state.since_best
             or self.converged
         )
+
+    def early_stop(self) -> str:
+        """Return a clause that says why a phase that is `over` skipped steps, or "" if it took them all."""
+        if self.state.step >= self.phase.steps:
+            return ""
+        if self.converged:
+            return "the fit converged"
+        if self.keeps_failing:
+            return "its steps kept failing"
+        wait = counted(self.train.patience, "validation")
+        return f"the validation loss did not improve in {wait} (train.patience)"
 
     def finish(self) -> None:
         """Leave the best weights in the model, and raise a `TrainingError` if the phase diverged."""

@@ -1,6 +1,5 @@
 """The processes that `torchrun` started, or this one alone."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,7 +8,8 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor
 
-from nnode.errors import NnodeError
+from nnode.config import launch
+from nnode.errors import ConfigError, NnodeError
 
 
 @dataclass(frozen=True)
@@ -43,14 +43,41 @@ class Processes:
         return self.sum(own if self.leads else torch.zeros_like(own)).tolist()
 
 
+def _backend(device: str) -> str:
+    """Return the backend for this `train.device`, and make this process's own GPU the current one."""
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not gpus or not (device == "auto" or device.startswith("cuda")):
+        return "gloo"
+    own = launch.local_rank()
+    if device not in ("auto", "cuda", f"cuda:{own}") or (device != "auto" and own >= gpus):
+        raise ConfigError(
+            f"train.device is {device}, which leaves process {own} of this machine no GPU of its own. "
+            f"Use cuda with no more processes on a machine than its GPUs ({gpus}), or use cpu.",
+            "train.device",
+        )
+    if own < gpus:
+        torch.cuda.set_device(own)
+    # Windows has no NCCL, and Gloo sums CUDA tensors too.
+    return "cpu:gloo,cuda:nccl" if distributed.is_nccl_available() else "gloo"
+
+
 @contextmanager
-def joined() -> Iterator[Processes]:
-    """Join the process group that `torchrun` describes in the environment, if any, and yield its size."""
-    starts = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized()
+def joined(device: str) -> Iterator[Processes]:
+    """Join the process group that `torchrun` describes in the environment, if any, and yield its size.
+
+    `device` is `train.device`.
+    """
+    starts = launch.world_size() > 1 and not distributed.is_initialized()
     if starts:
-        if torch.cuda.is_available():
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-        distributed.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+        launch.check_complete()
+        backend = _backend(device)
+        try:
+            distributed.init_process_group(backend)
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0].rstrip(".")
+            raise NnodeError(
+                f"The processes cannot connect: {cause}. Check MASTER_ADDR and MASTER_PORT."
+            ) from error
     try:
         if distributed.is_available() and distributed.is_initialized():
             yield Processes(distributed.get_rank(), distributed.get_world_size())

@@ -1,10 +1,12 @@
 """Progress on standard error: a bar in a terminal, and ten plain lines anywhere else."""
 
 import sys
+from collections import Counter
 
 from tqdm import tqdm
 
-from nnode.training.record import Progress
+from nnode.errors import counted
+from nnode.training.record import Progress, Record
 
 SHOWN = {"train/loss": "loss", "validation/loss": "validation"}
 
@@ -16,7 +18,7 @@ class ProgressBar:
         self.bar = tqdm(
             total=steps, initial=start, unit="step", leave=False, disable=None, dynamic_ncols=True
         )
-        self.tenth = 10 * start // steps
+        self.planned, self.tenth = steps, 10 * start // steps
         self.latest: dict[str, float] = {}
 
     def __call__(self, progress: Progress) -> None:
@@ -32,10 +34,21 @@ class ProgressBar:
         elif (tenth := 10 * progress.step // progress.steps) > self.tenth:
             self.tenth = tenth
             print(
-                f"{progress.stage}: step {progress.step}/{progress.steps}, {scores}",
+                f"{progress.stage}: step {progress.step}/{self.planned}, {scores}",
                 file=sys.stderr,
                 flush=True,
             )
+
+    def finish(self, record: Record) -> None:
+        """Remove the bar, and say why training took fewer steps than were planned, if it did."""
+        self.close()
+        reasons = [
+            reason if len(record.lengths) == 1 else f"in {counted(count, 'stage')}, {reason}"
+            for reason, count in Counter(record.early_stops).items()
+        ]
+        if reasons:
+            taken = f"Stopped early, after {record.steps} of {self.planned} steps"
+            print(f"{taken}: {'; '.join(reasons)}.", file=sys.stderr, flush=True)
 
     def close(self) -> None:
         """Remove the bar from the terminal."""

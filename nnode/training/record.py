@@ -52,6 +52,8 @@ class Record:
     """Each entry has `step`, and the scalars that were logged there."""
     solver: dict[str, Any] = field(default_factory=dict)
     """Totals over the training steps, if they solved anything."""
+    early_stops: list[str] = field(default_factory=list)
+    """For each phase that ended before its last planned step, the reason."""
 
     @property
     def executor(self) -> str:

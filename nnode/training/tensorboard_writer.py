@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,8 @@ class TensorBoardWriter:
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        path = folder / f"events.out.tfevents.{time.time():.6f}.nnode.{os.getpid()}"
-        self.records = RecordWriter(path.open("wb"))
+        self.path = folder / f"events.out.tfevents.{time.time():.6f}.nnode.{os.getpid()}"
+        self.records = RecordWriter(self.path.open("wb"))
         self._write(Event(file_version="brain.Event:2"))
 
     def __call__(self, progress: Progress) -> None:
@@ -54,8 +55,15 @@ class TensorBoardWriter:
         """Declare the columns of the HParams table: settings with their values, and scalars' tags."""
         experiment = api_pb2.Experiment()
         for key, values in settings.items():
-            numeric = all(value is None or type(value) in (int, float) for value in values)
-            experiment.hparam_infos.add(name=key, type="DATA_TYPE_FLOAT64" if numeric else "DATA_TYPE_STRING")
+            present = {value for value in values if value is not None}
+            if all(type(value) in (int, float) for value in present):
+                experiment.hparam_infos.add(name=key, type="DATA_TYPE_FLOAT64")
+            else:
+                # With its values listed, a column is filtered by check boxes. Without, it is filtered by a
+                # regular expression, which raises on a boolean.
+                kind = "BOOL" if all(type(value) is bool for value in present) else "STRING"
+                column = experiment.hparam_infos.add(name=key, type=f"DATA_TYPE_{kind}")
+                column.domain_discrete.extend(sorted(present, key=str))
         for tag in tags:
             experiment.metric_infos.add(name=api_pb2.MetricName(tag=tag))
         self._hparams_entry(metadata.EXPERIMENT_TAG, experiment=experiment)
@@ -67,9 +75,14 @@ class TensorBoardWriter:
 
     def _write(self, event: Event) -> None:
         event.wall_time = time.time()
-        self.records.write(event.SerializeToString())
-        self.records.flush()
+        try:
+            self.records.write(event.SerializeToString())
+            self.records.flush()
+        except OSError as error:
+            error.filename = self.path  # The error of a full disk names no file.
+            raise
 
     def close(self) -> None:
-        """Close the file."""
-        self.records.close()
+        """Close the file. Each event was flushed, so an error here only repeats that of a failed write."""
+        with suppress(OSError):
+            self.records.close()

@@ -17,9 +17,10 @@ from nnode.contract import Draw, Loss, NetworkStage
 from nnode.contract.task import device_named
 from nnode.errors import ConfigError, DataError, ModelError
 from nnode.nn.losses import DIVISORS, get_loss
+from nnode.training.devices import automatic_device
 from nnode.training.loop import Loop
 from nnode.training.plan import plan, resolve
-from nnode.training.processes import joined
+from nnode.training.processes import Processes, joined
 from nnode.training.progress_bar import ProgressBar
 from nnode.training.record import Record
 
@@ -180,10 +181,27 @@ class Trainer:
             raise ModelError("The model has no weights to train.")
         if given.patience and validation is None:
             raise ConfigError("Early stopping needs validation data: fit(model, data, validation=(x, y)).")
+        with joined(given.device) as processes:
+            self._place(model, processes)
+            return self._fit(model, data, loss, validation, processes)
+
+    def _place(self, model: nn.Module, processes: Processes) -> None:
+        """Move `model` to the dtype and the device that the settings name, if they do."""
+        given = self.settings
         if given.given("dtype"):
             model.to(getattr(torch, given.dtype))
         if given.given("device"):
-            model.to(device_named(given.device))
+            name = automatic_device(model, processes) if given.device == "auto" else given.device
+            needs_float64 = any(spec.second_order for spec in given.chain) or any(
+                parameter.dtype == torch.float64 for parameter in model.parameters()
+            )
+            model.to(device_named(name, needs_float64))
+
+    def _fit(
+        self, model: nn.Module, data: Data, loss: Any, validation: Data | None, processes: Processes
+    ) -> Record:
+        """Do what `fit` does, for a model that is on its device."""
+        given = self.settings
         stage = Supervised(model, data, validation, loss or given.loss or "mse")
         if not isinstance(stage.data, DataLoader):
             train = resolve(given, {}, len(stage.data[0]))
@@ -192,24 +210,29 @@ class Trainer:
         else:
             train = resolve(given, {"batch_size": 1}, len(stage.data) if given.epochs else None)
         with ExitStack() as stack:
-            loop = Loop(model, plan([stage], train), train, self.seed, stack.enter_context(joined()))
+            loop = Loop(model, plan([stage], train), train, self.seed, processes)
             stack.enter_context(torch.random.fork_rng(devices=[]))
             torch.manual_seed(self.seed)
             # A model in training mode may hold parts that were put in eval mode on purpose.
             if not model.training:
                 stack.callback(model.eval)
                 model.train()
-            if loop.processes.leads:
-                loop.observers = [*self._observers(stack, sum(loop.record.lengths)), *train.callbacks]
+            bar = None
+            if processes.leads:
+                if self.progress:
+                    bar = stack.enter_context(closing(ProgressBar(sum(loop.record.lengths))))
+                loop.observers = [*filter(None, [bar, self._writer(stack)]), *train.callbacks]
             for tensor in model.state_dict().values() if loop.processes.count > 1 else ():
                 loop.processes.sum(tensor if loop.processes.leads else tensor.zero_())
             loop.run()
+            if bar:
+                bar.finish(loop.record)
         return loop.record
 
-    def _observers(self, stack: ExitStack, steps: int) -> Iterator[Callable]:
-        if self.progress:
-            yield stack.enter_context(closing(ProgressBar(steps)))
-        if self.log_dir is not None:
-            from nnode.training.tensorboard_writer import TensorBoardWriter
+    def _writer(self, stack: ExitStack) -> Callable | None:
+        """Return the observer that writes to `log_dir`, if there is one, and have `stack` close it."""
+        if self.log_dir is None:
+            return None
+        from nnode.training.tensorboard_writer import TensorBoardWriter
 
-            yield stack.enter_context(closing(TensorBoardWriter(Path(self.log_dir))))
+        return stack.enter_context(closing(TensorBoardWriter(Path(self.log_dir))))

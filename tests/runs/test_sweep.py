@@ -75,6 +75,34 @@ def test_an_interrupted_sweep_ends_as_an_unbroken_one(toy, in_memory):
     pd.testing.assert_frame_equal(continued.table, sweep(toy, search, "unbroken").table)
 
 
+@pytest.mark.parametrize(
+    "tear",
+    [
+        lambda text: text[:-20],
+        lambda text: text[:-1],
+        lambda text: text[:-20] + b"\n",
+        lambda text: text + b"\0" * 9,
+        lambda text: text + text[:30] + text[: text.index(b"\n") + 1],
+    ],
+    ids=["half a line", "no line end", "half a line with its end", "zeros", "appended after half a line"],
+)
+def test_a_sweep_goes_on_after_a_write_to_its_journal_was_cut_off(toy, tear):
+    search, journal = SEARCH | {"train.steps": 2, "sweep.trials": 2}, toy.parent / "sweep/optuna/journal.log"
+    sweep(toy, search | {"sweep.trials": 1})
+    journal.write_bytes(tear(journal.read_bytes()))
+    unbroken = sweep(toy, search, "unbroken").table
+    for _ in range(2):
+        pd.testing.assert_frame_equal(sweep(toy, search).table, unbroken)
+
+
+def test_a_journal_that_is_damaged_in_the_middle_is_refused(toy):
+    search, journal = SEARCH | {"train.steps": 2, "sweep.trials": 1}, toy.parent / "sweep/optuna/journal.log"
+    sweep(toy, search)
+    journal.write_bytes(journal.read_bytes().replace(b"\n{", b"\n?", 1))
+    with pytest.raises(RunError, match="damaged in line 2"):
+        sweep(toy, search)
+
+
 def test_a_sweep_grows_and_refuses_any_other_change(toy):
     sweep(toy, SEARCH | {"sweep.trials": 1, "sweep.space.train.lr": {"log": [1e-3, 1e-1]}})
     nnode.resume("sweep/best", {"train.steps": 50}, allow_code=True)

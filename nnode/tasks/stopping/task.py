@@ -98,6 +98,10 @@ class Stopping(Task):
         task.rows = parts["train"].shape[1] if parts else task.config.problem.paths.train
         return task
 
+    def network_size(self) -> int:
+        """Return the number of weights of one date's network."""
+        return sum(parameter.numel() for parameter in self.networks[0].parameters())
+
     def defaults(self) -> dict[str, Any]:
         """Return the default loss, steps, batch size and learning rate."""
         assert self.rows is not None
