@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import nnode
+from nnode.config.launch import is_main_process
 from nnode.errors import NnodeError, RunError
-from nnode.runs.folder import RunFolder, is_main_process
+from nnode.runs import storage
+from nnode.runs.folder import RunFolder
 
 Arguments = argparse.Namespace
 
@@ -50,7 +52,8 @@ def _check(arguments: Arguments) -> None:
 
 def _predict(arguments: Arguments) -> None:
     _protect(arguments.out, Path(arguments.data), *RunFolder(arguments.run).files)
-    _write(nnode.predict(arguments.run, arguments.data, allow_code=arguments.allow_code), arguments.out)
+    rows = nnode.predict(arguments.run, arguments.data, arguments.interval, allow_code=arguments.allow_code)
+    _write(rows, arguments.out)
 
 
 def _sample(arguments: Arguments) -> None:
@@ -72,8 +75,10 @@ def _write(frame: Any, out: Path | None) -> None:
     from nnode.data import write_csv
 
     if out:
-        out.parent.mkdir(parents=True, exist_ok=True)
-    write_csv(frame, out or sys.stdout)
+        with storage.replacing(out) as file:
+            write_csv(frame, file)
+    else:
+        write_csv(frame, sys.stdout)
 
 
 def _evaluate(arguments: Arguments) -> None:
@@ -143,6 +148,12 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--out", metavar="RUN", type=Path, help="default: a new folder under runs/")
     verb(_resume, "finish an interrupted run, or train it for longer", "run", "overrides")
     predict = verb(_predict, "write a run's predictions for a table as CSV", "run", "data")
+    predict.add_argument(
+        "--interval",
+        metavar="LEVEL",
+        type=float,
+        help="add NAME_lower and NAME_upper, which hold a new observation with this probability, such as 0.9",
+    )
     predict.add_argument("--out", metavar="FILE", type=Path, help="default: standard output")
     verb(_evaluate, "print a run's scores on a table as JSON", "run", "data")
     sample = verb(_sample, "write new rows drawn from a density model as CSV", "run", "count")

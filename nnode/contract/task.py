@@ -16,16 +16,27 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-def device_named(name: str) -> torch.device:
-    """Return the device that `train.device` names. `auto` is CUDA if there is one, else the CPU."""
+def device_named(name: str, needs_float64: bool = True) -> torch.device:
+    """Return the device that `train.device` names, or raise a `ConfigError`.
+
+    `auto` gives the CPU: for a model that turns out to be large, nnode asks again for `cuda`. Tasks compute
+    scalers, scores and least squares in float64 whatever their dtype, so by default a device must have it.
+    """
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return torch.device("cpu")
     try:
         probe = torch.zeros(1, device=name)
         probe.cpu()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ConfigError(
             f"train.device {name!r} is not available here. Use cpu or auto.", "train.device"
+        ) from error
+    try:
+        probe.to(torch.float64 if needs_float64 else probe.dtype)
+    except (TypeError, RuntimeError) as error:
+        raise ConfigError(
+            f"train.device {name!r} has no float64, which this training needs. Use cpu or auto.",
+            "train.device",
         ) from error
     return probe.device
 
@@ -99,6 +110,13 @@ class Task(nn.Module, ABC):
     def evaluate(self, source: Any) -> dict[str, Any]:
         """Score the predictions for a `Path` or a DataFrame, in the form of `metrics["test"]`."""
 
+    def network_size(self) -> int:
+        """Return the number of weights that train together, by which `train.device: auto` chooses.
+
+        The default counts all parameters. A task that trains several networks in turn counts one.
+        """
+        return sum(parameter.numel() for parameter in self.parameters())
+
     def save_scratch(self) -> dict[str, Tensor]:
         """Return the training state for a checkpoint: `scratch`, unless the task keeps it in another form."""
         return self.scratch
@@ -106,6 +124,14 @@ class Task(nn.Module, ABC):
     def load_scratch(self, tensors: dict[str, Tensor]) -> None:
         """Take back what `save_scratch` returned, on resume. The tensors are on the task's device."""
         self.scratch.update(tensors)
+
+    def predict_interval(self, source: Any, level: float) -> pd.DataFrame:
+        """Return what `predict` does, with `NAME_lower` and `NAME_upper` for each predicted column `NAME`.
+
+        A new observation falls between them with probability `level`, which is strictly between 0 and 1.
+        The default refuses.
+        """
+        raise RunError(f"A {self.config.task} model gives no prediction intervals. Predict without one.")
 
     def sample(self, count: int, seed: int = 0) -> pd.DataFrame:
         """Draw `count` new rows from the model, the same for the same `seed`. The default refuses."""

@@ -2,6 +2,7 @@
 
 import html
 from functools import cached_property
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ from nnode.config.base import expand_user, is_frame
 from nnode.config.loading import Draft
 from nnode.config.run import RunConfig
 from nnode.errors import DataError, NnodeError, RunError
-from nnode.runs import configs, storage
+from nnode.runs import configs, integrity, storage
 from nnode.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -62,16 +63,21 @@ class Run:
             self._task = self._restore()
         return self._task
 
-    def predict(self, data: str | Path | pd.DataFrame) -> pd.DataFrame:
+    def predict(self, data: str | Path | pd.DataFrame, interval: float | None = None) -> pd.DataFrame:
         """Return the predictions for `data`, a path or a DataFrame with the columns that the model reads.
 
         The columns may be in any order, and others are ignored. The result is in the data's units.
+        With `interval`, a probability such as 0.9, each predicted column `NAME` also has `NAME_lower` and
+        `NAME_upper`, between which a new observation falls with that probability. Default: no interval.
         """
         import torch
 
+        if interval is not None and not (isinstance(interval, Real) and 0 < interval < 1):
+            raise RunError(f"The interval must be above 0 and below 1, such as 0.9, not {interval!r}.")
         source = _source(data)
         with torch.no_grad():
-            return self.model.eval().predict(source)
+            model = self.model.eval()
+            return model.predict(source) if interval is None else model.predict_interval(source, interval)
 
     def evaluate(self, data: str | Path | pd.DataFrame) -> dict[str, Any]:
         """Return the scores on `data`, a path or a DataFrame that also holds the true values.
@@ -94,18 +100,23 @@ class Run:
     def _restore(self) -> Task:
         import torch
 
+        from nnode.runs.placement import build_on_device, with_device
+        from nnode.training.processes import Processes
+
         folder = self._folder
         if not folder.weights.exists() and self.about["status"] != "finished":
             raise RunError(f"{self.path} has no model yet. Finish it with nnode resume.")
         tensors, _ = storage.read_tensors(folder.weights)
         fitted = storage.read_json(folder.fitted)
+        # run.json is read afresh, since the run may have been resumed after it was opened.
+        hashes = integrity.model_hashes(fitted, storage.checksum(tensors))
+        integrity.check_model(folder, folder.read_about(), hashes)
         # The device on which the run was trained may not exist on this machine.
-        train = self.config.train
-        train = train.model_copy(update={"device": "cpu" if train.device == "cpu" else "auto"})
+        config = with_device(self.config, "cpu" if self.config.train.device == "cpu" else "auto")
         build: Any = configs.task_class(self.config.task)
         try:
             with torch.random.fork_rng(devices=[]):
-                task = build(self.config.model_copy(update={"train": train}), fitted)
+                task = build_on_device(lambda config: build(config, fitted), config, Processes())
             task.load_state_dict(tensors)
         except NnodeError:
             raise
@@ -114,7 +125,7 @@ class Run:
             raise RunError(
                 f"The files of {self.path} do not fit together. Was one edited? {detail}"
             ) from error
-        return task.to(task.device).eval()
+        return task.eval()
 
 
 def _source(data: Any) -> Any:
@@ -134,20 +145,26 @@ def load(run: str | Path | Run, *, allow_code: bool = False) -> Run:
             refused.
 
     Raises:
-        RunError: The folder is missing, damaged or of a newer format.
+        RunError: The folder is missing, damaged or of a newer format, or its config was edited.
     """
     if isinstance(run, Run):
         return run
     folder = RunFolder(run)
-    folder.read_about()
-    return Run(folder.path, configs.validate(Draft(folder.config), allow_code, trains=False))
+    about, draft = folder.read_about(), Draft(folder.config)
+    config = configs.validate(draft, allow_code, trains=False)
+    integrity.check_config(folder, about, draft.data, config)
+    return Run(folder.path, config)
 
 
 def predict(
-    run: str | Path | Run, data: str | Path | pd.DataFrame, *, allow_code: bool = False
+    run: str | Path | Run,
+    data: str | Path | pd.DataFrame,
+    interval: float | None = None,
+    *,
+    allow_code: bool = False,
 ) -> pd.DataFrame:
-    """Return the predictions of a stored run for a path or a DataFrame: `load(run).predict(data)`."""
-    return load(run, allow_code=allow_code).predict(data)
+    """Return a stored run's predictions for a path or a DataFrame: `load(run).predict(data, interval)`."""
+    return load(run, allow_code=allow_code).predict(data, interval)
 
 
 def evaluate(
