@@ -82,6 +82,8 @@ class PiecewisePolynomial(InterpolationBase):
 def _knots(t: Tensor | None, count: int, like: Tensor) -> Tensor:
     if t is not None and t.shape != (count,):
         raise UsageError(f"These coefficients need {count} times, not {list(t.shape)}.")
+    if t is not None and not t.diff().gt(0).all():
+        raise UsageError("The times of a path must increase.")
     return default_times(count, like) if t is None else t
 
 

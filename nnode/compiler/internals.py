@@ -37,8 +37,8 @@ next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 """Autograd numbers the nodes that a thread creates. This is the number that the next one gets."""
 graph_is_retained: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 """Within a backward pass, whether it was started with `retain_graph`."""
-has_storage: Callable[[Tensor], bool] = torch._C._has_storage
-"""False for the batched tensors of `vmap` and of `is_grads_batched`."""
+is_grads_batch: Callable[[Tensor], bool] = torch._C._functorch.is_legacy_batchedtensor
+"""Whether a tensor hides the batch of `is_grads_batched`."""
 func_transform_is_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
 func_transforms_suspended: Callable[[], AbstractContextManager[None]] = torch._C._DisableFuncTorch
 is_func_wrapper: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
@@ -119,12 +119,18 @@ def saved_tensors(node: Any) -> list[Tensor]:
 def map_batched(function: Callable[..., Sequence[Any]], tensors: Sequence[Any]) -> list[Any]:
     """Apply a function to each entry of the batch that `is_grads_batched` hides in tensors, which may be
     None."""
+    if not any(x is not None and is_grads_batch(x) for x in tensors):
+        return list(function(*tensors))
     vmap: Any = torch._C
     level = vmap._vmapmode_increment_nesting() - 1
     vmap._vmapmode_decrement_nesting()
     stacks = [None if x is None else torch._remove_batch_dim(x, level, 1, 0) for x in tensors]
     size = max(len(x) for x in stacks if x is not None)
-    results = [function(*(None if x is None else x[n % len(x)] for x in stacks)) for n in range(size)]
+    vmap._vmapmode_decrement_nesting()  # within that mode, no random number may be drawn
+    try:
+        results = [function(*(None if x is None else x[n % len(x)] for x in stacks)) for n in range(size)]
+    finally:
+        vmap._vmapmode_increment_nesting()
     return [
         None if parts[0] is None else torch._add_batch_dim(torch.stack(parts), 0, level)
         for parts in zip(*results, strict=True)

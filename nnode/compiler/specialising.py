@@ -91,7 +91,7 @@ def _random_state() -> Any:
 
 
 class Specialiser:
-    """Compiles a function, which it may call to do so. It leaves the counts in Python objects to its user.
+    """Compiles a function, which it may call to do so. Those calls leave no side effect.
 
     Args:
         function: Takes tensors, and returns a sequence of them.

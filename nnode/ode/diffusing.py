@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nnode.compiler import internals
 from nnode.errors import UsageError
 from nnode.ode import noise, stochastic
 from nnode.ode.problem import Problem
@@ -37,6 +38,8 @@ def with_diffusion(problem: Problem, diffusion: Callable[..., Any], name: str, s
         seed: Decides the noise. None takes one from torch's generator.
     """
     term, y0, packing, method = problem.term, problem.y0, problem.packing, stochastic.METHODS["ito"][name]
+    if not callable(diffusion) or not (seed is None or isinstance(seed, int | np.integer)):
+        raise UsageError("diffusion must be a function like f, and seed a whole number.")
     y, t, *inputs = problem.first_arguments()
     with torch.no_grad():
         first = diffusion(t, packing.unpack(y), *inputs)
@@ -58,7 +61,9 @@ def with_diffusion(problem: Problem, diffusion: Callable[..., Any], name: str, s
         return method.field(stochastic.Equation(noise_type, f, g), t, y, *inputs[count:])
 
     stops = problem.schedule.stops
-    h = stochastic.step_sizes(np.broadcast_to(stops, (packing.rows, stops.shape[1])), y0)
+    seed = noise.new_seed() if seed is None else seed
     shape = (packing.rows, first.shape[2]) if is_matrix else y0.shape
-    samples = stochastic.draw(method, noise.new_seed() if seed is None else seed, stops, shape, h)
+    with internals.func_transforms_suspended():  # the noise is a constant, and is made in place
+        h = stochastic.step_sizes(np.broadcast_to(stops, (packing.rows, stops.shape[1])), y0)
+        samples = stochastic.draw(method, seed, stops, shape, h)
     return replace(problem, term=replace(term, field=field, paths=(*term.paths, *method.paths(samples, h))))

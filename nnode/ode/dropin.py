@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nnode.compiler import internals
 from nnode.errors import UsageError
 from nnode.ode.continuous import Adjoint, widened
 from nnode.ode.engine import never_traced, run
@@ -22,7 +23,7 @@ from nnode.ode.schedule import needs_derivative, values_of
 from nnode.ode.stats import Stats
 from nnode.ode.stepping.formulas import dense_basis
 from nnode.ode.stepping.scheme import DEGREE, Y, slope, tableau_named
-from nnode.ode.time_gradients import delayed
+from nnode.ode.time_gradients import MAPPED_TIMES, delayed
 
 GRADIENTS = ("checkpoint", "backprop", "continuous")
 Field = Callable[..., Any]
@@ -62,7 +63,7 @@ class Integrator:
         if self.method in DELEGATED:
             return self.delegated(func, y0, t, stats)
         problem = self.problem(func, y0, t)
-        if math.isinf(problem.schedule.outputs.item(-1)):
+        if not math.isfinite(problem.schedule.outputs.item(-1)):
             raise UsageError("t must be finite. odeint_event solves until an event.")
         return problem.packing.unpack(run(problem, stats).ys)
 
@@ -72,6 +73,8 @@ class Integrator:
         """`again(times)` solves anew up to the event, for its gradient."""
         if len(t) != 2:
             raise UsageError(f"With event_fn, t holds the start and a direction, not {len(t)} times.")
+        if internals.is_mapped(t):
+            raise UsageError(MAPPED_TIMES)
         start, towards = values_of(t)
         endless = t.new_tensor([start, math.inf if towards >= start else -math.inf])
         delay = (t - t.detach())[0]  # zero, with the gradient of the starting time

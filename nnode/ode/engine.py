@@ -72,6 +72,8 @@ def never_traced(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _run(problem: Problem, stats: Stats) -> Outcome:
     y0 = problem.y0
+    if problem.scheme.tableau.adaptive:
+        problem.settings.check_tolerances()
     if not y0.numel():
         return Outcome(y0.expand(problem.output_shape()), y0, np.zeros(1, ROW), 0)
     try:
@@ -180,6 +182,6 @@ def _pull_back(
         stats.count_backward(sweep.evaluations)
         return gradients
 
-    if all(map(internals.has_storage, given)):
+    if not any(map(internals.is_grads_batch, given)):
         return first_order(cotangents[0], cotangents[1], retain)
     return internals.map_batched(first_order, cotangents)

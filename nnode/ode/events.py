@@ -1,15 +1,16 @@
 """Events: their signs before the solve, and the gradient of their times after it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from nnode.compiler import internals
 from nnode.errors import SolverError, UsageError
 from nnode.ode.problem import Problem
-from nnode.ode.schedule import last_of
+from nnode.ode.schedule import last_of, needs_derivative
 
 
 def event_function(problem: Problem, event: Callable[..., Any], rows: int) -> Callable[..., Tensor]:
@@ -20,6 +21,8 @@ def event_function(problem: Problem, event: Callable[..., Any], rows: int) -> Ca
         values = event(t, unpack(y))
         if not isinstance(values, Tensor) or (rows > 1 and values.shape[:1] != (rows,)):
             raise UsageError("The event function must return a tensor, with a row for each sample in solve.")
+        if values.dtype == torch.bool:  # it changes sign where it changes at all
+            values = values.to(y.dtype) - 0.5
         return values.reshape(rows, -1)
 
     term = problem.term
@@ -43,25 +46,64 @@ def event_function(problem: Problem, event: Callable[..., Any], rows: int) -> Ca
     return lambda t, y, *_: (components(t, y) * signs).amin(1)
 
 
-class _FirstOrder(torch.autograd.Function):
+class _Last(torch.autograd.Function):
+    """Passes on a derivative of the delay, which is right only to first order, and so may have none itself."""
+
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, delay: Tensor) -> Tensor:
+    def forward(derivative: Tensor, delay: Tensor) -> Tensor:
+        return derivative.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        raise SolverError("An event's time has no second derivatives here.")
+
+    jvp = backward
+
+
+class _FirstOrder(torch.autograd.Function):
+    """Zero, with the first derivatives of its argument."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(delay: Tensor) -> Tensor:
         return torch.zeros_like(delay)
 
     @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.save_for_backward(*inputs)
+        ctx.save_for_forward(*inputs)
+
+    @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> Tensor:
-        if torch.is_grad_enabled():
-            raise SolverError("An event's time has no second derivatives here. Leave out create_graph.")
-        return cotangent
+        return _Last.apply(cotangent, *ctx.saved_tensors) if torch.is_grad_enabled() else cotangent
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor) -> Tensor:
+        return _Last.apply(tangent, *ctx.saved_tensors)
+
+
+def _gradient(function: Callable[..., Tensor], *arguments: Tensor) -> Sequence[Tensor]:
+    """That of a scalar function by its arguments, as constants."""
+    if internals.func_transform_is_active():
+        return [x.detach() for x in torch.func.grad(function, tuple(range(len(arguments))))(*arguments)]
+    with torch.enable_grad():
+        leaves = [x.detach().requires_grad_() for x in arguments]
+        return [x.detach() for x in torch.autograd.grad(function(*leaves), leaves, materialize_grads=True)]
 
 
 def with_event_gradient(
     problem: Problem, times: Tensor, y: Tensor, found: Tensor, *inputs: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Adds to the events' times [rows] and states the gradient that keeps the event function at zero."""
-    term = problem.term
-    assert term.event
-    if not torch.is_grad_enabled():
+    term: Any = problem.term
+    if not (torch.is_grad_enabled() or internals.forward_ad_is_active()):
         return times, y
 
     def as_given(times: Tensor) -> Tensor:
@@ -69,14 +111,10 @@ def with_event_gradient(
         return times.to(term.time_dtype).view(shape) if len(times) > 1 or not shape else times.expand(shape)
 
     value = term.event(as_given(times), y)
-    if not value.requires_grad:
+    if not (needs_derivative(value) or internals.func_transform_is_active()):
         return times, y
-    t0 = times.detach().requires_grad_()
-    y0 = y.detach().requires_grad_()
-    slope = term.field(as_given(t0), y0, *inputs).detach()
-    by_time, by_state = torch.autograd.grad(
-        term.event(as_given(t0), y0).sum(), (t0, y0), materialize_grads=True
-    )
+    slope = term.field(as_given(times.detach()), y.detach(), *inputs).detach()
+    by_time, by_state = _gradient(lambda t, y: term.event(as_given(t), y).sum(), times, y)
     column = (len(times), *[1] * (y.ndim - 1)) if len(times) > 1 else ()
     slope = torch.where(found.view(column), slope, 0)
     rate = by_time + (by_state * slope).reshape(len(times), -1).sum(1)

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from nnode.compiler import internals
 from nnode.compiler.specialising import Specialiser
-from nnode.compiler.tracing.calls import Call, name_of
+from nnode.compiler.tracing.calls import Call, are_equal, name_of
 from nnode.compiler.tracing.counters import Counters
 from nnode.errors import SolverError
 from nnode.ode.ambient import Ambient
@@ -190,14 +190,14 @@ class Inspection:
     def again(self) -> AbstractContextManager[None]:
         """A context for calls that must leave no trace: they draw the solve's random numbers, and change
         no buffer."""
-        buffers = [
-            x
-            for x in self.externals()
-            if not x.requires_grad and not x.is_inference() and x.layout == torch.strided
+        return self.ambient.restored(self.buffers())
+
+    def buffers(self) -> list[Tensor]:
+        """The captured tensors that a call could write into, such as running statistics."""
+        plain = [
+            x for x in self.externals() if x.layout == torch.strided and not internals.is_func_wrapper(x)
         ]
-        return self.ambient.restored(
-            x for x in buffers if not internals.is_func_wrapper(x) and 0 not in x.stride()
-        )
+        return [x for x in plain if not (x.requires_grad or x.is_inference() or 0 in x.stride())]
 
     def as_it_was(self, replacements: dict[int, Tensor]) -> Term:
         """The term as it was in the solve, with some captured tensors replaced. Use it within `again`.
@@ -234,12 +234,19 @@ class Inspection:
         try:
             with self.again(), torch.set_grad_enabled(self.call.grad_mode):
                 arguments = [x.detach().requires_grad_(kind[-1]).clone() for x, kind in pairs]
-                call = Call(self.term, arguments)
+                call = Call(self.term, arguments, undoes=True)
         except Exception:  # the field may have been taken apart since
             return False
         used = {id(x) for x in call.tensors}
         seen = set(map(id, self.externals())) & set(map(id, self.parameters))
         same_ops = [record[:3] for record in call.records] == [record[:3] for record in self.call.records]
-        return (
-            (same_ops or bool(call.opaque)) and seen <= used and agree(call.results[0], self.call.results[0])
+        # At rest the slope is zero whatever the field's constants are, so those are compared too.
+        constants = [
+            [each.tensors[n] for n in each.externals if not each.tensors[n].requires_grad]
+            for each in (call, self.call)
+        ]
+        same_constants = len(constants[0]) == len(constants[1]) and all(
+            map(are_equal, *constants, strict=True)
         )
+        same_call = (same_ops or bool(call.opaque)) and same_constants and seen <= used
+        return same_call and agree(call.results[0], self.call.results[0])

@@ -11,6 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nnode.compiler import internals
+from nnode.errors import UsageError
+from nnode.ode.schedule import values_of
+
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 _BLOCK = 2**15
 """So many numbers are hashed at a time, which then stay within a core's cache."""
@@ -21,7 +25,12 @@ INCREMENT, SPACE_TIME_AREA, LEVY_AREA = range(3)
 
 def new_seed() -> int:
     """A seed from torch's generator, so that `torch.manual_seed` decides it."""
-    return int(torch.randint(2**62, (), device="cpu"))
+    seed = torch.randint(2**62, (), device="cpu")
+    if internals.is_mapped(seed):
+        raise UsageError(
+            'vmap cannot give each entry its own noise. Make them rows, or use randomness="same".'
+        )
+    return values_of(seed)
 
 
 def _mix(x: np.ndarray) -> np.ndarray:
@@ -35,7 +44,7 @@ def _mix(x: np.ndarray) -> np.ndarray:
 
 def keys(seed: int, stream: int, *labels: np.ndarray) -> np.ndarray:
     """A key for each entry of the labels, which are arrays of one shape, of float64 times or of int64."""
-    key = _mix(np.array([seed % 2**64], np.uint64) + _GOLDEN_RATIO) + np.uint64(stream)
+    key = _mix(np.array([int(seed) % 2**64], np.uint64) + _GOLDEN_RATIO) + np.uint64(stream)
     for label in labels:
         key = _mix(_mix(key) ^ _mix(np.ascontiguousarray(label).view(np.uint64) + _GOLDEN_RATIO))
     return key

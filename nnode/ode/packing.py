@@ -112,6 +112,8 @@ class Packing:
 
     def tolerance(self, name: str, value: Any, y: Tensor) -> float | Tensor:
         """A number, or a tensor like the packed state y."""
+        if isinstance(value, str):
+            raise UsageError(f"{name} must be a number, not the text {value!r}.")
         if isinstance(value, (float, int)):
             if not value >= 0:
                 raise UsageError(f"{name} must not be negative, but is {value}.")

@@ -73,6 +73,11 @@ class Settings:
     unrolls: bool = False
     """Whether the states that the observer sees must be part of autograd's graph."""
 
+    def check_tolerances(self) -> None:
+        """Raise a `UsageError` if no adaptive step could meet them."""
+        if type(self.rtol) is type(self.atol) is float and self.rtol == self.atol == 0:
+            raise UsageError("rtol and atol cannot both be 0.")
+
     def least_tolerances(self) -> tuple[float, float]:
         """rtol and atol as numbers."""
         rtol, atol = (x if isinstance(x, float) else float(x.min()) for x in (self.rtol, self.atol))

@@ -49,7 +49,7 @@ class Equation:
         is_diagonal = self.noise_type == "diagonal"
         fits = g.shape == v.shape if is_diagonal else g.ndim == 3 and g.shape[::2] == v.shape
         if not fits:
-            wanted = list(v.shape) if is_diagonal else f"[{len(v)}, states, {v.shape[1]}]"
+            wanted = list(v.shape) if is_diagonal else "[batch, states, channels]"
             raise UsageError(f"With {self.noise_type} noise, g must be {wanted}, not {list(g.shape)}.")
         return g * v if is_diagonal else (g * v[:, None]).sum(2)
 
@@ -210,7 +210,7 @@ METHODS = {
 def step_sizes(stops: np.ndarray, y: Tensor) -> Tensor:
     """For stops [1 or rows, count], the step after each as [count, 1 or rows, 1, ...] like y. 1 if none."""
     sizes = np.nan_to_num(np.diff(stops, append=np.nan), nan=1.0)
-    return y.new_tensor(sizes.T).view(*sizes.T.shape, *[1] * (y.ndim - 1))
+    return torch.tensor(sizes.T, dtype=y.dtype, device=y.device).view(*sizes.T.shape, *[1] * (y.ndim - 1))
 
 
 def draw(method: Method, seed: int, stops: np.ndarray, shape: Sequence[int], h: Tensor) -> list[Tensor]:

@@ -12,6 +12,7 @@ methods.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -132,7 +133,9 @@ class _Apply(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> Any:
-        return None, *_PullBack.apply(ctx.solver, *ctx.saved_tensors, *cotangents)
+        return None, *internals.map_batched(
+            partial(_PullBack.apply, ctx.solver, *ctx.saved_tensors), cotangents
+        )
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
@@ -173,10 +176,14 @@ class _PullBack(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *directions: Tensor) -> Any:
+        return None, *internals.map_batched(partial(_PullBack._pull_back, ctx), directions)
+
+    @staticmethod
+    def _pull_back(ctx: Any, *directions: Tensor) -> Any:
         by_cotangents: Any = None, None
         if any(ctx.needs_input_grad[-2:]):
             by_cotangents = _Apply.apply(ctx.solver.tangent(), *ctx.saved_tensors[:-2], *directions)
-        return None, *_PullBack._second_order(ctx, directions), *by_cotangents
+        return *_PullBack._second_order(ctx, directions), *by_cotangents
 
     @staticmethod
     def jvp(ctx: Any, _: None, *given: Tensor | None) -> Any:
@@ -214,11 +221,13 @@ def solve(problem: Problem, inspection: Inspection, stats: Stats, run: Run) -> O
 
 def differentiable_pullback(
     problem: Problem, inspection: Inspection, cotangents: Sequence[Tensor | None], run: Run
-) -> tuple[Tensor, ...]:
+) -> list[Tensor]:
     """A finished solve's gradients by the problem's inputs and the inspection's parameters, with a graph."""
     shapes = problem.output_shape(), problem.y0.shape
     given = [
         problem.y0.new_zeros(shape) if x is None else x for x, shape in zip(cotangents, shapes, strict=True)
     ]
     solver = _Solver(system_of(problem, inspection), problem, inspection, run)
-    return _PullBack.apply(solver, *problem.inputs(), *inspection.parameters, *given)
+    return internals.map_batched(
+        partial(_PullBack.apply, solver, *problem.inputs(), *inspection.parameters), given
+    )

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from nnode.compiler import internals
 from nnode.errors import UsageError
 from nnode.ode import noise, stochastic
 from nnode.ode.ambient import Ambient
@@ -19,7 +20,7 @@ from nnode.ode.dropin import listed_parameters, with_zero_gradients
 from nnode.ode.engine import never_traced, run
 from nnode.ode.packing import members, packing_of
 from nnode.ode.problem import Problem, Settings, choice
-from nnode.ode.schedule import Schedule, as_times, needs_derivative
+from nnode.ode.schedule import Schedule, as_times, needs_derivative, values_of
 from nnode.ode.solving import step
 from nnode.ode.stats import Stats
 from nnode.ode.stepping.scheme import scheme_named
@@ -76,7 +77,9 @@ class _Integrator:
         packing = packing_of(state)
         h = stochastic.step_sizes(grid[None], members(state)[0].to(packing.dtype))
         field = packing.field(partial(self.method.field, self.equation))
-        return field, self.method.paths(self.samples(grid, h), h)
+        with internals.func_transforms_suspended():  # the noise is a constant, and is made in place
+            samples = self.samples(grid, internals.unwrapped(h))
+        return field, self.method.paths(samples, h)
 
     def step(self, start: Any, end: Any, state: Any) -> Any:
         """One step in plain torch ops."""
@@ -207,7 +210,7 @@ def sdeint(
         raise UsageError("y0 must be a tensor [batch, states].")
     if any(isinstance(x, Tensor) and needs_derivative(x) for x in (ts, dt)):
         raise UsageError("ts and dt cannot have a gradient. Detach them.")
-    times = ts.detach().to("cpu", torch.promote_types(ts.dtype, torch.float32)).numpy()
+    times = np.array(values_of(ts), np.float64 if ts.dtype == torch.float64 else np.float32)
     if times.ndim != 1 or not (len(times) and np.isfinite(times).all() and (np.diff(times) > 0).all()):
         raise UsageError("ts must be a list of finite times that increase strictly.")
     if not float(dt) > 0:

@@ -1,9 +1,12 @@
 """First-order steps of a small network as compiled code, where Python would take most of the time."""
 
 import math
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from nnode.compiler import internals
 from nnode.compiler.backend.batch import Batch
@@ -11,7 +14,7 @@ from nnode.compiler.backend.lowering import DTYPE_NAMES
 from nnode.compiler.errors import Unsupported
 from nnode.compiler.specialising import Specialiser
 from nnode.compiler.tracing.calls import Call
-from nnode.compiler.tracing.counters import Counters
+from nnode.compiler.tracing.effects import Effects
 from nnode.compiler.translation.function import Rows
 from nnode.compiler.verification import flat_constants
 from nnode.contract import Loss, NetworkStage
@@ -47,7 +50,6 @@ class CompiledNetwork:
         assert binding.trace
         self.first_call, output = binding.trace.call, binding.trace.call.results[0]
         if self.first_call.changes or binding.counters:
-            Counters([change for change in self.first_call.changes if change.is_count()]).set_to(0)
             raise Unsupported("it has a side effect")
         trained = set(map(id, weights.parameters))
         if any(x.requires_grad and id(x) not in trained for x in binding.captured):
@@ -80,7 +82,7 @@ class CompiledNetwork:
     def agrees_with_network(self, x: Tensor) -> bool:
         """Whether the network still does what was compiled, and gives the same outputs for this batch."""
         with Ambient(x.device).restored(self.network.buffers()):
-            call = Call(self._outputs, [x.clone()])
+            call = Call(self._outputs, [x.clone()], undoes=True)
         if (
             call.changes
             or not call.repeats(self.first_call)
@@ -103,6 +105,15 @@ class CompiledNetwork:
             and targets.is_contiguous()
             and targets.is_cpu
         )
+
+
+class _AutogradSearch(TorchFunctionMode):
+    """Within the block, taking a gradient raises `Unsupported`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+            raise Unsupported("its loss takes a gradient")
+        return func(*args, **(kwargs or {}))
 
 
 class Fusing:
@@ -136,6 +147,18 @@ class Fusing:
                 self.networks[key] = None
         return self.networks.get(key)
 
+    def _compare(self, outputs: Tensor, batch: tuple[Tensor, ...], is_new: bool) -> Loss | None:
+        """The loss of compiled outputs. None if it needs the network's own graph, as a gradient penalty does."""
+        search = _AutogradSearch() if is_new else nullcontext()
+        try:
+            with Effects() as effects, search:
+                loss = self.stage.compare(outputs, batch)
+        except Unsupported:
+            return None
+        if effects.changes:  # a loss of the user's may change the network, as a callback may
+            self.refresh()
+        return loss
+
     def differentiate(self, batch: tuple[Tensor, ...]) -> Loss | float | None:
         """The loss, with its gradient added to the weights'. None if this batch must go through torch."""
         compiled = self._network(batch[0]) if len(batch) == 2 else None
@@ -145,7 +168,10 @@ class Fusing:
         if compiled.matches(targets) and (divisor := self.stage.divisor(targets)):
             return compiled.batch.squared_error(x.contiguous(), targets, divisor)
         outputs = compiled.forward(x).detach().requires_grad_()
-        loss = self.stage.compare(outputs.clone(), batch)  # the loss may write into what it gets
+        loss = self._compare(outputs.clone(), batch, compiled.steps == 0)  # it may write into what it gets
+        if loss is None:
+            self.networks = dict.fromkeys(self.networks)
+            return None
         if loss.total.requires_grad:
             loss.total.backward(inputs=[outputs, *self.weights.parameters])
         if outputs.grad is not None:

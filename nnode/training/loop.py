@@ -209,6 +209,8 @@ class Loop:
             validates = state.step % validate_every == 0 or state.step == length or runner.converged
             if validates or state.step % log_every == 0:
                 self._log(runner.scalars() | (runner.validate() if validates else {}), runner)
+                if self.train.callbacks and not runner.over:
+                    runner.weights.check_frozen()
                 if self.train.callbacks and runner.objective.fusing:
                     runner.objective.fusing.refresh()
             if self._checkpoint_due():

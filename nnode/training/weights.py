@@ -15,7 +15,8 @@ class FlatWeights:
     """
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
-        self.parameters = [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
+        self._all = list(dict.fromkeys(parameters))
+        self.parameters = [parameter for parameter in self._all if parameter.requires_grad]
         if not self.parameters:
             raise ModelError("The model has no weights to train.")
         kinds = {(parameter.dtype, parameter.device) for parameter in self.parameters}
@@ -29,6 +30,13 @@ class FlatWeights:
         for parameter, values, gradient in parts:
             parameter.data = values.view(parameter.shape)
             parameter.grad = gradient.view(parameter.shape)
+
+    def check_frozen(self) -> None:
+        """Raise a `ModelError` if a parameter has been frozen or unfrozen, which the optimiser cannot follow."""
+        if [id(x) for x in self._all if x.requires_grad] != list(map(id, self.parameters)):
+            raise ModelError(
+                "A callback changed requires_grad of a weight during training. Change it between two calls of fit."
+            )
 
     def matrix_mask(self) -> Tensor:
         """Return [weights]: 1 for entries of matrices, and 0 for biases, gains and physical constants."""

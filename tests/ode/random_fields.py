@@ -304,6 +304,26 @@ def branch(field):
 
 
 @block
+def state_in_a_branch(field):
+    how, state, log = field.rng.randrange(4), {"on": False, "calls": 0}, []
+    note = log.append
+    field.counts.append(lambda: (dict(state), len(log)))
+
+    def run(x, t):
+        if 0.3 < t < 0.6:
+            if how == 0:
+                state["on"] = True
+            elif how == 1:
+                state["calls"] += 1
+            elif how == 2:
+                note(t)
+        state["calls"] += how == 3
+        return -x if state["on"] or (t > 0.7 and state["calls"] > 5) else x
+
+    return run
+
+
+@block
 def script(field):
     return lambda x, t: x + scripted_ramp()(t)
 

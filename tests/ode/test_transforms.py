@@ -1,5 +1,6 @@
 """`torch.func`, `torch.compile` and activation checkpoints around a solve, against the matrix exponential."""
 
+import math
 from functools import partial
 
 import pytest
@@ -9,6 +10,7 @@ from torch.func import functional_call, grad, hessian, jacfwd, jacrev, stack_mod
 from torch.utils.checkpoint import checkpoint
 
 import nnode
+from nnode.errors import SolverError
 
 T = [0.0, 0.4, 1.0]
 close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
@@ -61,6 +63,38 @@ def test_gradients_for_each_sample_are_fused():
         found = by_sample(lambda matrix, y, t: nnode.odeint(lambda t, y: y @ matrix, y, t))
     close(found, by_sample(exact))
     assert counts.executors == {"fused"}
+
+
+@pytest.mark.parametrize("transform", [jacrev, jacfwd])
+def test_the_derivatives_of_an_event(transform, executor):
+    def half_life(rate):
+        settings = {"event_fn": lambda t, y: y - 0.5, "executor": executor}
+        t, ys = nnode.odeint_event(lambda t, y: -rate * y, torch.ones(1), torch.tensor(0.0), **settings)
+        return torch.stack([t, ys[-1, 0]])
+
+    close(transform(half_life)(torch.tensor(2.0)), torch.tensor([-math.log(2) / 4, 0]))
+    for outer in (jacrev, jacfwd):
+        with pytest.raises(SolverError, match="second derivatives"):
+            outer(transform(half_life))(torch.tensor(2.0))
+
+
+@pytest.mark.parametrize("transform", [grad, jacfwd])
+def test_derivatives_with_noise(transform):
+    def end(size):
+        return nnode.solve(
+            lambda t, y: 0 * y, torch.zeros(3, 1), T, diffusion=lambda t, y: size + 0 * y, seed=0
+        ).ys.sum()
+
+    close(transform(end)(torch.tensor(2.0)), end(torch.tensor(1.0)))
+
+
+def test_a_vectorised_hessian_of_autograd(solved):
+    matrix, y0, t = arguments()
+    hessians = [
+        torch.autograd.functional.hessian(lambda y, f=f: f(matrix, y, t).sin().sum(), y0, vectorize=True)
+        for f in (solved, exact)
+    ]
+    close(*hessians, atol=1e-4)
 
 
 class Flow(nn.Linear):

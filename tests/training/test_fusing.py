@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from nnode import Trainer
+from nnode.errors import ModelError
 from nnode.nn import MLP, Highway, ODEBlock, ResNet
 
 
@@ -100,6 +101,53 @@ def test_weights_that_a_gradient_hook_prunes_stay_zero():
     layer.weight.register_hook(lambda gradient: gradient * torch.tensor([1, 0, 1]))
     Trainer(steps=30, progress=False).fit(layer, (x, x.sum(1, keepdim=True)), "mse")
     assert (layer.weight != 0).tolist() == [[True, False, True]]
+
+
+def trained(make_loss):
+    """The weights after the same training on each executor, with a loss that is made for the model."""
+    x = torch.randn(40, 3, generator=torch.Generator().manual_seed(0))
+    for executor in ("auto", "torch"):
+        torch.manual_seed(0)
+        model = Scaled("attribute")
+        Trainer(steps=30, progress=False, executor=executor).fit(model, (x, x[:, :2].sin()), make_loss(model))
+        yield model.state_dict()
+
+
+def annealing(model):
+    def loss(prediction, y):
+        model.calls = getattr(model, "calls", 0) + 1
+        model.gain = 1.0 if model.calls < 12 else 3.0
+        return (prediction - y).square().mean()
+
+    return loss
+
+
+def with_a_gradient_penalty(model):
+    def loss(prediction, y):
+        error = (prediction - y).square().mean()
+        if not error.requires_grad:
+            return error
+        return error + torch.autograd.grad(error, model.linear.weight, create_graph=True)[0].square().sum()
+
+    return loss
+
+
+def with_an_activation_penalty(model):
+    kept = {}
+    keep = kept.__setitem__
+    model.linear.register_forward_hook(lambda module, inputs, output: keep("hidden", output))
+    return lambda prediction, y: (prediction - y).square().mean() + kept["hidden"].abs().mean()
+
+
+@pytest.mark.parametrize("make_loss", [annealing, with_a_gradient_penalty, with_an_activation_penalty])
+def test_a_loss_may_reach_into_the_model(make_loss):
+    torch.testing.assert_close(*trained(make_loss))
+
+
+def test_freezing_a_layer_in_a_callback_is_refused():
+    model = MLP([3, 8, 2])
+    with pytest.raises(ModelError, match="requires_grad"):
+        both(model, callbacks=lambda progress: next(progress.model.parameters()).requires_grad_(False))
 
 
 def test_a_model_with_a_solve_leaves_fusing_to_the_solver():

@@ -50,6 +50,8 @@ def name_of(func: Any) -> str:
 class Call(TorchFunctionMode):
     """Calls `function(*arguments)` for tensor arguments, and records it.
 
+    With `undoes`, its side effects on Python objects are undone as it ends.
+
     Attributes:
         results: What the function returned, a sequence of tensors.
         argument_kinds: The shape, dtype, device and `requires_grad` that each argument had before the call.
@@ -63,7 +65,9 @@ class Call(TorchFunctionMode):
         opaque: The names of functions that got an argument which a key cannot hold, such as a large array.
     """
 
-    def __init__(self, function: Callable[..., Sequence[Tensor]], arguments: Sequence[Tensor]) -> None:
+    def __init__(
+        self, function: Callable[..., Sequence[Tensor]], arguments: Sequence[Tensor], undoes: bool = False
+    ) -> None:
         self.arguments, self.tensors = arguments, list(arguments)
         self.slots = {id(x): slot(index) for index, x in enumerate(arguments)}
         self.externals: list[int] = []
@@ -74,7 +78,7 @@ class Call(TorchFunctionMode):
         self.first_node = internals.next_sequence_number()
         self.grad_mode = torch.is_grad_enabled()
         self.argument_kinds = [(x.shape, x.dtype, x.device, x.requires_grad) for x in arguments]
-        with Effects() as effects:
+        with Effects(undoes) as effects:
             internals.push_function_mode(self)
             try:
                 self.results = function(*arguments)
@@ -183,8 +187,11 @@ class Call(TorchFunctionMode):
 
 
 def are_equal(a: Tensor, b: Tensor) -> bool:
-    """Whether two tensors of one shape and dtype hold the same numbers, NaN included."""
-    return a is b or torch.equal(a, b) or torch.allclose(a, b, 0, 0, equal_nan=True)
+    """Whether two tensors are of one kind and hold the same numbers, NaN included."""
+    if a is b or (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
+        return a is b
+    a, b = a.to_dense(), b.to_dense()
+    return torch.equal(a, b) or torch.allclose(a, b, 0, 0, equal_nan=True)
 
 
 def _tensors_in(result: Any) -> Sequence[Tensor]:

@@ -159,7 +159,7 @@ class TracedCall(Call):
         self, dispatcher: Dispatcher, function: Callable[..., Any], arguments: Sequence[Tensor]
     ) -> None:
         self.dispatcher = dispatcher
-        super().__init__(function, arguments)
+        super().__init__(function, arguments, undoes=True)
 
     def run(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         dispatcher = self.dispatcher

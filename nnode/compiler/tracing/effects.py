@@ -1,8 +1,9 @@
-"""Finds the side effects that one call of a function has on Python objects.
+"""Finds, and can undo, the side effects that one call of a function has on Python objects.
 
 A compiled function is not called, so it must have none, apart from counting its calls. A listener sees each
 frame that starts. If the frame's code is able to change anything, then the objects that the code can name are
-copied shallowly, and compared after the call. Most functions have no such frame, and cost almost nothing.
+copied shallowly, and compared after the call. In other frames that is done only for objects that change by
+being used: iterators, random generators and the owners of methods such as `log.append`.
 """
 
 import dis
@@ -13,10 +14,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import BuiltinMethodType, CodeType, FrameType, FunctionType, MethodWrapperType, ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from nnode.compiler.tracing import frames
@@ -27,11 +29,15 @@ MISSING: Any = object()
 _STORES = {"STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_SLICE", "DELETE_ATTR", "DELETE_SUBSCR"}
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _MUTATORS = {name for kind in (list, dict, set, deque, *_GENERATORS) for name in dir(kind) if name[0] != "_"}
-_MUTATORS = (_MUTATORS | {"next", "send", "setattr", "delattr"}) - {"copy", "get", "items", "keys", "values"}
+_MUTATORS |= {"next", "send", "setattr", "delattr", "setitem", "write"}
+_MUTATORS |= {"__next__", "__setitem__", "__delitem__", "__setattr__", "__iadd__"}
+_MUTATORS -= {"copy", "get", "items", "keys", "values"}
 _MODULE_TABLES = ("_buffers", "_parameters", "_modules")
-_ATOMS = {int, float, bool, str, type(None), FunctionType}
-_MAX_WATCHED_ITEMS = 256
-"""Of a longer container, only the length is compared."""
+_ATOMS = {int, float, bool, str, type(None), FunctionType, Tensor, torch.nn.Parameter}
+_MAX_FOLLOWED_ITEMS = 256
+"""The items of a longer container are compared, but not what lies within them."""
+_MAX_COMPARED_NUMBERS = 2**16
+"""A larger NumPy array is taken to be constant."""
 
 _is_impure: dict[int, tuple[CodeType, bool]] = {}
 """By `id`, since hashing a code object is slow. The value keeps the code alive."""
@@ -39,12 +45,14 @@ _is_impure: dict[int, tuple[CodeType, bool]] = {}
 
 @dataclass(frozen=True)
 class Change:
-    """A variable, attribute or item whose value the call replaced."""
+    """A variable, attribute or item whose value the call replaced, or an object whose contents it changed."""
 
     old: Any
     new: Any
     assign: Callable[[Any], None] | None = None
-    """Sets it, if that is possible."""
+    """Sets the variable, if it is one."""
+    restore: Callable[[], Any] | None = None
+    """Gives the object its old contents, if that is possible."""
 
     def is_count(self) -> bool:
         """Whether a number grew, as a call counter does."""
@@ -55,30 +63,69 @@ class Change:
         """Whether something that was unset got a value."""
         return self.assign is not None and (self.old is None or self.old is MISSING)
 
+    def is_draw(self) -> bool:
+        """Whether a random generator or an iterator moved on."""
+        return self.assign is None and _is_source(self.new)
+
+    def undo(self) -> None:
+        """Go back to before the call. An iterator cannot."""
+        if self.assign:
+            self.assign(self.old)
+        elif self.restore:
+            self.restore()
+
 
 def _may_have_effects(code: CodeType) -> bool:
     return not _MUTATORS.isdisjoint(code.co_names) or any(
-        step.opname in _STORES or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars)
+        step.opname in _STORES
+        or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars)
+        or (step.opname == "BINARY_OP" and step.argrepr.endswith("="))
         for step in dis.get_instructions(code)
     )
 
 
-def _generator_state(item: Any) -> Any:
+def _is_source(item: Any) -> bool:
+    return item is random or item is np.random or isinstance(item, (*_GENERATORS, torch.Generator, Iterator))
+
+
+def _generator_access(item: Any) -> tuple[Callable[[], Any], Callable[[Any], Any], Callable[[Any], Any]]:
+    """The functions that get a generator's state, set it, and turn a state into something comparable."""
     if item is random or isinstance(item, random.Random):
-        return item.getstate()
-    state = (
-        item.bit_generator.state if isinstance(item, np.random.Generator) else item.get_state(legacy=False)
-    )
-    return repr(state.get("has_gauss")), [np.asarray(x).tolist() for x in state["state"].values()]
+        return item.getstate, item.setstate, tuple
+    if isinstance(item, torch.Generator):
+        return item.get_state, item.set_state, Tensor.tolist
+
+    def comparable(state: Any) -> Any:
+        return state.get("has_gauss"), [np.asarray(x).tolist() for x in state["state"].values()]
+
+    if isinstance(item, np.random.Generator):
+        return lambda: item.bit_generator.state, partial(setattr, item.bit_generator, "state"), comparable
+    return partial(item.get_state, legacy=False), item.set_state, comparable
+
+
+def _assign(mapping: Any, key: Any, value: Any) -> None:
+    if value is not MISSING:
+        mapping[key] = value
+    elif mapping.get(key, MISSING) is not MISSING:
+        del mapping[key]
+
+
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.update if isinstance(container, dict | set) else container.extend)(contents)
 
 
 class Effects:
-    """Watches the block of a `with` statement. Afterwards, `changes` says what it changed."""
+    """Watches the block of a `with` statement. Afterwards, `changes` says what it changed.
 
-    def __init__(self) -> None:
+    With `undoes`, the changes are undone at the end of the block, even if it raises.
+    """
+
+    def __init__(self, undoes: bool = False) -> None:
         self.changes: list[Change] = []
+        self._undoes = undoes
         self._comparisons: list[Callable[[], Iterator[Change]]] = []
-        self._seen: dict[tuple[int, int], Any] = {}
+        self._seen: dict[tuple[int, int, bool], Any] = {}
         self._importing: FrameType | None = None
 
     def __enter__(self) -> Effects:
@@ -89,150 +136,181 @@ class Effects:
         frames.remove_listener()
         self._importing = None
         found = [change for compare in self._comparisons for change in compare()]
-        # Two frames may have watched the same variable.
+        # Two frames may have watched the same variable. The earlier saw its first value.
         self.changes = list({_variable_of(change): change for change in reversed(found)}.values())
         self._comparisons.clear()
         self._seen.clear()
+        for change in self.changes if self._undoes else ():
+            change.undo()
 
-    def _on_start(self, frame: FrameType) -> bool:
+    def _on_start(self, frame: FrameType) -> None:
         code = frame.f_code
-        known = _is_impure.get(id(code))
-        if known is None:
-            known = _is_impure[id(code)] = code, code.co_name == "<module>" or _may_have_effects(code)
-        if not known[1] or self._is_within_import(frame):
-            return known[1]
+        if self._importing and self._is_within_import(frame):
+            return
         if code.co_name == "<module>" and code.co_filename != "<string>":
             self._importing = frame  # a module that is imported on first use sets much, and only once
-        else:
-            self._watch_frame(frame)
-        return True
+            return
+        known = _is_impure.get(id(code))
+        if known is None:
+            known = _is_impure[id(code)] = code, _may_have_effects(code)
+        self._watch_frame(frame, known[1])
 
     def _is_within_import(self, frame: FrameType | None) -> bool:
-        while self._importing and frame and frame is not self._importing:
+        while frame and frame is not self._importing:
             frame = frame.f_back
-        if frame is None:
-            self._importing = None
-        return self._importing is not None
+        self._importing = frame
+        return frame is not None
 
-    def _watch_frame(self, frame: FrameType) -> None:
-        code, scope, variables = frame.f_code, frame.f_globals, dict(frame.f_locals)
+    def _watch_frame(self, frame: FrameType, writes: bool) -> None:
+        """`writes` says whether the frame's own code can change an object."""
+        code, variables = frame.f_code, dict(frame.f_locals)
         if code.co_name in ("__init__", "__post_init__") and code.co_argcount:
             variables.pop(code.co_varnames[0], None)  # a new object is no side effect
-        if code.co_freevars:
+        if writes and code.co_freevars:
             self._comparisons.append(partial(_changed_cells, frame, variables))
-        self._watch_mapping(scope, code, code.co_names)
+        self._watch_mapping(frame.f_globals, code, code.co_names, writes)
+        # A generator expression gets a new iterator as ".0".
+        variables.pop(".0", None)
         for value in variables.values():
-            self._watch(value, code)
+            self._watch(value, code, writes)
 
-    def _watch_mapping(self, mapping: Any, code: CodeType, keys: Any, owner: Any = None) -> None:
-        before = {key: mapping.get(key, MISSING) for key in keys}
-        assign = partial(operator.setitem, mapping) if owner is None else partial(setattr, owner)
-        self._comparisons.append(
-            lambda: (
-                Change(old, mapping.get(key, MISSING), partial(assign, key))
-                for key, old in before.items()
-                if mapping.get(key, MISSING) is not old
+    def _watch_mapping(self, mapping: Any, code: CodeType, keys: Any, writes: bool) -> None:
+        if writes:
+            before = {key: mapping.get(key, MISSING) for key in keys}
+            self._comparisons.append(
+                lambda: (
+                    Change(old, mapping.get(key, MISSING), partial(_assign, mapping, key))
+                    for key, old in before.items()
+                    if mapping.get(key, MISSING) is not old
+                )
             )
-        )
-        for value in before.values():
-            if value is not MISSING:
-                self._watch(value, code)
+        for key in keys:
+            if (value := mapping.get(key)) is not None:
+                self._watch(value, code, writes)
 
-    def _watch_summary(self, summary: Callable[[], Any], contents: Callable[[], Any] = lambda: None) -> None:
-        before = summary()
-        self._comparisons.append(lambda: iter([Change(before, contents())] * (summary() != before)))
+    def _watch_contents(
+        self, item: Any, has_changed: Callable[[], bool], restore: Callable[[], Any] | None
+    ) -> None:
+        self._comparisons.append(lambda: iter([Change(item, item, None, restore)] * has_changed()))
 
-    def _watch(self, item: Any, code: CodeType) -> None:
+    def _watch(self, item: Any, code: CodeType, writes: bool) -> None:
         """Watch an object, and what `code` can reach from it by indexing or by the names that it uses."""
         kind = type(item)
-        plain = kind in _ATOMS and not (kind is FunctionType and item.__dict__)
-        if plain or isinstance(item, Tensor) or (id(item), id(code)) in self._seen:
+        if kind in _ATOMS and not (writes and kind is FunctionType and item.__dict__):
             return
-        self._seen[id(item), id(code)] = item
-        if item is random or item is np.random or isinstance(item, _GENERATORS):
-            self._watch_summary(partial(_generator_state, item))
-        elif isinstance(item, dict | list | set | deque | tuple):
-            self._watch_container(item, code)
+        if isinstance(item, Tensor) or (id(item), id(code), writes) in self._seen:
+            return
+        self._seen[id(item), id(code), writes] = item
+        if isinstance(item, dict | list | set | deque | tuple):
+            self._watch_container(item, code, writes)
+        elif kind is BuiltinMethodType or kind is MethodWrapperType:
+            if item.__name__ in _MUTATORS:
+                self._watch(item.__self__, code, True)
+        elif kind is partial:
+            self._watch(item.func, code, writes)
+            self._watch(item.args, code, getattr(item.func, "__name__", "") in _MUTATORS)
         elif isinstance(item, np.ndarray):
-            if item.size <= _MAX_WATCHED_ITEMS:
-                self._watch_summary(item.tobytes)
+            if writes and item.size <= _MAX_COMPARED_NUMBERS and item.flags.writeable:
+                copy = item.copy()
+                self._watch_contents(
+                    item, lambda: item.tobytes() != copy.tobytes(), partial(np.copyto, item, copy)
+                )
+        elif isinstance(item, torch.nn.Module) or not _is_source(item):
+            self._watch_attributes(item, code, writes)
         elif isinstance(item, Iterator):
-            if "next" in code.co_names or "send" in code.co_names:
-                self._watch_summary(object)  # its position cannot be read, so take it to have moved
+            self._watch_contents(
+                item, lambda: True, None
+            )  # its position cannot be read, so take it to have moved
         else:
-            self._watch_attributes(item, code)
+            get, put, comparable = _generator_access(item)
+            state = get()
+            self._watch_contents(item, lambda: comparable(get()) != comparable(state), partial(put, state))
 
-    def _watch_container(self, item: Any, code: CodeType) -> None:
-        if not isinstance(item, tuple):
-            self._watch_summary(item.__len__, lambda: item)
-        if len(item) > _MAX_WATCHED_ITEMS:
-            return
-        if isinstance(item, dict):
-            self._watch_mapping(item, code, list(item))
-        elif isinstance(item, list | deque):
-            self._watch_mapping(_Items(item), code, range(len(item)))
-        else:
+    def _watch_container(self, item: Any, code: CodeType, writes: bool) -> None:
+        is_short = len(item) <= _MAX_FOLLOWED_ITEMS
+        if writes and not isinstance(item, tuple):
+            copy = item.copy()
+
+            def has_changed() -> bool:
+                values = (item.values(), copy.values()) if isinstance(item, dict) else (item, copy)
+                return len(item) != len(copy) or not (
+                    is_short or all(map(operator.is_, *values, strict=True))
+                )
+
+            self._watch_contents(item, has_changed, partial(_refill, item, copy))
+        if is_short and isinstance(item, dict):
+            self._watch_mapping(item, code, list(item), writes)
+        elif is_short and writes and isinstance(item, list | deque):
+            self._watch_mapping(_Items(item), code, range(len(item)), writes)
+        elif is_short:
             for value in item:
-                self._watch(value, code)
+                if type(value) not in _ATOMS:
+                    self._watch(value, code, writes)
 
-    def _watch_attributes(self, item: Any, code: CodeType) -> None:
-        attributes = getattr(item, "__dict__", None)
+    def _watch_attributes(self, item: Any, code: CodeType, writes: bool) -> None:
         if isinstance(item, ModuleType) and frames.is_trusted(
             item.__name__, getattr(item, "__file__", "<frozen")
         ):
             return
-        if attributes is None:
-            attributes = _Slots(item)
-        names = code.co_names if "setattr" not in code.co_names else (*code.co_names, *attributes.keys())
-        self._watch_mapping(attributes, code, names, None if isinstance(attributes, dict) else item)
-        for table in _MODULE_TABLES:
-            if isinstance(entries := attributes.get(table), dict):
-                self._watch_mapping(entries, code, names)
+        attributes = getattr(item, "__dict__", None)
+        names = code.co_names
+        if attributes and writes and ("setattr" in names or "__setattr__" in names):
+            names = (*names, *attributes.keys())
+        self._watch_mapping(
+            attributes if type(attributes) is dict else _Attributes(item), code, names, writes
+        )
+        for table in _MODULE_TABLES if isinstance(item, torch.nn.Module) else ():
+            self._watch_mapping(vars(item)[table], code, names, writes)
         if "__class__" in names or "type" in names:
-            self._watch(type(item), code)
+            self._watch(type(item), code, writes)
 
 
 class _Items:
     """A list, read and written as a mapping is."""
 
-    def __init__(self, items: Any) -> None:
-        self.items = items
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
 
-    def get(self, index: int, default: Any) -> Any:
-        return self.items[index] if index < len(self.items) else default
+    def get(self, index: int, default: Any = None) -> Any:
+        return self.owner[index] if index < len(self.owner) else default
 
     def __setitem__(self, index: int, value: Any) -> None:
-        self.items[index] = value
+        if index < len(self.owner):  # if not, the list is given all its old contents
+            self.owner[index] = value
 
 
-class _Slots:
-    """The attributes of an object that has no `__dict__`, read as a mapping is."""
+class _Attributes:
+    """Those of a class, or of an object with `__slots__`, read and written as a mapping is."""
 
-    def __init__(self, item: Any) -> None:
-        self.item = item
-        self.names = [name for kind in type(item).__mro__ for name in vars(kind).get("__slots__", ())]
-
-    def keys(self) -> list[str]:
-        return self.names
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+        self.slots = [name for kind in type(owner).__mro__ for name in vars(kind).get("__slots__", ())]
 
     def get(self, name: str, default: Any = None) -> Any:
-        return getattr(self.item, name, default) if name in self.names else default
+        if name in self.slots:
+            return getattr(self.owner, name, default)
+        return getattr(self.owner, "__dict__", {}).get(name, default)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        setattr(self.owner, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        delattr(self.owner, name)
 
 
 def _variable_of(change: Change) -> Any:
-    """The same value for two changes of one variable."""
+    """The same value for two changes of one variable, or of one object's contents."""
     if not isinstance(change.assign, partial):
-        return id(change)
+        return id(change.new)
     owner, *key = change.assign.args
-    return id(owner.items if isinstance(owner, _Items) else owner), *key
+    return id(owner.owner if isinstance(owner, _Items | _Attributes) else owner), *key
 
 
 def _changed_cells(frame: FrameType, before: dict[str, Any]) -> Iterator[Change]:
     """The variables of enclosing functions that a finished frame assigned to."""
     code = frame.f_code
     for index, name in enumerate(code.co_freevars):
-        old = before.get(name, MISSING)
-        new = frame.f_locals.get(name, MISSING)
+        old, new = before.get(name, MISSING), frame.f_locals.get(name, MISSING)
         if new is not old:
             # Only the function has the cells, and only the collector tells which function a frame ran.
             functions = [x for x in gc.get_referents(frame) if type(x) is FunctionType and x.__code__ is code]

@@ -24,8 +24,7 @@ _FREE_TOOLS = (4, 3, 5)
 _MAX_IDLE_FRAMES = 20_000
 """After so many frames that nobody listened to, which take a few milliseconds, events are switched off."""
 
-type Listener = Callable[[FrameType], bool]
-"""Gets a frame that starts, and returns whether later frames of the same code are of interest."""
+type Listener = Callable[[FrameType], None]
 
 _listeners: dict[int, list[Listener]] = {}
 """By thread, for those that have any."""
@@ -52,7 +51,9 @@ def _on_start(code: CodeType, offset: int) -> Any:
     if code.co_name != "<module>" and is_trusted(str(frame.f_globals.get("__name__")), code.co_filename):
         return sys.monitoring.DISABLE
     if listeners := _listeners.get(threading.get_ident()):
-        return None if all(listener(frame) for listener in listeners) else sys.monitoring.DISABLE
+        for listener in listeners:
+            listener(frame)
+        return None
     _idle_frames += 1
     if _idle_frames > _MAX_IDLE_FRAMES and _switching.acquire(blocking=False):
         if not _listeners:

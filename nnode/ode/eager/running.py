@@ -101,6 +101,7 @@ def _needs_unrolling(problem: Problem, inspection: Inspection) -> bool:
         (is_short and not scheme.tableau.adaptive)
         or inspection.keeps_tensors()
         or inspection.writes_into_state
+        or any(change.is_draw() for change in inspection.call.changes)  # no call of it can be repeated
         # The solver's own sweep would hand the field a state that requires a gradient.
         or (not inspection.has_gradient and inspection.reads_numbers())
     )
@@ -140,8 +141,9 @@ def _solve(
         # It evaluates the first slope again, for a graph of its own. That call takes the place of the first.
         if is_first and inspection.is_random:
             set_random_state(problem.y0.device, inspection.ambient.random)
-        if is_first and inspection.counters.changes and inspection.only_counts():
-            inspection.counters.set_to(0)
+        if is_first:
+            for change in inspection.call.changes:
+                change.undo()
             stats.evaluations -= 1
     else:
         executor = (Unrolled if needs_graph else Eager)(problem, count, sample_times)

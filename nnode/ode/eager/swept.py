@@ -16,7 +16,7 @@ from torch import Tensor
 
 from nnode.compiler import internals
 from nnode.errors import SolverError
-from nnode.ode.ambient import random_state, set_random_state
+from nnode.ode.ambient import random_state, set_random_state, unchanged
 from nnode.ode.eager.executor import Eager, Evaluation
 from nnode.ode.eager.graphs import Parameters, activation_bytes, is_smooth
 from nnode.ode.eager.outputs import output_cotangents, start_cotangent
@@ -90,7 +90,11 @@ class Swept(Eager):
             x.detach().requires_grad_(need)
             for x, need in zip(self.stage_inputs(stage), self.input_needs, strict=True)
         ]
-        with torch.enable_grad():
+        # The first evaluation repeats the inspection's, which has updated any running statistics already.
+        with (
+            torch.enable_grad(),
+            unchanged(() if self.evaluations or self.records else self.inspection.buffers()),
+        ):
             slope, nodes = self.parameters.evaluate(lambda: self.call_field(stage, y, inputs), [y, *inputs])
         if not self.records and stage == 0:
             self.smooth = is_smooth(nodes)

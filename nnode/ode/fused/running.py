@@ -2,7 +2,7 @@
 against it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
@@ -124,21 +124,35 @@ def _solve_all_branches(
         launch = _launch(problem, inspection, bindings)
 
 
-def _check(inspection: Inspection, launch: Launch, bindings: list[Binding]) -> None:
-    """Call the real field at each row's last evaluation, with its counters as they would be by then.
+def _spied_call(
+    inspection: Inspection, launch: Launch, binding: Binding, arguments: Sequence[Tensor]
+) -> Call:
+    """Call the real field with its counters as they are at the end of the solve. It leaves no side effect."""
+    pairs = zip(arguments, inspection.call.argument_kinds, strict=True)
+    given = [x.detach().requires_grad_() if kind[-1] else x for x, kind in pairs]
+    try:
+        return inspection.counters.spy_on(
+            lambda: Call(inspection.term, given, undoes=True), launch.evaluations - 1
+        )
+    finally:
+        binding.count(-1)
 
-    It must do what was compiled, with the same tensors and numbers, and give the slope that the program did.
+
+def _check(inspection: Inspection, launch: Launch, bindings: list[Binding]) -> None:
+    """Call the real field at each row's last evaluation, and in each branch that the solve took.
+
+    At the last it must do what was compiled, with the same tensors and numbers, and give the slope that the program did.
     """
     specialiser = inspection.specialiser
     first = inspection.call
     shared = inspection.shared_arguments()
     arguments = launch.sampled_arguments(first.arguments, shared)
-    given = [
-        x.detach().requires_grad_() if kind[-1] else x
-        for x, kind in zip(arguments, first.argument_kinds, strict=True)
-    ]
-    late = inspection.counters.spy_on(lambda: Call(inspection.term, given), launch.evaluations - 1)
-    bindings[0].count(-1)
+    late = _spied_call(inspection, launch, bindings[0], arguments)
+    # Each branch must count as the first call did, and change nothing else.
+    for binding in bindings if len(bindings) > 1 else ():
+        if [(id(x), n) for x, n in binding.counters] != [(id(x), n) for x, n in bindings[0].counters]:
+            raise Unsupported(CHANGING)
+        _spied_call(inspection, launch, binding, binding.arguments)
     inspection.late = arguments, late.results[0].detach()
     is_close = launch.sampled_slope_error(late.results[0]) <= math.sqrt(EPSILON[launch.y0.dtype])
     if is_close and bindings[0].is_determined and late.repeats(first):
