@@ -14,7 +14,15 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from types import BuiltinMethodType, CodeType, FrameType, FunctionType, MethodWrapperType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
@@ -203,11 +211,11 @@ class Effects:
         self._seen[id(item), id(code), writes] = item
         if isinstance(item, dict | list | set | deque | tuple):
             self._watch_container(item, code, writes)
-        elif kind is BuiltinMethodType or kind is MethodWrapperType:
-            if item.__name__ in _MUTATORS:
+        elif kind in (BuiltinMethodType, MethodType, MethodWrapperType):
+            if getattr(item, "__name__", "") in _MUTATORS:
                 self._watch(item.__self__, code, True)
         elif kind is partial:
-            self._watch(item.func, code, writes)
+            self._watch((item.func, item.keywords), code, writes)
             self._watch(item.args, code, getattr(item.func, "__name__", "") in _MUTATORS)
         elif isinstance(item, np.ndarray):
             if writes and item.size <= _MAX_COMPARED_NUMBERS and item.flags.writeable:
