@@ -47,7 +47,7 @@ def event_function(problem: Problem, event: Callable[..., Any], rows: int) -> Ca
 
 
 class _Last(torch.autograd.Function):
-    """Passes on a derivative of the delay, which is right only to first order, and so may have none itself."""
+    """Passes on a derivative of the delay, which is right only to first order, and so has none itself."""
 
     generate_vmap_rule = True
 

@@ -32,10 +32,10 @@ class FlatWeights:
             parameter.grad = gradient.view(parameter.shape)
 
     def check_frozen(self) -> None:
-        """Raise a `ModelError` if a parameter has been frozen or unfrozen, which the optimiser cannot follow."""
+        """Raise a `ModelError` if a parameter was frozen or unfrozen, which the optimiser cannot follow."""
         if [id(x) for x in self._all if x.requires_grad] != list(map(id, self.parameters)):
             raise ModelError(
-                "A callback changed requires_grad of a weight during training. Change it between two calls of fit."
+                "A callback changed requires_grad of a weight. Change it between two calls of fit instead."
             )
 
     def matrix_mask(self) -> Tensor:

@@ -45,6 +45,7 @@ def loop_over_an_iterator():
     def field(t, y):
         for rate in rates:
             return -y * (rate > 9)
+        return y
 
     return field, rates.__next__
 

@@ -54,8 +54,7 @@ _SCALAR_READS = ("item", "__bool__", "__int__", "__float__", "__index__", "is_no
 
 
 class Trace:
-    """Calls `function(*arguments)`, or raises `Unsupported`. Either way it leaves Python objects and captured tensors
-    unchanged.
+    """Calls `function(*arguments)`, or raises `Unsupported`. Either way it has no side effect.
 
     Args:
         function: Returns a sequence of tensors.

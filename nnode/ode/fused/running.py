@@ -141,7 +141,8 @@ def _spied_call(
 def _check(inspection: Inspection, launch: Launch, bindings: list[Binding]) -> None:
     """Call the real field at each row's last evaluation, and in each branch that the solve took.
 
-    At the last it must do what was compiled, with the same tensors and numbers, and give the slope that the program did.
+    At the last it must do what was compiled, with the same tensors and numbers, and give the slope that the
+    program did.
     """
     specialiser = inspection.specialiser
     first = inspection.call
