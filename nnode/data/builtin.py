@@ -1,6 +1,7 @@
 """Simulated tables, so that examples run with no download. `data.file: builtin:pendulum` names one."""
 
 from collections.abc import Callable
+from string import ascii_lowercase
 
 import numpy as np
 import pandas as pd
@@ -146,6 +147,26 @@ def gray_scott(rng: Generator, points: int = 1200) -> dict:
     return {name: values[(square > 0) | (sign > 0)] for name, values in columns.items()}
 
 
+def strokes(rng: Generator, records: int = 400, samples: int = 24, shapes: int = 4) -> dict:
+    """Pen strokes of a few shapes, each drawn at its own size and pace, and seen at times of its own.
+
+    A shape is a sum of three harmonics. A stroke has from half of `samples` rows to all of them, and a tenth
+    of the cells are empty.
+    """
+    harmonics = np.arange(1, 4)
+    amplitudes = (rng.normal(size=(shapes, 3)) + 1j * rng.normal(size=(shapes, 3))) / harmonics
+    shape, size = rng.integers(0, shapes, records), rng.uniform(0.5, 1.5, records)
+    own = amplitudes[shape] + 0.2 * (rng.normal(size=(records, 3)) + 1j * rng.normal(size=(records, 3)))
+    stroke = np.repeat(np.arange(records), rng.integers(samples // 2, samples + 1, records))
+    progress = np.sort(stroke + rng.random(len(stroke))) - stroke
+    t = progress ** rng.uniform(0.7, 1.4, records)[stroke] * rng.uniform(1, 2, records)[stroke]
+    point = size[stroke] * (own[stroke] * np.exp(1j * np.pi * harmonics * progress[:, None])).sum(1)
+    seen = np.array([point.real, point.imag]) + rng.normal(0, 0.03, (2, len(stroke)))
+    x, y = np.where(rng.random(seen.shape) < 0.1, np.nan, seen)
+    letters = np.array(list(ascii_lowercase))
+    return {"stroke": stroke, "t": t, "x": x, "y": y, "shape": letters[shape][stroke]}
+
+
 SIMULATIONS = {
     simulation.__name__: simulation
     for simulation in (
@@ -160,6 +181,7 @@ SIMULATIONS = {
         gaussians,
         shapes,
         gray_scott,
+        strokes,
     )
 }
 

@@ -1,4 +1,4 @@
-"""Networks as plain torch modules: MLPs, ResNets and their variants, ODE blocks and normalising flows."""
+"""Networks as plain torch modules: MLPs, ResNets, ODE and SDE blocks, sequence layers and flows."""
 
 from nnode.nn.activations import Activation, inverse_softplus
 from nnode.nn.equilibrium import ContractiveEquilibrium, Equilibrium
@@ -10,11 +10,14 @@ from nnode.nn.mlp import MLP
 from nnode.nn.normalizing import NormalizingFlow
 from nnode.nn.recurrent import Recurrent
 from nnode.nn.reversible import HamiltonianResNet, ReversibleResNet
+from nnode.nn.sequences import ODERNN, NeuralCDE
+from nnode.nn.stochastic import SDEBlock
 from nnode.nn.variants import AntisymmetricField, Highway, MomentumResNet
 
 __all__ = [
     "LOSSES",
     "MLP",
+    "ODERNN",
     "Activation",
     "AntisymmetricField",
     "ContractiveEquilibrium",
@@ -22,11 +25,13 @@ __all__ = [
     "HamiltonianResNet",
     "Highway",
     "MomentumResNet",
+    "NeuralCDE",
     "NormalizingFlow",
     "ODEBlock",
     "Recurrent",
     "ResNet",
     "ReversibleResNet",
+    "SDEBlock",
     "TimeInput",
     "build_block",
     "build_field",
