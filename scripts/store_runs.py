@@ -11,7 +11,7 @@ from pathlib import Path
 
 from measuring import ROOT, command
 
-ROWS = {"dynamics": 30, "forecast": 80}
+ROWS = {"dynamics": 30, "forecast": 80, "sequences": 60}
 """How many rows a task predicts from, where eight are too few."""
 
 

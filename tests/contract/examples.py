@@ -16,6 +16,7 @@ ONE_OF_EACH_TASK = [
     "forecast_mlp",
     "pde_mlp",
     "regression_neural_ode",
+    "sequences_neural_cde",
     "steady_states_mlp",
     "stopping_mlp",
 ]
@@ -29,7 +30,7 @@ class Example:
         config = Draft(self.path).data
         self.task, self.data, self.problem = config["task"], config.get("data"), config.get("problem")
         self.overrides = {"train.steps": 40, "train.patience": 0} | SMALLER.get(self.task, {})
-        if config.get("model", {}).get("kind") in ("mlp", "resnet", "neural_ode"):
+        if config.get("model", {}).get("kind") in ("mlp", "resnet", "neural_ode", "neural_cde", "ode_rnn"):
             self.overrides["model.width"] = 8
         self.frame = self.altered = None
         if self.data:

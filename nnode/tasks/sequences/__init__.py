@@ -1,0 +1,1 @@
+"""`task: sequences`: a label or a number for each record of a long table."""
