@@ -148,19 +148,20 @@ def gray_scott(rng: Generator, points: int = 1200) -> dict:
 
 
 def strokes(rng: Generator, records: int = 400, samples: int = 24, shapes: int = 4) -> dict:
-    """Pen strokes of a few shapes, each drawn at its own size and pace, and seen at times of its own.
+    """Pen strokes of a few shapes, each drawn at its own size, angle and pace, and seen at its own times.
 
     A shape is a sum of three harmonics. A stroke has from half of `samples` rows to all of them, and a tenth
     of the cells are empty.
     """
     harmonics = np.arange(1, 4)
     amplitudes = (rng.normal(size=(shapes, 3)) + 1j * rng.normal(size=(shapes, 3))) / harmonics
-    shape, size = rng.integers(0, shapes, records), rng.uniform(0.5, 1.5, records)
-    own = amplitudes[shape] + 0.2 * (rng.normal(size=(records, 3)) + 1j * rng.normal(size=(records, 3)))
+    shape = rng.integers(0, shapes, records)
+    placing = rng.uniform(0.5, 1.5, records) * np.exp(2j * np.pi * rng.random(records))
+    own = amplitudes[shape] + 0.1 * (rng.normal(size=(records, 3)) + 1j * rng.normal(size=(records, 3)))
     stroke = np.repeat(np.arange(records), rng.integers(samples // 2, samples + 1, records))
     progress = np.sort(stroke + rng.random(len(stroke))) - stroke
     t = progress ** rng.uniform(0.7, 1.4, records)[stroke] * rng.uniform(1, 2, records)[stroke]
-    point = size[stroke] * (own[stroke] * np.exp(1j * np.pi * harmonics * progress[:, None])).sum(1)
+    point = placing[stroke] * (own[stroke] * np.exp(1j * np.pi * harmonics * progress[:, None])).sum(1)
     seen = np.array([point.real, point.imag]) + rng.normal(0, 0.03, (2, len(stroke)))
     x, y = np.where(rng.random(seen.shape) < 0.1, np.nan, seen)
     letters = np.array(list(ascii_lowercase))

@@ -1,10 +1,12 @@
 """Recognising a long table that has one target for each record, as `task: sequences` reads it."""
 
 import re
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from nnode.data.survey import is_dose, is_named_as_id
+from nnode.data.survey import Remark, is_dose, is_named_as_id, remarks
 from nnode.data.table import Table, normalized
 
 MAX_NUMBERED_CLASSES = 50
@@ -33,7 +35,7 @@ def holds_labels(heads: Table, name: str) -> bool:
     return counts_up or len(distinct) == 2
 
 
-def find_sequences(table: Table, target: str | None) -> dict[str, str] | None:
+def find_sequences(table: Table, target: str | None) -> dict[str, Any] | None:
     """Return the `group`, `time` and `target` columns if the table looks like sequences, and else None.
 
     The target must be constant in each record, while another column changes with the time.
@@ -50,6 +52,17 @@ def find_sequences(table: Table, target: str | None) -> dict[str, str] | None:
             if time and any(not _is_constant(table, other, records) for other in others):
                 return {"group": group, "time": time, "target": name}
     return None
+
+
+def sequence_remarks(table: Table, roles: dict[str, Any]) -> list[Remark]:
+    """Return the `remarks` on a table with the `roles` that `find_sequences` found.
+
+    The group's values are names, so that a run of 0 or a 999 among them is nothing to remark on.
+    """
+    labelled = replace(table.column(roles["group"]), kind="text")
+    return list(
+        remarks(replace(table, columns={**table.columns, roles["group"]: labelled}), [*roles.values()])
+    )
 
 
 def _likely_targets(table: Table) -> list[str]:

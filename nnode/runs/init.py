@@ -12,7 +12,7 @@ from nnode.config.data import BUILTIN, Reading
 from nnode.config.loading import validated
 from nnode.data import Table, read_table
 from nnode.data.delimited import SEPARATORS
-from nnode.data.sequences import find_sequences
+from nnode.data.sequences import find_sequences, sequence_remarks
 from nnode.data.survey import Remark, describe, find_calendar, find_timeline, is_covariate, is_dose, remarks
 from nnode.errors import DataError, counted
 
@@ -36,13 +36,11 @@ def init(data: Any, target: str | None = None, overrides: Mapping[str, Any] | No
     time, group = (None, None) if calendar else find_timeline(table)
     if target is not None and (target in (time, group, *calendar) or table.kind(target) == "text"):
         time, group, calendar = None, None, []
-    kept = [name for name in (target, time, group, *calendar) if name]
+    found = list(remarks(table, [name for name in (target, time, group, *calendar) if name]))
     if sequences := find_sequences(table, target):
-        kept, calendar = list(sequences.values()), []
-    found = list(remarks(table, kept))
+        found, calendar = sequence_remarks(table, sequences), []
     dropped = [remark.column for remark in found if remark.remedy == "drop"]
     usable = [name for name in table.names if name not in (time, group, *calendar, *dropped)]
-    roles: dict[str, Any]
     task, roles = ("sequences", sequences) if sequences else _roles(table, usable, target, time, group)
     if calendar and table.kind(roles["target"]) == "number":
         task, dropped = "forecast", [*dropped, *calendar]

@@ -54,7 +54,7 @@ def test_interpolation_is_numpys():
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("solver", [{"method": "rk4", "steps": 40}, {"method": "tsit5", "rtol": 1e-8}])
+@pytest.mark.parametrize("solver", [{"method": "rk4", "steps": 20}, {"method": "tsit5", "rtol": 1e-8}])
 def test_the_states_are_scipys(solver):
     x, t, _ = batch()
     values, times = filled(x[0], t[0]), t[0] - t[0, 0]

@@ -70,15 +70,16 @@ def split_records(table: Table, data: SequenceData) -> dict[str, Table]:
     found = split(table, data, time=data.time, group=data.group, stratify=stratify)
     parts = {name: part for name, part in vars(found).items() if len(part)}
     # Another file may number its records from the start again, so only this file's parts are compared.
-    owners: dict[str, str] = {}
-    for name, part in parts.items():
-        for record in part.codes(data.group)[1] if part.columns is table.columns else ():
-            if owners.setdefault(record, name) != name:
-                raise ConfigError(
-                    f"data.{name} cuts {data.group} {record} in two, and leaves some of its rows in the "
-                    f"{owners[record]} part. Hold out whole records: a fraction, groups or a file.",
-                    f"data.{name}",
-                )
+    rest = {name: part for name, part in parts.items() if part.columns is table.columns}
+    for name in ("test", "validation"):
+        held = rest.pop(name).codes(data.group)[1] if name in rest else []
+        others = {record for part in rest.values() for record in part.codes(data.group)[1]}
+        if cut := [record for record in held if record in others]:
+            raise ConfigError(
+                f"data.{name} cuts {data.group} {cut[0]} in two, so that the model would train on a record "
+                "that it is scored on. Hold out whole records: a fraction, groups or a file.",
+                f"data.{name}",
+            )
     return {
         name: part.take(np.argsort(part.rows))
         if part.columns is table.columns

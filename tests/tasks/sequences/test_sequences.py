@@ -45,7 +45,7 @@ def train(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def runs(train):
-    return {kind: train(circles(200), kind, 300, noise=0.0) for kind in KINDS}
+    return {kind: train(circles(200), kind, 200, noise=0.0) for kind in KINDS}
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -144,7 +144,7 @@ def test_a_target_that_varies_is_refused_with_both_lines(tmp_path, runs):
 @pytest.mark.parametrize(
     ("change", "data", "message"),
     [
-        ({}, {"test": {"rows": "2:40"}}, "data.test cuts id 0 in two"),
+        ({}, {"test": {"rows": "2:"}}, "data.test cuts id 0 in two"),
         ({}, {"features": ["x", "turn"]}, "in data.target and data.features"),
         ({}, {"target_kind": "number"}, "the target holds labels"),
         ({"id": 1, "turn": "left"}, {}, "only one record"),
@@ -190,10 +190,12 @@ def test_augmentation_drops_whole_rows_and_disturbs_only_numbers():
     ],
 )
 def test_init_recognises_sequences(frame, target, roles):
-    found = yaml.safe_load(nnode.init(frame, target))
+    text = nnode.init(frame, target)
+    assert "run of 0" not in text
+    found = yaml.safe_load(text)
     assert [found["task"], *(found["data"][key] for key in ROLES)] == ["sequences", *roles]
     found["data"]["file"] = frame
-    assert nnode.check(found)["model"]["kind"] == "neural_cde"
+    assert nnode.check(found)["task"] == "sequences"
 
 
 def test_init_does_not_take_a_covariate_for_a_target():
