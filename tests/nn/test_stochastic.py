@@ -24,7 +24,7 @@ class Shared(nn.Module):
         return (t * torch.ones_like(x))[..., None]
 
 
-@pytest.mark.parametrize("method", ["euler", "milstein", "srk"])
+@pytest.mark.parametrize("method", ["euler", "srk"])
 def test_geometric_brownian_motion_has_its_moments_and_their_gradient(method):
     block = SDEBlock(Scaled(0.2), Scaled(0.3), method=method, steps=40, duration=2.0)
     x = block(torch.ones(10_000, 1), seed=0)

@@ -13,7 +13,7 @@ from nnode.config.train import Train
 from nnode.contract import Draw, Loss, Portable, Results, Stage, Task
 from nnode.data import Encoder, read_table
 from nnode.data.encoding import NumberFeature
-from nnode.errors import DataError, RunError
+from nnode.errors import ConfigError, DataError, RunError
 from nnode.tasks.classification.classes import original_labels
 from nnode.tasks.sequences.augmentation import augmented, default_augmentation
 from nnode.tasks.sequences.baselines import standardised_summaries
@@ -117,6 +117,8 @@ class Sequences(Task):
         }
 
     def stages(self, train: Train) -> list[Stage]:
+        if any(optimizer.name == "lm" for optimizer in train.chain):
+            raise ConfigError("task: sequences has no lm optimiser. Use adamw or lbfgs.", "train.optimizer")
         loss = chosen_loss(train, self.target.default_loss)
         return [SequenceStage(self, self.target.objective(loss, self.truths["train"]))]
 

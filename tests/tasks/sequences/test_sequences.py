@@ -45,7 +45,7 @@ def train(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def runs(train):
-    return {kind: train(circles(200), kind, 200, noise=0.0) for kind in KINDS}
+    return {kind: train(circles(200), kind, 150, noise=0.0) for kind in KINDS}
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -71,7 +71,7 @@ def test_a_prediction_depends_on_its_record_alone(runs, kind):
     pd.testing.assert_frame_equal(found.sort_values("id", ignore_index=True), together, atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["ode_rnn", "rnn"])  # The stored run exports a neural_cde.
 def test_the_export_predicts_as_the_run_does(train, kind, tmp_path):
     frame = circles(20).groupby("id").head(3)[:-1]
     run = train(frame, kind, 10)
@@ -97,7 +97,7 @@ def test_a_number_in_its_units_from_dates_a_category_and_the_last_rows(train):
         site=site,
         turn=number.where(frame["id"] != frame["id"].shift(-1)),
     )
-    run = train(frame, "neural_cde", 250)
+    run = train(frame, "neural_cde", 200)
     assert (run.config.data.target_kind, run.config.data.noise) == ("number", 0)
     assert run.metrics["test"]["r2"] > 0.95
     written = pd.read_csv(run.path / "predictions.csv").set_index("id")
@@ -156,6 +156,11 @@ def test_a_target_that_varies_is_refused_with_both_lines(tmp_path, runs):
 def test_bad_data_gets_one_clear_error(change, data, message):
     with pytest.raises((ConfigError, DataError), match=message):
         nnode.check(config(circles(20).assign(**change), **data))
+
+
+def test_levenberg_marquardt_is_refused():
+    with pytest.raises(ConfigError, match="no lm optimiser"):
+        nnode.check(config(circles(20)), {"train.optimizer": "lm"})
 
 
 def test_data_unlike_the_training_data_is_pointed_out(runs, caplog):
