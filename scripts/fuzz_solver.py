@@ -2,7 +2,8 @@
 
 python scripts/fuzz_solver.py --fields 10000 --systems 1000
 
-It prints each seed that differs, and exits with 1 if there is one.
+It prints each seed that differs, and exits with 1 if there is one. A field so chaotic that the reference
+differs from itself under rounding is counted apart.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import numpy as np
 import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.ode.random_fields import RandomField, compare_with_torch, linear_system_errors
+from tests.ode.random_fields import RandomField, compare_with_torch, is_chaotic, linear_system_errors
 
 METHODS = ("tsit5", "dopri5", "stiff", "dopri8", "bosh3")
 TORCH_EVERY = 7
@@ -32,6 +33,8 @@ def run_field(seed: int) -> str:
     try:
         return "fused" if "fused" in compare_with_torch(seed) else "torch"
     except Exception as error:
+        if isinstance(error, AssertionError) and is_chaotic(seed):
+            return "chaotic"
         kinds = [kind.__name__ for kind in RandomField(seed).kinds]
         print(
             f"field {seed} {kinds}: {type(error).__name__} {' '.join(str(error).split())[:200]}", flush=True
@@ -56,10 +59,8 @@ def main() -> int:
     args = parser.parse_args()
     with multiprocessing.get_context("spawn").Pool(args.processes, prepare) as pool:
         results = pool.map(run_field, range(args.first, args.first + args.fields), 20)
-        print(
-            f"{args.fields} fields: {results.count('fused')} fused, {results.count('wrong')} wrong",
-            flush=True,
-        )
+        counts = ", ".join(f"{results.count(kind)} {kind}" for kind in ("fused", "torch", "chaotic", "wrong"))
+        print(f"{args.fields} fields: {counts}", flush=True)
         errors = np.array(pool.map(run_system, range(args.first, args.first + args.systems), 10)).reshape(
             -1, 2
         )

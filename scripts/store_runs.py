@@ -1,7 +1,7 @@
 """Write tests/stored/: a small run of each task, with rows and what it predicted for them.
 
 The tests open these runs, to show that the stored format can still be read. Once a format is released,
-keep its runs, and add those of the next one.
+its folder never changes: a task that is not in it gets its run in `unreleased`.
 """
 
 import shutil
@@ -11,6 +11,7 @@ from pathlib import Path
 
 from measuring import ROOT, command
 
+STORED = ROOT / "tests" / "stored"
 ROWS = {"dynamics": 30, "forecast": 80, "sequences": 60}
 """How many rows a task predicts from, where eight are too few."""
 
@@ -22,7 +23,9 @@ def main():
 
     for name in ONE_OF_EACH_TASK:
         example = Example(name)
-        folder = ROOT / "tests" / "stored" / f"format-{FORMAT}" / example.task
+        if (STORED / f"format-{FORMAT}" / example.task).exists():
+            continue
+        folder = STORED / "unreleased" / example.task
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory() as run:
             nnode.train(example.path, example.settings(example.frame), out=run)

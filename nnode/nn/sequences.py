@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from nnode import ode
 from nnode.errors import ModelError, not_one_of
@@ -41,14 +40,6 @@ def _driven(field: DrivenField, state: Tensor, inputs: Tensor, options: dict[str
     grid = torch.arange(count + 1, dtype=torch.float64, device=state.device)
     signal = ode.Signal(grid[:-1], inputs.transpose(0, 1))
     return ode.solve(lambda _, y, u: field(y, u), state, grid, inputs=signal, **options).ys.transpose(0, 1)
-
-
-def _gru(cell: nn.GRUCell, x: Tensor, h: Tensor) -> Tensor:
-    """Return `cell(x, h)`. torch's own writes into views of its gates, which the solver does not compile."""
-    x_reset, x_update, x_new = F.linear(x, cell.weight_ih, cell.bias_ih).chunk(3, 1)
-    h_reset, h_update, h_new = F.linear(h, cell.weight_hh, cell.bias_hh).chunk(3, 1)
-    new = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
-    return new + (x_update + h_update).sigmoid() * (h - new)
 
 
 class SequenceLayer(nn.Module):
@@ -197,7 +188,7 @@ class ODERNN(SequenceLayer):
             h = _driven(self._derivative, h, gap[:, None], self.options)[:, 1]
         else:
             h = _fixed_steps(self._derivative, h, gap, self.options["method"], self.options.get("steps") or 1)
-        return h + is_real * (_gru(self.cell, x, h) - h)
+        return h + is_real * (self.cell(x, h) - h)
 
     def _derivative(self, h: Tensor, gap: Tensor) -> Tensor:
         """Return dh/ds, where s runs from 0 to 1 across the `gap` [batch, 1]."""

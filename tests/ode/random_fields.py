@@ -399,6 +399,18 @@ def compare_with_torch(seed):
     return counts.executors
 
 
+def is_chaotic(seed):
+    """Whether torchdiffeq's own gradients change by a thousandth when y0 changes in its last bit."""
+    field, nudged = RandomField(seed), RandomField(seed)
+    nudged.y0.data.mul_(1 + torch.finfo(field.dtype).eps)
+    outcomes = zip(field.outcomes(torchdiffeq.odeint), nudged.outcomes(torchdiffeq.odeint), strict=True)
+    for (_, first, _), (_, second, _) in outcomes:
+        first, second = (torch.cat([g.flatten() for g in each]) for each in (first, second))
+        if (first - second).norm() > 1e-3 * first.norm():
+            return True
+    return False
+
+
 def linear_system_errors(seed, method, executor):
     """The relative errors of the derivatives of y' = Ay + b by y0, A and b, in reverse and in forward mode.
 

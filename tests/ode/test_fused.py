@@ -145,6 +145,22 @@ def test_equations_of_scalars_without_a_batch_axis_fuse():
     assert counts.executors == {"fused"}
 
 
+@pytest.mark.parametrize("kind", [nn.RNNCell, nn.GRUCell, nn.LSTMCell])
+def test_recurrent_cells_fuse(kind):
+    cell, x = kind(3, 4).double(), torch.randn(5, 3, dtype=torch.float64)
+    start = torch.randn(5, 4, dtype=torch.float64, requires_grad=True)
+
+    def field(t, h):
+        return (cell(x, (h, h.sin()))[0] if kind is nn.LSTMCell else cell(x, h)) - h
+
+    def gradients(executor):
+        solution = nnode.solve(field, start, [0, 0.5, 1], method="rk4", executor=executor)
+        assert solution.stats.executor == ("fused" if executor == "auto" else "torch")
+        return torch.autograd.grad(solution.ys.square().sum(), [start, *cell.parameters()])
+
+    torch.testing.assert_close(gradients("auto"), gradients("torch"))
+
+
 def test_a_wide_field_goes_to_torch():
     net = nn.Linear(1500, 1500)
     assert (

@@ -16,7 +16,8 @@ each_run = pytest.mark.parametrize(
 
 
 def test_every_task_has_a_run_in_the_current_format():
-    assert sorted(run.name for run in (STORED / f"format-{FORMAT}").iterdir()) == tasks.names()
+    runs = [*STORED.glob(f"format-{FORMAT}/*"), *STORED.glob("unreleased/*")]
+    assert sorted(run.name for run in runs) == tasks.names()
 
 
 @each_run

@@ -179,7 +179,10 @@ class Trace:
         results = tuple(self._reference(dispatcher.see(x)) for x in call.results)
         kinds = tuple((tuple(x.shape), x.dtype) for x in self.captured)
         self.signature = Signature(windows, steps, results, tuple(self._sizes), kinds, len(self.numbers))
-        made = {id(x.tensor): x.tensor for op in ops for x in op.results if x}
+        # torch's recurrent cells write into parts that `unsafe_split` hides from autograd. The whole then has
+        # a gradient that is not that of its value, so only the parts and their uses can be compared.
+        split = {id(op.inputs[0].tensor) for op in ops if op_name(op.op).startswith("unsafe_split")}
+        made = {id(x.tensor): x.tensor for op in ops for x in op.results if x and id(x.tensor) not in split}
         self.values = [(self._reference(dispatcher.see(x)), x) for x in (*call.results, *made.values())]
 
     def _step(self, op: Op) -> Step:
