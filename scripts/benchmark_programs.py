@@ -1,21 +1,24 @@
-"""A training step of small programs in the styles of public Neural ODE code, on torchdiffeq and on nnode.
+"""A training step of small programs in the styles of public code, on the original library and on nnode.
 
 Each takes the library as its argument, and is otherwise the same on both. Weights change between steps.
 """
 
+import itertools
 import statistics
 import sys
 import time
 
 import torch
+import torchcde
 import torchdiffeq
+import torchsde
 from measuring import ROOT
 from torch import nn
 
 sys.path.insert(0, str(ROOT))
-import itertools
-
 import nnode
+import nnode.cde
+import nnode.sde
 
 
 def network(*sizes, activation=nn.Tanh):
@@ -108,6 +111,49 @@ def images(library):
     return field, lambda: library.odeint_adjoint(field, x, torch.tensor([0.0, 1.0]), rtol=1e-3, atol=1e-3)[-1]
 
 
+class Diffusion(nn.Module):
+    noise_type = "diagonal"
+
+    def __init__(self, states, width, sde_type):
+        super().__init__()
+        self.sde_type = sde_type
+        self.drift, self.scale = network(states, width, states), network(1, width, 1)
+
+    def f(self, t, y):
+        return self.drift(y) - y
+
+    def g(self, t, y):
+        return 0.5 * self.scale(y[..., None])[..., 0].sigmoid()
+
+
+def neural_sde(library):
+    """200 Euler steps of 128 paths."""
+    sde, y0, t = Diffusion(3, 24, "ito"), torch.randn(128, 3), torch.linspace(0, 2, 21)
+    return sde, lambda: library.sdeint(sde, y0, t, method="euler", dt=0.01)
+
+
+def many_paths(library):
+    """100 midpoint steps of 5,000 paths."""
+    sde, y0, t = Diffusion(1, 16, "stratonovich"), torch.randn(5000, 1), torch.tensor([0.0, 1.0])
+    return sde, lambda: library.sdeint(sde, y0, t, method="midpoint", dt=0.01)
+
+
+def neural_cde(library):
+    """RK4 along cubic paths through 80 observations."""
+    field = Field(lambda f, t, z: f.net(z).tanh().view(-1, 12, 4), network(12, 48, 48))
+    walks, z0 = 0.1 * torch.randn(48, 80, 4).cumsum(1), torch.randn(48, 12)
+    path = library.CubicSpline(library.hermite_cubic_coefficients_with_backward_differences(walks))
+    options = {"method": "rk4", "options": {"step_size": 1.0}, "adjoint": False}
+    return field, lambda: library.cdeint(path, field, z0, path.interval, **options)
+
+
+PROGRAMS = {
+    (torchdiffeq, nnode): (latent_samples, dosing, flow, spikes, graph, images),
+    (torchsde, nnode.sde): (neural_sde, many_paths),
+    (torchcde, nnode.cde): (neural_cde,),
+}
+
+
 def milliseconds(program, library):
     """The median of the steps after the first."""
     torch.manual_seed(0)
@@ -122,10 +168,15 @@ def milliseconds(program, library):
     return 1e3 * statistics.median(samples[1:])
 
 
+def main():
+    print("| Program | Original, ms | nnode, ms | Times as fast | Executor |\n|---|---|---|---|---|")
+    for libraries, programs in PROGRAMS.items():
+        for program in programs:
+            with nnode.ode.tally() as counts:
+                theirs, ours = (milliseconds(program, library) for library in libraries)
+            figures = (f"{x:.1f}" for x in (theirs, ours, theirs / ours))
+            print("|", " | ".join([program.__name__, *figures, *counts.executors]), "|", flush=True)
+
+
 if __name__ == "__main__":
-    print("| Program | torchdiffeq, ms | nnode, ms | Times as fast | Executor |\n|---|---|---|---|---|")
-    for program in (latent_samples, dosing, flow, spikes, graph, images):
-        with nnode.ode.tally() as counts:
-            theirs, ours = (milliseconds(program, library) for library in (torchdiffeq, nnode))
-        cells = program.__name__, f"{theirs:.1f}", f"{ours:.1f}", f"{theirs / ours:.1f}", *counts.executors
-        print("|", " | ".join(cells), "|", flush=True)
+    main()
