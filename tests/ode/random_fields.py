@@ -380,34 +380,34 @@ class RandomField:
             yield ys, grad(ys.sin().sum(), self.weights, materialize_grads=True), counts
 
 
-def compare_with_torch(seed):
-    """Assert that nnode gives what backpropagation through torchdiffeq does.
-
-    Returns the executors that ran.
-    """
-    ours, theirs = RandomField(seed), RandomField(seed)
-    with nnode.ode.tally() as counts:
-        found = list(ours.outcomes(nnode.odeint if seed % 2 else nnode.odeint_adjoint))
-    is_single = ours.dtype == torch.float32 or cast in ours.kinds
+def assert_as_torchdiffeq(seed, found):
+    """Assert that the outcomes of a seed's field are those of backpropagation through torchdiffeq."""
+    twin = RandomField(seed)
+    tolerance = 2e-4 if twin.dtype == torch.float32 or cast in twin.kinds else 1e-9
     for (*tensors, calls), (ys, gradients, expected_calls) in zip(
-        found, theirs.outcomes(torchdiffeq.odeint), strict=True
+        found, twin.outcomes(torchdiffeq.odeint), strict=True
     ):
         scale = max(1.0, *(float(g.abs().max()) for g in gradients))
-        tolerance = 2e-4 if is_single else 1e-9
         torch.testing.assert_close(tensors, [ys, gradients], rtol=tolerance, atol=tolerance * scale)
         assert calls == expected_calls
+
+
+def compare_with_torch(seed):
+    """Assert that nnode gives what torchdiffeq does, and return the executors that ran."""
+    with nnode.ode.tally() as counts:
+        found = list(RandomField(seed).outcomes(nnode.odeint if seed % 2 else nnode.odeint_adjoint))
+    assert_as_torchdiffeq(seed, found)
     return counts.executors
 
 
 def is_chaotic(seed):
-    """Whether torchdiffeq's own gradients change by a thousandth when y0 changes in its last bit."""
-    field, nudged = RandomField(seed), RandomField(seed)
-    nudged.y0.data.mul_(1 + torch.finfo(field.dtype).eps)
-    outcomes = zip(field.outcomes(torchdiffeq.odeint), nudged.outcomes(torchdiffeq.odeint), strict=True)
-    for (_, first, _), (_, second, _) in outcomes:
-        first, second = (torch.cat([g.flatten() for g in each]) for each in (first, second))
-        if (first - second).norm() > 1e-3 * first.norm():
-            return True
+    """Whether torchdiffeq fails the comparison with itself, once y0 changes in its last bit."""
+    nudged = RandomField(seed)
+    nudged.y0.data.mul_(1 + torch.finfo(nudged.dtype).eps)
+    try:
+        assert_as_torchdiffeq(seed, list(nudged.outcomes(torchdiffeq.odeint)))
+    except AssertionError:
+        return True
     return False
 
 
