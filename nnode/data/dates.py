@@ -2,12 +2,14 @@
 
 import math
 import re
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
 import pandas as pd
 
 from nnode.data.context import ReadContext
+from nnode.data.table import Column
 
 DAY = 86_400
 """The seconds in a day."""
@@ -48,9 +50,12 @@ _DAY_FORMS = [
 def parse_dates(cells: list[str]) -> np.ndarray:
     """Return `[3, cells]`: the local time if days come before months, that if months do, and the UTC offset.
 
-    All are in seconds, the times since 1970. A time is NaN where the cell is no date in that order.
+    All are in seconds, the times since 1970. A time is NaN where the cell is no date in that order, and
+    an offset where it names no zone.
     """
-    parts = [(cell, cell, 0.0, 0) if _ISO.fullmatch(cell) else _split_timestamp(cell) for cell in cells]
+    parts = [
+        (cell, cell, 0.0, math.nan) if _ISO.fullmatch(cell) else _split_timestamp(cell) for cell in cells
+    ]
     day_first, month_first, clock, offset = zip(*parts, strict=True) if parts else [()] * 4
     days = [
         to_seconds(pd.to_datetime(iso, format="ISO8601", errors="coerce")) for iso in (day_first, month_first)
@@ -70,12 +75,17 @@ def to_seconds(dates: pd.Series | pd.DatetimeIndex) -> np.ndarray:
     return (dates.to_numpy("datetime64[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "s")
 
 
-def to_utc(local: np.ndarray, offsets: np.ndarray, name: str, context: ReadContext) -> np.ndarray:
-    """Return the `local` times of column `name` in UTC, unless all are midnights: those are calendar days."""
-    if not offsets.any() or not (local % DAY > 0).any():
+def in_utc(local: Column, offsets: np.ndarray, name: str, context: ReadContext) -> Column:
+    """Return the `local` times of column `name` in UTC, with their `offsets`, which are NaN without a zone.
+
+    Times that are all midnights stay as they are: those are calendar days.
+    """
+    if np.isnan(offsets).all() or not (local.values % DAY > 0).any():
         return local
-    context.note(f"The times in column {name} were converted to UTC.")
-    return local - offsets
+    offsets = np.nan_to_num(offsets)
+    if offsets.any():
+        context.note(f"The times in column {name} have a zone. Forecasts keep it; other results are in UTC.")
+    return replace(local, values=local.values - offsets, offsets=offsets)
 
 
 def parse_time(cell: str) -> float:
@@ -84,16 +94,16 @@ def parse_time(cell: str) -> float:
     return _clock_seconds(match) if match and not match["zone"] else math.nan
 
 
-def _split_timestamp(cell: str) -> tuple[str, str, float, int]:
+def _split_timestamp(cell: str) -> tuple[str, str, float, float]:
     """Return the day as ISO text in both orders (empty if there is none), the time of day and the offset."""
     match = (
         _TIMESTAMP.fullmatch(_NANOSECONDS.sub("", " ".join(cell.lower().split()))) if len(cell) < 60 else None
     )
     if match is None or not (clock := _clock_seconds(match) if match["hour"] else 0.0) <= DAY:
-        return "", "", 0.0, 0
+        return "", "", 0.0, math.nan
     zone = (match["zone"] or "").replace(":", "")
     offset = int(zone[:3]) * 3600 + int(zone[0] + (zone[3:] or "0")) * 60 if zone[1:].isdigit() else 0
-    return _iso_day(match["day"], "dm"), _iso_day(match["day"], "md"), clock, offset
+    return _iso_day(match["day"], "dm"), _iso_day(match["day"], "md"), clock, offset if zone else math.nan
 
 
 def _clock_seconds(clock: re.Match[str]) -> float:

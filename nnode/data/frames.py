@@ -11,10 +11,10 @@ import pandas as pd
 
 from nnode.data.cells import RawColumn, RawTable, clean, text_column, without
 from nnode.data.context import ReadContext
-from nnode.data.dates import to_seconds, to_utc
+from nnode.data.dates import in_utc, to_seconds
 from nnode.data.limits import MAX_COLUMNS, check_archive, check_cells, check_width
 from nnode.data.table import Column, number_label
-from nnode.errors import DataError
+from nnode.errors import DataError, counted
 
 
 def read_frame(frame: pd.DataFrame, context: ReadContext) -> RawTable:
@@ -47,8 +47,11 @@ def _raw_column(cells: pd.Series, name: str, context: ReadContext) -> RawColumn:
     if kind == "m":
         return cells.dt.total_seconds().to_numpy(np.float64, na_value=np.nan)
     if kind == "M" and pd.api.types.is_datetime64_any_dtype(cells):
-        local, utc = to_seconds(cells.dt.tz_localize(None)), to_seconds(cells)
-        return Column("date", to_utc(local, np.nan_to_num(local - utc).round(), name, context))
+        local, zone = to_seconds(cells.dt.tz_localize(None)), cells.dt.tz
+        if zone is None:
+            return Column("date", local)
+        column = Column("date", local, zone=getattr(zone, "key", None))
+        return in_utc(column, (local - to_seconds(cells)).round(), name, context)
     codes, found = pd.factorize(cells.map(_text, na_action="ignore") if cells.dtype == object else cells)
     text = text_column(codes, map(_text, found))
     if isinstance(cells.dtype, pd.CategoricalDtype):
@@ -99,19 +102,49 @@ def read_matlab(path: Path, context: ReadContext) -> RawTable:
     """Read a MATLAB file up to version 7. The field y of a struct x is the variable x_y."""
     from scipy.io import loadmat, matlab, whosmat
 
-    if matlab.matfile_version(path)[0] == 2:
+    version = matlab.matfile_version(path)[0]
+    if version == 2:
         raise DataError(f"{path.name} is a MATLAB 7.3 file. Save it again with the option -v7.")
-    check_cells(sum(np.prod(shape, dtype=float) for _, shape, _ in whosmat(path)), path)
-    return _read_arrays(dict(_variables(loadmat(path, simplify_cells=True))), context)
+    # SciPy cannot list a file that holds an object, such as a string or a table. Each variable is therefore
+    # taken as a file of its own. Version 4 has no objects. The nameless variable holds the objects' data.
+    with path.open("rb") as file:
+        parts = [part for name, part in matlab.varmats_from_mat(file) if name] if version else [path]
+    variables, cells, objects = {}, 0.0, 0
+    for part in parts:
+        try:
+            listed = whosmat(part)
+        except TypeError:
+            objects += 1
+            continue
+        cells += sum(np.prod(shape, dtype=float) for _, shape, _ in listed)
+        check_cells(cells, path)
+        variables |= dict(_variables(loadmat(part, simplify_cells=True)))
+    if objects:
+        context.note(f"Skipped {counted(objects, 'MATLAB object')}: strings and tables cannot be read.")
+    # Labels are of use beside numbers, but a longer list of them must not displace the numbers.
+    lengths = [len(array) for array in variables.values() if array.ndim and array.dtype.kind in "fiub"]
+    longest = max(lengths, default=np.inf)
+    kept = {
+        name: array
+        for name, array in variables.items()
+        if name == context.settings.sheet or not array.ndim or len(array) <= longest
+    }
+    return _read_arrays(kept, context)
 
 
 def _variables(struct: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
-    """Yield the arrays of a MATLAB file by name, with a struct's fields as `struct_field`."""
+    """Yield the arrays of numbers or labels in a MATLAB file, with a struct's fields as `struct_field`."""
     for name, value in struct.items():
         if isinstance(value, dict):
             yield from _variables(value, f"{prefix}{name}_")
-        elif isinstance(value, np.ndarray) and not name.startswith("__"):
+        # SciPy gives an object or a function as a subclass, and a cell array as an array of its contents.
+        elif type(value) is np.ndarray and not name.startswith("__") and not _holds_arrays(value):
             yield prefix + name, value
+
+
+def _holds_arrays(array: np.ndarray) -> bool:
+    """Return whether a cell array has a cell that is neither one value nor empty."""
+    return array.dtype == object and any(not np.isscalar(cell) and np.size(cell) for cell in array.flat)
 
 
 def _read_arrays(arrays: dict[str, np.ndarray], context: ReadContext) -> RawTable:
@@ -131,9 +164,9 @@ def _read_arrays(arrays: dict[str, np.ndarray], context: ReadContext) -> RawTabl
         context.note(f"Skipped variables that are not {length:,} rows long: {', '.join(others)[:300]}.")
     columns = {}
     for name, array in tables.items():
-        check_width(min(array[0].size, MAX_COLUMNS + 1), context.source)
+        check_width(min(np.size(array[0]), MAX_COLUMNS + 1), context.source)
         for position, (field, cells) in enumerate(_fields(array), 1):
-            label = field or (name if array[0].size == 1 else f"{name}_{position}")
+            label = field or (name if np.size(array[0]) == 1 else f"{name}_{position}")
             columns[label] = cells.astype(cells.dtype.newbyteorder("="), copy=False)
     table = read_frame(pd.DataFrame(columns, copy=False), context)
     is_one_matrix = len(tables) == 1 and all(array.dtype.names is None for array in tables.values())

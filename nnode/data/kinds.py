@@ -16,7 +16,7 @@ import pandas as pd
 
 from nnode.data.cells import MISSING, MISSING_NUMBER, RawColumn, is_code, sample_cells, text_column, without
 from nnode.data.context import ReadContext
-from nnode.data.dates import DAY, FIRST_SHORT_YEAR, is_date, parse_dates, parse_time, to_seconds, to_utc
+from nnode.data.dates import DAY, FIRST_SHORT_YEAR, in_utc, is_date, parse_dates, parse_time, to_seconds
 from nnode.data.layout import UNIT
 from nnode.data.numerals import decimal_marks, infer_decimal, parse_number
 from nnode.data.table import Column, Kind, normalized, number_label
@@ -195,7 +195,9 @@ def _date_columns(columns: TextColumns, context: ReadContext) -> dict[str, Colum
         ):
             span = f"{FIRST_SHORT_YEAR} to {FIRST_SHORT_YEAR + 99}"
             context.note(f"Two-digit years in column {name} were read as {span}.")
-        dates[name] = _column("date", cells, to_utc(values, offsets, name, context), advice)
+        dates[name] = in_utc(
+            _column("date", cells, values, advice), np.append(offsets, np.nan)[cells.codes], name, context
+        )
     return dates
 
 

@@ -4,11 +4,13 @@ import re
 import zipfile
 from pathlib import Path
 
-from nnode.errors import DataError
+from nnode.errors import DataError, counted
 
 MAX_LINE_LENGTH = 10_000_000
 MAX_COLUMNS = 100_000
 MAX_SHEET_CELLS = 100_000_000
+MAX_EMPTY_CELLS, MAX_CELLS_PER_VALUE = 5_000_000, 20
+"""An open sheet takes 32 bytes for each cell, even an empty one. Past both of these, it is too sparse."""
 
 
 def max_unpacked_bytes(path: Path) -> int:
@@ -48,15 +50,17 @@ def check_archive(path: Path) -> None:
 
 
 def _check_sheet(xml: bytes, path: Path) -> None:
-    """Refuse a worksheet whose filled cells span more than `MAX_SHEET_CELLS`, from its XML alone."""
+    """Refuse a worksheet whose filled cells span too large a rectangle, from its XML alone."""
     # A sheet is opened as a full rectangle, however few of its cells are filled.
-    columns, rows = 0, 0
-    for cell in re.finditer(rb'<c r="([A-Z]{1,3})(\d{1,9})"[^>/]{0,99}>', xml):
-        columns, rows = max(columns, int(cell[1], 36)), max(rows, int(cell[2]))
+    columns, rows, filled = 0, 0, 0
+    for cell in re.finditer(rb"""[<:]c\s(?:[^>]{0,99}\s)?r=["']([A-Z]{1,3})(\d{1,9})["'][^>/]{0,99}>""", xml):
+        columns, rows, filled = max(columns, int(cell[1], 36)), max(rows, int(cell[2])), filled + 1
     # Column letters were compared as base-36 numbers, in which A is 10. In a column's position, A is 1.
     width = sum((columns // 36**place % 36 - 9) * 26**place for place in range(3) if columns >= 36**place)
-    if width * rows > MAX_SHEET_CELLS:
+    size = f"{path.name} has a sheet of {rows:,} rows by {width:,} columns"
+    if width * rows > max(filled + MAX_EMPTY_CELLS, MAX_CELLS_PER_VALUE * filled):
         raise DataError(
-            f"{path.name} has a sheet of {rows:,} rows by {width:,} columns, past the limit of "
-            f"{MAX_SHEET_CELLS:,} cells. Look for a stray cell far from the table."
+            f"{size}, with only {counted(filled, 'value')}. Delete the stray cells far from the table."
         )
+    if width * rows > MAX_SHEET_CELLS:
+        raise DataError(f"{size}, past the limit of {MAX_SHEET_CELLS:,} cells. Save it as CSV.")

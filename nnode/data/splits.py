@@ -125,11 +125,14 @@ class _Splitter:
             raise ConfigError(f"{key} needs data.time, the column of dates or times.", key)
         dated = table.kind(self.time) == "date"
         try:
-            moment = pd.to_datetime(str(start), format="ISO8601").timestamp() if dated else float(start)
+            date = pd.to_datetime(str(start), format="ISO8601") if dated else None
+            moment = float(start) if date is None else date.timestamp()
         except ValueError:
             form = "a date such as 2015-01-31" if dated else "a number"
             raise ConfigError(f"{key} must be {form}, like column {self.time}.", key) from None
-        return table.values(self.time) >= moment
+        # A date that names no zone is meant in the file's.
+        is_local = date is not None and date.tz is None
+        return table.values(self.time) + is_local * table.offsets(self.time) >= moment
 
     def _fraction(self, table: Table, fraction: float, part: str) -> np.ndarray:
         """Return a mask of the rows that `fraction` holds out as `part`."""

@@ -30,6 +30,10 @@ class Column:
     values: np.ndarray
     cells: pd.Categorical | None = None
     advice: str = ""
+    offsets: np.ndarray | None = None
+    """For times with a zone, whose `values` are in UTC: the seconds by which each cell's clock is ahead."""
+    zone: str | None = None
+    """The zone's name, such as Europe/Paris, where the source gives one."""
 
     @classmethod
     def of_labels(cls, cells: pd.Categorical) -> Column:
@@ -125,9 +129,10 @@ class Table:
                 labels = np.concatenate([part.labels(name, missing=True) for part in parts])
                 columns[name] = Column.of_labels(pd.Categorical(labels))
             else:
-                columns[name] = Column(
-                    column.kind, np.concatenate([part.values(name, missing=True) for part in parts])
-                )
+                values = np.concatenate([part.values(name, missing=True) for part in parts])
+                is_zoned = column.offsets is not None
+                offsets = np.concatenate([part.offsets(name) for part in parts]) if is_zoned else None
+                columns[name] = Column(column.kind, values, offsets=offsets, zone=column.zone)
         lines = np.concatenate([part.lines[part.rows] for part in parts])
         source = f"{self.source} or {other.source}"
         return replace(self, source=source, columns=columns, lines=lines, rows=np.arange(len(lines)))
@@ -162,6 +167,11 @@ class Table:
         if bad.any():
             raise self._cell_error(name, bad)
         return values
+
+    def offsets(self, name: str) -> np.ndarray:
+        """Return the seconds `[rows]` that turn a column's `values` into local times: 0 without a zone."""
+        offsets = self.column(name).offsets
+        return np.broadcast_to(0.0, len(self)) if offsets is None else offsets[self.rows]
 
     def numbers(
         self, names: Sequence[str], *, missing: bool = False, dtype: DTypeLike = np.float64

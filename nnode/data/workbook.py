@@ -16,12 +16,16 @@ _BREAKS = str.maketrans(dict.fromkeys(f"\r\n\0{UNIT_SEPARATOR}", " "))
 
 
 def read_workbook(path: Path, context: ReadContext) -> RawTable:
-    """Read the sheet that `data.sheet` names, or else the one with the config's columns, or the largest."""
-    from python_calamine import CalamineWorkbook
+    """Read the sheet that `data.sheet` names, or else the one with the config's columns.
+
+    Among equals, a visible sheet goes before a hidden one, and then the larger.
+    """
+    from python_calamine import CalamineWorkbook, SheetVisibleEnum
 
     check_archive(path)
     with CalamineWorkbook.from_path(path) as book:
         names, chosen = book.sheet_names, context.required("sheet")
+        visible = {sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible}
         if chosen is not None:
             name = str(chosen) if str(chosen) in names else dict(enumerate(names)).get(chosen)
             if name is None:
@@ -38,11 +42,11 @@ def read_workbook(path: Path, context: ReadContext) -> RawTable:
         )
     wanted = {normalized(name) for name in context.settings.possible_columns()}
 
-    def names_and_size(name: str) -> tuple[int, int]:
+    def preference(name: str) -> tuple[int, bool, int]:
         top = {normalized(str(cell)) for row in sheets[name].to_python(nrows=30) for cell in row}
-        return len(wanted & top), sheets[name].height * sheets[name].width
+        return len(wanted & top), name in visible, sheets[name].height * sheets[name].width
 
-    name = context.chosen["sheet"] = max(sheets, key=names_and_size)
+    name = context.chosen["sheet"] = max(sheets, key=preference)
     if len(sheets) > 1:
         context.note(f"Read sheet {name}, of {', '.join(sheets)}. Set data.sheet for another.")
     context.line_word = "row"

@@ -13,6 +13,7 @@ from nnode.config.loading import validated
 from nnode.data import Table, read_table
 from nnode.data.delimited import SEPARATORS
 from nnode.data.survey import Remark, describe, find_calendar, find_timeline, is_covariate, is_dose, remarks
+from nnode.data.timestamps import completed_dates
 from nnode.errors import DataError, counted
 
 MAX_LISTED = 40
@@ -32,16 +33,20 @@ def init(data: Any, target: str | None = None, overrides: Mapping[str, Any] | No
     if target is not None:
         table.column(target)
     calendar = find_calendar(table)
+    table, hour = completed_dates(table, target)
     time, group = (None, None) if calendar else find_timeline(table)
     if target is not None and (target in (time, group, *calendar) or table.kind(target) == "text"):
         time, group, calendar = None, None, []
     found = list(remarks(table, [name for name in (target, time, group, *calendar) if name]))
     dropped = [remark.column for remark in found if remark.remedy == "drop"]
     usable = [name for name in table.names if name not in (time, group, *calendar, *dropped)]
+    usable = [name for name in usable if not (time and name == hour)]
     task, roles = _roles(table, usable, target, time, group)
     if calendar and table.kind(roles["target"]) == "number":
         task, dropped = "forecast", [*dropped, *calendar]
         found.append(Remark(f"The rows follow {' and '.join(calendar)}, so their order is used as the time."))
+    if task == "forecast" and time and hour and table.kind(time) == "date":
+        roles["hour"] = hour
     if task == "dynamics":
         used = [*roles["outputs"], *roles["inputs"], *roles["covariates"], *roles["impulses"].values()]
         found += [

@@ -1,4 +1,5 @@
 import datetime
+import struct
 
 import numpy as np
 import openpyxl
@@ -128,3 +129,52 @@ def test_built_in_tables_are_the_same_every_time(name):
 def test_what_is_no_table_says_so(source, message):
     with pytest.raises(DataError, match=message):
         read_table(source)
+
+
+def test_a_far_cell_is_refused_although_the_sheet_is_within_the_limit(tmp_path):
+    book = openpyxl.Workbook()
+    book.active["A1"], book.active["CQ1048576"] = 1, 1
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(DataError, match="1,048,576 rows by 95 columns, with only 2 values"):
+        read_table(tmp_path / "a.xlsx")
+
+
+@pytest.mark.parametrize("state", ["hidden", "veryHidden"])
+def test_a_visible_sheet_goes_before_a_larger_hidden_one(tmp_path, state):
+    book, path = openpyxl.Workbook(), tmp_path / "a.xlsx"
+    old = book.create_sheet("old")
+    old.sheet_state = state
+    for sheet, rows in ((book.active, 3), (old, 30)):
+        for row in [["x", "y"], *([k, k * k] for k in range(rows))]:
+            sheet.append(row)
+    book.save(path)
+    assert (len(read_table(path)), len(read_table(path, Reading(sheet="old")))) == (3, 30)
+
+
+def matlab_string(name):
+    """A variable of class 17, in which MATLAB saves strings and tables: it has three names, and no shape."""
+
+    def element(kind, content):
+        return struct.pack("<II", kind, len(content)) + content + bytes(-len(content) % 8)
+
+    def flags(kind):
+        return element(6, struct.pack("<II", kind, 0))
+
+    reference = flags(13) + element(5, struct.pack("<ii", 6, 1)) + element(1, b"") + element(6, bytes(24))
+    names = b"".join(element(1, text) for text in (name, b"MCOS", b"string"))
+    return element(14, flags(17) + names + element(14, reference))
+
+
+def test_a_matlab_file_gives_its_numbers_whatever_else_it_holds(tmp_path):
+    path, trials = tmp_path / "a.mat", np.empty(4, object)
+    trials[:] = [np.ones(k + 2) for k in range(4)]
+    cells = {
+        "trials": trials,
+        "notes": np.array(list("abcdef"), object),
+        "tag": np.array(list("abab"), object),
+    }
+    savemat(path, {"t": MATRIX[:, 0], "y": MATRIX[:, 1]} | cells)
+    path.write_bytes(path.read_bytes() + matlab_string(b"title"))
+    table = read_table(path)
+    assert table.names == ["t", "y", "tag"]
+    np.testing.assert_array_equal(table.numbers(["t", "y"]), MATRIX[:, :2])

@@ -113,3 +113,11 @@ def test_any_space_may_stand_in_a_date_and_any_locale_gets_utf_8(tmp_path):
     text = subprocess.check_output(line, env=os.environ | {"PYTHONIOENCODING": "ascii"}, cwd=ROOT).decode()
     assert "dates, 1990-01-01 to 2019-01-01" in text
     assert yaml.safe_load(text)["data"]["target"] == "größe"
+
+
+def test_days_with_a_column_of_hours_are_one_series():
+    times = pd.date_range("2021-01-01", periods=480, freq="h")
+    frame = pd.DataFrame({"day": times.normalize(), "hr": times.hour, "count": np.arange(480) % 17})
+    config = yaml.safe_load(nnode.init(frame))
+    assert config["task"] == "forecast"
+    assert config["data"] == {"file": "<in memory>", "time": "day", "target": "count", "hour": "hr"}

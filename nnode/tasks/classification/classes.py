@@ -1,6 +1,7 @@
 """The classes of a target: their labels as the file spells them, and their weights in the loss."""
 
 import logging
+import re
 from collections import Counter
 from functools import cached_property
 from typing import Self
@@ -26,6 +27,11 @@ def _number(label: str) -> float | None:
         return float(label) if number_label(float(label)) == label and np.isfinite(float(label)) else None
     except ValueError:
         return None
+
+
+def _letters(label: str) -> str:
+    """Return a label without the spaces, quotes and full stops by which files differ. Signs stay."""
+    return re.sub(r"""[\s"'`;:!-]|[.,](?!\d)""", "", re.sub(r"^-|-$", "−", normalized(label)))
 
 
 def original_labels(labels: list[str]) -> np.ndarray:
@@ -82,6 +88,25 @@ class Classes(BaseModel, frozen=True):
         extra = iter(range(len(self.labels), len(self.labels) + len(unknown)))
         numbers = [next(extra) if number is None else number for number in found]
         return np.array([*numbers, EMPTY])[codes], unknown
+
+    def check_spelling(self, table: Table) -> None:
+        """Refuse held-out rows that spell the classes another way, since all would count as mistakes.
+
+        That is so if a class is absent while a label differs from it in punctuation alone, or if the rows
+        have several labels and none is a class.
+        """
+        numbers, unknown = self.indices(table)
+        present = set(np.unique(numbers[numbers != EMPTY]).tolist())
+        absent = {_letters(label): label for k, label in enumerate(self.labels) if k not in present}
+        respelled = [label for label in unknown if _letters(label) in absent]
+        if respelled or 1 < len(unknown) == len(present):
+            label = (respelled or unknown)[0]
+            row = int(np.argmax(numbers == len(self.labels) + unknown.index(label)))
+            theirs = [absent[_letters(label)]] if respelled else self.labels[:5]
+            raise DataError(
+                f"{table.where(row, self.target)}: the label is {label!r}, but the training rows have "
+                f"{', '.join(map(repr, theirs))}. Spell each class the same way in both."
+            )
 
     def find(self, label: str) -> int | None:
         """Return the index of `label`, or of the only class that differs from it in spelling, or None."""

@@ -163,6 +163,7 @@ class Classification(Supervised):
             # The test rows are read last, so theirs are the labels that predictions.csv needs.
             self.labels[k] = classes.labels + unknown
             if unknown:
+                classes.check_spelling(table)
                 place = table.where(int(np.argmax(numbers >= len(classes.labels))), classes.target)
                 log.warning(
                     f"{place}: {unknown[0]!r} is not a class of the training rows, so it counts as a mistake."

@@ -66,6 +66,11 @@ class ColumnInputs(Inputs):
             name: labelled_rows(part, data.target, name) for name, part in vars(parts).items() if len(part)
         }
         encoder = _fit_encoder(tables["train"], names, chosen=data.features is not None)
+        # Another file may spell its labels differently.
+        for part in tables.values():
+            for feature in encoder.features if part.columns is not table.columns else []:
+                if isinstance(feature, CategoryFeature):
+                    _note_unseen(part, feature)
         dtype = config.train.dtype
         examples = {name: Examples(part, encoder.transform(part, dtype)) for name, part in tables.items()}
         if data.ranks is None:
@@ -202,10 +207,16 @@ def _with_default_sizes(config: Any) -> Any:
 def _note_unseen(table: Table, feature: CategoryFeature) -> None:
     """Warn of labels that are not among the feature's training categories."""
     known = set(feature.categories)
-    unseen = [label for label in table.codes(feature.name, missing=True)[1] if normalized(label) not in known]
+    codes, labels = table.codes(feature.name, missing=True)
+    unseen = [code for code, label in enumerate(labels) if normalized(label) not in known]
     if unseen:
-        shown = ", ".join(repr(label[:40]) for label in unseen[:5]) + (", ..." if len(unseen) > 5 else "")
-        log.warning(f"Column {feature.name} has labels that training lacked, read as missing: {shown}.")
+        rows = np.flatnonzero(np.isin(codes, unseen))
+        others = ", ".join(repr(labels[code][:40]) for code in unseen[1:5]) + ", ..." * (len(unseen) > 5)
+        log.warning(
+            f"{table.where(rows[0], feature.name)}: the label {labels[unseen[0]][:40]!r} was absent or rare "
+            f"in training{f', as were {others}' if others else ''}. "
+            f"Such cells ({len(rows):,}) are read as missing."
+        )
 
 
 def _note_outside(table: Table, feature: NumberFeature) -> None:

@@ -89,3 +89,16 @@ def test_the_portable_module_gives_the_probabilities(fit):
 def test_mistakes_are_named(fit, target, data, error, message):
     with pytest.raises(error, match=message):
         fit("classification", RINGS.assign(constant=1), target, **data)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "message"),
+    [
+        (["<=50K.", ">50K."], r"'<=50K\.', but .* have '<=50K'\."),
+        (["no", "yes"], "'no', but .* '<=50K', '>50K'"),
+    ],
+)
+def test_a_test_file_that_spells_the_classes_differently_is_refused(fit, spelling, message):
+    frame = pd.DataFrame({"x": np.arange(40), "y": ["<=50K", ">50K"] * 20})
+    with pytest.raises(DataError, match=f"row 0, column y: the label is {message}"):
+        fit("classification", frame, "y", test={"file": frame.assign(y=spelling * 20)})

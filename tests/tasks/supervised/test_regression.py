@@ -164,3 +164,10 @@ def test_a_number_far_outside_the_training_range_is_pointed_out(fit, caplog):
     assert "outside" not in caplog.text
     run.predict(new.assign(a=[0, 0, 2000, 0, 0]))
     assert "column a: 2000 is far outside" in caplog.text
+
+
+def test_an_unseen_label_is_pointed_out_with_its_file_and_line(fit, caplog, tmp_path):
+    run = fit("regression", table(), "y", BRIEF)
+    table(3).assign(site=["east", "west", "west"]).to_csv(tmp_path / "new.csv", index=False)
+    run.predict(tmp_path / "new.csv")
+    assert "new.csv, line 3, column site: the label 'west'" in caplog.text
