@@ -55,7 +55,8 @@ def classification_metrics(truth: ArrayLike, probabilities: ArrayLike) -> dict[s
     """Return accuracy, balanced accuracy and log loss (nats) of class indices against `[rows, classes]`.
 
     An index past the last class is a label that the model does not know, and counts as a mistake.
-    Balanced accuracy is the mean recall of the classes that occur in `truth`.
+    Balanced accuracy is the mean recall of the classes that occur in `truth`. Two classes that both occur
+    also get `auc`, the area under the ROC curve.
     """
     truth = np.asarray(truth)
     if not len(truth):
@@ -68,8 +69,21 @@ def classification_metrics(truth: ArrayLike, probabilities: ArrayLike) -> dict[s
     assigned = known * probabilities[np.arange(len(truth)), truth * known].astype(np.float64)
     counts = np.bincount(truth)
     recalls = np.bincount(truth, weights=correct)[counts > 0] / counts[counts > 0]
-    return {
+    scores = {
         "accuracy": float(correct.mean()),
         "balanced_accuracy": float(recalls.mean()),
         "log_loss": float(np.abs(np.log(np.maximum(assigned, SMALLEST_PROBABILITY))).mean()),
     }
+    if classes == 2 and len(counts) > 1 and counts[:2].all():
+        scores["auc"] = _auc(truth[known] == 1, probabilities[known, 1])
+    return scores
+
+
+def _auc(is_positive: np.ndarray, scores: np.ndarray) -> float:
+    """Return the probability that a positive row outranks a negative one, with a tie counting half.
+
+    Validation asks for this a hundred times a run, which scikit-learn's checks of its input would slow.
+    """
+    negatives, positives = np.sort(scores[~is_positive]), scores[is_positive]
+    below = negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")
+    return float(below.mean() / (2 * len(negatives)))

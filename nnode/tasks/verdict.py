@@ -17,6 +17,11 @@ WORDS = {
 }
 
 
+def metric_name(metric: str) -> str:
+    """Return the key of a score as a sentence spells it."""
+    return WORDS.get(metric, metric.replace("_", " "))
+
+
 def verdict(
     scores: Mapping[str, Any],
     baselines: Mapping[str, Mapping[str, Any]],
@@ -28,7 +33,7 @@ def verdict(
     `metric` is an error, or an accuracy, whose mistakes are then compared. A baseline's key is its name
     in the sentence: `last_value` reads "the last value baseline".
     """
-    word = WORDS.get(metric, metric.replace("_", " "))
+    word = metric_name(metric)
     if not math.isfinite(scores.get(metric, math.nan)):
         return f"The model has no finite {word} on the {part} rows."
     is_accuracy = metric.endswith("accuracy")
@@ -55,6 +60,8 @@ def verdict(
         )
     elif ours <= theirs + MARGIN * abs(theirs):
         comparison = "no better than"
+    elif best == "trees":
+        comparison = "worse than"
     else:
         return f"{opening}. The model is no better than a simple rule: it is worse than {baseline}.{caution}"
     return f"{opening}. The model is {comparison} {baseline}.{caution}"

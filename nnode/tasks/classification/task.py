@@ -27,6 +27,7 @@ from nnode.tasks.classification.logistic import logistic_probabilities
 from nnode.tasks.classification.plots import calibration, confusion
 from nnode.tasks.metrics import classification_metrics
 from nnode.tasks.supervised.columns import ColumnInputs
+from nnode.tasks.supervised.identifiers import without_dropped
 from nnode.tasks.supervised.inputs import Prepared, read_training_table
 from nnode.tasks.supervised.task import MAX_PLOTTED_TARGETS, Part, Supervised, TargetLoss
 from nnode.tasks.training import DIFFERENCE_LOSSES
@@ -103,7 +104,7 @@ class ClassificationLoss(TargetLoss):
 class Classification(Supervised):
     """`task: classification`, of columns or images.
 
-    The baselines are the class frequencies and logistic regression.
+    The baselines are the class frequencies, logistic regression and boosted trees.
     """
 
     score = "log_loss"
@@ -135,8 +136,9 @@ class Classification(Supervised):
                 "data.labels is for arrays of images. In a table, set data.target.", "data.labels"
             )
         config, table = read_training_table(config)
-        if data := sources.for_table(table, config.data):
-            return ImageInputs.prepare(config.model_copy(update={"data": data}), table)
+        undropped = table.only(without_dropped(table, config.data))
+        if data := sources.for_table(undropped, config.data):
+            return ImageInputs.prepare(config.model_copy(update={"data": data}), undropped)
         if config.data.jitter:
             raise ConfigError(
                 "data.jitter moves images. For images in a table, set data.image.", "data.jitter"
@@ -201,18 +203,26 @@ class Classification(Supervised):
         if len(self.classes) == 1 or not each:
             return each[0] if each else {}
         counts = [len(column) for column, _, _ in heads]
-        pooled = {name: float(np.average([one[name] for one in each], weights=counts)) for name in each[0]}
+        pooled = {
+            name: float(np.average([one[name] for one in each], weights=counts))
+            for name in each[0]
+            if all(name in one for one in each)
+        }
         return pooled | {"per_output": {head[2].target: one for head, one in zip(heads, each, strict=True)}}
 
-    def baselines(self, train: Part, part: Part) -> dict[str, np.ndarray]:
-        """Return each baseline's probabilities [rows, all classes] for `part`, fitted to `train`."""
+    def baselines(self, part: Part) -> dict[str, np.ndarray]:
+        """Return each baseline's probabilities [rows, all classes] for `part`."""
         shares = np.concatenate([np.array(one.counts) / sum(one.counts) for one in self.classes])
-        train_x, x = train.x.flatten(1).cpu().numpy(), part.x.flatten(1).cpu().numpy()
+        train_x, x = self.parts["train"].inputs, part.inputs
         linear = [
             logistic_probabilities(train_x, y, own, x)
-            for y, own in zip(train.truth.T, self.weights, strict=True)
+            for y, own in zip(self.parts["train"].truth.T, self.weights, strict=True)
         ]
-        return {"majority": np.broadcast_to(shares, (len(x), len(shares))), "linear": np.hstack(linear)}
+        baselines = {"majority": np.broadcast_to(shares, (len(x), len(shares))), "linear": np.hstack(linear)}
+        # Trees take as long on pixels as the network does, and are no rival there.
+        if self.inputs.columns() and (trees := self.boosted_trees(self.weights)):
+            baselines["trees"] = trees(x)
+        return baselines
 
     def frame(self, predictions: np.ndarray) -> pd.DataFrame:
         """Return a table of each target's likeliest label, followed by the probabilities `predictions`."""

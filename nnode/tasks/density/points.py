@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from nnode.data import Scaler, Table
 from nnode.errors import DataError
-from nnode.tasks.supervised.columns import is_id
+from nnode.tasks.supervised.identifiers import is_id
 
 log = logging.getLogger(__name__)
 

@@ -6,14 +6,14 @@ window, so one matrix of second moments fits them all, and their average is line
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import product
 
 import torch
 from torch import Tensor
 
-from nnode.tasks.forecast.model import WindowShape
-from nnode.tasks.forecast.windows import Windows
+from nnode.tasks.forecast.shape import WindowShape
+from nnode.tasks.forecast.windows import Inputs, Windows
 
 PENALTIES = (1e-9, 1e-7, 1e-5, 1e-4, 1e-3, 1e-2, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0, math.inf)
 """Ridge penalties on standardised regressors, from least squares to no regression at all."""
@@ -22,12 +22,16 @@ FIT_MULTIPLICATIONS = 2e9
 SCORE_MULTIPLICATIONS = 1e8
 """The same for scoring one candidate."""
 
+Offset = Callable[[Inputs], Tensor]
 
-def fit_autoregression(shape: WindowShape, train: Windows, validation: Windows) -> tuple[Tensor, float]:
+
+def fit_autoregression(
+    shape: WindowShape, train: Windows, validation: Windows, offset: Offset | None = None
+) -> tuple[Tensor, float]:
     """Return the coefficients `[linear_inputs + 1, outputs]` and the best candidate's validation MSE.
 
     The constant is the last row. Without `validation` windows, the last fifth of `train` weighs the
-    candidates.
+    candidates. `offset` gives what is already explained of the future, `[windows, horizon, targets]`.
     """
     samples, inputs = shape.targets if shape.separate else 1, shape.linear_inputs + 1
     train = train.complete().sample(
@@ -42,32 +46,36 @@ def fit_autoregression(shape: WindowShape, train: Windows, validation: Windows) 
     max_windows = min(
         max(SCORE_MULTIPLICATIONS / (inputs * shape.outputs), 2000) / samples, 5e6 / validation.cells
     )
-    x, y, mask = (part.float() for part in _design_matrix(shape, validation.sample(max_windows)))
-    moments = _moments(shape, fitted)
+    x, y, mask = (part.float() for part in _design_matrix(shape, validation.sample(max_windows), offset))
+    moments = _moments(shape, fitted, offset)
     errors = torch.stack(
         [((x @ weights.float() - y) * mask).square().sum() for weights in _candidates(shape, moments)]
     )
     errors = (errors.double() / mask.sum()).nan_to_num(1e100, 1e100).clamp(min=1e-100)
     # Each candidate's Gaussian likelihood on the validation windows, with the variance profiled out.
     model_weights = torch.softmax(-effective_size / 2 * errors.log(), 0)
-    candidates = _candidates(shape, moments if fitted is train else _moments(shape, train))
+    candidates = _candidates(shape, moments if fitted is train else _moments(shape, train, offset))
     mean = sum(share * weights for share, weights in zip(model_weights, candidates, strict=True))
     return torch.as_tensor(mean), float(errors.min())
 
 
-def _design_matrix(shape: WindowShape, windows: Windows) -> tuple[Tensor, Tensor, Tensor]:
+def _design_matrix(
+    shape: WindowShape, windows: Windows, offset: Offset | None
+) -> tuple[Tensor, Tensor, Tensor]:
     """Return the regressors with a last column of ones, the targets and their mask, a row for each sample."""
-    x = shape.regressors(*shape.samples(*windows.inputs()))
-    future, mask = windows.future()
+    inputs, (future, mask) = windows.inputs(), windows.future()
+    x = shape.regressors(*shape.samples(inputs.past, inputs.calendar))
+    if offset is not None:
+        future = future - offset(inputs)
     return torch.cat([x, x.new_ones(len(x), 1)], 1), shape.split(future), shape.split(mask)
 
 
-def _moments(shape: WindowShape, windows: Windows) -> Tensor:
+def _moments(shape: WindowShape, windows: Windows, offset: Offset | None) -> Tensor:
     """Return the mean of xᵀ[x y] over the samples, where x ends in a 1."""
     inputs = shape.linear_inputs + 1
     sums = torch.zeros(2, inputs, inputs + shape.outputs, dtype=torch.float64)
     for block in windows.blocks():
-        x, y, mask = _design_matrix(shape, block)
+        x, y, mask = _design_matrix(shape, block, offset)
         rows, is_complete = torch.cat([x, y], 1).double(), mask.all(1)
         for total, part in zip(sums, (rows[is_complete], rows[~is_complete]), strict=True):
             total.addmm_(part[:, :inputs].T, part)

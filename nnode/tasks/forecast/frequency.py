@@ -12,6 +12,9 @@ from nnode.tasks.forecast.settings import Cycle
 
 YEAR = 365.25 * DAY
 MONTH = YEAR / 12
+WEEK = 7 * DAY
+MONDAY = 4 * DAY
+"""5 January 1970, from which times of the week are counted."""
 CYCLE_INPUTS: dict[Cycle, int] = {"hour": 24, "weekday": 7, "day": 4, "month": 12, "year": 4}
 """The inputs that encode each calendar cycle."""
 
@@ -22,12 +25,15 @@ class Frequency(BaseModel, frozen=True):
     unit: Literal["number", "second", "workday", "month", "month_end"]
     step: float
     """The usual distance between two rows, in that unit."""
+    slots: list[float] = []
+    """If rows come only on some weekdays or at some hours: those times of the week, in seconds."""
 
     @classmethod
     def fit(cls, times: np.ndarray, gaps: np.ndarray, dated: bool) -> Self:
         """Infer the frequency from the rows' `times` and the `gaps` between neighbours, by their median.
 
-        `dated` says whether the times are dates. If so, months, month ends and working days are recognised.
+        `dated` says whether the times are dates. If so, months, month ends, working days and other
+        weekly schedules are recognised.
         """
         step = float(np.quantile(gaps, 0.5, method="lower")) if len(gaps) else 1.0
         if not dated:
@@ -37,7 +43,7 @@ class Frequency(BaseModel, frozen=True):
             return cls(unit="month_end" if (dates.day >= 26).all() else "month", step=months)
         if round(step / DAY, 1) == 1 and len(dates) > 7 and (dates.day_of_week < 5).all():
             return cls(unit="workday", step=1)
-        return cls(unit="second", step=round(step, 6))
+        return cls(unit="second", step=round(step, 6), slots=_weekly_slots(times, step))
 
     @property
     def dated(self) -> bool:
@@ -47,14 +53,23 @@ class Frequency(BaseModel, frozen=True):
     @property
     def length(self) -> float:
         """The mean length of a step, in seconds if there are dates."""
+        if self.slots:
+            return WEEK / len(self.slots)
         return self.step * {"workday": 1.4 * DAY, "month": MONTH, "month_end": MONTH}.get(self.unit, 1)
 
     def gaps(self, distances: np.ndarray) -> np.ndarray:
         """Return which `distances` between rows skip a step. A long weekend skips no working day."""
+        if self.slots:
+            return distances > 1.5 * np.diff(self.slots, append=self.slots[0] + WEEK).max()
         return distances > (5.5 * DAY if self.unit == "workday" else 1.5 * self.length)
 
     def after(self, time: float, count: int) -> np.ndarray:
         """Return the `count` times that follow `time`."""
+        if self.slots:
+            week, within = divmod(time - MONDAY, WEEK)
+            places = np.searchsorted(self.slots, within, side="right") + np.arange(count)
+            weeks, slots = np.divmod(places, len(self.slots))
+            return MONDAY + (week + weeks) * WEEK + np.array(self.slots)[slots]
         ahead = np.arange(1, count + 1) * self.step
         if self.unit in ("number", "second"):
             return time + ahead
@@ -88,7 +103,20 @@ class Frequency(BaseModel, frozen=True):
     def seasons(self) -> list[int]:
         """Return the number of rows in a day, a week and a year, where it is more than one."""
         rows = [round(length / self.length) for length in (DAY, 7 * DAY, YEAR)]
+        if self.slots:
+            rows[0] = round(len(self.slots) / len({slot // DAY for slot in self.slots}))
         return [count for count in rows if self.dated and count > 1]
+
+
+def _weekly_slots(times: np.ndarray, step: float) -> list[float]:
+    """Return the times of the week at which rows recur, if a tenth or more of the week's steps have none."""
+    if not 60 <= step < WEEK or np.ptp(times) < 3 * WEEK:
+        return []
+    slots, counts = np.unique((np.unique(times) - MONDAY) % WEEK, return_counts=True)
+    # An occasional extra shift is no part of the schedule. Irregular times recur in no slot.
+    usual = counts > counts.max() / 4
+    is_regular = counts[usual].sum() >= 0.95 * counts.sum() and counts[usual].mean() >= 2.5
+    return slots[usual].tolist() if is_regular and usual.sum() <= 0.9 * WEEK / step else []
 
 
 def calendar(times: np.ndarray, cycles: list[Cycle]) -> np.ndarray:

@@ -1,197 +1,179 @@
-"""The forecaster: a linear autoregression, plus a network that learns its residuals."""
-
-from dataclasses import dataclass
+"""The forecaster: a linear forecast, plus a network that learns its residuals."""
 
 import torch
+from pydantic import BaseModel
 from torch import Tensor, nn
 
-from nnode.data.encoding import mean_and_std
 from nnode.errors import ModelError
 from nnode.nn.families import build_map
 from nnode.nn.recurrent import Recurrent
+from nnode.tasks.forecast.decoder import CODE, StepDecoder
+from nnode.tasks.forecast.scaling import ClampedStandardize, error_exponent, window_statistics
 from nnode.tasks.forecast.settings import ForecastRNN, Model
+from nnode.tasks.forecast.shape import WindowShape
+from nnode.tasks.forecast.steps import KNOWN_VIEWS, StepInputs, pick
+from nnode.tasks.forecast.windows import Inputs
 
-MAX_TARGET_REGRESSORS = 1024
-"""With `MAX_OTHER_REGRESSORS`, bounds the linear forecast's inputs: fitting it costs their cube."""
-MAX_OTHER_REGRESSORS = 256
 MAX_RECURRENT_STEPS = 24
+MAX_OTHER_INPUTS = 48
+"""The past values of other columns that a network on the flattened window reads."""
+RECENT_ROWS = 3
+"""The latest values that the step decoder reads directly."""
 
 
-@dataclass(frozen=True)
-class WindowShape:
-    """The sizes of a window, and how it is arranged into samples for the model.
+class Design(BaseModel, frozen=True):
+    """Which parts a forecaster has. The defaults are those of runs stored by earlier versions."""
 
-    A window is one sample that forecasts all targets or, if `separate`, one sample for each target (channel
-    independence). A target's sample holds its own past and the channels that are not targets.
-    """
-
-    lags: int
-    horizon: int
-    targets: int
-    seen: tuple[int, ...]
-    """The positions of the targets whose past is among the features."""
-    others: int
-    """The number of channels that are not targets."""
-    calendar: int
-    """The number of calendar inputs."""
-    separate: bool
-
-    @property
-    def read_targets(self) -> int:
-        """The number of targets whose past one sample holds."""
-        return 1 if self.separate else len(self.seen)
-
-    @property
-    def outputs(self) -> int:
-        """The number of values that are forecast from one sample."""
-        return self.horizon * (1 if self.separate else self.targets)
-
-    @property
-    def linear_lags(self) -> tuple[int, int]:
-        """How many of the latest lags the linear forecast reads: of the targets, and of the others."""
-        target_lags = max(MAX_TARGET_REGRESSORS // max(self.read_targets, 1), 1)
-        return min(self.lags, target_lags), min(self.lags, MAX_OTHER_REGRESSORS // max(self.others, 1))
-
-    @property
-    def linear_inputs(self) -> int:
-        """The number of regressors of the linear forecast, without its constant."""
-        target_lags, other_lags = self.linear_lags
-        return target_lags * self.read_targets + self.calendar + other_lags * self.others
-
-    def samples(self, past: Tensor, calendar: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Split `past`, `[windows, lags, channels]`, and `calendar`, `[windows, calendar]`, into samples.
-
-        Returns `[samples, lags, read_targets]`, `[samples, calendar]` and `[samples, lags, others]`.
-        """
-        target_past, others = past[..., : self.targets], past[..., self.targets :]
-        if not self.separate:
-            return (
-                target_past if len(self.seen) == self.targets else target_past[..., list(self.seen)],
-                calendar,
-                others,
-            )
-        calendar, others = (x.unsqueeze(1).expand(-1, self.targets, *x.shape[1:]) for x in (calendar, others))
-        return self.split(target_past).unsqueeze(2), calendar.flatten(0, 1), others.flatten(0, 1)
-
-    def regressors(self, target_past: Tensor, calendar: Tensor, others: Tensor) -> Tensor:
-        """Return the linear forecast's inputs, `[samples, linear_inputs]`, from what `samples` returns."""
-        targets_from, others_from = (self.lags - lags for lags in self.linear_lags)
-        return torch.cat(
-            [target_past[:, targets_from:].flatten(1), calendar, others[:, others_from:].flatten(1)], 1
-        )
-
-    def split(self, rows: Tensor) -> Tensor:
-        """Rearrange `[windows, rows, targets]` into one flat row for each sample."""
-        return rows.transpose(1, 2).flatten(0, 1) if self.separate else rows.flatten(1)
-
-    def join(self, outputs: Tensor) -> Tensor:
-        """Rearrange `[samples, outputs]` into `[windows, horizon, targets]`."""
-        if self.separate:
-            return outputs.reshape(-1, self.targets, self.horizon).transpose(1, 2)
-        return outputs.reshape(-1, self.horizon, self.targets)
-
-
-class ClampedStandardize(nn.Module):
-    """Standardises the last axis, after clamping it to its training range widened by one deviation.
-
-    A network extrapolates badly, so far from the training data the trend is left to the linear forecast.
-    """
-
-    statistics: Tensor
-    """`[4, size]`: the lower bound, upper bound, mean and scale."""
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.register_buffer("statistics", torch.ones(4, size))
-
-    def fit(self, values: Tensor) -> None:
-        """Set the statistics from `[..., size]` standardised training values."""
-        if values.numel():
-            values = values.flatten(0, -2)
-            mean, std = values.new_tensor(mean_and_std(values.cpu().numpy()))
-            scale = torch.where(std > 1e-6, std, 1)
-            self.statistics.copy_(torch.stack([values.amin(0) - std, values.amax(0) + std, mean, scale]))
-
-    def forward(self, values: Tensor) -> Tensor:
-        low, high, mean, scale = self.statistics
-        return (torch.clamp(values, low, high) - mean) / scale
+    normalised: bool = False
+    """Whether the network works in units that follow each window's standard deviation."""
+    decoder: bool = False
+    """Whether there is a `StepDecoder`."""
+    period: int = 0
+    """The rows in the shortest season that a window holds, or 0."""
 
 
 class Forecaster(nn.Module):
-    """Maps a standardised window and its calendar to standardised `[windows, horizon, targets]`.
+    """Maps `Inputs` to standardised forecasts `[windows, horizon, targets]`.
 
-    The forecast is `linear(window) + trust * spread * network(window)`, without the first term if
+    The forecast is `linear(inputs) + trust * spread * unit * networks(inputs)`, where `unit` is the
+    window's standard deviation to the power `exponent`. The first term is left out if
     `settings.linear` is false.
     """
 
     weights: Tensor
-    """The linear forecast's coefficients, `[linear_inputs + 1, outputs]`, with the constant last."""
+    """The autoregression's coefficients, `[linear_inputs + 1, outputs]`, with the constant last."""
+    effects: Tensor
+    """The known columns' coefficients, shared by all steps: `[KNOWN_VIEWS * known + 1, targets]`."""
     spread: Tensor
     """`[horizon, targets]`: the RMS of the residuals that the network learns."""
+    exponent: Tensor
+    """From 0 to 1: how those residuals grow with a window's deviation. It is 0 for additive noise."""
     trust: Tensor
     """The shrinkage factor of the network's correction, from 0 to 1."""
 
-    def __init__(self, shape: WindowShape, settings: Model) -> None:
+    def __init__(self, shape: WindowShape, settings: Model, design: Design, steps: StepInputs) -> None:
         super().__init__()
-        self.shape, self.has_linear = shape, settings.linear
+        self.shape, self.has_linear, self.design, self.steps = shape, settings.linear, design, steps
+        known = KNOWN_VIEWS * len(steps.known)
         self.register_buffer("weights", torch.zeros(shape.linear_inputs + 1, shape.outputs))
+        self.register_buffer("effects", torch.zeros(known + 1, shape.targets), persistent=bool(known))
         self.register_buffer("spread", torch.ones(shape.horizon, shape.targets))
+        self.register_buffer("exponent", torch.zeros(()), persistent=design.normalised)
         self.register_buffer("trust", torch.ones(()))
         channels, context = shape.read_targets + shape.others, shape.read_targets + shape.calendar
         self.changes, self.levels = ClampedStandardize(channels), ClampedStandardize(shape.read_targets)
-        self.patch = 0
+        self.patch, self.outputs = 0, shape.outputs + CODE * design.decoder
+        # The distant past of other columns adds many weights, and seldom anything else.
+        recent = max(MAX_OTHER_INPUTS // max(shape.others, 1), 2)
+        self.other_lags = min(recent, shape.lags) if design.normalised else shape.lags
         self.network: nn.Module
         if isinstance(settings, ForecastRNN):
             # A long window is read in patches of several rows, which bounds the sequential steps.
             self.patch = -(-shape.lags // MAX_RECURRENT_STEPS)
             inputs = self.patch * channels + context
-            self.network = Recurrent(inputs, settings.width, shape.outputs, settings.cell, settings.depth)
+            self.network = Recurrent(inputs, settings.width, self.outputs, settings.cell, settings.depth)
         else:
-            self.network = build_map(settings, shape.lags * channels + context, shape.outputs)
+            inputs = shape.lags * shape.read_targets + self.other_lags * shape.others + context
+            self.network = build_map(settings, inputs, self.outputs)
         if settings.kind != "custom":
             # Training starts from the linear forecast itself.
             readout = [layer for layer in self.network.modules() if isinstance(layer, nn.Linear)][-1]
             for parameter in readout.parameters():
                 nn.init.zeros_(parameter)
+        self.decoder: StepDecoder | None = None
+        if design.decoder:
+            targets = shape.outputs // shape.horizon
+            own_past = shape.read_targets * (steps.seasons + min(RECENT_ROWS, shape.lags) + 2)
+            measured = targets + own_past + known + shape.others
+            self.decoder = StepDecoder(measured, 2 + steps.week_inputs.shape[1], targets)
 
-    def fit_scales(self, past: Tensor, calendar: Tensor, future: Tensor, mask: Tensor) -> None:
-        """Fit the scales of the network's inputs and outputs to training windows, once `weights` are set."""
-        target_past, _, others = self.shape.samples(past, calendar)
-        self.changes.fit(_relative_to_last(target_past, others))
+    def fit_scales(self, inputs: Inputs, future: Tensor, mask: Tensor) -> None:
+        """Fit the scales of the networks' inputs and outputs to training windows, after the linear part."""
+        target_past, _, others = self.shape.samples(inputs.past, inputs.calendar)
+        linear = self.linear(inputs)
+        errors = (future - self.has_linear * linear) * mask
+        if len(self.shape.seen) == self.shape.targets:
+            self.exponent.fill_(error_exponent(inputs.past[..., : self.shape.targets], errors, mask))
+        self.changes.fit(torch.cat([self._changes(target_past), others], 2))
         self.levels.fit(target_past[:, -1])
-        errors = (future - self.has_linear * self.linear(past, calendar)) * mask
+        errors = errors / self.unit(inputs.past)
         self.spread.copy_((errors.square().sum(0) / mask.sum(0).clamp(min=1)).sqrt().clamp(min=1e-7))
+        if self.decoder is not None:
+            self.decoder.measured.fit(self._step_inputs(inputs, linear, self._all_steps(linear))[0])
 
-    def linear(self, past: Tensor, calendar: Tensor) -> Tensor:
-        """Return the linear forecast alone, as `[windows, horizon, targets]`."""
-        return self._linear(*self.shape.samples(past, calendar))
+    def unit(self, past: Tensor) -> Tensor:
+        """Return the unit of each window's correction, `[windows, 1, targets]`, from all channels' `past`."""
+        return window_statistics(past[..., : self.shape.targets])[1] ** self.exponent
 
-    def forward(self, past: Tensor, calendar: Tensor) -> Tensor:
-        target_past, calendar, others = self.shape.samples(past, calendar)
-        window, context = (
-            self.changes(_relative_to_last(target_past, others)),
-            torch.cat([self.levels(target_past[:, -1]), calendar], 1),
-        )
-        if self.patch:
-            window = nn.functional.pad(window, (0, 0, -self.shape.lags % self.patch, 0))
-            steps = window.unflatten(1, (-(-self.shape.lags // self.patch), self.patch)).flatten(2)
-            outputs = self.network(torch.cat([steps, context.unsqueeze(1).expand(-1, steps.shape[1], -1)], 2))
-        else:
-            outputs = self.network(torch.cat([window.flatten(1), context], 1))
-        if outputs.shape[1:] != (self.shape.outputs,):
-            raise ModelError(
-                f"The model must return {self.shape.outputs} outputs, not {list(outputs.shape[1:])}."
-            )
-        correction = self.shape.join(outputs) * (self.trust * self.spread)
-        return self._linear(target_past, calendar, others) + correction if self.has_linear else correction
-
-    def _linear(self, target_past: Tensor, calendar: Tensor, others: Tensor) -> Tensor:
-        regressors = self.shape.regressors(target_past, calendar, others)
+    def linear(self, inputs: Inputs, steps: Tensor | None = None) -> Tensor:
+        """Return the linear forecast alone. The arguments and the result are those of `forward`."""
+        regressors = self.shape.regressors(*self.shape.samples(inputs.past, inputs.calendar))
         # Under mixed precision, eight bits would be too few for a level that barely moves.
         with torch.autocast(regressors.device.type, enabled=False):
-            return self.shape.join(torch.addmm(self.weights[-1], regressors, self.weights[:-1]))
+            forecasts = self.shape.join(torch.addmm(self.weights[-1], regressors, self.weights[:-1]))
+            if self.steps.known:
+                views = self.steps.known_views(inputs.past, inputs.known)
+                forecasts = forecasts + views @ self.effects[:-1] + self.effects[-1]
+        return pick(forecasts, steps)
 
+    def forward(self, inputs: Inputs, steps: Tensor | None = None) -> Tensor:
+        """Return `[windows, n, targets]` for each window's `steps`, `[windows, n]`. By default n is all."""
+        shape, linear = self.shape, self.linear(inputs, steps)
+        outputs = self._encode(*shape.samples(inputs.past, inputs.calendar))
+        correction = pick(shape.join(outputs[:, : shape.outputs]), steps)
+        if self.decoder is not None:
+            per_step = self._step_inputs(inputs, linear, self._all_steps(linear) if steps is None else steps)
+            code = outputs[:, shape.outputs :]
+            correction = shape.by_window(self.decoder(*per_step, shape.by_sample(correction), code))
+        spread = self.spread if steps is None else self.spread[steps]
+        correction = correction * (self.trust * spread * self.unit(inputs.past))
+        return linear + correction if self.has_linear else correction
 
-def _relative_to_last(target_past: Tensor, others: Tensor) -> Tensor:
-    """Return the window with each target minus its latest value, so that a trend does not shift it."""
-    return torch.cat([target_past - target_past[:, -1:], others], 2)
+    def _all_steps(self, forecasts: Tensor) -> Tensor:
+        return torch.arange(self.shape.horizon, device=forecasts.device).expand(forecasts.shape[0], -1)
+
+    def _changes(self, target_past: Tensor) -> Tensor:
+        """Return each target minus its latest value, so that a trend does not shift it, in its `unit`."""
+        return (target_past - target_past[:, -1:]) / window_statistics(target_past)[1] ** self.exponent
+
+    def _encode(self, target_past: Tensor, calendar: Tensor, others: Tensor) -> Tensor:
+        """Return the outputs of the window's network, `[samples, outputs]`, from what `samples` returns."""
+        shape, changes = self.shape, self._changes(target_past)
+        context = torch.cat([self.levels(target_past[:, -1]), calendar], 1)
+        if self.patch:
+            window = nn.functional.pad(
+                self.changes(torch.cat([changes, others], 2)), (0, 0, -shape.lags % self.patch, 0)
+            )
+            steps = window.unflatten(1, (-(-shape.lags // self.patch), self.patch)).flatten(2)
+            outputs = self.network(torch.cat([steps, context.unsqueeze(1).expand(-1, steps.shape[1], -1)], 2))
+        else:
+            cut = shape.lags - self.other_lags
+            distant = self.changes(changes[:, :cut], slice(shape.read_targets))
+            recent = self.changes(torch.cat([changes[:, cut:], others[:, cut:]], 2))
+            outputs = self.network(torch.cat([distant.flatten(1), recent.flatten(1), context], 1))
+        if outputs.shape[1:] != (self.outputs,):
+            raise ModelError(f"The model must return {self.outputs} outputs, not {list(outputs.shape[1:])}.")
+        return outputs
+
+    def _step_inputs(self, inputs: Inputs, linear: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the decoder's measured and bounded inputs, each `[samples, n, inputs]`.
+
+        `linear` is the linear forecast at the `steps`, `[windows, n]`.
+        """
+        shape, lookup = self.shape, self.steps
+        target_past, _, others = shape.samples(inputs.past, inputs.calendar)
+        mean, deviation = window_statistics(target_past)
+        unit = deviation**self.exponent
+        own, linear = (target_past - mean) / unit, shape.by_sample(linear) * self.has_linear
+        if len(shape.seen) == shape.targets:
+            linear = (linear - mean * self.has_linear) / unit
+        of_window = [own[:, -RECENT_ROWS:], mean, deviation.log(), others[:, -1:]]
+        measured = [
+            linear,
+            lookup.seasonal(own, shape.for_each_sample(steps)).flatten(2),
+            torch.cat([part.flatten(1) for part in of_window], 1).unsqueeze(1).expand(-1, steps.shape[1], -1),
+        ]
+        if lookup.known:
+            measured.append(shape.for_each_sample(pick(lookup.known_views(inputs.past, inputs.known), steps)))
+        bounded = torch.cat([lookup.positions[steps], lookup.calendar(inputs.calendar, steps)], 2)
+        return torch.cat(measured, 2), shape.for_each_sample(bounded)

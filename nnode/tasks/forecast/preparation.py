@@ -2,17 +2,20 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from nnode.config.data import Selection
 from nnode.data import Encoder, Parts, Scaler, Table, read_table, split
+from nnode.data.timestamps import find_hours, is_serial, may_be_serial
 from nnode.errors import ConfigError, DataError, counted
 from nnode.tasks.forecast.derive import DerivedColumns
 from nnode.tasks.forecast.frequency import Frequency, find_season
+from nnode.tasks.forecast.levels import MIN_TRAINING_VALUES, Level, fit_levels, runs_of_labels
+from nnode.tasks.forecast.reading import sources_of, windows_of, with_derived
 from nnode.tasks.forecast.series import Preprocessing, Series, positions_in_runs, sorted_by_series
 from nnode.tasks.forecast.settings import ForecastData
+from nnode.tasks.forecast.timeline import completed
 from nnode.tasks.forecast.windows import Windows
 
 log = logging.getLogger(__name__)
@@ -44,16 +47,19 @@ def prepare(data: ForecastData, dtype: str) -> tuple[ForecastData, Preprocessing
     table = read_table(data.file, data)
     data = _with_column_defaults(table, data.model_copy(update=table.reading))
     assert data.features is not None
+    dated = _is_dated(table, data)
+    table = completed(table, data, dated)
     derivation = DerivedColumns.plan(data.derive, table.names, [*data.target, *data.features])
+    _check_known_sources(data, derivation)
     table = table.only(
-        [*derivation.sources, *filter(None, [data.time, data.group]), *_held_out_columns(data)]
+        [*derivation.sources, *filter(None, [data.time, data.hour, data.group]), *_held_out_columns(data)]
     )
     # Parallel series are correlated, so holding out whole ones would leak their test period into training.
     by_group = data.time is None or any(
         isinstance(holdout, Selection) and holdout.groups for holdout in (data.test, data.validation)
     )
     parts = split(table, data, time=data.time, ordered=True, group=data.group if by_group else None)
-    table, starts, roles, separate_tables = _sorted_with_roles(table, parts, data)
+    table, starts, roles, separate_tables = _sorted_with_roles(table, parts, data, dated)
     del parts
 
     # Where a test row precedes a training or validation row, it must not become that row's history. The
@@ -64,12 +70,18 @@ def prepare(data: ForecastData, dtype: str) -> tuple[ForecastData, Preprocessing
     positions = positions_in_runs((starts | resumes)[rows])
     derived = derivation.apply(table.take(rows), positions)
     preprocessing = _fit_preprocessing(derived, positions, roles[rows] == TRAIN, data, derivation)
-    test_series = _encode(table, starts, data, preprocessing, dtype) if resumes.any() else None
+    whole = with_derived(table, starts, preprocessing) if resumes.any() else None
     del table
-    series = Series.build(derived, positions, data, preprocessing, dtype)
+    # A series that is new after training is measured on its first window, whose length is chosen below.
+    has_new_series = len(runs_of_labels(derived, data.group)) > len(preprocessing.levels or {})
+    spare = derived.only(derived.names) if has_new_series else None
+    series = Series.build(derived, positions, data, preprocessing, dtype, MIN_TRAINING_VALUES)
     data = _with_window_defaults(series, roles[rows] == TRAIN, data, preprocessing)
-
     reach = preprocessing.derivation.reach
+    history = reach + (data.lags or 0)
+    if spare is not None:
+        series = Series.build(spare, positions, data, preprocessing, dtype, history)
+    test_series = None if whole is None else Series.build(*whole, data, preprocessing, dtype, history)
 
     def windows(role: int) -> Windows:
         if role in separate_tables:
@@ -83,66 +95,48 @@ def prepare(data: ForecastData, dtype: str) -> tuple[ForecastData, Preprocessing
     return data, preprocessing, _walk_forward(first, data, reach) if data.refits else [first]
 
 
-def read_series(
-    source: Any, data: ForecastData, preprocessing: Preprocessing, trimmed: bool = False
-) -> Table:
-    """Read another file with the model's columns. `trimmed` drops the empty rows at each series' end."""
-    sources = preprocessing.derivation.sources
-    table = read_table(source, data, original=False).matching(
-        [*sources, *filter(None, [data.time, data.group])]
-    )
-    if not trimmed:
-        return table
-    # Rows that hold only a date are places for the forecasts, not a past to make them from.
-    table, starts = sorted_by_series(table, data)
-    is_filled = np.any([table.present(name) for name in sources if name != data.time], axis=0)
-    ends = np.roll(starts, -1)
-    next_stop = np.arange(len(table)) + positions_in_runs((is_filled | ends)[::-1])[::-1]
-    if not is_filled.any():
-        raise DataError(f"{table.source} has no values of {', '.join(sources)} to forecast from.")
-    return table.take(is_filled[next_stop])
-
-
-def series_of(table: Table, data: ForecastData, preprocessing: Preprocessing, dtype: str) -> Series:
-    """Sort and encode a table from `read_series`."""
-    if data.time is not None and (table.kind(data.time) == "date") != preprocessing.clock.dated:
-        kind = "dates" if preprocessing.clock.dated else "numbers"
-        raise DataError(f"{table.source}, column {data.time} must hold {kind}, as in training.")
-    return _encode(*sorted_by_series(table, data), data, preprocessing, dtype)
-
-
-def windows_of(table: Table, data: ForecastData, preprocessing: Preprocessing, dtype: str) -> Windows:
-    """Return every window in a table from `read_series`."""
-    series = series_of(table, data, preprocessing, dtype)
-    return Windows.over(series, np.ones(len(series), bool), data, preprocessing.derivation.reach)
-
-
-def _encode(
-    table: Table, starts: np.ndarray, data: ForecastData, preprocessing: Preprocessing, dtype: str
-) -> Series:
-    """Return sorted rows as a `Series`, with their derived columns. `starts` marks each series' first row."""
-    positions = positions_in_runs(starts)
-    return Series.build(
-        preprocessing.derivation.apply(table.only(table.names), positions),
-        positions,
-        data,
-        preprocessing,
-        dtype,
-    )
-
-
 def _with_column_defaults(table: Table, data: ForecastData) -> ForecastData:
-    """Return `data` with `time` and `features` filled in."""
+    """Return `data` with `time`, `hour` and `features` filled in. Known columns are features too."""
     dated = [name for name in table.names if table.kind(name) == "date" and name not in data.target]
     if data.time is None and len(dated) > 1:
         raise ConfigError(f"Set data.time to one of the columns of dates: {', '.join(dated)}.", "data")
-    time = data.time or next(iter(dated), None)
+    time, hour = data.time or next(iter(dated), None), data.hour
+    if time is None and hour is not None:
+        raise ConfigError("data.hour needs data.time, the column of dates.", "data.hour")
+    if time is not None and hour is None and data.group is None:
+        hour = find_hours(table, time)
     numbers = [name for name in table.names if table.kind(name) == "number"]
-    taken = {time, data.group, *_held_out_columns(data)}
-    features = [name for name in dict.fromkeys([*data.target, *data.derive, *numbers]) if name not in taken]
-    return data.model_copy(
-        update={"time": time, "features": features if data.features is None else data.features}
-    )
+    taken = {time, hour, data.group, *_held_out_columns(data)}
+    features = [name for name in [*data.target, *data.derive, *numbers] if name not in taken]
+    features = list(dict.fromkeys([*(features if data.features is None else data.features), *data.known]))
+    return data.model_copy(update={"time": time, "hour": hour, "features": features})
+
+
+def _is_dated(table: Table, data: ForecastData) -> bool:
+    """Return whether `data.time` holds dates, or spreadsheet serial numbers under the name of a date."""
+    if data.time is None or table.kind(data.time) == "date":
+        return data.time is not None
+    starts = [part.start for part in (data.test, data.validation) if isinstance(part, Selection)]
+    if not may_be_serial(table, data.time) or any(isinstance(start, int | float) for start in starts):
+        return False
+    if not is_serial(table, data.time):
+        log.warning(
+            f"{table.source}: column {data.time} is read as numbers. If they are spreadsheet dates, name the "
+            "column date, or save it in a date format."
+        )
+    return is_serial(table, data.time)
+
+
+def _check_known_sources(data: ForecastData, derivation: DerivedColumns) -> None:
+    """Refuse a known column that is derived from a target, since its future would give the target away."""
+    unknown = set(sources_of(data.target, derivation)) - {data.time, *data.known}
+    for name in data.known:
+        if leaked := unknown.intersection(sources_of([name], derivation)):
+            raise ConfigError(
+                f"data.known: {name} is derived from {min(leaked)}, whose future is not known. "
+                "List it in data.features instead.",
+                "data.known",
+            )
 
 
 def _held_out_columns(data: ForecastData) -> list[str]:
@@ -152,7 +146,7 @@ def _held_out_columns(data: ForecastData) -> list[str]:
 
 
 def _sorted_with_roles(
-    table: Table, parts: Parts, data: ForecastData
+    table: Table, parts: Parts, data: ForecastData, dated: bool
 ) -> tuple[Table, np.ndarray, np.ndarray, dict[int, Table]]:
     """Return the sorted rows, a mask of series starts, each row's role, and the separate tables.
 
@@ -164,7 +158,9 @@ def _sorted_with_roles(
     for role, part in ((VALIDATION, parts.validation), (TEST, parts.test)):
         if part.columns is parts.train.columns:
             roles[part.rows] = role
-        elif _continues(table, part, data.time):
+            continue
+        part = completed(part, data, dated)
+        if _continues(table, part, data.time):
             table, roles = table.followed_by(part), np.append(roles, np.full(len(part), role, np.int8))
         else:
             separate_tables[role] = part
@@ -197,16 +193,18 @@ def _fit_preprocessing(
     for name in data.target:
         if not train.present(name).any():
             raise DataError(f"{train.source} has no value of {name} in any of the training rows.")
-    # One target at a time, so that a large table is not copied whole.
-    scalers = [Scaler.fit(train.numbers([name], missing=True)) for name in data.target]
-    scaler = Scaler(mean=[one.mean[0] for one in scalers], scale=[one.scale[0] for one in scalers])
+    pooled = Level.fit(train, data.target)
     others = Encoder.fit(train, [name for name in data.features if name not in data.target])
-    clock = Frequency(unit="number", step=1)
+    clock, offsets = Frequency(unit="number", step=1), []
     if data.time is not None:
         times = table.values(data.time)
+        if table.column(data.time).offsets is not None:
+            offsets = np.unique(train.offsets(data.time)).tolist()
         distances = np.where(positions > 0, np.diff(times, prepend=0), 0)
         clock = Frequency.fit(
-            times[is_train], distances[is_train & (positions > 0)], table.kind(data.time) == "date"
+            (times + table.offsets(data.time))[is_train],
+            distances[is_train & (positions > 0)],
+            table.kind(data.time) == "date",
         )
         if (gaps := clock.gaps(distances)).any():
             log.warning(
@@ -216,7 +214,14 @@ def _fit_preprocessing(
             )
     # Columns that are constant in training need not be in a file to predict from.
     derivation = DerivedColumns.plan(derivation.formulas, derivation.sources, [*data.target, *others.names])
-    return Preprocessing(derivation=derivation, scaler=scaler, others=others, clock=clock)
+    return Preprocessing(
+        derivation=derivation,
+        scaler=Scaler(mean=pooled.mean, scale=pooled.scale),
+        levels=fit_levels(train, data.target, data.group) if data.group else {"": pooled},
+        others=others,
+        clock=clock,
+        offsets=offsets,
+    )
 
 
 def _with_window_defaults(

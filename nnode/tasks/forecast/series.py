@@ -13,7 +13,9 @@ from nnode.data.encoding import NumberFeature
 from nnode.errors import DataError
 from nnode.tasks.forecast.derive import DerivedColumns
 from nnode.tasks.forecast.frequency import Frequency
+from nnode.tasks.forecast.levels import Level, Levels, runs_of_labels
 from nnode.tasks.forecast.settings import ForecastData
+from nnode.tasks.forecast.timeline import Timeline
 
 
 def sorted_by_series(table: Table, data: ForecastData) -> tuple[Table, np.ndarray]:
@@ -57,11 +59,39 @@ class Preprocessing(BaseModel, frozen=True):
 
     derivation: DerivedColumns
     scaler: Scaler
-    """Standardises the targets, which are the first channels."""
+    """Standardises the targets, which are the first channels, if there are no `levels`."""
+    levels: dict[str, Level] | None = None
+    """The level of each series, by its label. Runs of earlier versions have none, and keep no sign."""
     others: Encoder
     """Encodes the features that are not targets, which are the remaining channels."""
     clock: Frequency
     """The sampling frequency."""
+    offsets: list[float] | None = None
+    """The UTC offsets of the training rows. Runs of earlier versions have None, and work in UTC."""
+
+    @property
+    def pooled(self) -> Level:
+        """The level of all series together, which keeps no sign."""
+        return Level(mean=self.scaler.mean, scale=self.scaler.scale, sign=[0] * len(self.scaler.mean))
+
+    def known_channels(self, data: ForecastData) -> list[int]:
+        """Return the positions of the channels that encode `data.known`."""
+        columns = [feature.name for feature in self.others.features for _ in feature.outputs]
+        return [k for k, name in enumerate(columns, len(data.target)) if name in data.known]
+
+    def levels_in(self, table: Table, data: ForecastData, history: int | None) -> Levels:
+        """Return the levels of the series in a sorted table.
+
+        A series that training lacked is measured on its first `history` rows, or on all if that is None.
+        """
+        runs = runs_of_labels(table, data.group)
+        levels = [
+            self.pooled
+            if self.levels is None
+            else self.levels.get(label) or Level.fit(table.take(rows).take(slice(history)), data.target)
+            for label, rows in runs.items()
+        ]
+        return Levels.of(table, data.target, runs, levels)
 
 
 @dataclass(frozen=True)
@@ -77,26 +107,37 @@ class Series:
     """`[targets, rows]`: whether the target has a value."""
     positions: np.ndarray
     """Each row's position in its own series, from 0."""
-    times: np.ndarray
+    timeline: Timeline
     """Each row's time or, without a column of times, its position."""
+    levels: Levels
+    known: list[int]
+    """The positions of the channels whose future is known."""
 
     @classmethod
     def build(
-        cls, table: Table, positions: np.ndarray, data: ForecastData, preprocessing: Preprocessing, dtype: str
+        cls,
+        table: Table,
+        positions: np.ndarray,
+        data: ForecastData,
+        preprocessing: Preprocessing,
+        dtype: str,
+        history: int | None,
     ) -> Self:
         """Encode sorted rows that have their derived columns, as `dtype`.
 
         Each feature is removed from `table` once it is encoded, so that a large table is not held twice.
+        `history` is that of `Preprocessing.levels_in`.
         """
         kept = table.only([*data.target, *filter(None, [data.time, data.group])])
-        count = len(data.target)
+        count, levels = len(data.target), preprocessing.levels_in(kept, data, history)
+        lengths = np.diff(levels.starts, append=len(table))
         channels = np.zeros((count + preprocessing.others.width, len(table)), dtype)
         observed = np.empty((count, len(table)), bool)
         with np.errstate(over="ignore"):
             for k, name in enumerate(data.target):
                 values = table.numbers([name], missing=True)[:, 0]
                 observed[k] = ~np.isnan(values)
-                mean, scale = preprocessing.scaler.mean[k], preprocessing.scaler.scale[k]
+                mean, scale = (np.repeat(units[:, k], lengths) for units in (levels.mean, levels.scale))
                 channels[k] = np.where(observed[k], values - mean, 0) / scale
                 _check_and_fill(channels[k], table, name, positions)
             for feature in preprocessing.others.features:
@@ -105,10 +146,26 @@ class Series:
                     _check_and_fill(channels[count], table, feature.name, positions)
                 count += len(feature.outputs)
                 cast(dict, table.columns).pop(feature.name)
-        times = positions.astype(np.float64) if data.time is None else kept.values(data.time)
-        return cls(
-            kept, data.target, torch.from_numpy(channels), torch.from_numpy(observed), positions, times
+        timeline = (
+            Timeline(positions.astype(np.float64), preprocessing.clock)
+            if data.time is None
+            else Timeline.read(kept, data.time, preprocessing.clock, preprocessing.offsets)
         )
+        return cls(
+            kept,
+            data.target,
+            torch.from_numpy(channels),
+            torch.from_numpy(observed),
+            positions,
+            timeline,
+            levels,
+            preprocessing.known_channels(data),
+        )
+
+    @property
+    def times(self) -> np.ndarray:
+        """`[rows]`: the times of the `timeline`."""
+        return self.timeline.times
 
     def __len__(self) -> int:
         return len(self.positions)

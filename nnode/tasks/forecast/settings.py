@@ -32,12 +32,16 @@ class ForecastData(DataSettings):
     """The column to forecast, or a list of them. A derived column will do."""
     time: Name | None = None
     """The column of dates or times. By default the only column of dates, or else the order of the rows."""
+    hour: Name | None = None
+    """A column of hours, 0 to 24, to add to the days in `time`. By default one so named, if days repeat."""
     group: Name | None = None
     """The column that tells several series apart. One model learns from all of them."""
     derive: dict[Name, Annotated[str, AfterValidator(_parsed)]] = Field(default_factory=dict)
     """New columns, each a formula of the file's columns and of those above it. It can only look back."""
     features: Names | None = None
     """The columns whose past the model sees. By default the targets and all other columns of numbers."""
+    known: Names = Field(default_factory=list)
+    """Columns whose values are known in advance, such as holidays. The model sees them over the horizon."""
     lags: Span | None = None
     """How many past rows the model sees. By default two seasons or three horizons, if the data allows."""
     horizon: Span = 1
@@ -53,11 +57,13 @@ class ForecastData(DataSettings):
 
     @model_validator(mode="after")
     def _distinct_roles(self) -> Self:
-        for key, names in (("target", self.target), ("features", self.features or [])):
+        for key, names in (("target", self.target), ("features", self.features or []), ("known", self.known)):
             if len(set(names)) < len(names):
                 raise ValueError(f"{key} names a column twice")
         if {self.time, self.group} & {*self.target, *self.derive} or (self.time and self.time == self.group):
             raise ValueError("time and group must be columns of their own, neither targets nor derived")
+        if {self.time, self.group, *self.target} & {*self.known}:
+            raise ValueError("known cannot name a target, time or group")
         return self
 
 

@@ -1,35 +1,33 @@
 """Forecasting: the next `horizon` rows of some columns, from the last `lags` rows of others."""
 
-import logging
-from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any, Self, cast
 
 import numpy as np
 import pandas as pd
-from torch import Tensor, nn
+from torch import nn
 
 from nnode.config.train import Train
 from nnode.contract import Portable, Results, Stage, Task
 from nnode.errors import ConfigError, DataError, counted
 from nnode.nn import losses
-from nnode.nn.standardize import Standardize
-from nnode.tasks.forecast import plots, scoring
+from nnode.tasks.forecast import scoring, uncertainty
 from nnode.tasks.forecast.autoregression import fit_autoregression
+from nnode.tasks.forecast.effects import fit_effects
 from nnode.tasks.forecast.frequency import CYCLE_INPUTS
-from nnode.tasks.forecast.model import MAX_TARGET_REGRESSORS, Forecaster, WindowShape
+from nnode.tasks.forecast.model import Design, Forecaster
 from nnode.tasks.forecast.portable import portable
-from nnode.tasks.forecast.preparation import Fold, prepare, read_series, series_of, windows_of
+from nnode.tasks.forecast.preparation import Fold, prepare
+from nnode.tasks.forecast.reading import last_windows, read_series, windows_of
+from nnode.tasks.forecast.results import Scorer
 from nnode.tasks.forecast.series import Preprocessing
 from nnode.tasks.forecast.settings import ForecastData
-from nnode.tasks.forecast.stage import REFIT_SHARE, ForecastStage
-from nnode.tasks.forecast.windows import Windows
+from nnode.tasks.forecast.shape import MAX_TARGET_REGRESSORS, WindowShape
+from nnode.tasks.forecast.stage import REFIT_SHARE, ForecastStage, early_stopping_split
+from nnode.tasks.forecast.steps import StepInputs
+from nnode.tasks.intervals import Intervals, uncalibrated, with_bounds
+from nnode.tasks.own_loss import OwnLoss
 from nnode.tasks.training import chosen_loss, default_weight_decay, optimizer_names
 
-log = logging.getLogger(__name__)
-
-MAX_SCORED_CELLS = 4_000_000
-"""The forecast values that are scored at most. More windows than that are subsampled."""
 SEPARATE_GAIN = 0.95
 """Separate channels hide the targets from each other, so they must lower the linear error to this part."""
 
@@ -62,6 +60,19 @@ def _channel_choices(joint: WindowShape) -> list[str]:
     return ["separate"] if is_large else ["joint", "separate"]
 
 
+def _design(config: Any, data: ForecastData, preprocessing: Preprocessing) -> Design:
+    """Return the parts of a new forecaster."""
+    assert data.lags and data.season is not None
+    seasons = [*preprocessing.clock.seasons(), data.season] if data.season else []
+    # The user's own module is not to be changed, and a second-order step cannot afford more weights.
+    is_plain = config.model.kind == "custom" or optimizer_names(config.train) & {"lbfgs", "lm"}
+    return Design(
+        normalised=True,
+        decoder=bool(preprocessing.known_channels(data) or (data.horizon > 1 and not is_plain)),
+        period=min((rows for rows in seasons if 1 < rows <= data.lags), default=0),
+    )
+
+
 class Forecast(Task):
     """`task: forecast`. It holds one `Forecaster` for the first fit, and one for each refit."""
 
@@ -70,11 +81,16 @@ class Forecast(Task):
         self.data: ForecastData = config.data
         self.preprocessing = Preprocessing.model_validate(fitted["layout"])
         shape = _window_shape(self.data, self.preprocessing, config.model.channels)
-        self.models = nn.ModuleList(Forecaster(shape, config.model) for _ in range(self.data.refits + 1))
-        self.models.to(self.dtype)
-        self.to_user_units = Standardize(
-            self.preprocessing.scaler.mean, self.preprocessing.scaler.scale, inverse=True
+        design, known = (
+            Design.model_validate(fitted.get("design", {})),
+            self.preprocessing.known_channels(self.data),
         )
+        cycles, clock = self.data.calendar or [], self.preprocessing.clock
+        steps = StepInputs(shape.lags, shape.horizon, design.period, known, cycles, clock)
+        self.models = nn.ModuleList(
+            Forecaster(shape, config.model, design, steps) for _ in range(self.data.refits + 1)
+        )
+        self.models.to(self.dtype)
         self.folds: list[Fold] = []
 
     def forecaster(self, number: int) -> Forecaster:
@@ -103,8 +119,10 @@ class Forecast(Task):
         config = config.model_copy(
             update={"data": data, "model": model.model_copy(update={"channels": channels})}
         )
-        task = cls(config, {"layout": preprocessing.model_dump()})
+        design = _design(config, data, preprocessing)
+        task = cls(config, {"layout": preprocessing.model_dump(), "design": design.model_dump()})
         task.forecaster(0).weights.copy_(fits[channels][0])
+        fit_effects(task.forecaster(0), first.train, first.validation)
         task.folds, task.rows = folds, len(first.train)
         return task
 
@@ -122,7 +140,7 @@ class Forecast(Task):
             "steps": round(steps * fits),
             "batch_size": batch_size,
             "lr": 3e-3,
-            "weight_decay": default_weight_decay(given, 0.1),
+            "weight_decay": default_weight_decay(given, 1.0 if self.forecaster(0).decoder else 0.1),
             "warmup": 0.05,
             "clip": 1.0,
             "average": 0.99,
@@ -141,79 +159,28 @@ class Forecast(Task):
         ):
             raise ConfigError("train.loss: log_mse needs targets above zero. Use mse.", "train.loss")
         return [
-            ForecastStage(
-                self.forecaster(k), fold, loss, self.to_user_units, self.forecaster(k - 1) if k else None
-            )
+            ForecastStage(self.forecaster(k), fold, loss, self.forecaster(k - 1) if k else None)
             for k, fold in enumerate(self.folds)
         ]
 
     def results(self) -> Results:
-        """Score each part, and compare the model with the baselines on the most held-out one."""
-        first, data = self.folds[0], self.data
-        parts = {
-            "train": [self._to_score(first.train, MAX_SCORED_CELLS / 8)],
-            "validation": [self._to_score(first.validation, MAX_SCORED_CELLS / 2)],
-            "test": [
-                self._to_score(each.test, MAX_SCORED_CELLS / len(self.folds), warn=True)
-                for each in self.folds
-            ],
-        }
-        metrics: dict[str, Any] = {}
-        for name, blocks in parts.items():
-            if len(blocks[0]):
-                part, truth = name, np.concatenate([block.truth() for block in blocks])
-                forecasts = np.concatenate(
-                    [self._forecasts(each, self.forecaster(k)) for k, each in enumerate(blocks)]
-                )
-                metrics[name] = scoring.scores(truth, forecasts, data, self.preprocessing)
-        # The last part that has windows is the one that is compared with the baselines and plotted.
-        blocks = parts[part]
-        origins, scored_steps = np.hstack([(block.origins, block.scored_steps) for block in blocks])
-        windows = replace(blocks[0], origins=origins, scored_steps=scored_steps)
-
-        scale = self.preprocessing.scaler.scale
-        metrics["baselines"], errors = {}, {"model": plots.step_errors(truth, forecasts, scale)}
-        for name, predicted in self._baselines(windows, blocks):
-            metrics["baselines"][name] = scoring.scores(truth, predicted, data, self.preprocessing)
-            errors[name] = plots.step_errors(truth, predicted, scale)
-        if mean_error := metrics["baselines"]["mean"]["standardized_mse"]:
-            metrics[part]["r2_vs_mean"] = 1 - metrics[part]["standardized_mse"] / mean_error
-        pictures = plots.forecast_plots(
-            windows, forecasts, self.preprocessing.clock, data.time or "row", part
-        )
-        return Results(
-            metrics,
-            scoring.forecast_verdict(metrics, part, data.target),
-            scoring.test_table(windows, truth, forecasts, data, self.preprocessing)
-            if part == "test"
-            else None,
-            pictures + [plots.horizon_plot(errors, len(scale) > 1)] * (data.horizon > 1),
-        )
+        """Calibrate the intervals, score each part, and compare the model with the baselines."""
+        models = [self.forecaster(k) for k in range(len(self.folds))]
+        intervals = [
+            uncertainty.calibrate(model, *early_stopping_split(fold, model.has_linear))
+            for model, fold in zip(models, self.folds, strict=True)
+        ]
+        if intervals[-1]:
+            self.fitted["intervals"] = intervals[-1].model_dump()
+        return self._scorer.results(self.folds, models, intervals)
 
     def predict(self, source: Any) -> pd.DataFrame:
-        """Return the `horizon` rows that follow the end of each series in a file or DataFrame."""
-        data, preprocessing = self.data, self.preprocessing
-        series = series_of(
-            read_series(source, data, preprocessing, trimmed=True),
-            data,
-            preprocessing,
-            self.config.train.dtype,
-        )
-        ends = np.flatnonzero(np.append(series.positions[1:] == 0, True))
-        windows = Windows.at(series, ends, np.zeros_like(ends), data)
-        history, shortest = (
-            windows.lags + preprocessing.derivation.reach,
-            ends[series.positions[ends].argmin()],
-        )
-        if series.positions[shortest] + 1 < history:
-            raise DataError(
-                f"{series.table.where(int(shortest))}: the series ends after "
-                f"{counted(series.positions[shortest] + 1, 'row')}, and a forecast needs {history:,}."
-            )
-        forecasts = self._forecasts(windows, self.forecaster(-1))
-        times = np.stack([preprocessing.clock.after(time, data.horizon) for time in series.times[ends]])
-        columns = {name: forecasts[..., k] for k, name in enumerate(data.target)}
-        return scoring.forecast_table(windows, times, columns, data, preprocessing)
+        """Forecast each series in a file or DataFrame: its last rows without a target, or else a horizon."""
+        return self._forecast(source, None)
+
+    def predict_interval(self, source: Any, level: float) -> pd.DataFrame:
+        """Return what `predict` does, with bounds that hold a new observation with probability `level`."""
+        return self._forecast(source, level)
 
     def evaluate(self, source: Any) -> dict[str, Any]:
         """Return the scores of the last model on every window of a file or DataFrame."""
@@ -222,51 +189,38 @@ class Forecast(Task):
         if not len(windows):
             history = counted(windows.lags + self.preprocessing.derivation.reach, "row")
             raise DataError(f"{table.source} has no value of the target with {history} before it.")
-        windows = self._to_score(windows, MAX_SCORED_CELLS, warn=True)
-        return scoring.scores(
-            windows.truth(), self._forecasts(windows, self.forecaster(-1)), self.data, self.preprocessing
-        )
+        selected = self._scorer.selected(windows, warn=True)
+        return self._scorer.evaluate([selected], [self.forecaster(-1)], [self._intervals])[0]
 
     def portable(self) -> Portable:
         """Return the forecaster with its scalers, as one module for export."""
         return portable(self.forecaster(-1), self.data, self.preprocessing)
 
-    def _to_score(self, windows: Windows, cells: float, warn: bool = False) -> Windows:
-        """Return the complete windows, subsampled to at most `cells` forecast values."""
-        complete = windows.complete()
-        scored = complete.sample(cells / (windows.horizon * len(self.data.target)))
-        if warn and len(scored) < len(complete):
-            log.warning(
-                "The scores are of %s forecasts, drawn from %s.", f"{len(scored):,}", f"{len(complete):,}"
-            )
-        return scored
+    @property
+    def _scorer(self) -> Scorer:
+        return Scorer(self.data, OwnLoss.of(self.config.train, self.dtype))
 
-    def _forecasts(self, windows: Windows, model: Callable[[Tensor, Tensor], Tensor]) -> np.ndarray:
-        """Return what `model` forecasts, as `[windows, horizon, targets]` in the user's units."""
-        # Preallocated: small results kept between large temporary blocks would fragment the heap.
-        forecasts, start = np.empty((len(windows), windows.horizon, len(self.data.target))), 0
-        for block in windows.blocks():
-            standardised = model(*(x.to(self.device) for x in block.inputs())).cpu().numpy()
-            forecasts[start : start + len(block)] = self.preprocessing.scaler.inverse(standardised)
-            start += len(block)
-        return forecasts
+    @property
+    def _intervals(self) -> Intervals | None:
+        return Intervals.model_validate(self.fitted["intervals"]) if "intervals" in self.fitted else None
 
-    def _baselines(self, windows: Windows, blocks: list[Windows]) -> Iterator[tuple[str, np.ndarray]]:
-        """Yield each baseline's name and forecasts. `blocks` are `windows` by fold, for the fitted ones."""
-        means = [scoring.historical_mean(each.train) for each in self.folds[: len(blocks)]]
-        yield "mean", np.repeat(means, [len(each) for each in blocks], axis=0)[:, None]
-        yield "last_value", scoring.seasonal_naive(windows, 1, self.preprocessing.scaler.mean)
-        if self.data.season:
-            yield (
-                "seasonal",
-                scoring.seasonal_naive(windows, self.data.season, self.preprocessing.scaler.mean),
-            )
-        yield (
-            "linear",
-            np.concatenate(
-                [self._forecasts(each, self.forecaster(k).linear) for k, each in enumerate(blocks)]
-            ),
-        )
+    def _forecast(self, source: Any, level: float | None) -> pd.DataFrame:
+        data, model = self.data, self.forecaster(-1)
+        table = read_series(source, data, self.preprocessing)
+        windows = last_windows(table, data, self.preprocessing, self.config.train.dtype)
+        forecasts, timeline = windows.forecasts(model, self.device), windows.series.timeline
+        rows, is_wanted = windows.ahead()
+        times = timeline.times[rows]
+        for window in np.flatnonzero(windows.scored_steps == 0):
+            times[window], is_wanted[window] = timeline.after(windows.origins[window], data.horizon), True
+        columns = {name: forecasts[..., k] for k, name in enumerate(data.target)}
+        frame = scoring.forecast_table(windows, times, columns, data)
+        if level is not None:
+            if (intervals := self._intervals) is None:
+                raise uncalibrated()
+            bounds = uncertainty.bounds(model, intervals, windows, forecasts, level)
+            frame = with_bounds(frame, data.target, *(side.reshape(len(frame), -1) for side in bounds))
+        return frame[is_wanted.ravel()].reset_index(drop=True)
 
 
 TASK = Forecast

@@ -1,11 +1,12 @@
 """Sliding windows as positions in a series. Their values are gathered one batch at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from nnode.tasks.forecast.frequency import calendar
@@ -14,6 +15,23 @@ from nnode.tasks.forecast.settings import ForecastData
 
 BLOCK_CELLS = 500_000
 """The numbers that are gathered at once outside training."""
+BLOCK_VALUES = 12_000
+"""The values that are forecast at once. The step decoder holds some hundred numbers for each."""
+
+
+class Inputs(NamedTuple):
+    """What the forecasts of some windows are made from, all standardised."""
+
+    past: Tensor
+    """`[windows, lags, channels]`"""
+    calendar: Tensor
+    """`[windows, inputs]`, of the origins."""
+    known: Tensor
+    """`[windows, horizon, known channels]`. Steps that are not scored repeat the last that is."""
+
+    def to(self, device: torch.device) -> Inputs:
+        """Return these inputs on `device`."""
+        return Inputs(*(x.to(device) for x in self))
 
 
 @dataclass(frozen=True)
@@ -75,18 +93,45 @@ class Windows:
     @property
     def cells(self) -> int:
         """The count of numbers in one window's past and future."""
-        return self.lags * len(self.series.channels) + self.horizon * len(self.series.targets)
+        series = self.series
+        return self.lags * len(series.channels) + self.horizon * (len(series.targets) + len(series.known))
 
     def blocks(self) -> Iterator[Self]:
         """Yield the windows in order, in blocks of about `BLOCK_CELLS` numbers."""
-        size = min(max(BLOCK_CELLS // self.cells, 1), 4096)
+        values = self.horizon * len(self.series.targets)
+        size = max(min(BLOCK_CELLS // self.cells, BLOCK_VALUES // values, 4096), 1)
         return (self.take(slice(start, start + size)) for start in range(0, len(self), size))
 
-    def inputs(self) -> tuple[Tensor, Tensor]:
-        """Return the past `[windows, lags, channels]` and the origins' calendar `[windows, inputs]`."""
-        all_windows = self.series.channels.unfold(1, self.lags, 1).permute(1, 2, 0)
-        past = all_windows[torch.from_numpy(self.origins - self.lags + 1)]
-        return past, torch.from_numpy(calendar(self.series.times[self.origins], self.cycles)).to(past.dtype)
+    def inputs(self) -> Inputs:
+        """Return the inputs of these windows."""
+        series = self.series
+        # Gathered in the order of the memory, in which a channel's lags are one copy.
+        all_windows = sliding_window_view(series.channels.numpy(), self.lags, axis=1)
+        past = torch.from_numpy(all_windows[:, self.origins - self.lags + 1]).permute(1, 2, 0)
+        cycles = torch.from_numpy(calendar(series.timeline.local(self.origins), self.cycles))
+        known = past.new_zeros(len(self), self.horizon, 0)
+        if series.known:
+            known = torch.from_numpy(series.channels.numpy()[series.known, self.ahead()[0][..., None]])
+        return Inputs(past, cycles.to(past.dtype), known)
+
+    def units(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the mean and the scale that standardise the targets, each `[windows, 1, targets]`."""
+        return self.series.levels.units(self.origins)
+
+    def in_user_units(self, standardised: np.ndarray) -> np.ndarray:
+        """Return forecasts `[windows, horizon, targets]` in the user's units, with their series' signs."""
+        mean, scale = self.units()
+        return self.series.levels.with_signs(standardised * scale + mean, self.origins)
+
+    def forecasts(self, model: Callable[[Inputs], Tensor], device: torch.device) -> np.ndarray:
+        """Return what `model` forecasts on `device`, as `[windows, horizon, targets]` in the user's units."""
+        # Preallocated: small results kept between large temporary blocks would fragment the heap.
+        forecasts, start = np.empty((len(self), self.horizon, len(self.series.targets))), 0
+        for block in self.blocks():
+            standardised = model(block.inputs().to(device)).cpu().numpy()
+            forecasts[start : start + len(block)] = block.in_user_units(standardised)
+            start += len(block)
+        return forecasts
 
     def ahead(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the rows that are forecast and a mask of the scored ones, both `[windows, horizon]`."""

@@ -1,6 +1,7 @@
 """Regression: the network predicts standardised targets, and everything reported is in the user's units."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,12 @@ from nnode.data import Scaler, Table
 from nnode.errors import ConfigError, DataError
 from nnode.nn import losses
 from nnode.nn.standardize import Standardize
+from nnode.tasks.intervals import REPORTED_LEVEL, coverage, uncalibrated, with_bounds
 from nnode.tasks.linear import fit_linear
 from nnode.tasks.metrics import regression_metrics
+from nnode.tasks.own_loss import OwnLoss
 from nnode.tasks.regression.plots import fit_plots
+from nnode.tasks.regression.uncertainty import TargetIntervals
 from nnode.tasks.supervised.columns import ColumnInputs
 from nnode.tasks.supervised.inputs import Prepared, read_training_table
 from nnode.tasks.supervised.task import MAX_PLOTTED_TARGETS, Part, Supervised, TargetLoss
@@ -24,6 +28,8 @@ from nnode.tasks.training import DIFFERENCE_LOSSES
 
 MAX_LINEAR_INPUTS = 4000
 """The linear baseline costs the cube of the inputs, and is left out above this many."""
+MAX_SHIFT_ROWS = 20_000
+"""The rows on which a baseline is adapted to the user's loss."""
 ONE_SIDED = ("relu", "softplus", "relu3")
 SQUARES = tuple(losses.DIVISORS)
 
@@ -69,7 +75,7 @@ class RegressionLoss(TargetLoss):
 
 
 class Regression(Supervised):
-    """`task: regression`. The baselines are the training mean and least squares."""
+    """`task: regression`. The baselines are the training mean, least squares and boosted trees."""
 
     default_loss = "mse"
 
@@ -109,15 +115,81 @@ class Regression(Supervised):
         """Return the module that maps the network's outputs to the user's units, and the targets' names."""
         return Standardize(self.scaler.mean, self.scaler.scale, inverse=True), self.targets
 
-    def scores(self, truth: np.ndarray, predictions: np.ndarray) -> dict[str, Any]:
-        return regression_metrics(truth, predictions, self.targets)
+    @property
+    def own_loss(self) -> OwnLoss | None:
+        """The training loss, if the model is to be judged by it and not by the RMSE."""
+        return OwnLoss.of(self.config.train, self.dtype)
 
-    def baselines(self, train: Part, part: Part) -> dict[str, np.ndarray]:
-        """Return the predictions for `part` of the mean and of least squares, both fitted to `train`."""
-        baselines = {"mean": np.nanmean(train.truth, axis=0)}
-        if train.x.shape[1] <= MAX_LINEAR_INPUTS:
-            baselines["linear"] = fit_linear(train.x.cpu().numpy(), train.truth)(part.x.cpu().numpy())
-        return baselines
+    @property
+    def error_metric(self) -> str:
+        return self.own_loss.metric if self.own_loss else self.score
+
+    @property
+    def verdict_metric(self) -> str:
+        return self.error_metric
+
+    def scores(self, truth: np.ndarray, predictions: np.ndarray) -> dict[str, Any]:
+        own = {loss.metric: loss(truth, predictions)} if (loss := self.own_loss) else {}
+        return own | regression_metrics(truth, predictions, self.targets)
+
+    def baselines(self, part: Part) -> dict[str, np.ndarray]:
+        """Return the predictions for `part` of the mean, least squares and boosted trees."""
+        train = self.parts["train"]
+        fits: dict[str, Callable[[np.ndarray], np.ndarray] | None] = {
+            "mean": lambda _: np.nanmean(train.truth, axis=0),
+            "linear": fit_linear(train.inputs, train.truth)
+            if train.x.shape[1] <= MAX_LINEAR_INPUTS
+            else None,
+            "trees": self.boosted_trees(),
+        }
+        loss, held_out, rows = self.own_loss, self.parts.get("validation", train), slice(MAX_SHIFT_ROWS)
+        return {
+            name: fit(part.inputs)
+            + (loss.best_shift(held_out.truth[rows], fit(held_out.inputs[rows])) if loss else 0)
+            for name, fit in fits.items()
+            if fit
+        }
+
+    def calibrate(self, predictions: dict[str, np.ndarray]) -> None:
+        """Store the `intervals` of the targets in `fitted`, if each has validation rows."""
+        if "validation" not in self.parts:
+            return
+        fits = []
+        for k in range(len(self.targets)):
+            train, validation = (
+                (self.parts[name].inputs, predictions[name][:, k], self.parts[name].truth[:, k])
+                for name in ("train", "validation")
+            )
+            if (fit := TargetIntervals.fit(train, validation, 1 / len(self.targets))) is None:
+                return
+            fits.append(fit.model_dump(mode="json"))
+        self.fitted["intervals"] = fits
+
+    def interval_scores(self, x: Tensor, truth: np.ndarray, predictions: np.ndarray) -> dict[str, Any]:
+        """Return the `coverage` and the `interval_width`, if there were enough validation rows for them."""
+        if not self._intervals or not all(one.intervals.supports(REPORTED_LEVEL) for one in self._intervals):
+            return {}
+        return coverage(truth, *self._bounds(x.cpu().numpy(), predictions, REPORTED_LEVEL))
+
+    def predict_interval(self, source: Any, level: float) -> pd.DataFrame:
+        """Return what `predict` does, with bounds that hold a new observation with probability `level`."""
+        if not self._intervals:
+            raise uncalibrated()
+        examples = self.inputs.read(source, labelled=False)
+        predictions = self.predictions(examples)
+        frame = with_bounds(
+            self.frame(predictions), self.targets, *self._bounds(examples.x, predictions, level)
+        )
+        return self.identified(frame, examples.table, source)
+
+    @property
+    def _intervals(self) -> list[TargetIntervals]:
+        return [TargetIntervals.model_validate(one) for one in self.fitted.get("intervals", [])]
+
+    def _bounds(self, x: np.ndarray, predictions: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray]:
+        """Return the lower and the upper bounds around `predictions`, `[rows, targets]`."""
+        widths = [one.half_width(x, predictions[:, k], level) for k, one in enumerate(self._intervals)]
+        return predictions - np.column_stack(widths), predictions + np.column_stack(widths)
 
     def frame(self, predictions: np.ndarray) -> pd.DataFrame:
         """Return `predictions` [rows, targets] as a table with the targets' names."""

@@ -2,6 +2,7 @@
 
 import logging
 from collections import OrderedDict
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from nnode.data.survey import is_named_as_id
 from nnode.data.table import normalized
 from nnode.errors import ConfigError, DataError
 from nnode.nn.families import build_map
+from nnode.tasks.supervised.identifiers import is_id, keeping_ids, without_dropped
 from nnode.tasks.supervised.inputs import Examples, Inputs, Prepared, TrainingDefaults, labelled_rows
 from nnode.tasks.supervised.portable import Encoding, example_rows, input_description
 from nnode.tasks.supervised.ranks import Ranks, fit_knots
@@ -61,7 +63,9 @@ class ColumnInputs(Inputs):
         # An ID would tell apart rows that are otherwise the same, and so let them fall on both sides.
         compared = data.features or [name for name in names if not is_named_as_id(name)]
         stratify = data.target[0] if stratified else None
-        parts = split(table, data, time=data.time, group=data.group, stratify=stratify, features=compared)
+        parts = split(
+            table, keeping_ids(data), time=data.time, group=data.group, stratify=stratify, features=compared
+        )
         tables = {
             name: labelled_rows(part, data.target, name) for name, part in vars(parts).items() if len(part)
         }
@@ -93,7 +97,9 @@ class ColumnInputs(Inputs):
         With `labelled`, only the rows that have a target are kept.
         """
         targets = self.config.data.target
-        table = read_table(source, self.config.data, original=False).matching([*self.encoder.names, *targets])
+        table = read_table(source, keeping_ids(self.config.data), original=False).matching(
+            [*self.encoder.names, *targets]
+        )
         if labelled:
             table = labelled_rows(table, targets, "given")
         for feature in self.encoder.features:
@@ -117,6 +123,10 @@ class ColumnInputs(Inputs):
                 layer for layer in layers["model"].modules() if isinstance(layer, nn.Linear)
             )
         return nn.Sequential(OrderedDict(layers))
+
+    def columns(self) -> dict[str, slice]:
+        edges = accumulate((len(feature.outputs) for feature in self.encoder.features), initial=0)
+        return {name: slice(*ends) for name, ends in zip(self.encoder.names, pairwise(edges), strict=True)}
 
     def training_defaults(self, rows: int) -> TrainingDefaults:
         # Empirical laws: more rows get more steps, and need less regularisation.
@@ -152,18 +162,7 @@ def feature_candidates(table: Table, data: Any) -> list[str]:
     roles = [*data.target, *filter(None, [data.group, data.time])]
     for name in roles + (data.features or []):
         table.column(name)
-    return data.features or [name for name in table.names if name not in roles]
-
-
-def is_id(table: Table, name: str) -> bool:
-    """Return whether a column is named like an ID and holds mostly distinct integers.
-
-    Such a column is no feature: in a file sorted by its target, it would leak the answer.
-    """
-    if not is_named_as_id(name) or table.kind(name) != "number":
-        return False
-    values = table.values(name, missing=True)
-    return bool(np.all(values == np.round(values))) and len(np.unique(values)) > len(values) / 2
+    return data.features or [name for name in without_dropped(table, data) if name not in roles]
 
 
 def _fit_encoder(train: Table, names: list[str], *, chosen: bool) -> Encoder:

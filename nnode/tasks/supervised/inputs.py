@@ -13,6 +13,7 @@ from nnode.config.train import Train
 from nnode.contract import Draw
 from nnode.data import Table, read_table
 from nnode.errors import DataError
+from nnode.tasks.supervised.identifiers import keeping_ids
 
 log = logging.getLogger(__name__)
 
@@ -76,6 +77,10 @@ class Inputs(ABC):
     def portable(self, dtype: torch.dtype) -> tuple[nn.Module, Tensor, list[str]]:
         """Return the module from the user's values to the network's inputs, example rows, and their names."""
 
+    def columns(self) -> dict[str, slice]:
+        """Return the place of each of the table's features in the encoded inputs. Images have none."""
+        return {}
+
     def decay(self, rate: float) -> None:  # noqa: B027
         """Regularise the network after a step in which AdamW multiplied its weights by 1 − `rate`."""
 
@@ -85,8 +90,8 @@ class Inputs(ABC):
 
 
 def read_training_table(config: Any) -> tuple[Any, Table]:
-    """Return the config with the detected reading settings filled in, and its table."""
-    table = read_table(config.data.file, config.data)
+    """Return the config with the detected reading settings filled in, and its table, with any IDs."""
+    table = read_table(config.data.file, keeping_ids(config.data))
     return config.model_copy(update={"data": config.data.model_copy(update=table.reading)}), table
 
 

@@ -1,7 +1,8 @@
 """What regression and classification share. A subclass says what its targets are, and how they are scored."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -15,9 +16,13 @@ from nnode.contract import Draw, Loss, NetworkStage, Plot, Portable, Results, St
 from nnode.data import Table
 from nnode.errors import DataError, ModelError
 from nnode.nn.losses import Loss as LossFunction
+from nnode.tasks.intervals import coverage_sentence, unused
+from nnode.tasks.supervised.identifiers import id_frame
+from nnode.tasks.supervised.importance import importance_plot, permutation_importance
 from nnode.tasks.supervised.inputs import Examples, Inputs, Prepared, is_second_order
 from nnode.tasks.training import chosen_loss, default_weight_decay, optimizer_names
-from nnode.tasks.verdict import verdict
+from nnode.tasks.trees import Rows, fit_trees
+from nnode.tasks.verdict import metric_name, verdict
 
 SECOND_ORDER_STEPS = 300
 VALIDATIONS = 150
@@ -37,6 +42,13 @@ class Part:
     """[rows, targets], as `Supervised.truth` gives it."""
     rows: np.ndarray
     """Positions among the rows of the file."""
+    ids: pd.DataFrame | None = None
+    """The ID columns of the test rows."""
+
+    @property
+    def inputs(self) -> np.ndarray:
+        """`x` as an array `[rows, inputs]`."""
+        return self.x.flatten(1).cpu().numpy()
 
 
 class Supervised(Task):
@@ -82,8 +94,8 @@ class Supervised(Task):
         """Return the metrics of decoded `predictions` against `truth`."""
 
     @abstractmethod
-    def baselines(self, train: Part, part: Part) -> dict[str, np.ndarray]:
-        """Return the predictions for `part` of each baseline, fitted to `train`."""
+    def baselines(self, part: Part) -> dict[str, np.ndarray]:
+        """Return the predictions for `part` of each baseline, fitted to the training rows."""
 
     @abstractmethod
     def frame(self, predictions: np.ndarray) -> pd.DataFrame:
@@ -102,6 +114,18 @@ class Supervised(Task):
         """The metric by which the verdict compares the model with the baselines."""
         return self.score
 
+    @property
+    def error_metric(self) -> str:
+        """The metric, lower for a better model, by which the importance of a column is measured."""
+        return self.score
+
+    def calibrate(self, predictions: dict[str, np.ndarray]) -> None:
+        """Store in `fitted` what intervals need, given each part's `predictions`. The default has none."""
+
+    def interval_scores(self, x: Tensor, truth: np.ndarray, predictions: np.ndarray) -> dict[str, Any]:
+        """Return the scores of the intervals around the `predictions` for `x`. The default has none."""
+        return {}
+
     @classmethod
     def from_data(cls, config: Any) -> Self:
         prepared = cls.prepare(config)
@@ -109,7 +133,8 @@ class Supervised(Task):
         task = cls(prepared.config, fitted)  # type: ignore[call-arg]
         for name, examples in prepared.parts.items():
             x = torch.from_numpy(examples.x).to(task.device)
-            task.parts[name] = Part(x, task.truth(examples.table), examples.table.rows)
+            ids = task.ids(examples.table) if name == "test" else None
+            task.parts[name] = Part(x, task.truth(examples.table), examples.table.rows, ids)
         task.rows = len(task.parts["train"].x)
         return task
 
@@ -176,37 +201,86 @@ class Supervised(Task):
         predictions = {name: self.decode(self.outputs_for(part.x)) for name, part in self.parts.items()}
         metrics = {name: self.scores(part.truth, predictions[name]) for name, part in self.parts.items()}
         name = next(name for name in ("test", "validation", "train") if name in self.parts)
-        part, baselines = self.parts[name], self.baselines(self.parts["train"], self.parts[name])
+        part = self.parts[name]
+        self.calibrate(predictions)
+        if name == "test":
+            metrics[name] |= self.interval_scores(part.x, part.truth, predictions[name])
         metrics["baselines"] = {
-            baseline: self.scores(part.truth, predicted) for baseline, predicted in baselines.items()
+            baseline: self.scores(part.truth, predicted)
+            for baseline, predicted in self.baselines(part).items()
         }
-        columns = [
-            pd.DataFrame({"row": part.rows}).rename(
-                columns={"row": "row_number"} if "row" in self.targets else {}
-            ),
-            self.truth_frame(part.truth).add_suffix("_true"),
-            self.frame(predictions[name]),
-        ]
+        plots = self.plots(part, predictions[name], name)
+        if importance := permutation_importance(part.x, part.truth, self.inputs.columns(), self._error):
+            metrics["importance"] = importance
+            plots.append(importance_plot(importance, metric_name(self.error_metric), name))
+        columns = [part.ids, self.truth_frame(part.truth).add_suffix("_true"), self.frame(predictions[name])]
+        table = pd.concat(columns, axis=1)
+        table.insert(0, unused("row_number", list(table)) if "row" in table else "row", part.rows)
+        sentences = verdict(metrics[name], metrics["baselines"], self.verdict_metric, name)
         return Results(
             metrics,
-            verdict(metrics[name], metrics["baselines"], self.verdict_metric, name),
-            pd.concat(columns, axis=1) if name == "test" else None,
-            self.plots(part, predictions[name], name),
+            sentences + coverage_sentence(metrics[name], name),
+            table if name == "test" else None,
+            plots,
         )
 
+    def boosted_trees(
+        self, class_weights: list[np.ndarray] | None = None
+    ) -> Callable[[np.ndarray], np.ndarray] | None:
+        """Fit trees to each target. Return their predictions' function, or None if they cost too much.
+
+        A classifier gives the `class_weights` of each target.
+        """
+
+        def rows(part: Part, k: int) -> Rows:
+            y = part.truth[:, k].astype(np.float64)
+            if class_weights:
+                y[(y < 0) | (y >= len(class_weights[k]))] = np.nan
+            return part.inputs, y
+
+        fits = []
+        for k in range(len(self.targets)):
+            fit = fit_trees(
+                rows(self.parts["train"], k),
+                rows(self.parts["validation"], k) if "validation" in self.parts else None,
+                class_weights=class_weights[k] if class_weights else None,
+                share=1 / len(self.targets),
+            )
+            if fit is None:
+                return None
+            fits.append(fit)
+        return lambda x: np.column_stack([fit(x) for fit in fits])
+
+    def ids(self, table: Table) -> pd.DataFrame:
+        """Return the ID columns of `table`, which go into its predictions."""
+        return id_frame(table, [*self.targets, *self.inputs.columns()])
+
     def predict(self, source: Any) -> pd.DataFrame:
-        """Return a row of predictions for each row of a file or DataFrame, whose index it keeps."""
-        frame = self.frame(self._predictions(self.inputs.read(source, labelled=False)))
+        """Return a row of predictions for each row of a file or DataFrame, whose IDs and index it keeps."""
+        examples = self.inputs.read(source, labelled=False)
+        return self.identified(self.frame(self.predictions(examples)), examples.table, source)
+
+    def identified(self, frame: pd.DataFrame, table: Table, source: Any) -> pd.DataFrame:
+        """Return the predictions `frame` with the IDs of `table`, and the index of its `source`."""
+        frame = pd.concat([self.ids(table), frame], axis=1)
         if isinstance(source, pd.DataFrame) and len(source) == len(frame):
-            frame.index = source.index
+            indexed = [name for name in source.index.names if name not in self.targets]
+            frame = frame.drop(columns=indexed, errors="ignore").set_axis(source.index)
         return frame
 
     def evaluate(self, source: Any) -> dict[str, Any]:
         """Return the scores on the labelled rows of a file or DataFrame."""
         examples = self.inputs.read(source, labelled=True)
-        return self.scores(self.truth(examples.table), self._predictions(examples))
+        truth, predictions = self.truth(examples.table), self.predictions(examples)
+        return self.scores(truth, predictions) | self.interval_scores(
+            torch.from_numpy(examples.x), truth, predictions
+        )
 
-    def _predictions(self, examples: Examples) -> np.ndarray:
+    def _error(self, x: Tensor, truth: np.ndarray) -> float:
+        return self.scores(truth, self.decode(self.outputs_for(x))).get(self.error_metric, math.nan)
+
+    def predictions(self, examples: Examples) -> np.ndarray:
+        """Return the decoded outputs for `examples`, or raise if a value overflows the model."""
         x = torch.from_numpy(examples.x)
         finite = x.flatten(1).isfinite().all(1)
         if finite.all():

@@ -1,5 +1,3 @@
-import itertools
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -21,22 +19,6 @@ def sales(rows=240):
     weekly = np.array([0, 1, 2, 1, 0, -3, -4])[np.arange(rows) % 7]
     y = 50 + weekly + 3 * np.abs(np.roll(price, 1)) + rng.normal(0, 0.1, rows)
     return pd.DataFrame({"day": pd.date_range("2021-01-04", periods=rows), "price": price, "y": y})
-
-
-@pytest.fixture
-def fit(tmp_path, no_figures):
-    count = itertools.count()
-
-    def fit(frame, steps=6, model=None, train=None, **data):
-        config = {
-            "task": "forecast",
-            "data": {"file": frame, "target": "y", **data},
-            "model": {"kind": "mlp", "width": 16, **(model or {})},
-            "train": {"steps": steps, "validate_every": max(steps // 3, 1), "average": 0, **(train or {})},
-        }
-        return nnode.train(config, out=tmp_path / str(next(count)))
-
-    return fit
 
 
 def predictions(run):

@@ -1,0 +1,139 @@
+"""The baselines of a forecast, other than the linear one: naive rules, and boosted trees."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from nnode.data.dates import DAY
+from nnode.tasks.forecast.frequency import YEAR
+from nnode.tasks.forecast.model import Forecaster
+from nnode.tasks.forecast.series import last_observed
+from nnode.tasks.forecast.windows import Windows
+from nnode.tasks.trees import MIN_ITERATIONS, Rows, fit_trees
+
+Baseline = Callable[[Windows], np.ndarray]
+"""Returns forecasts in the user's units that broadcast to `[windows, horizon, targets]`."""
+
+TREE_ROWS = 40_000
+TREE_LAGS, TREE_CHANNELS = 12, 32
+"""The trees read so many of a target's latest values, and the latest of at most so many channels."""
+TREE_VISITS = 4e7
+"""Bounds the forecast values times the trees."""
+
+
+def seasonal_naive(windows: Windows, season: int) -> np.ndarray:
+    """Return the forecasts `[windows, horizon, targets]` that repeat the last `season` rows.
+
+    With `season=1` that is the last value. Where a target has no value yet, it is its series' mean.
+    """
+    series, origins = windows.series, windows.origins[:, None]
+    back = season - 1 - np.arange(windows.horizon) % season
+    rows = origins - np.where(back <= series.positions[origins], back, 0)
+    forecasts = np.empty((*rows.shape, len(series.targets)))
+    for k, name in enumerate(series.targets):
+        known = last_observed(series.observed[k].numpy(), series.positions)[rows]
+        forecasts[..., k] = series.table.columns[name].values[series.table.rows[known]]
+    return np.where(np.isnan(forecasts), windows.units()[0], forecasts)
+
+
+def historical_mean(train: Windows) -> Baseline:
+    """Return the forecast of each series' mean over the rows that the `train` windows cover."""
+    series = train.series
+    is_known = np.zeros(len(series), bool)
+    is_known[train.origins + 1] = True
+    first = train.origins[np.diff(train.origins, prepend=-2) > 1]
+    for origin in first:
+        is_known[origin + 1 - train.lags : origin + 1] = True
+    rows, means = np.flatnonzero(is_known), series.levels.mean.copy()
+    numbers = series.levels.series_of(rows)
+    for k, name in enumerate(series.targets):
+        values = series.table.take(rows).values(name, missing=True)
+        sums, counts = (
+            np.bincount(numbers, x, len(means)) for x in (np.nan_to_num(values), ~np.isnan(values))
+        )
+        np.divide(sums, counts, out=means[:, k], where=counts > 0)
+    by_label = dict(zip(series.levels.labels, means, strict=True))
+
+    def forecast(windows: Windows) -> np.ndarray:
+        levels = windows.series.levels
+        own = np.array([by_label.get(*pair) for pair in zip(levels.labels, levels.mean, strict=True)])
+        return own[levels.series_of(windows.origins), None]
+
+    return forecast
+
+
+def boosted_trees(
+    model: Forecaster, train: Windows, validation: Windows, values: int, share: float
+) -> Baseline | None:
+    """Fit one model of boosted trees for all steps and targets, on what `model` may see.
+
+    `values` is how many values it will forecast, and `share` its share of the budget, as in `fit_trees`.
+    """
+
+    def rows(windows: Windows, count: float) -> Rows:
+        # Different windows tell more than the steps of one, so each gives few steps.
+        windows = windows.sample(max(count / model.shape.targets, 1))
+        steps = int(np.clip(count / (len(windows) * model.shape.targets), 1, windows.horizon))
+        generator, xs, ys = np.random.default_rng(0), [], []
+        for block in windows.blocks():
+            first = generator.integers(block.horizon, size=(len(block), 1))
+            chosen = (first + np.arange(steps) * block.horizon // steps) % block.horizon
+            x, centre = _tree_inputs(model, block, chosen)
+            future, mask = (np.take_along_axis(part.numpy(), chosen[..., None], 1) for part in block.future())
+            xs.append(x)
+            ys.append(np.where(mask, future - centre, np.nan).ravel())
+        return np.concatenate(xs), np.concatenate(ys)
+
+    trees = fit_trees(
+        rows(train, TREE_ROWS),
+        rows(validation, TREE_ROWS / 4) if len(validation) else None,
+        share=share,
+        max_iterations=max(int(share * TREE_VISITS / max(values, 1)), MIN_ITERATIONS),
+    )
+
+    def forecast(windows: Windows) -> np.ndarray:
+        assert trees
+        parts = []
+        for block in windows.blocks():
+            x, centre = _tree_inputs(model, block, np.tile(np.arange(block.horizon), (len(block), 1)))
+            parts.append(trees(x).reshape(len(block), block.horizon, -1) + centre)
+        return windows.in_user_units(np.concatenate(parts))
+
+    return forecast if trees else None
+
+
+def _tree_inputs(model: Forecaster, windows: Windows, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return a row of features for each window, each of its `steps` `[windows, n]`, and each target.
+
+    Trees cannot extrapolate, so a target's values are taken relative to the window's mean. That mean is
+    returned too, as `[windows, 1, targets]`.
+    """
+    (past, _, known), shape = windows.inputs(), model.shape
+    own = past[..., : shape.targets] * torch.tensor([k in shape.seen for k in range(shape.targets)])
+    centre = own.mean(1, keepdim=True)
+    phases = model.steps.same_phase.cpu()[torch.from_numpy(steps)]
+    seasonal = (own - centre)[torch.arange(len(own))[:, None, None], phases]
+    latest = torch.cat([own[:, -1, list(shape.seen)], past[:, -1, shape.targets :]], 1)[:, :TREE_CHANNELS]
+    times = windows.series.timeline.local(np.take_along_axis(windows.ahead()[0], steps, 1))
+    days = (times // DAY).astype("datetime64[D]")
+    places = {
+        "hour": times % DAY,
+        "weekday": times // DAY % 7,
+        "day": (days - days.astype("datetime64[M]")).astype(int),
+    }
+    calendar = [places.get(cycle, times % YEAR) for cycle in windows.cycles]
+    # Each part broadcasts to [windows, n, targets, features].
+    parts = [
+        seasonal.transpose(2, 3).numpy(),
+        torch.cat([own[:, -TREE_LAGS:] - centre, centre], 1).transpose(1, 2)[:, None].numpy(),
+        latest[:, None, None].numpy(),
+        np.take_along_axis(known.numpy(), steps[..., None], 1)[:, :, None],
+        np.stack([steps, *calendar], 2)[:, :, None],
+        np.arange(shape.targets)[:, None],
+    ]
+    size = (*steps.shape, shape.targets)
+    x = np.concatenate(
+        [np.broadcast_to(part, (*size, part.shape[-1])) for part in parts], 3, dtype=np.float64
+    )
+    return x.reshape(-1, x.shape[-1]), centre.numpy()

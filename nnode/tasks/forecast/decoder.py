@@ -1,0 +1,37 @@
+"""The step decoder: one small network, shared by all steps of the horizon, that refines each forecast.
+
+The window's network has separate weights for every step, so it must learn a rule such as "rain halves the
+morning peak" once for each distance ahead. The decoder learns it once.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from nnode.nn.mlp import MLP
+from nnode.tasks.forecast.scaling import ClampedStandardize
+
+CODE = 8
+"""The features that the window's network passes to the decoder, beside its own forecast."""
+WIDTH = 64
+
+
+class StepDecoder(nn.Module):
+    """Maps a step's inputs to a correction for each of `targets`.
+
+    Args:
+        measured: The inputs that are measurements, which are clamped to their training range.
+        bounded: The inputs that are of order 1 already, such as the calendar.
+        targets: The number of corrections.
+    """
+
+    def __init__(self, measured: int, bounded: int, targets: int) -> None:
+        super().__init__()
+        self.measured = ClampedStandardize(measured)
+        self.network = MLP([measured + bounded + targets + CODE, WIDTH, WIDTH, targets], "silu")
+        for parameter in self.network.layers[-1].parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, measured: Tensor, bounded: Tensor, forecast: Tensor, code: Tensor) -> Tensor:
+        """Return `forecast` corrected. `code` is `[samples, CODE]`, the others `[samples, steps, ...]`."""
+        code = code.unsqueeze(1).expand(-1, forecast.shape[1], -1)
+        return forecast + self.network(torch.cat([self.measured(measured), bounded, forecast, code], 2))

@@ -1,0 +1,55 @@
+"""The linear effects of known columns: one regression that all steps of the horizon share."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nnode.tasks.forecast.autoregression import fit_autoregression
+from nnode.tasks.forecast.model import Forecaster
+from nnode.tasks.forecast.steps import KNOWN_VIEWS
+from nnode.tasks.forecast.windows import Inputs, Windows
+from nnode.tasks.linear import fit_linear
+
+PENALTIES = (1e-8, 0.01, 0.3, 1e9)
+"""Ridge penalties on standardised columns, from least squares to no effect at all."""
+MAX_CELLS = 2_000_000
+"""Bounds the steps that are fitted, times their inputs."""
+
+
+def fit_effects(model: Forecaster, train: Windows, validation: Windows) -> None:
+    """Fit `model.effects`, given an autoregression in `model.weights` that ignored them, and refit that too.
+
+    This is one round of backfitting. The first autoregression had the effects in its noise, so the second
+    is more exact.
+    """
+    if not model.steps.known:
+        return
+
+    def explained(inputs: Inputs) -> Tensor:
+        views = model.steps.known_views(*(x.to(model.effects.device) for x in (inputs.past, inputs.known)))
+        return (views @ model.effects[:-1] + model.effects[-1]).cpu()
+
+    _fit_to_residuals(model, train, validation)
+    model.weights.copy_(fit_autoregression(model.shape, train, validation, explained)[0])
+    _fit_to_residuals(model, train, validation)
+
+
+def _fit_to_residuals(model: Forecaster, train: Windows, validation: Windows) -> None:
+    """Regress the autoregression's residuals on the known columns, with the penalty that validates best."""
+    model.effects.zero_()
+    x, y = _residuals(model, train)
+    held_x, held_y = _residuals(model, validation) if len(validation) else (x, y)
+    fits = (fit_linear(x, y, penalty) for penalty in PENALTIES)
+    best = min(fits, key=lambda fit: np.nansum(np.square(fit(held_x) - held_y)))
+    model.effects.copy_(torch.from_numpy(np.vstack([best.weights, best.intercept])))
+
+
+def _residuals(model: Forecaster, windows: Windows) -> tuple[np.ndarray, np.ndarray]:
+    """Return a row for each step of some `windows`: its known inputs, and its residuals or NaN."""
+    width = KNOWN_VIEWS * len(model.steps.known) + model.shape.targets
+    views, residuals = [], []
+    for block in windows.sample(max(MAX_CELLS / (width * windows.horizon), 50)).blocks():
+        inputs, (future, mask) = block.inputs().to(model.effects.device), block.future()
+        views.append(model.steps.known_views(inputs.past, inputs.known).flatten(0, 1).cpu())
+        residuals.append((future - model.linear(inputs).cpu()).where(mask, torch.nan).flatten(0, 1))
+    return torch.cat(views).numpy(), torch.cat(residuals).numpy()

@@ -1,0 +1,109 @@
+"""Reading a file other than the training file, to score a model on it or to forecast from its end."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from nnode.data import Table, read_table
+from nnode.data.encoding import NumberFeature
+from nnode.errors import DataError, counted
+from nnode.tasks.forecast.derive import DerivedColumns
+from nnode.tasks.forecast.series import Preprocessing, Series, positions_in_runs, sorted_by_series
+from nnode.tasks.forecast.settings import ForecastData
+from nnode.tasks.forecast.timeline import completed
+from nnode.tasks.forecast.windows import Windows
+
+log = logging.getLogger(__name__)
+
+
+def read_series(source: Any, data: ForecastData, preprocessing: Preprocessing) -> Table:
+    """Read a file or DataFrame with the model's columns."""
+    names = [*preprocessing.derivation.sources, *filter(None, [data.time, data.hour, data.group])]
+    table = read_table(source, data, original=False).matching(names)
+    return completed(table, data, preprocessing.clock.dated)
+
+
+def windows_of(table: Table, data: ForecastData, preprocessing: Preprocessing, dtype: str) -> Windows:
+    """Return every window in a table from `read_series`."""
+    assert data.lags
+    reach = preprocessing.derivation.reach
+    derived, positions = with_derived(*_sorted(table, data, preprocessing), preprocessing)
+    series = Series.build(derived, positions, data, preprocessing, dtype, reach + data.lags)
+    return Windows.over(series, np.ones(len(series), bool), data, reach)
+
+
+def last_windows(table: Table, data: ForecastData, preprocessing: Preprocessing, dtype: str) -> Windows:
+    """Return for each series in a table from `read_series` the window that ends at its last target value.
+
+    The rows after that are the rows to forecast, and `scored_steps` counts them, up to the horizon.
+    """
+    assert data.lags
+    derived, positions = with_derived(*_sorted(table, data, preprocessing), preprocessing)
+    starts = np.flatnonzero(positions == 0)
+    ends = np.append(starts[1:], len(positions)) - 1
+    # A derived target such as a moving average goes on for a while after the columns that it is made of.
+    sources = set(sources_of(data.target, preprocessing.derivation)) - {data.time, *data.known}
+    has_target = np.any([derived.present(name) for name in data.target], axis=0)
+    if sources:
+        has_target &= np.any([derived.present(name) for name in sources], axis=0)
+    origins = np.maximum.accumulate(np.where(has_target, np.arange(len(positions)), -1))[ends]
+    lengths, history = np.maximum(origins + 1 - starts, 0), data.lags + preprocessing.derivation.reach
+    if lengths.min() < history:
+        raise DataError(
+            f"{derived.where(np.maximum(origins, starts)[lengths.argmin()])}: the series ends after "
+            f"{counted(lengths.min(), 'row')}, and a forecast needs {history:,}."
+        )
+    if (excess := ends - origins > data.horizon).any():
+        log.warning(
+            f"{derived.where(origins[excess][0] + data.horizon + 1)} is past the horizon of "
+            f"{counted(data.horizon, 'row')}, so it and the rows after it are not forecast."
+        )
+    steps = np.minimum(ends - origins, data.horizon)
+    _check_known(derived, origins, steps, data, preprocessing)
+    return Windows.at(
+        Series.build(derived, positions, data, preprocessing, dtype, None), origins, steps, data
+    )
+
+
+def sources_of(names: list[str], derivation: DerivedColumns) -> list[str]:
+    """Return the columns of the file that the columns `names` are, or are derived from."""
+    return DerivedColumns.plan(derivation.formulas, derivation.sources, names).sources
+
+
+def with_derived(table: Table, starts: np.ndarray, preprocessing: Preprocessing) -> tuple[Table, np.ndarray]:
+    """Return sorted rows with their derived columns, and their positions. `starts` marks each series."""
+    positions = positions_in_runs(starts)
+    return preprocessing.derivation.apply(table.only(table.names), positions), positions
+
+
+def _sorted(table: Table, data: ForecastData, preprocessing: Preprocessing) -> tuple[Table, np.ndarray]:
+    if data.time is not None and (table.kind(data.time) == "date") != preprocessing.clock.dated:
+        kind = "dates" if preprocessing.clock.dated else "numbers"
+        raise DataError(f"{table.source}, column {data.time} must hold {kind}, as in training.")
+    return sorted_by_series(table, data)
+
+
+def _check_known(
+    table: Table, origins: np.ndarray, steps: np.ndarray, data: ForecastData, preprocessing: Preprocessing
+) -> None:
+    """Refuse series that lack their known future. Each has `steps` rows to forecast after its origin."""
+    features = [feature for feature in preprocessing.others.features if feature.name in data.known]
+    if not features:
+        return
+    if not steps.all():
+        raise DataError(
+            f"{table.where(origins[steps.argmin()])}: the series ends, but the model needs the future of "
+            f"{', '.join(feature.name for feature in features)}. Append the rows to forecast, with those "
+            f"columns filled in and {', '.join(data.target)} empty."
+        )
+    future = table.take(
+        np.concatenate([origin + 1 + np.arange(n) for origin, n in zip(origins, steps, strict=True)])
+    )
+    # An empty label is a label like any other, as in a column that names holidays.
+    for feature in features:
+        if isinstance(feature, NumberFeature) and not (present := future.present(feature.name)).all():
+            place = f"{future.where(present.argmin(), feature.name)}: a row to forecast has no value"
+            if not feature.flagged:
+                raise DataError(f"{place}. Fill it in, since the column is in data.known.")
+            log.warning(f"{place}, so the last one before it is used.")

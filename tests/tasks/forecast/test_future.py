@@ -1,0 +1,96 @@
+"""Known columns, and the rows to forecast."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import nnode
+from nnode.errors import ConfigError, DataError
+
+
+def shop(rows=400, effect=lambda price: -3 * price):
+    rng = np.random.default_rng(0)
+    price = rng.normal(size=rows)
+    y = 50 + np.array([0, 1, 2, 1, 0, -3, -4])[np.arange(rows) % 7] + effect(price) + rng.normal(0, 0.1, rows)
+    return pd.DataFrame({"day": pd.date_range("2021-01-04", periods=rows), "price": price, "y": y})
+
+
+def to_forecast(frame, rows):
+    return frame.assign(y=frame.y[:-rows])
+
+
+def test_a_linear_effect_is_found_down_to_the_noise_with_trees_as_a_baseline(fit):
+    metrics = fit(shop(), horizon=3, known="price").metrics
+    assert metrics["baselines"]["linear"]["rmse"] < 0.2
+    assert metrics["test"]["rmse"] < 0.2 < metrics["baselines"]["trees"]["rmse"] < 1.5
+    assert metrics["baselines"]["seasonal"]["rmse"] > 3
+
+
+@pytest.mark.parametrize("kind", ["mlp", "resnet", "neural_ode", "rnn"])
+def test_each_family_learns_a_nonlinear_effect(fit, kind):
+    frame = shop(600, lambda price: 3 * np.abs(price))
+    metrics = fit(
+        frame, 90, {"kind": kind}, {"lr": 0.02, "batch_size": 32}, horizon=2, lags=7, known="price"
+    ).metrics
+    assert metrics["test"]["rmse"] < 0.5 * metrics["baselines"]["linear"]["rmse"]
+
+
+def test_appended_rows_are_the_rows_that_are_forecast(fit, caplog):
+    frame = shop()
+    run = nnode.load(fit(frame, horizon=3, known="price").path)
+    expected = pd.read_csv(run.path / "predictions.csv")[-3:]
+    forecast = run.predict(to_forecast(frame, 3))
+    assert forecast.day.tolist() == frame.day[-3:].tolist()
+    np.testing.assert_allclose(forecast.y, expected.y, rtol=1e-6)
+    pd.testing.assert_frame_equal(run.predict(to_forecast(frame, 3)[:-1]), forecast[:2])
+    assert run.predict(to_forecast(frame, 5)).day.tolist() == frame.day[-5:-2].tolist()
+    assert "row 398 is past the horizon" in caplog.text
+    with pytest.raises(DataError, match=r"needs the future of price\. Append the rows"):
+        run.predict(frame)
+    with pytest.raises(DataError, match="row 399, column price: a row to forecast has no value"):
+        run.predict(to_forecast(frame, 3).assign(price=frame.price[:-1]))
+
+
+def test_appended_rows_keep_their_dates_and_their_other_columns_are_not_read(fit):
+    frame = shop()
+    run, appended = fit(frame, horizon=2), to_forecast(frame, 2)
+    appended.loc[399, "day"] += pd.Timedelta(days=2)
+    forecast = run.predict(appended)
+    assert forecast.day.tolist() == appended.day[-2:].tolist()
+    np.testing.assert_allclose(forecast.y, run.predict(frame[:-2]).y)
+
+
+def test_known_columns_of_test_rows_change_no_weight(fit):
+    frame, changed = shop(), shop()
+    changed.loc[300:, "price"] *= 5
+    first, second = (fit(one, horizon=12, known="price").model for one in (frame, changed))
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+    assert first.fitted == second.fitted
+
+
+def test_a_known_column_cannot_give_the_target_away(fit):
+    with pytest.raises(ConfigError, match="smooth is derived from y"):
+        fit(shop(), derive={"smooth": "rolling_mean(y, 3)"}, known="smooth")
+    with pytest.raises(ConfigError, match="known cannot name a target"):
+        fit(shop(), known="y")
+
+
+def test_the_exported_model_takes_the_known_future_and_the_series(fit, tmp_path):
+    small = shop().assign(shop="a")
+    large = small.assign(shop="b", y=1000 * small.y)
+    run = fit(
+        pd.concat([small, large]),
+        30,
+        train={"lr": 0.02},
+        model={"linear": False},
+        group="shop",
+        horizon=2,
+        known="price",
+    )
+    exported = nnode.export(run, tmp_path / "model.pt2")
+    assert exported.inputs[-1] == "shop (0 = a, 1 = b)"
+    future = to_forecast(large, 2)
+    rows = np.hstack([future[["y", "price"]], np.eye(7)[future.day.dt.day_of_week], np.ones((400, 1))])
+    found = torch.export.load(exported.path).module()(torch.tensor(rows[None, -16:]).float())
+    np.testing.assert_allclose(found[0].detach(), run.predict(future).y, rtol=1e-5)

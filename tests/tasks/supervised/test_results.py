@@ -1,0 +1,108 @@
+"""What a run on a table reports beside its predictions."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.ensemble import HistGradientBoostingRegressor
+from sklearn.metrics import mean_pinball_loss, roc_auc_score
+
+import nnode
+from nnode.errors import RunError
+from nnode.tasks.intervals import Intervals
+from nnode.tasks.trees import fit_trees
+
+BRIEF = {"train.steps": 10}
+
+
+def noisy(rows=4000):
+    """y = 3·a + noise of deviation e^b, with an idle column."""
+    a, b, idle, noise = np.random.default_rng(0).normal(size=(4, rows))
+    b = np.tanh(b)
+    return pd.DataFrame({"a": a, "b": b, "idle": idle, "y": 3 * a + np.exp(b) * noise})
+
+
+def test_intervals_follow_the_noise_and_importance_the_signal(fit):
+    run = nnode.load(fit("regression", noisy(), "y", validation=0.3).path)
+    found = run.predict(pd.DataFrame({"a": 0.0, "b": [-0.8, 0, 0.8], "idle": 0.0}), interval=0.9)
+    assert list(found) == ["y", "y_lower", "y_upper"]
+    np.testing.assert_allclose(found.y_upper - found.y, 1.645 * np.exp([-0.8, 0, 0.8]), rtol=0.2)
+    rows = noisy().loc[pd.read_csv(run.path / "predictions.csv").row]
+    bounds = run.predict(rows, interval=0.9)
+    covered = rows.y.between(bounds.y_lower, bounds.y_upper).mean()
+    assert run.metrics["test"]["coverage"] == covered == run.evaluate(rows)["coverage"]
+    assert covered == pytest.approx(0.9, abs=0.03)
+
+    # Shuffling a adds twice the variance of 3·a to the squared error.
+    rises, mse = run.metrics["importance"], run.metrics["test"]["mse"]
+    assert rises["a"] == pytest.approx(np.sqrt(mse + 18) - np.sqrt(mse), rel=0.1)
+    assert abs(rises["idle"]) < 0.02
+    assert "Permutation importance" in (run.path / "report.html").read_text("utf-8")
+
+
+def test_coverage_is_exact_on_average_even_from_few_errors():
+    rng, constant = np.random.default_rng(0), np.zeros((19, 1))
+    fits = [Intervals.fit((constant, np.zeros(19)), (constant, rng.random(19))) for _ in range(400)]
+    # For uniform errors, the half-width is the coverage.
+    assert np.mean([one.half_width(constant[0], 0.9) for one in fits]) == pytest.approx(0.9, abs=0.01)
+
+
+def test_a_run_without_calibration_refuses_intervals(fit):
+    old = Path(__file__).parents[2] / "stored" / "format-1" / "regression"
+    for run in (nnode.load(old), fit("regression", noisy(50), "y", BRIEF, validation=0)):
+        with pytest.raises(RunError, match="no intervals"):
+            run.predict(noisy(5), interval=0.9)
+
+
+def test_the_trees_are_scikit_learns(fit):
+    frame = noisy(400)
+    run = fit("regression", frame, "y", BRIEF, test={"rows": "300:"}, validation=0)
+    x = frame.drop(columns="y")
+    predicted = HistGradientBoostingRegressor().fit(x[:300], frame.y[:300]).predict(x[300:])
+    assert run.metrics["baselines"]["trees"]["mse"] == pytest.approx(
+        np.mean((predicted - frame.y[300:]) ** 2), 0.02
+    )
+
+
+def test_trees_that_would_cost_too_much_are_left_out():
+    rows = np.zeros((2000, 50)), np.arange(2000.0) % 500
+    assert fit_trees(rows, None, class_weights=np.ones(500)) is None
+
+
+def test_two_classes_get_the_area_under_the_roc_curve(fit):
+    frame = noisy(400).round().assign(y=lambda frame: np.where(frame.y > 1, "high", "low"))
+    run = fit("classification", frame, "y", BRIEF)
+    written = pd.read_csv(run.path / "predictions.csv")
+    assert run.metrics["test"]["auc"] == pytest.approx(
+        roc_auc_score(written.y_true == "low", written.probability_low), abs=1e-3
+    )
+    assert run.metrics["baselines"]["majority"]["auc"] == 0.5
+    assert run.metrics["baselines"]["trees"]["auc"] > 0.85
+
+
+def pinball(prediction, target):
+    return (0.9 * (target - prediction)).maximum(0.1 * (prediction - target)).mean()
+
+
+def test_a_quantile_is_judged_by_its_loss(fit):
+    run = fit("regression", noisy(1500), "y", {"train.loss": pinball})
+    written = pd.read_csv(run.path / "predictions.csv")
+    assert run.metrics["test"]["loss"] == pytest.approx(
+        mean_pinball_loss(written.y_true, written.y, alpha=0.9)
+    )
+    assert run.metrics["test"]["rmse"] > 1.2 * run.metrics["baselines"]["linear"]["rmse"]
+    assert run.about["verdict"].startswith("The test loss is")
+    assert "better than every baseline" in run.about["verdict"]
+
+
+@pytest.mark.parametrize("drop", [[], ["customer_id"]])
+def test_predictions_keep_the_id_as_the_file_spells_it(fit, tmp_path, drop):
+    frame = noisy(60).assign(customer_id=[f"{k:04}" for k in range(60)])
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    run = fit("regression", tmp_path / "a.csv", "y", BRIEF, drop=drop)
+    assert run.model.inputs.encoder.names == ["a", "b", "idle"]
+    written = pd.read_csv(run.path / "predictions.csv", dtype={"customer_id": str})
+    assert written.customer_id.tolist() == frame.customer_id[written.row].tolist()
+    assert run.predict(tmp_path / "a.csv").customer_id.tolist() == frame.customer_id.tolist()
+    assert list(run.predict(frame.set_index("customer_id"))) == list(run.predict(noisy(5))) == ["y"]
