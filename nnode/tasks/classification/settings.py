@@ -5,10 +5,11 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from nnode.config.base import Count, Fraction, Positive, Source
-from nnode.config.model import MapSettings, MLPSettings, NetworkSettings, parse_activation
+from nnode.config.model import NetworkSettings, parse_activation
 from nnode.config.run import RunConfig
 from nnode.errors import ConfigError
 from nnode.tasks.supervised.data_settings import SupervisedData
+from nnode.tasks.supervised.model_settings import TableMLP, TableModel
 
 
 def _class_weights(value: object) -> object:
@@ -44,7 +45,7 @@ class Config(RunConfig):
     """What is learned."""
     data: ClassificationData
     """The table or images, and their split."""
-    model: MapSettings = Field(default_factory=MLPSettings)
+    model: TableModel = Field(default_factory=TableMLP)
     """The network."""
 
     @property

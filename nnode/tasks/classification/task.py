@@ -29,7 +29,8 @@ from nnode.tasks.metrics import classification_metrics
 from nnode.tasks.supervised.columns import ColumnInputs
 from nnode.tasks.supervised.identifiers import without_dropped
 from nnode.tasks.supervised.inputs import Prepared, read_training_table
-from nnode.tasks.supervised.task import MAX_PLOTTED_TARGETS, Part, Supervised, TargetLoss
+from nnode.tasks.supervised.stage import TargetLoss
+from nnode.tasks.supervised.task import MAX_PLOTTED_TARGETS, Part, Supervised
 from nnode.tasks.training import DIFFERENCE_LOSSES
 
 log = logging.getLogger(__name__)
@@ -116,6 +117,8 @@ class Classification(Supervised):
         super().__init__(
             config, fitted, (ImageInputs if "pixels" in fitted else ColumnInputs)(config, fitted), sum(sizes)
         )
+        if (getattr(config.model, "members", None) or 1) > len(self.members):
+            raise ConfigError("model.members is for tables. Images train one network.", "model.members")
         self.classes, self.sizes = classes, sizes
         self.weights = class_weights(config.data.class_weights, classes)
         self.ends_on_sigmoid: bool = config.ends_on_sigmoid

@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from nnode.config.data import Holdout, Names
-from nnode.config.model import MapSettings, MLPSettings
 from nnode.config.run import RunConfig
 from nnode.tasks.supervised.data_settings import SupervisedData
+from nnode.tasks.supervised.model_settings import TableMLP, TableModel
 
 
 class RegressionData(SupervisedData):
@@ -25,5 +25,5 @@ class Config(RunConfig):
     """What is learned."""
     data: RegressionData
     """The table, its columns and its split."""
-    model: MapSettings = Field(default_factory=MLPSettings)
+    model: TableModel = Field(default_factory=TableMLP)
     """The network."""

@@ -23,7 +23,8 @@ from nnode.tasks.regression.plots import fit_plots
 from nnode.tasks.regression.uncertainty import TargetIntervals
 from nnode.tasks.supervised.columns import ColumnInputs
 from nnode.tasks.supervised.inputs import Prepared, read_training_table
-from nnode.tasks.supervised.task import MAX_PLOTTED_TARGETS, Part, Supervised, TargetLoss
+from nnode.tasks.supervised.stage import TargetLoss
+from nnode.tasks.supervised.task import MAX_PLOTTED_TARGETS, Part, Supervised
 from nnode.tasks.training import DIFFERENCE_LOSSES
 
 MAX_LINEAR_INPUTS = 4000

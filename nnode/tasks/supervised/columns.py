@@ -2,7 +2,7 @@
 
 import logging
 from collections import OrderedDict
-from itertools import accumulate, pairwise
+from itertools import accumulate, cycle, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,11 @@ from nnode.data.survey import is_named_as_id
 from nnode.data.table import normalized
 from nnode.errors import ConfigError, DataError
 from nnode.nn.families import build_map
+from nnode.tasks.supervised.ensemble import RESOLUTIONS, Ensemble, PeriodicEmbedding, Resolution
 from nnode.tasks.supervised.identifiers import is_id, keeping_ids, without_dropped
 from nnode.tasks.supervised.inputs import Examples, Inputs, Prepared, TrainingDefaults, labelled_rows
 from nnode.tasks.supervised.portable import Encoding, example_rows, input_description
-from nnode.tasks.supervised.ranks import Ranks, fit_knots
+from nnode.tasks.supervised.ranks import Ranks, fit_fine_knots, fit_knots
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +36,15 @@ LM_WIDTH = 16
 SOLVER = {"method": "rk4", "steps": 2, "rtol": 1e-3, "atol": 1e-4}
 MAX_RANKED_INPUTS = 200
 """Above this many inputs, doubling them with ranks costs too much time."""
-RAMPS = 8
 MAX_RAMPED_COLUMNS = 24
 ROWS_PER_RAMPED_COLUMN = 50
-"""Ramps add `RAMPS` inputs for each column, so they are used only with few columns and enough rows."""
+"""Ramps add several inputs for each column, so they are used only with few columns and enough rows."""
+MAX_ROWS_FOR_ALL_MEMBERS = 50_000
+"""Beyond this, and for a Neural ODE, each member takes so long that the default ensemble has two."""
+ENSEMBLE_DECAY = 2
+"""Multiplies the weight decay of an ensemble, whose finer encodings overfit sooner."""
+SMALL_MEMBER_STEPS = 1200
+"""The steps of each member on a small table, where they make over a hundred passes through the rows."""
 GROUP_LASSO = 0.15
 """The group lasso shrinks an input's weights as fast as weight decay shrinks weights of this size."""
 
@@ -46,12 +52,12 @@ GROUP_LASSO = 0.15
 class ColumnInputs(Inputs):
     """The columns of a table, encoded by `nnode.data.Encoder` and by default extended with their ranks."""
 
-    first_layer: nn.Linear | None = None
-    """The layer that reads the inputs, to which the group lasso applies."""
-
     def __init__(self, config: Any, fitted: dict[str, Any]) -> None:
         super().__init__(config, fitted)
         self.encoder = Encoder.model_validate(fitted["encoder"])
+        self.members: int = getattr(config.model, "members", None) or 1
+        self.first_layers: list[nn.Linear] = []
+        """Each member's layer that reads the inputs, to which the group lasso applies."""
         self.block_rows = int(np.clip(2**16 // self.encoder.width, 64, 2048))
         self.fixed_layers = int(bool(fitted["knots"]) and not _takes_raw_inputs(config.model))
 
@@ -84,12 +90,12 @@ class ColumnInputs(Inputs):
                 or encoder.width > MAX_RANKED_INPUTS
             )
             data = data.model_copy(update={"ranks": not unranked})
-        knots = fit_knots(examples["train"].x) if data.ranks else {}
+        model = _with_default_sizes(config, _default_members(config, tables))
+        fit = fit_fine_knots if getattr(model, "members", 1) > 1 else fit_knots
+        knots = fit(examples["train"].x) if data.ranks else {}
         ramped = len(knots) <= min(MAX_RAMPED_COLUMNS, len(tables["train"]) / ROWS_PER_RAMPED_COLUMN)
-        fitted = {"encoder": encoder.model_dump(), "knots": knots, "ramps": RAMPS * ramped}
-        return Prepared(
-            config.model_copy(update={"data": data, "model": _with_default_sizes(config)}), fitted, examples
-        )
+        fitted = {"encoder": encoder.model_dump(), "knots": knots, "ramps": RESOLUTIONS[0].ramps * ramped}
+        return Prepared(config.model_copy(update={"data": data, "model": model}), fitted, examples)
 
     def read(self, source: Any, *, labelled: bool) -> Examples:
         """Read and encode a table, and warn of values unlike the training rows'.
@@ -110,18 +116,26 @@ class ColumnInputs(Inputs):
         with np.errstate(over="ignore"):
             return Examples(table, self.encoder.transform(table, self.config.train.dtype))
 
-    def network(self, outputs: int) -> nn.Sequential:
-        """Return the model, after a layer that adds the inputs' ranks if those were fitted."""
+    def network(self, outputs: int) -> nn.Sequential | Ensemble:
+        """Return the model, or an ensemble of them if `model.members` is above 1."""
+        members = [
+            self._member(outputs, resolution) for resolution in islice(cycle(RESOLUTIONS), self.members)
+        ]
+        return Ensemble(members) if self.members > 1 else members[0]
+
+    def _member(self, outputs: int, resolution: Resolution) -> nn.Sequential:
+        """Return one model, after the layers that add the inputs' ranks and embeddings, if there are any."""
         layers: dict[str, nn.Module] = {}
-        width = self.encoder.width
+        width, is_ramped = self.encoder.width, bool(self.fitted["ramps"])
         if knots := self.fitted["knots"]:
-            layers["ranks"] = ranks = Ranks(knots, self.fitted["ramps"])
+            layers["ranks"] = ranks = Ranks(knots, resolution.ramps * is_ramped)
+            if resolution.frequency and is_ramped:
+                embedding = PeriodicEmbedding(slice(width, width + len(knots)), resolution.frequency)
+                layers["embedding"], width = embedding, width + embedding.added
             width += ranks.added
-        layers["model"] = build_map(self.config.model, width, outputs)
+        layers["model"] = model = build_map(self.config.model, width, outputs)
         if not _takes_raw_inputs(self.config.model):
-            self.first_layer = next(
-                layer for layer in layers["model"].modules() if isinstance(layer, nn.Linear)
-            )
+            self.first_layers.append(next(layer for layer in model.modules() if isinstance(layer, nn.Linear)))
         return nn.Sequential(OrderedDict(layers))
 
     def columns(self) -> dict[str, slice]:
@@ -133,16 +147,19 @@ class ColumnInputs(Inputs):
         batch_size = 128 if rows <= 1500 else 256 if rows <= 100_000 else 512
         steps = np.clip(2000 * (rows / 2000) ** 0.37, 2000, 20_000)
         weight_decay = min(0.85 * (batch_size / rows) ** 0.5, 0.2)
+        if self.members > 1:
+            weight_decay *= ENSEMBLE_DECAY
+            steps = SMALL_MEMBER_STEPS if batch_size == 128 else steps
         model = self.config.model
         lr = (
             3e-3 if isinstance(model, CustomSettings) else min(LR_TIMES_WIDTH[model.kind] / model.width, 1e-2)
         )
-        return TrainingDefaults(int(round(steps, -2)), batch_size, lr, round(weight_decay, 3))
+        return TrainingDefaults(int(round(steps, -2)) * self.members, batch_size, lr, round(weight_decay, 3))
 
-    def decay(self, rate: float) -> None:
+    def decay(self, rate: float, member: int) -> None:
         """Take the proximal step of a group lasso, which zeroes the weights of inputs that do not help."""
-        if self.first_layer is not None:
-            weight = self.first_layer.weight
+        if self.first_layers:
+            weight = self.first_layers[member].weight
             norms = weight.square().sum(0).sqrt_().clamp_(min=1e-30)
             weight *= (1 - rate * GROUP_LASSO * len(weight) ** 0.5 / norms).clamp_(min=0)
 
@@ -194,12 +211,27 @@ def _has_second_order(config: Any) -> bool:
     return any(optimizer.second_order for optimizer in config.train.chain)
 
 
-def _with_default_sizes(config: Any) -> Any:
+def _default_members(config: Any, tables: dict[str, Table]) -> int:
+    """Return the size of the ensemble. A user who sets the length of training means that of one network."""
+    train = config.train
+    has_length = train.given("steps") or train.given("epochs") or any(entry.steps for entry in train.chain)
+    if (
+        has_length
+        or _has_second_order(config)
+        or _takes_raw_inputs(config.model)
+        or "validation" not in tables
+    ):
+        return 1
+    is_slow = config.model.kind == "neural_ode" or len(tables["train"]) > MAX_ROWS_FOR_ALL_MEMBERS
+    return 2 if is_slow else len(RESOLUTIONS)
+
+
+def _with_default_sizes(config: Any, members: int) -> Any:
     sizes = SIZES.get(config.model.kind, {})
     if any(optimizer.name == "lm" for optimizer in config.train.chain):
         sizes = sizes | {"width": LM_WIDTH}
     return config.model.with_defaults(
-        **sizes, activation="tanh" if _has_second_order(config) else "relu", solver=SOLVER
+        **sizes, members=members, activation="tanh" if _has_second_order(config) else "relu", solver=SOLVER
     )
 
 

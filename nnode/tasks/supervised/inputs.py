@@ -13,6 +13,7 @@ from nnode.config.train import Train
 from nnode.contract import Draw
 from nnode.data import Table, read_table
 from nnode.errors import DataError
+from nnode.tasks.supervised.ensemble import Ensemble
 from nnode.tasks.supervised.identifiers import keeping_ids
 
 log = logging.getLogger(__name__)
@@ -66,7 +67,7 @@ class Inputs(ABC):
         """Read and encode a file or DataFrame. With `labelled`, only its rows that have a target."""
 
     @abstractmethod
-    def network(self, outputs: int) -> nn.Sequential:
+    def network(self, outputs: int) -> nn.Sequential | Ensemble:
         """Build the network from encoded inputs to `outputs` numbers."""
 
     @abstractmethod
@@ -81,8 +82,8 @@ class Inputs(ABC):
         """Return the place of each of the table's features in the encoded inputs. Images have none."""
         return {}
 
-    def decay(self, rate: float) -> None:  # noqa: B027
-        """Regularise the network after a step in which AdamW multiplied its weights by 1 − `rate`."""
+    def decay(self, rate: float, member: int) -> None:  # noqa: B027
+        """Regularise the network `member` after a step in which AdamW scaled its weights by 1 − `rate`."""
 
     def augment(self, x: Tensor, rows: Tensor, draw: Draw) -> Tensor:
         """Return the training inputs `x[rows]`, with this step's data augmentation."""

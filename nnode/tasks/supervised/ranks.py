@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-SEGMENTS = 16
+SEGMENTS, FINE_SEGMENTS = 16, 32
 """The linear pieces that approximate a column's distribution function."""
 SAMPLE_ROWS = 100_000
 RAMP_HEIGHT = 0.15
@@ -37,6 +37,25 @@ def fit_knots(x: np.ndarray) -> Knots:
     return knots
 
 
+def fit_fine_knots(x: np.ndarray) -> Knots:
+    """Return knots as `fit_knots` does, but `FINE_SEGMENTS` of them, and with less room for tied values.
+
+    A value counts as the square root of its number of rows. So a column that is mostly zero, as capital gains
+    are, keeps most of its range of ranks for the other values.
+    """
+    knots = {}
+    for position, column in enumerate(x[:: math.ceil(len(x) / SAMPLE_ROWS)].T):
+        values, counts = np.unique(column, return_counts=True)
+        if len(values) > 2:
+            masses = np.sqrt(counts)
+            ranks = (masses.cumsum() - masses / 2) / masses.sum()
+            kept = np.unique(
+                ranks.searchsorted(np.linspace(0, 1, FINE_SEGMENTS + 1)).clip(max=len(values) - 1)
+            )
+            knots[str(position)] = [values[kept].tolist(), ranks[kept].tolist()]
+    return knots
+
+
 class Ranks(nn.Module):
     """Maps `[rows, columns]` to `[rows, columns + added]`: the inputs, the ranks, and `ramps` ramps of each.
 
@@ -58,8 +77,9 @@ class Ranks(nn.Module):
         super().__init__()
         self.ramps, self.added = ramps, len(knots) * (1 + ramps)
         parts = np.arange(ramps, dtype=float)
+        length = max(len(values) for values, _ in knots.values())
         values, ranks = (
-            np.array([np.pad(pair[k], (0, SEGMENTS + 1 - len(pair[k])), "edge") for pair in knots.values()]).T
+            np.array([np.pad(pair[k], (0, length - len(pair[k])), "edge") for pair in knots.values()]).T
             for k in (0, 1)
         )
         ranks = (ranks - 0.5) * math.sqrt(12)

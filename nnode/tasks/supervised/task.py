@@ -1,10 +1,10 @@
 """What regression and classification share. A subclass says what its targets are, and how they are scored."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -12,14 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from nnode.config.train import Train
-from nnode.contract import Draw, Loss, NetworkStage, Plot, Portable, Results, Stage, Task
+from nnode.contract import Plot, Portable, Results, Stage, Task
 from nnode.data import Table
 from nnode.errors import DataError, ModelError
 from nnode.nn.losses import Loss as LossFunction
 from nnode.tasks.intervals import coverage_sentence, unused
+from nnode.tasks.supervised.ensemble import Ensemble
 from nnode.tasks.supervised.identifiers import id_frame
 from nnode.tasks.supervised.importance import importance_plot, permutation_importance
 from nnode.tasks.supervised.inputs import Examples, Inputs, Prepared, is_second_order
+from nnode.tasks.supervised.stage import SupervisedStage, TargetLoss
 from nnode.tasks.training import chosen_loss, default_weight_decay, optimizer_names
 from nnode.tasks.trees import Rows, fit_trees
 from nnode.tasks.verdict import metric_name, verdict
@@ -27,10 +29,7 @@ from nnode.tasks.verdict import metric_name, verdict
 SECOND_ORDER_STEPS = 300
 VALIDATIONS = 150
 """How often a run is validated by default, if its validation rows are few."""
-LOGGED_SCORES = ["rmse", "mae", "accuracy", "log_loss"]
 MAX_PLOTTED_TARGETS = 6
-MAX_PRECOMPUTED_CELLS = 200_000
-"""A table up to this size passes through the weightless input layers once, not in every batch."""
 
 
 @dataclass(frozen=True)
@@ -141,13 +140,14 @@ class Supervised(Task):
     def defaults(self) -> dict[str, Any]:
         given, defaults = self.config.train, self.inputs.training_defaults(len(self.parts["train"].x))
         if is_second_order(given):
-            return {"loss": self.default_loss, "steps": SECOND_ORDER_STEPS}
+            return {"loss": self.default_loss, "steps": SECOND_ORDER_STEPS * len(self.members)}
         batch_size = given.batch_size if given.given("batch_size") else defaults.batch_size
         batches = {
             name: 1 if batch_size == "all" else -(-len(part.x) // batch_size)
             for name, part in self.parts.items()
         }
         steps = given.steps or (given.epochs or 0) * batches["train"] or defaults.steps
+        steps //= len(self.members)
         # Noisy rows are fitted best within the first few dozen steps, so validations come often, but
         # never so often as to take more than about a tenth of the time.
         period = max(steps // VALIDATIONS, min(3 * batches.get("validation", 1), steps // 10), 1)
@@ -166,7 +166,16 @@ class Supervised(Task):
         }
 
     def stages(self, train: Train) -> list[Stage]:
-        return [SupervisedStage(self, self.target_loss(chosen_loss(train, self.default_loss)))]
+        loss = self.target_loss(chosen_loss(train, self.default_loss))
+        return [SupervisedStage(self, loss, member) for member in range(len(self.members))]
+
+    @property
+    def members(self) -> list[nn.Sequential]:
+        """The networks of the ensemble, or else the only one."""
+        network = self.network
+        return (
+            cast(list[nn.Sequential], list(network.members)) if isinstance(network, Ensemble) else [network]
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         """Return the network's outputs `[rows, outputs]` for encoded inputs `x`."""
@@ -188,12 +197,12 @@ class Supervised(Task):
         module = nn.Sequential(encoding, self.network, decoder.to(self.dtype)).to(self.device)
         return Portable(module, example.to(self.device), inputs, outputs)
 
-    def outputs_for(self, x: Tensor) -> Tensor:
-        """Return `self(x)`, computed in blocks of rows to bound the memory."""
+    def outputs_for(self, x: Tensor, member: nn.Module | None = None) -> Tensor:
+        """Return `self(x)`, or the outputs of one `member`, in blocks of rows to bound the memory."""
         outputs = torch.empty(len(x), self.outputs, dtype=self.dtype, device=self.device)
         for start in range(0, len(x), self.inputs.block_rows):
             block = slice(start, start + self.inputs.block_rows)
-            outputs[block] = self(x[block])
+            outputs[block] = self(x[block]) if member is None else member(x[block])
         return outputs
 
     def results(self) -> Results:
@@ -290,68 +299,3 @@ class Supervised(Task):
             place = examples.table.where(int(finite.int().argmin()))
             raise DataError(f"{place}: a value is so far from the training data that the model overflows.")
         return self.decode(outputs)
-
-
-class TargetLoss(ABC):
-    """A loss of the network's outputs, together with the encoding of the targets that it needs."""
-
-    least_squares = False
-
-    @abstractmethod
-    def encode(self, truth: np.ndarray) -> Tensor:
-        """Return `truth`, `[rows, targets]`, as the tensor from which a batch takes its `targets`."""
-
-    @abstractmethod
-    def __call__(self, outputs: Tensor, targets: Tensor) -> Loss:
-        """Return the loss of a batch."""
-
-    def divisor(self, targets: Tensor) -> float | None:
-        """Return d if the loss is exactly sum((outputs − targets)²) / d, and otherwise None."""
-        return None
-
-
-class SupervisedStage(NetworkStage):
-    """The single training stage. Input layers without weights are applied as part of making a batch."""
-
-    def __init__(self, task: Supervised, target_loss: TargetLoss) -> None:
-        self.task, self.target_loss = task, target_loss
-        fixed = task.inputs.fixed_layers
-        self.fixed, self.network = task.network[:fixed], task.network[fixed:] if fixed else task
-        self.x = task.parts["train"].x
-        if fixed and self.x.numel() <= MAX_PRECOMPUTED_CELLS:
-            self.x, self.fixed = self.fixed(self.x), nn.Sequential()
-        self.least_squares = target_loss.least_squares
-        self.targets = {
-            name: target_loss.encode(part.truth).to(task.device)
-            for name, part in task.parts.items()
-            if name != "test"
-        }
-
-    def parameters(self) -> Iterable[Tensor]:
-        return self.task.parameters()
-
-    def batch(self, draw: Draw) -> tuple[Tensor, Tensor]:
-        rows = draw.rows(len(self.x)).to(self.x.device)
-        return self.fixed(self.task.inputs.augment(self.x, rows, draw)), self.targets["train"][rows]
-
-    def divisor(self, targets: Tensor) -> float | None:
-        """Return c if the loss is ‖outputs − targets‖²/c, and otherwise None."""
-        return self.target_loss.divisor(targets)
-
-    def compare(self, outputs: Tensor, batch: tuple[Tensor, ...]) -> Loss:
-        """Return the loss of the network's `outputs` against the batch's targets."""
-        return self.target_loss(outputs, batch[1])
-
-    @torch.no_grad()
-    def decay(self, rate: float) -> None:
-        """Apply the inputs' own penalty, after AdamW has multiplied the weights by 1 − `rate`."""
-        self.task.inputs.decay(rate)
-
-    def validate(self) -> dict[str, float]:
-        if "validation" not in self.targets:
-            return {}
-        part = self.task.parts["validation"]
-        outputs = self.task.outputs_for(part.x)
-        scores = self.task.scores(part.truth, self.task.decode(outputs))
-        shown = {name: scores[name] for name in LOGGED_SCORES if name in scores}
-        return {"loss": self.target_loss(outputs, self.targets["validation"]).total.item(), **shown}

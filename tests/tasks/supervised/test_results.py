@@ -5,12 +5,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.metrics import mean_pinball_loss, roc_auc_score
 
 import nnode
 from nnode.errors import RunError
 from nnode.tasks.intervals import Intervals
+from nnode.tasks.supervised.ensemble import Ensemble
 from nnode.tasks.trees import fit_trees
 
 BRIEF = {"train.steps": 10}
@@ -106,3 +108,26 @@ def test_predictions_keep_the_id_as_the_file_spells_it(fit, tmp_path, drop):
     assert written.customer_id.tolist() == frame.customer_id[written.row].tolist()
     assert run.predict(tmp_path / "a.csv").customer_id.tolist() == frame.customer_id.tolist()
     assert list(run.predict(frame.set_index("customer_id"))) == list(run.predict(noisy(5))) == ["y"]
+
+
+def test_an_ensemble_is_the_weighted_mean_of_members_that_all_learn(fit, tmp_path):
+    frame = noisy(400)
+    run = nnode.load(fit("regression", frame, "y", {"model.members": 3, "train.steps": 240}).path)
+    task, shares = run.model, run.model.network.shares.numpy()
+    x = torch.from_numpy(task.inputs.encoder.transform(nnode.data.read_table(frame)))
+    each = np.hstack([task.decode(member(x).detach()) for member in task.members])
+    assert (np.sqrt(np.mean((each - frame[["y"]].to_numpy()) ** 2, axis=0)) < 0.6 * frame.y.std()).all()
+    np.testing.assert_allclose(run.predict(frame).y, each @ shares, atol=1e-5)
+    assert nnode.export(run, tmp_path / "model.pt2").parity < 1e-4
+
+
+def test_the_weights_of_an_ensemble_favour_the_better_member():
+    ensemble = Ensemble([torch.nn.Sequential()] * 2)
+    ensemble.weigh([torch.ones(3), torch.zeros(3)], lambda outputs: float(outputs.square().mean()))
+    np.testing.assert_allclose(ensemble.shares, [1 / 6, 5 / 6])
+
+
+def test_only_a_run_of_default_length_is_an_ensemble():
+    config = {"task": "regression", "data": {"file": noisy(100), "target": "y"}}
+    assert nnode.check(config)["stages"] == 4
+    assert nnode.check(config, {"train.steps": 50})["stages"] == 1
