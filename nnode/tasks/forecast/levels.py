@@ -31,8 +31,8 @@ class Level(BaseModel, frozen=True):
             mean, std = mean_and_std(values)[:, 0].tolist()
             sign = 1 if not (values < 0).any() else 0 if (values > 0).any() else -1
             entries.append((mean, std or abs(mean) or 1.0, sign))
-        mean, scale, sign = map(list, zip(*entries, strict=True))
-        return cls(mean=mean, scale=scale, sign=sign)
+        means, scales, signs = map(list, zip(*entries, strict=True))
+        return cls(mean=means, scale=scales, sign=signs)
 
 
 def runs_of_labels(table: Table, group: str | None) -> dict[str, slice]:

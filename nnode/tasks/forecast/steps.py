@@ -53,7 +53,7 @@ class StepInputs(nn.Module):
         same_phase = lags + (ahead % max(period, 1))[:, None] - period * np.arange(1, self.seasons + 1)
         positions = np.c_[ahead / horizon, np.log1p(ahead) / np.log1p(horizon)] * 2 - 1
         # A step's calendar follows from the origin's, so that an exported model needs no other.
-        weekly = [cycle for cycle in cycles if cycle in ("hour", "weekday")]
+        weekly: list[Cycle] = [cycle for cycle in cycles if cycle in ("hour", "weekday")]
         hours = [np.arange(CYCLE_INPUTS[one]) * {"hour": 1, "weekday": 24}.get(one, 0) for one in cycles]
         origins = MONDAY + 3600 * np.arange(168) + (0 if "hour" in cycles else DAY - 1)
         times = (

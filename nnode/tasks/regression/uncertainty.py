@@ -40,7 +40,7 @@ class TargetIntervals(BaseModel, frozen=True):
             return _features(bins, x, predictions), np.abs(predictions - truth)
 
         intervals = Intervals.fit(errors(*train), errors(*validation))
-        return intervals and cls(bins=bins, intervals=intervals)
+        return cls(bins=bins, intervals=intervals) if intervals else None
 
     def half_width(self, x: np.ndarray, predictions: np.ndarray, level: float) -> np.ndarray:
         """Return the half-widths `[rows]` at `level`, for the inputs `x` and this target's `predictions`."""
