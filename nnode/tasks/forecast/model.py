@@ -83,7 +83,7 @@ class Forecaster(nn.Module):
         self.decoder: StepDecoder | None = None
         if design.decoder:
             targets = shape.outputs // shape.horizon
-            own_past = shape.read_targets * (steps.seasons + min(RECENT_ROWS, shape.lags) + 2)
+            own_past = shape.read_targets * (steps.seasons + min(RECENT_ROWS, shape.lags))
             measured = targets + own_past + known + shape.others
             self.decoder = StepDecoder(measured, 2 + steps.week_inputs.shape[1], targets)
 
@@ -167,7 +167,9 @@ class Forecaster(nn.Module):
         own, linear = (target_past - mean) / unit, shape.by_sample(linear) * self.has_linear
         if len(shape.seen) == shape.targets:
             linear = (linear - mean * self.has_linear) / unit
-        of_window = [own[:, -RECENT_ROWS:], mean, deviation.log(), others[:, -1:]]
+        # The window's mean and deviation are left out: they drift slowly, so they would let the decoder
+        # recognise the date and memorise its errors.
+        of_window = [own[:, -RECENT_ROWS:], others[:, -1:]]
         measured = [
             linear,
             lookup.seasonal(own, shape.for_each_sample(steps)).flatten(2),
