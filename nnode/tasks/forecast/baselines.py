@@ -8,6 +8,7 @@ import torch
 from nnode.data.dates import DAY
 from nnode.tasks.forecast.frequency import YEAR
 from nnode.tasks.forecast.model import Forecaster
+from nnode.tasks.forecast.scaling import window_statistics
 from nnode.tasks.forecast.series import last_observed
 from nnode.tasks.forecast.windows import Windows
 from nnode.tasks.trees import MIN_ITERATIONS, Rows, fit_trees
@@ -79,10 +80,10 @@ def boosted_trees(
         for block in windows.blocks():
             first = generator.integers(block.horizon, size=(len(block), 1))
             chosen = (first + np.arange(steps) * block.horizon // steps) % block.horizon
-            x, centre = _tree_inputs(model, block, chosen)
+            x, centre, deviation = _tree_inputs(model, block, chosen)
             future, mask = (np.take_along_axis(part.numpy(), chosen[..., None], 1) for part in block.future())
             xs.append(x)
-            ys.append(np.where(mask, future - centre, np.nan).ravel())
+            ys.append(np.where(mask, (future - centre) / deviation, np.nan).ravel())
         return np.concatenate(xs), np.concatenate(ys)
 
     trees = fit_trees(
@@ -96,24 +97,27 @@ def boosted_trees(
         assert trees
         parts = []
         for block in windows.blocks():
-            x, centre = _tree_inputs(model, block, np.tile(np.arange(block.horizon), (len(block), 1)))
-            parts.append(trees(x).reshape(len(block), block.horizon, -1) + centre)
+            x, centre, deviation = _tree_inputs(
+                model, block, np.tile(np.arange(block.horizon), (len(block), 1))
+            )
+            parts.append(trees(x).reshape(len(block), block.horizon, -1) * deviation + centre)
         return windows.in_user_units(np.concatenate(parts))
 
     return forecast if trees else None
 
 
-def _tree_inputs(model: Forecaster, windows: Windows, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _tree_inputs(model: Forecaster, windows: Windows, steps: np.ndarray) -> tuple[np.ndarray, ...]:
     """Return a row of features for each window, each of its `steps` `[windows, n]`, and each target.
 
-    Trees cannot extrapolate, so a target's values are taken relative to the window's mean. That mean is
-    returned too, as `[windows, 1, targets]`.
+    Trees cannot extrapolate, so a target's values are standardised by the window's mean and deviation.
+    Those are returned too, each as `[windows, 1, targets]`.
     """
     (past, _, known), shape = windows.inputs(), model.shape
     own = past[..., : shape.targets] * torch.tensor([k in shape.seen for k in range(shape.targets)])
-    centre = own.mean(1, keepdim=True)
+    centre, deviation = window_statistics(own)
+    relative = (own - centre) / deviation
     phases = model.steps.same_phase.cpu()[torch.from_numpy(steps)]
-    seasonal = (own - centre)[torch.arange(len(own))[:, None, None], phases]
+    seasonal = relative[torch.arange(len(own))[:, None, None], phases]
     latest = torch.cat([own[:, -1, list(shape.seen)], past[:, -1, shape.targets :]], 1)[:, :TREE_CHANNELS]
     times = windows.series.timeline.local(np.take_along_axis(windows.ahead()[0], steps, 1))
     days = (times // DAY).astype("datetime64[D]")
@@ -126,7 +130,7 @@ def _tree_inputs(model: Forecaster, windows: Windows, steps: np.ndarray) -> tupl
     # Each part broadcasts to [windows, n, targets, features].
     parts = [
         seasonal.transpose(2, 3).numpy(),
-        torch.cat([own[:, -TREE_LAGS:] - centre, centre], 1).transpose(1, 2)[:, None].numpy(),
+        torch.cat([relative[:, -TREE_LAGS:], centre], 1).transpose(1, 2)[:, None].numpy(),
         latest[:, None, None].numpy(),
         np.take_along_axis(known.numpy(), steps[..., None], 1)[:, :, None],
         np.stack([steps, *calendar], 2)[:, :, None],
@@ -136,4 +140,4 @@ def _tree_inputs(model: Forecaster, windows: Windows, steps: np.ndarray) -> tupl
     x = np.concatenate(
         [np.broadcast_to(part, (*size, part.shape[-1])) for part in parts], 3, dtype=np.float64
     )
-    return x.reshape(-1, x.shape[-1]), centre.numpy()
+    return x.reshape(-1, x.shape[-1]), centre.numpy(), deviation.numpy()
