@@ -86,6 +86,21 @@ def _families(data):
         yield kind, train({"task": "forecast", "data": data, "model": {"kind": kind}})
 
 
+def _coverage(label, run):
+    return f"{label}: coverage of the 90% interval", f"{run.metrics['test']['coverage']:.1%}", 0
+
+
+def bikes(data):
+    settings = {"file": data / "series/bike.csv", "time": "when", "target": "cnt", "horizon": 24}
+    for known in ([], ["holiday", "workingday", "weathersit", "temp", "hum", "windspeed"]):
+        label = f"Bike rentals, {len(known)} known columns"
+        for kind, run in _families(settings | {"known": known}):
+            yield f"{label}, {kind}: RMSE", run.metrics["test"]["rmse"], run.seconds
+            yield _coverage(f"{label}, {kind}", run)
+        for name in ("linear", "trees"):
+            yield f"{label}, {name} baseline", run.metrics["baselines"][name]["rmse"], 0
+
+
 def etth1(data):
     settings = {
         "file": data / "series/ETTh1.csv",
@@ -99,6 +114,7 @@ def etth1(data):
     }
     for kind, run in _families(settings):
         yield f"ETTh1, {kind}: standardized MSE", run.metrics["test"]["standardized_mse"], run.seconds
+        yield _coverage(f"ETTh1, {kind}", run)
     for name in ("linear", "last_value"):
         yield f"ETTh1, {name} baseline", run.metrics["baselines"][name]["standardized_mse"], 0
 
@@ -109,7 +125,8 @@ def airline(data):
     for horizon in (1, 24):
         for kind, run in _families(settings | {"horizon": horizon}):
             yield f"Airline, horizon {horizon}, {kind}: RMSE", run.metrics["test"]["rmse"], run.seconds
-        for name in ("linear", "seasonal"):
+            yield _coverage(f"Airline, horizon {horizon}, {kind}", run)
+        for name in ("linear", "trees", "seasonal"):
             yield f"Airline, horizon {horizon}, {name} baseline", run.metrics["baselines"][name]["rmse"], 0
 
 
@@ -126,7 +143,8 @@ def returns(data):
     for kind, run in _families(settings):
         r2 = run.metrics["test"]["r2_vs_mean"]
         yield f"S&P 500, {kind}: R² against the historical mean", f"{r2:.2%}", run.seconds
+        yield _coverage(f"S&P 500, {kind}", run)
 
 
 if __name__ == "__main__":
-    main({"files": files, "million": million, "etth1": etth1, "airline": airline, "returns": returns})
+    main({figure.__name__: figure for figure in (files, million, bikes, etth1, airline, returns)})

@@ -1,17 +1,27 @@
 """Regression and classification on public tables."""
 
-from statistics import mean
+from statistics import mean, stdev
 
 from measuring import main, train
 
 FAMILIES = ("mlp", "resnet", "neural_ode")
 
 
-def concrete(data):
+def _regression(label, table):
     for kind in FAMILIES:
-        table = {"file": data / "tables/concrete.csv", "target": "strength"}
         run = train({"task": "regression", "data": table, "model": {"kind": kind}})
-        yield f"Concrete, {kind}, test RMSE", run.metrics["test"]["rmse"], run.seconds
+        yield f"{label}, {kind}, test RMSE", run.metrics["test"]["rmse"], run.seconds
+        yield f"{label}, {kind}, coverage of the 90% interval", run.metrics["test"]["coverage"], 0
+    yield f"{label}, trees baseline", run.metrics["baselines"]["trees"]["rmse"], 0
+
+
+def concrete(data):
+    return _regression("Concrete", {"file": data / "tables/concrete.csv", "target": "strength"})
+
+
+def houses(data):
+    files = {"file": data / "tables/housing_train.csv", "test": {"file": data / "tables/housing_test.csv"}}
+    return _regression("Houses", files | {"target": "median_house_value"})
 
 
 def penguins(data):
@@ -19,6 +29,7 @@ def penguins(data):
         table = {"file": data / "tables/penguins.csv", "target": "species"}
         run = train({"task": "classification", "data": table, "model": {"kind": kind}})
         yield f"Penguins, {kind}, test accuracy", run.metrics["test"]["accuracy"], run.seconds
+    yield "Penguins, trees baseline", run.metrics["baselines"]["trees"]["accuracy"], 0
 
 
 def splits(data):
@@ -28,9 +39,14 @@ def splits(data):
         for line in lines:
             test = {"rows": [int(row) for row in line.split()]}
             table = {"file": data / "tables/concrete_raw.txt", "target": "column_9", "test": test}
-            runs.append(train({"task": "regression", "data": table, "model": {"kind": kind}}))
-        score = mean(run.metrics["test"]["rmse"] for run in runs)
-        yield f"Concrete, 20 splits, {kind}, mean test RMSE", score, mean(run.seconds for run in runs)
+            runs.append(train({"task": "regression", "data": table, "model": {"kind": kind, "members": 1}}))
+        errors = [run.metrics["test"]["rmse"] for run in runs]
+        score = f"{mean(errors):.2f} ± {stdev(errors) / len(errors) ** 0.5:.2f}"
+        yield (
+            f"Concrete, 20 splits, {kind}, mean test RMSE ± standard error",
+            score,
+            mean(run.seconds for run in runs),
+        )
 
 
-main({figure.__name__: figure for figure in (concrete, penguins, splits)})
+main({figure.__name__: figure for figure in (concrete, houses, penguins, splits)})

@@ -34,7 +34,7 @@ def test_the_commands_do_what_the_page_says(tmp_path, monkeypatch, command, no_f
     comments, verdict, warning = blocks("text")
     assert comments in printed
     assert warning.strip() in printed
-    assert verdict.partition(". ")[2] in printed
+    assert re.sub(r"[\d.]+", "", verdict) in re.sub(r"[\d.]+", "", printed)
     assert float(re.search(r"test RMSE is (\d+\.\d+)", printed)[1]) == pytest.approx(0.7, abs=0.25)
     written = Path("config.yaml").read_text("utf-8").replace(str(Path("throws.csv").absolute()), "throws.csv")
     assert yaml.safe_load(written) == yaml.safe_load(blocks("yaml")[0])
