@@ -50,7 +50,8 @@ def _check(arguments: Arguments) -> None:
 
 def _predict(arguments: Arguments) -> None:
     _protect(arguments.out, Path(arguments.data), *RunFolder(arguments.run).files)
-    _write(nnode.predict(arguments.run, arguments.data, allow_code=arguments.allow_code), arguments.out)
+    rows = nnode.predict(arguments.run, arguments.data, arguments.interval, allow_code=arguments.allow_code)
+    _write(rows, arguments.out)
 
 
 def _sample(arguments: Arguments) -> None:
@@ -143,6 +144,12 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--out", metavar="RUN", type=Path, help="default: a new folder under runs/")
     verb(_resume, "finish an interrupted run, or train it for longer", "run", "overrides")
     predict = verb(_predict, "write a run's predictions for a table as CSV", "run", "data")
+    predict.add_argument(
+        "--interval",
+        metavar="LEVEL",
+        type=float,
+        help="add NAME_lower and NAME_upper, which hold a new observation with this probability, such as 0.9",
+    )
     predict.add_argument("--out", metavar="FILE", type=Path, help="default: standard output")
     verb(_evaluate, "print a run's scores on a table as JSON", "run", "data")
     sample = verb(_sample, "write new rows drawn from a density model as CSV", "run", "count")

@@ -107,6 +107,14 @@ class Task(nn.Module, ABC):
         """Take back what `save_scratch` returned, on resume. The tensors are on the task's device."""
         self.scratch.update(tensors)
 
+    def predict_interval(self, source: Any, level: float) -> pd.DataFrame:
+        """Return what `predict` does, with `NAME_lower` and `NAME_upper` for each predicted column `NAME`.
+
+        A new observation falls between them with probability `level`, which is strictly between 0 and 1.
+        The default refuses.
+        """
+        raise RunError(f"A {self.config.task} model gives no prediction intervals. Predict without one.")
+
     def sample(self, count: int, seed: int = 0) -> pd.DataFrame:
         """Draw `count` new rows from the model, the same for the same `seed`. The default refuses."""
         raise RunError(f"Only a density model can be sampled, and this one is of task {self.config.task}.")

@@ -2,6 +2,7 @@
 
 import html
 from functools import cached_property
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -62,16 +63,21 @@ class Run:
             self._task = self._restore()
         return self._task
 
-    def predict(self, data: str | Path | pd.DataFrame) -> pd.DataFrame:
+    def predict(self, data: str | Path | pd.DataFrame, interval: float | None = None) -> pd.DataFrame:
         """Return the predictions for `data`, a path or a DataFrame with the columns that the model reads.
 
         The columns may be in any order, and others are ignored. The result is in the data's units.
+        With `interval`, a probability such as 0.9, each predicted column `NAME` also has `NAME_lower` and
+        `NAME_upper`, between which a new observation falls with that probability. Default: no interval.
         """
         import torch
 
+        if interval is not None and not (isinstance(interval, Real) and 0 < interval < 1):
+            raise RunError(f"The interval must be above 0 and below 1, such as 0.9, not {interval!r}.")
         source = _source(data)
         with torch.no_grad():
-            return self.model.eval().predict(source)
+            model = self.model.eval()
+            return model.predict(source) if interval is None else model.predict_interval(source, interval)
 
     def evaluate(self, data: str | Path | pd.DataFrame) -> dict[str, Any]:
         """Return the scores on `data`, a path or a DataFrame that also holds the true values.
@@ -144,10 +150,14 @@ def load(run: str | Path | Run, *, allow_code: bool = False) -> Run:
 
 
 def predict(
-    run: str | Path | Run, data: str | Path | pd.DataFrame, *, allow_code: bool = False
+    run: str | Path | Run,
+    data: str | Path | pd.DataFrame,
+    interval: float | None = None,
+    *,
+    allow_code: bool = False,
 ) -> pd.DataFrame:
-    """Return the predictions of a stored run for a path or a DataFrame: `load(run).predict(data)`."""
-    return load(run, allow_code=allow_code).predict(data)
+    """Return a stored run's predictions for a path or a DataFrame: `load(run).predict(data, interval)`."""
+    return load(run, allow_code=allow_code).predict(data, interval)
 
 
 def evaluate(
