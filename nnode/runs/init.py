@@ -12,9 +12,12 @@ from nnode.config.data import BUILTIN, Reading
 from nnode.config.loading import validated
 from nnode.data import Table, read_table
 from nnode.data.delimited import SEPARATORS
-from nnode.data.survey import Remark, describe, find_calendar, find_timeline, is_covariate, is_dose, remarks
-from nnode.errors import DataError, counted
+from nnode.data.nonmem import NonmemReading, is_nonmem
+from nnode.data.survey import Remark, describe, find_calendar, find_timeline, remarks
+from nnode.errors import ConfigError, DataError, counted, not_one_of
+from nnode.runs.init_dynamics import guess_timeline, plain_roles, recognise_layout
 
+TABLE_TASKS = ("classification", "dynamics", "forecast", "regression")
 MAX_LISTED = 40
 MAX_NUMBERED_CLASSES = 12
 
@@ -25,33 +28,24 @@ def init(data: Any, target: str | None = None, overrides: Mapping[str, Any] | No
     Args:
         data: A path, `builtin:NAME` or a DataFrame.
         target: The column to predict. By default the last usable one.
-        overrides: Reading settings for what the file leaves ambiguous, such as `{"data.decimal": ","}`.
+        overrides: Reading settings for what the file leaves ambiguous, such as `{"data.decimal": ","}`,
+            and `task`, which is otherwise guessed.
     """
     given = {key.removeprefix("data."): value for key, value in (overrides or {}).items()}
+    asked = given.pop("task", None)
+    if asked not in (None, *TABLE_TASKS):
+        raise ConfigError(
+            f"task: {not_one_of(str(asked), 'a task that init can set up', TABLE_TASKS)}", "task"
+        )
     table = read_table(data, validated(Reading, given), quiet=True).matching([target] if target else [])
+    if asked in (None, "dynamics") and is_nonmem(table):
+        table = read_table(data, validated(NonmemReading, given), quiet=True).matching(table.names)
     if target is not None:
         table.column(target)
-    calendar = find_calendar(table)
-    time, group = (None, None) if calendar else find_timeline(table)
-    if target is not None and (target in (time, group, *calendar) or table.kind(target) == "text"):
-        time, group, calendar = None, None, []
-    found = list(remarks(table, [name for name in (target, time, group, *calendar) if name]))
-    dropped = [remark.column for remark in found if remark.remedy == "drop"]
-    usable = [name for name in table.names if name not in (time, group, *calendar, *dropped)]
-    task, roles = _roles(table, usable, target, time, group)
-    if calendar and table.kind(roles["target"]) == "number":
-        task, dropped = "forecast", [*dropped, *calendar]
-        found.append(Remark(f"The rows follow {' and '.join(calendar)}, so their order is used as the time."))
-    if task == "dynamics":
-        used = [*roles["outputs"], *roles["inputs"], *roles["covariates"], *roles["impulses"].values()]
-        found += [
-            Remark(
-                f"Column {name} is not used. To use it, add it to data.inputs, data.covariates, "
-                "data.impulses or data.outputs."
-            )
-            for name in usable
-            if name not in used
-        ]
+    if layout := recognise_layout(table, target) if asked in (None, "dynamics") else None:
+        task, (roles, found), dropped = "dynamics", layout, list[str]()
+    else:
+        task, roles, found, dropped = _survey(table, target, asked)
 
     source = (
         IN_MEMORY if is_frame(data) else str(data if str(data).startswith(BUILTIN) else Path(data).absolute())
@@ -73,6 +67,31 @@ def init(data: Any, target: str | None = None, overrides: Mapping[str, Any] | No
     # A name from the file must not end its comment, or move a terminal's cursor.
     lines = ("".join(letter if letter.isprintable() else " " for letter in line) for line in comments)
     return "".join(f"# {line}".rstrip() + "\n" for line in lines) + document.dump(config)
+
+
+def _survey(
+    table: Table, target: str | None, asked: str | None
+) -> tuple[str, dict[str, Any], list[Remark], list[str]]:
+    """Return the task, by default the likeliest, its `data` settings, remarks, and the columns to drop."""
+    calendar = find_calendar(table) if asked in (None, "forecast") else []
+    time, group = (
+        (None, None) if calendar or asked in ("regression", "classification") else find_timeline(table)
+    )
+    if target is not None and (target in (time, group, *calendar) or table.kind(target) == "text"):
+        time, group, calendar = None, None, []
+    if asked == "dynamics" and not time:
+        time, group = guess_timeline(table, target)
+    found = list(remarks(table, [name for name in (target, time, group, *calendar) if name]))
+    dropped = [remark.column for remark in found if remark.remedy == "drop" and remark.column]
+    usable = [name for name in table.names if name not in (time, group, *calendar, *dropped)]
+    task, roles = _roles(table, usable, target, time, group, asked)
+    if calendar and table.kind(roles["target"]) == "number":
+        task, dropped = "forecast", [*dropped, *calendar]
+        found.append(Remark(f"The rows follow {' and '.join(calendar)}, so their order is used as the time."))
+    if task == "dynamics":
+        roles, more = plain_roles(table, usable, target, time, group)
+        found += more
+    return task, roles, found, dropped
 
 
 def _listed(lines: list[str]) -> list[str]:
@@ -98,44 +117,34 @@ def _reading(table: Table) -> list[str]:
 
 
 def _roles(
-    table: Table, usable: list[str], target: str | None, time: str | None, group: str | None
+    table: Table,
+    usable: list[str],
+    target: str | None,
+    time: str | None,
+    group: str | None,
+    asked: str | None,
 ) -> tuple[str, dict[str, Any]]:
-    """Return the likeliest task, and its `data` settings that name columns."""
+    """Return the task that was `asked` for, or the likeliest, and its `data` settings that name columns."""
     numbers = [name for name in usable if table.kind(name) == "number"]
-    if time and numbers and (target is None or target in numbers):
-        timeline = {"time": time, "group": group}
-        if table.kind(time) == "date":
-            return "forecast", timeline | {"target": target or numbers[-1]}
-        return "dynamics", timeline | _dynamics_roles(table, numbers, target, group)
+    in_time = asked in ("dynamics", "forecast")
+    if (time or in_time) and numbers and (target is None or target in numbers):
+        if asked == "forecast" or (not asked and time and table.kind(time) == "date"):
+            return "forecast", {"time": time, "group": group, "target": target or numbers[-1]}
+        return "dynamics", {}
+    if in_time:
+        raise DataError(
+            f"{table.source} needs a target that holds numbers, and that varies, for task {asked}."
+        )
     choices = [name for name in usable if table.kind(name) != "date"]
     filled = [name for name in choices if table.present(name).mean() > 0.5]
     target = target or next(reversed(filled or choices), None)
     if target is None or table.kind(target) == "date":
         raise DataError(f"{table.source} needs a target that holds numbers or labels, and that varies.")
     if usable == [target] and not time:
-        if table.kind(target) == "text":
+        if asked or table.kind(target) == "text":
             raise DataError(f"{table.source} has no column to predict {target} from.")
         return "forecast", {"target": target}
-    return "classification" if _holds_classes(table, target) else "regression", {"target": target}
-
-
-def _dynamics_roles(
-    table: Table, numbers: list[str], target: str | None, group: str | None
-) -> dict[str, Any]:
-    """Divide the columns `numbers` into the inputs, covariates, impulses and outputs of `task: dynamics`."""
-    others = [name for name in numbers if name != target]
-    doses = [name for name in others if is_dose(table, name)][:1]
-    covariates = [name for name in others if group and name not in doses and is_covariate(table, name, group)]
-    rest = [name for name in others if name not in (*doses, *covariates)]
-    if not (target or rest):
-        rest, doses, covariates = numbers, [], []
-    outputs = [target] if target else rest[-1:] if group else rest
-    return {
-        "inputs": [name for name in rest if name not in outputs and table.present(name).mean() > 0.9],
-        "covariates": covariates,
-        "impulses": dict(zip(outputs, doses, strict=False)),
-        "outputs": outputs,
-    }
+    return asked or ("classification" if _holds_classes(table, target) else "regression"), {"target": target}
 
 
 def _holds_classes(table: Table, name: str) -> bool:

@@ -79,8 +79,8 @@ def test_a_dosing_file_gets_its_impulses_and_covariates():
         for patient in range(1, 6)
         for index, time in enumerate([0, 0, 0.5, 1, 2, 3, 4, 6, 8])
     ]
-    data = yaml.safe_load(nnode.init(pd.DataFrame(rows, columns=["ID", "TIME", "AMT", "DV", "WT"])))["data"]
-    assert (data["outputs"], data["covariates"], data["impulses"]) == (["DV"], ["WT"], {"DV": "AMT"})
+    data = yaml.safe_load(nnode.init(pd.DataFrame(rows, columns=["ID", "TIME", "AMT", "CP", "WT"])))["data"]
+    assert (data["outputs"], data["covariates"], data["impulses"]) == (["CP"], ["WT"], {"CP": "AMT"})
     assert "inputs" not in data
 
 

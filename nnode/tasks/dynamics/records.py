@@ -6,11 +6,13 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
+import pandas as pd
 import torch
 from pydantic import BaseModel
 from torch import Tensor
 
 from nnode.data import Scaler, Table
+from nnode.data.nonmem import ADDED, DELAY, INFUSION
 from nnode.errors import DataError
 from nnode.tasks.dynamics.settings import SECONDS, Data
 
@@ -20,6 +22,8 @@ MAX_CATEGORIES = 100
 """Each label of a text covariate becomes a feature."""
 MAX_EMPTY_REPLICATES = 10**7
 """Every point is padded to the most replicates of any. This bounds the padding."""
+MAX_RESTARTS_PER_ROW = 1 / 3
+"""The time goes back in half of the rows of a shuffled record, and in less than this part of a sorted one."""
 
 
 class ColumnEncoding(BaseModel, frozen=True):
@@ -94,6 +98,11 @@ class Records:
         np.minimum.at(rows, self.point, self.table.rows)
         return rows
 
+    @property
+    def in_file(self) -> np.ndarray:
+        """Whether each row of the table is one of the file's, and was not added by its layout."""
+        return self.table.values(ADDED) == 0 if ADDED in self.table else np.ones(len(self.table), bool)
+
     @cached_property
     def observed(self) -> np.ndarray:
         """Whether each point has any observation."""
@@ -142,7 +151,7 @@ def times(table: Table, data: Data, encoding: ColumnEncoding) -> np.ndarray:
         order = np.argsort(groups, kind="stable")
         place = np.argsort(order) - np.searchsorted(groups[order], groups)
         return place[table.rows] * (data.dt or 1.0)
-    values = table.values(data.time)
+    values = table.values(data.time) + (table.values(DELAY) if data.layout else 0)
     if (table.kind(data.time) == "date") != (encoding.epoch is not None):
         kind = "numbers" if encoding.epoch is None else "dates"
         raise DataError(f"{table.source}, column {data.time} must hold {kind}, as in training.")
@@ -181,7 +190,8 @@ def read_records(
     doses = np.zeros((len(time), len(data.impulses)))
     np.add.at(doses, point, np.nan_to_num(table.numbers(list(data.impulses.values()), missing=True)))
 
-    readable = point - edges[record] < data.warmup if only_warmup else np.ones(len(table), bool)
+    warmup = warmup_points(table, point, edges, data.warmup)
+    readable = point - edges[record] < warmup[record] if only_warmup else np.ones(len(table), bool)
     values = np.full((len(table), len(data.outputs)), np.nan)
     for column, name in enumerate(data.outputs):
         if name in table or not only_warmup:
@@ -197,8 +207,47 @@ def read_records(
         _replicates(table, values, point, len(time)),
         _covariates(table, data, encoding, record),
         at_origin=np.ones(len(edges) - 1, bool),
-        warmup=np.minimum(data.warmup, np.diff(edges)),
+        warmup=warmup,
     )
+
+
+def warmup_points(
+    table: Table, point: np.ndarray, edges: np.ndarray, rows: int, skipped: np.ndarray | int = 0
+) -> np.ndarray:
+    """Return [records]: the points in a warm-up of `rows` distinct times, after the first `skipped` points.
+
+    `point` and `edges` are those of `Records`. Points that a layout has added or delayed do not count.
+    """
+    counted = np.arange(edges[-1])
+    if ADDED in table:
+        counted = np.unique(point[table.values(ADDED) + table.values(DELAY) == 0])
+    following = np.minimum(np.searchsorted(counted, edges[:-1] + skipped) + rows, len(counted))
+    return np.minimum(np.append(counted, edges[-1])[following], edges[1:]) - edges[:-1]
+
+
+def check_clock(table: Table, data: Data) -> None:
+    """Refuse a record whose time starts again with a second dose, since the two doses would be added up.
+
+    `table` holds all rows of a file. Rows may be shuffled, so only a record that is mostly in order can tell.
+    """
+    if not (data.time and len(table) and (data.impulses or data.layout)):
+        return
+    rows = np.flatnonzero(table.values(ADDED) == 0) if data.layout else np.arange(len(table))
+    groups = group_codes(table, data)[rows]
+    rows, groups = rows[np.argsort(groups, kind="stable")], np.sort(groups)
+    time, same = table.values(data.time)[rows], np.append(False, np.diff(groups) == 0)
+    back = same & (time < np.roll(time, 1))
+    in_order = np.bincount(groups, back) <= MAX_RESTARTS_PER_ROW * np.bincount(groups)
+    columns = [*data.impulses.values(), *(name for name in data.inputs if name.startswith(INFUSION))]
+    doses = np.nan_to_num(table.numbers(columns, missing=True))[rows]
+    for dosed in (doses != 0).T & in_order[groups]:
+        events = pd.DataFrame({"group": groups, "time": time, "run": np.cumsum(back)})[dosed]
+        again = events.duplicated(["group", "time"]) & ~events.duplicated()
+        for place in again.index[again][:1]:
+            raise DataError(
+                f"{table.where(rows[place], data.time)}: the clock restarts, and gives a second dose at the "
+                "same time. Give each occasion a group of its own, or count the time on from the first."
+            )
 
 
 def _single(table: Table, name: str, values: np.ndarray, unit: np.ndarray, clash: str) -> np.ndarray:
@@ -234,16 +283,18 @@ def _inputs(table: Table, data: Data, point: np.ndarray, edges: np.ndarray, time
 
 def _replicates(table: Table, values: np.ndarray, point: np.ndarray, points: int) -> np.ndarray:
     """Return [points, replicates, outputs] from `values` [rows, outputs], padded with NaN."""
-    rows = np.flatnonzero(~np.isnan(values).all(1))
-    rows = rows[np.argsort(point[rows], kind="stable")]
-    turn = np.arange(len(rows)) - np.searchsorted(point[rows], point[rows])
+    rows, columns = np.nonzero(~np.isnan(values))
+    cell = point[rows] * values.shape[1] + columns
+    order = np.argsort(cell, kind="stable")
+    rows, columns, cell = rows[order], columns[order], cell[order]
+    turn = np.arange(len(rows)) - np.searchsorted(cell, cell)
     replicates = turn.max(initial=0) + 1
     if points * (replicates - 1) > len(rows) + MAX_EMPTY_REPLICATES:
         raise DataError(
             f"{table.where(rows[turn.argmax()])}: {replicates:,} rows share this time. Check the time column."
         )
     outputs = np.full((points, replicates, values.shape[1]), np.nan)
-    outputs[point[rows], turn] = values[rows]
+    outputs[point[rows], turn, columns] = values[rows, columns]
     return outputs
 
 

@@ -26,11 +26,26 @@ FormulaText = Annotated[str, OR_NUMBER, AfterValidator(_parsed)]
 States = Annotated[Count, Field(le=MAX_STATES)]
 
 
+class Pivot(Settings):
+    """The two columns of a long table, which has a row for each measurement."""
+
+    names: Name
+    """The column that says what was measured. Each of its labels becomes an output."""
+    values: Name
+    """The column of measured values."""
+
+
 class Data(DataSettings):
     """Records of a system in time."""
 
-    outputs: Annotated[Names, Field(min_length=1)]
-    """The measured columns that the model simulates. An empty cell is a missing observation."""
+    outputs: Names = Field(default_factory=list)
+    """The measured columns that the model simulates. An empty cell is a missing observation. With `layout` or
+    `pivot`, the default is all that the file has.
+    """
+    layout: Literal["nonmem"] | None = None
+    """Reads subjects, times, doses and observations from the columns ID, TIME, DV, AMT and their like."""
+    pivot: Pivot | None = None
+    """Makes an output of each label in a long table."""
     time: Name | None = None
     """The column of times or dates. They may be irregular, unsorted or repeated."""
     dt: Positive | None = None
@@ -56,7 +71,13 @@ class Data(DataSettings):
     def _one_role_each(self) -> Self:
         if self.time is not None and self.dt is not None:
             raise ValueError("takes time or dt, not both")
-        if self.time is None and self.dt is None:
+        if not (self.outputs or self.layout or self.pivot):
+            raise ValueError("needs outputs, the measured columns")
+        if self.layout and (self.dt or self.impulses):
+            raise ValueError("takes neither dt nor impulses with layout nonmem, which reads TIME and AMT")
+        if self.pivot and self.dt:
+            raise ValueError("needs time with pivot, since several rows of a long table share a time")
+        if self.time is None and self.dt is None and not self.layout:
             raise ValueError("needs time, the column of times, or dt, the time between rows")
         columns = [self.time, self.group, *self.outputs, *self.inputs, *self.covariates]
         columns += set(self.impulses.values())
@@ -66,6 +87,15 @@ class Data(DataSettings):
         if len(self.outputs) > MAX_STATES:
             raise ValueError(f"takes at most {MAX_STATES} outputs")
         return self
+
+    def missing_markers(self, column: str) -> list[str]:
+        """Return what `missing` lists for this column, and the point that NONMEM takes for an empty cell."""
+        return super().missing_markers(column) + ["."] * (self.layout == "nonmem")
+
+    def possible_columns(self) -> Iterator[str]:
+        """Yield every text in the settings that may be the name of a column."""
+        yield from super().possible_columns()
+        yield from (self.pivot.names, self.pivot.values) if self.pivot else ()
 
 
 class Fitting(Settings):

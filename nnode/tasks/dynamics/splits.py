@@ -7,7 +7,14 @@ import numpy as np
 
 from nnode.data import Parts, Table
 from nnode.errors import DataError
-from nnode.tasks.dynamics.records import ColumnEncoding, Records, group_codes, read_records, times
+from nnode.tasks.dynamics.records import (
+    ColumnEncoding,
+    Records,
+    group_codes,
+    read_records,
+    times,
+    warmup_points,
+)
 from nnode.tasks.dynamics.settings import Data
 
 log = logging.getLogger(__name__)
@@ -82,8 +89,11 @@ class Splits:
         at_origin = row_times[order][begins] <= earliest[groups[order][begins]]
         borrowed = np.unique(records.point[~own[chosen]])
         leads = np.bincount(records.record[borrowed], minlength=len(records))
-        warmup = np.maximum(leads, self.data.warmup) if replaces else leads + self.data.warmup
-        return replace(records, at_origin=at_origin, warmup=np.minimum(warmup, np.diff(records.edges)))
+        if replaces:
+            warmup = np.maximum(leads, records.warmup)
+        else:
+            warmup = warmup_points(records.table, records.point, records.edges, self.data.warmup, leads)
+        return replace(records, at_origin=at_origin, warmup=warmup)
 
 
 def _next_true(mask: np.ndarray) -> np.ndarray:

@@ -16,10 +16,11 @@ from nnode.tasks.dynamics.amortised import AmortisedFit
 from nnode.tasks.dynamics.diagnostics import warn_of_failures, warn_of_ranges, warn_of_warmup
 from nnode.tasks.dynamics.fit import Split
 from nnode.tasks.dynamics.free_run import FreeRun, free_run
+from nnode.tasks.dynamics.layouts import Dosing, Reshaping, with_columns_named
 from nnode.tasks.dynamics.multistart import ShootingFit
 from nnode.tasks.dynamics.plots import run_plots
 from nnode.tasks.dynamics.portable import as_step
-from nnode.tasks.dynamics.records import ColumnEncoding, Records, read_records
+from nnode.tasks.dynamics.records import ColumnEncoding, Records, check_clock, read_records
 from nnode.tasks.dynamics.residuals import ErrorModel
 from nnode.tasks.dynamics.scales import Scales, inputs_are_switched
 from nnode.tasks.dynamics.settings import Config, Encoded
@@ -45,9 +46,10 @@ class Dynamics(Task):
 
     def __init__(self, config: Config, fitted: dict[str, Any]) -> None:
         super().__init__(config, fitted, "float32" if isinstance(config.model, Encoded) else "float64")
-        self.data = config.data
+        self.reshape = Reshaping(config.data, Dosing(**fitted.get("dosing", {})))
+        self.data, model = self.reshape.dosing.plain(config.data, config.model)
         self.encoding, self.scales = ColumnEncoding(**fitted["layout"]), Scales(**fitted["scales"])
-        self.system = kinds.build_system(config.model, self.data, self.scales, self.encoding).to(self.dtype)
+        self.system = kinds.build_system(model, self.data, self.scales, self.encoding).to(self.dtype)
         self.linear = kinds.build_baseline(self.system).double().requires_grad_(False)
         spread = np.array(self.scales.outputs.scale)
         if config.train.loss == "mse":
@@ -58,8 +60,14 @@ class Dynamics(Task):
     def from_data(cls, config: Config) -> Self:
         """Read and split the records, measure their scales, fill in the model's defaults and set up `fit`."""
         table = read_table(config.data.file, config.data)
-        data = config.data.model_copy(update=table.reading)
-        parts = split(table, data, time=data.time, ordered=True, group=data.group)
+        named = with_columns_named(table, config.data.model_copy(update=table.reading))
+        dosing = Dosing.fit(table, named, config.model)
+        parts = Reshaping(named, dosing).parts(
+            split(table, named, time=named.time, ordered=True, group=named.group)
+        )
+        data = dosing.plain(named, config.model)[0]
+        for part in {id(part.columns): part for part in vars(parts).values()}.values():
+            check_clock(part.whole(), data)
         encoding = ColumnEncoding.fit(parts.train, data)
         if encoding.epoch is not None and config.model.kind == "equations":
             log.warning(
@@ -67,15 +75,19 @@ class Dynamics(Task):
             )
         if data.interpolation is None:
             # An input that is mostly empty has been filled by holding, so it counts as switched.
-            switched = inputs_are_switched(Splits(parts, data, encoding).records(parts.train))
+            switched = dosing.infusions or inputs_are_switched(
+                Splits(parts, data, encoding).records(parts.train)
+            )
             data = data.model_copy(update={"interpolation": "hold" if switched else "fit"})
         splits = Splits(parts, data, encoding)
         train = splits.records(parts.train)
         check_training(train, data)
+        named = named.model_copy(update={"interpolation": data.interpolation})
         config = config.model_copy(
-            update={"data": data, "model": kinds.with_defaults(config.model, data, len(parts.train))}
+            update={"data": named, "model": kinds.with_defaults(config.model, data, len(parts.train))}
         )
-        task = cls(config, {"layout": encoding.model_dump(), "scales": Scales.fit(train).model_dump()})
+        fitted = {"layout": encoding, "scales": Scales.fit(train), "dosing": dosing}
+        task = cls(config, {name: part.model_dump() for name, part in fitted.items()})
         kind = AmortisedFit if isinstance(config.model, Encoded) else ShootingFit
         task.fit = kind(config, task.system, task.linear, task.error_model, splits, train)
         task.rows = len(parts.train)
@@ -168,7 +180,7 @@ class Dynamics(Task):
 
     def _predictions(self, records: Records, run: FreeRun, part: str) -> pd.DataFrame:
         """Return predictions.csv: the rows of a split, with each simulated output beside the observed one."""
-        own = np.isin(records.table.rows, getattr(self.fit.splits.parts, part).rows)
+        own = np.isin(records.table.rows, getattr(self.fit.splits.parts, part).rows) & records.in_file
         table, point = records.table.take(own), records.point[own]
         columns = {} if self.data.time else {"time": records.time[point]}
         for k, name in enumerate(self.data.outputs):
@@ -187,9 +199,10 @@ class Dynamics(Task):
             *data.impulses.values(),
             *data.outputs,
         ]
-        table = read_table(source, data, original=False).matching(filter(None, needed))
+        table = self.reshape(read_table(source, data, original=False).matching(filter(None, needed)))
         if data.group not in table:
             data = data.model_copy(update={"group": None})
+        check_clock(table, data)
         records = read_records(table, data, self.encoding, only_warmup=only_warmup)
         self._check_positive(records, everywhere=False)
         if not only_warmup:
@@ -204,7 +217,7 @@ class Dynamics(Task):
         """Return the simulated outputs for each row of `source`, beside its group and time."""
         records, run = self._simulate(source, only_warmup=True)
         outputs = pd.DataFrame(run.outputs[records.point], columns=self.data.outputs)
-        return pd.concat([self._keys(records.table), outputs], axis=1)
+        return pd.concat([self._keys(records.table), outputs], axis=1)[records.in_file]
 
     def evaluate(self, source: Any) -> dict[str, Any]:
         """Return the scores of a free run over the records of `source`, after their warm-up."""
