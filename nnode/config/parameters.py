@@ -26,9 +26,9 @@ class Unknown(Settings):
         return self
 
 
-def _bare_number(value: object) -> object:
+def bare_number(value: object) -> object:
     """Read a plain number as a parameter's first guess, `{init: number}`."""
     return {"init": value} if type(value) in (int, float) else value
 
 
-UnknownOrNumber = Annotated[Unknown, BeforeValidator(_bare_number, json_schema_input_type=Unknown | float)]
+UnknownOrNumber = Annotated[Unknown, BeforeValidator(bare_number, json_schema_input_type=Unknown | float)]

@@ -24,6 +24,16 @@ class Series:
 
 
 @dataclass(frozen=True)
+class Band:
+    """The shaded area between the curves `lower` and `upper`. Its `label` and `x` are as in `Series`."""
+
+    label: str
+    x: ArrayLike
+    lower: ArrayLike
+    upper: ArrayLike
+
+
+@dataclass(frozen=True)
 class Heatmap:
     """A grid of coloured cells. `label` names the colour bar."""
 
@@ -52,7 +62,7 @@ class Plot:
     title: str
     x_label: str
     y_label: str
-    layers: list[Series | Heatmap | Arrows]
+    layers: list[Series | Band | Heatmap | Arrows]
     """Drawn in order."""
     log_y: bool = False
 
@@ -69,6 +79,8 @@ class Results:
     predictions: pd.DataFrame | None = None
     """The test rows, truth beside prediction."""
     plots: list[Plot] = field(default_factory=list)
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+    """Further tables for the run folder, each written as NAME.csv."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@
 """
 
 from nnode.leastsq.blocks import BlockJacobian, Eliminated, minimise_blocks
-from nnode.leastsq.covariance import Covariance
+from nnode.leastsq.covariance import Covariance, jackknife_root
 from nnode.leastsq.jacobian import RowCopies, flat_gradients, jacobian_rows
 from nnode.leastsq.levenberg import levenberg_marquardt_step
 from nnode.leastsq.normal import LocalModel, NormalEquations, Quadratic, StepLimit
@@ -25,6 +25,7 @@ __all__ = [
     "RowCopies",
     "StepLimit",
     "flat_gradients",
+    "jackknife_root",
     "jacobian_rows",
     "levenberg_marquardt_step",
     "minimise_blocks",

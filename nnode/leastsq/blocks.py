@@ -57,6 +57,8 @@ class BlockJacobian:
         equations cannot be solved gets zero.
         """
         local = self.local.double()
+        if not local.shape[2]:
+            return targets[:, :0]
         curvature = local.mT @ local
         diagonal = curvature.diagonal(dim1=1, dim2=2)
         diagonal += (damping + RIDGE) * diagonal.amax(1, keepdim=True) + RIDGE**2

@@ -23,6 +23,7 @@ class Covariance:
 
     Attributes:
         undetermined: [weights], whether each weight can change, with others, and leave the fit as it is.
+        root: [weights, k], a matrix R such that RRᵀ is the pseudo-inverse.
     """
 
     def __init__(self, jacobians: Iterable[Tensor | BlockJacobian], cutoff: float = CUTOFF) -> None:
@@ -39,20 +40,53 @@ class Covariance:
         eigenvalues, directions = torch.linalg.eigh(curvature / norms / norms[:, None])
         null = eigenvalues < cutoff**2
         self.undetermined = directions[:, null].norm(dim=1) > MIN_COMPONENT
-        self._root = directions[:, ~null] / eigenvalues[~null].sqrt() / norms[:, None]
+        self.root = directions[:, ~null] / eigenvalues[~null].sqrt() / norms[:, None]
 
     def standard_errors(self, gradients: Tensor, variance: float) -> Tensor:
         """Return the standard errors [k] of k functions of the weights, if every residual has one variance.
 
         `gradients` is [k, weights]. Directions without effect are left out, so check `undetermined` too.
         """
-        return (gradients.double() @ self._root).norm(dim=1) * variance**0.5
+        return (gradients.double() @ self.root).norm(dim=1) * variance**0.5
 
     def sandwich_errors(self, gradients: Tensor, noisy: Iterable[tuple[float, Tensor]]) -> Tensor:
         """The same, if only some residuals are noisy, or some more than others.
 
         `noisy` has pairs of a variance and the rows [n, weights] of J that have it. Other rows are exact.
         """
-        responses = self._root @ (gradients.double() @ self._root).T
+        responses = self.root @ (gradients.double() @ self.root).T
         parts = [variance * (rows.double() @ responses).square().sum(0) for variance, rows in noisy]
         return torch.stack(parts).sum(0).sqrt()
+
+
+def jackknife_root(
+    blocks: Iterable[tuple[BlockJacobian, Tensor]], count: int, root: Tensor, prior: Tensor
+) -> Tensor:
+    """Return a root of the covariance that is the jackknife's, or that of `root` where this is larger.
+
+    Each group of residuals is left out in turn, and the weights and local unknowns take one Gauss-Newton step.
+    The spread of those steps needs no assumption about the errors within a group (Bell and McCaffrey 2002).
+
+    Args:
+        blocks: The linearised residuals at the minimum, each with the groups of its rows, [blocks, rows].
+        count: The groups are numbered from 0 up to this. A row of any other number is never left out.
+        root: [weights, k], a root of the covariance under independent errors.
+        prior: [rows, weights], the Jacobian of any further residuals, which are never left out either.
+    """
+    known = prior.double() @ root
+    curvature, gradient = (known.T @ known).repeat(count + 1, 1, 1), root.new_zeros(count + 1, root.shape[1])
+    for block, groups in blocks:
+        shared, local = block.shared.double() @ root, block.local.double()
+        # The last turn leaves nothing out.
+        for group in range(count + 1):
+            kept = (groups != group)[..., None]
+            part = BlockJacobian(
+                block.blocks, block.residuals.double(), local * kept, shared * kept
+            ).eliminate()
+            curvature[group] += part.jacobian.T @ part.jacobian
+            gradient[group] += part.jacobian.T @ part.residuals
+    inverses = torch.linalg.pinv(curvature[:-1], rtol=CUTOFF, hermitian=True)
+    steps = (inverses @ (gradient[:-1] - gradient[-1])[..., None])[..., 0]
+    steps -= steps.mean(0)
+    variances, directions = torch.linalg.eigh(steps.T @ steps * (count - 1) / count)
+    return root @ directions * variances.clamp(min=1).sqrt()

@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from nnode.contract import Arrows, Heatmap, Plot, Series
+from nnode.contract import Arrows, Band, Heatmap, Plot, Series
 
 MAX_POINTS = 20_000
 MAX_NUMBERED_CELLS = 400
@@ -29,7 +29,7 @@ STYLE = {
 
 def curve(history: list[dict[str, float]]) -> Plot:
     """Return the learning curve of the logged `history`."""
-    layers: list[Series | Heatmap | Arrows] = []
+    layers: list[Series | Band | Heatmap | Arrows] = []
     for label, name in (("training", "train/loss"), ("validation", "validation/loss")):
         # Each stage has a loss of its own, so no line joins two of them.
         for _, stage in groupby(history, lambda entry: entry.get("train/stage")):
@@ -55,6 +55,12 @@ def draw(plot: Plot) -> bytes:
             if isinstance(layer, Series):
                 colour = colours.setdefault(layer.label, f"C{len(colours)}")
                 legend.setdefault(layer.label, _series(axes, layer, colour))
+            elif isinstance(layer, Band):
+                colour = colours.setdefault(layer.label, f"C{len(colours)}")
+                x, lower, upper = (np.asarray(part) for part in (layer.x, layer.lower, layer.upper))
+                legend.setdefault(
+                    layer.label, axes.fill_between(x, lower, upper, color=colour, alpha=0.2, lw=0)
+                )
             elif isinstance(layer, Heatmap):
                 _heatmap(figure, axes, layer)
             else:

@@ -59,6 +59,8 @@ def write_results(
         text = io.StringIO()
         write_csv(results.predictions, text)
         storage.write(folder.predictions, text.getvalue())
+    for name, table in results.tables.items():
+        storage.write(folder.path / f"{name}.csv", table.to_csv(index=False, lineterminator="\n"))
 
     record, config = job.loop.record, as_data(job.config)
     pictures = [(plot.title, figures.draw(plot)) for plot in [*results.plots, figures.curve(record.history)]]

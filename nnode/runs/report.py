@@ -20,12 +20,10 @@ def number(value: Any) -> str:
     )
 
 
-def _table(rows: dict[str, Any]) -> dict[str, Any]:
-    """Return named rows of scores as a table for the template, without nested values."""
+def _table(rows: dict[str, Any], nested: Any = dict | list) -> dict[str, Any]:
+    """Return named rows of scores as a table for the template, without values of the `nested` types."""
     rows = {name: row if isinstance(row, dict) else {"value": row} for name, row in rows.items() if row != {}}
-    columns = [
-        key for row in rows.values() for key, value in row.items() if not isinstance(value, dict | list)
-    ]
+    columns = [key for row in rows.values() for key, value in row.items() if not isinstance(value, nested)]
     return {"columns": list(dict.fromkeys(columns)), "rows": rows}
 
 
@@ -44,7 +42,8 @@ def render(
         scores=_table(dict(list(scores.items())[:1]) | baselines | scores),
         main_part=main_part,
         per_output=_table(parts.get(main_part, {}).get("per_output", {})),
-        parameters=_table(metrics.get("parameters") or {}),
+        parameters=_table(metrics.get("parameters") or {}, nested=dict),
+        noise=_table(metrics.get("noise") or {}),
         pictures=[(title, base64.b64encode(png).decode()) for title, png in pictures],
         config=config,
     )

@@ -6,11 +6,14 @@ observed points in a window. A *free run* simulates a whole record, and sees onl
 
 | Modules | Job |
 |---|---|
-| `settings`, `records`, `splits`, `scales`, `windows` | From a table to tensors |
+| `settings`, `layouts`, `records`, `splits`, `scales`, `windows` | From a table to tensors |
 | `kinds`, `systems` | The models |
 | `simulation`, `residuals`, `shooting`, `free_run` | Simulate windows, and compare them with the data |
 | `fit`, `baseline` | What every fit shares, and the linear baseline |
 | `schedule`, `state`, `initialisation`, `multistart`, `stage` | Fitting by multiple shooting |
 | `amortised` | Fitting a model whose initial state comes from an encoder |
-| `task`, `uncertainty`, `diagnostics`, `plots`, `portable` | Results, prediction and export |
+| `likelihood` | Fitting with noise models, random effects and process noise |
+| `uncertainty`, `intervals`, `simulator` | Intervals of parameters and of predictions |
+| `results`, `verdicts`, `plots`, `checks`, `resampling` | Scores and the report |
+| `task`, `diagnostics`, `portable` | Prediction and export |
 """

@@ -7,23 +7,28 @@ from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from nnode.config.train import Train
 from nnode.errors import ConfigError, ModelError
 from nnode.nn.losses import get_loss
 from nnode.tasks.dynamics.baseline import fit_linear_system
-from nnode.tasks.dynamics.free_run import FreeRun, free_run, free_run_error
+from nnode.tasks.dynamics.free_run import FreeRun, free_run, free_run_error, start_nodes
 from nnode.tasks.dynamics.records import Records
 from nnode.tasks.dynamics.residuals import FAILED, LEAST_SQUARES, ErrorModel
 from nnode.tasks.dynamics.schedule import growing_horizons
 from nnode.tasks.dynamics.splits import Splits
 from nnode.tasks.dynamics.state import FitState
-from nnode.tasks.dynamics.systems.base import System, shared
+from nnode.tasks.dynamics.systems.base import System
 from nnode.tasks.dynamics.systems.statespace import Linear
+from nnode.tasks.dynamics.uncertainty import Uncertainty
+from nnode.tasks.dynamics.windows import Windows
 
 Split = Literal["train", "validation", "test"]
 
+RESIDUAL_POINTS = 65_536
+"""The most points whose residuals size the noise."""
 BASELINE_HORIZON = 256
 """The longest window of the linear baseline, unless the system is so slow that it needs longer ones."""
 
@@ -85,17 +90,26 @@ class Fit(ABC):
 
     def set_typical_start(self, run: FreeRun) -> None:
         """Set the system's `centre` to the mean start of `run`, a free run over the training records."""
-        system, first = self.system, self.train.edges[:-1]
-        offset, factor = system.units()
-        starts = (system.constant(run.states[first]) - offset) / factor
-        if system.data.impulses:
-            starts = starts - system.jump(shared, system.constant(self.train.doses[first]))
-        centre = starts.nanmean(0)
+        system, centre = self.system, start_nodes(self.system, self.train, run).nanmean(0)
         system.centre.copy_(centre.where(centre.isfinite(), system.centre))
 
-    def parameter_estimates(self) -> dict[str, Any]:
-        """Return `metrics["parameters"]`, which is empty for a model without named parameters."""
-        return {}
+    @property
+    def flexible(self) -> bool:
+        """Whether the model can overfit, so that validation must judge it."""
+        return True
+
+    def uncertainty(self) -> Uncertainty | None:
+        """Return the covariance of the trained weights, or None if they are too many."""
+        return None
+
+    def residuals(self) -> Tensor:
+        """Return [points, windows, outputs]: the residuals that training left, NaN where there is none."""
+        records, run = self.scored_run("train")
+        windows = Windows.cover(records, self.longest_horizon, RESIDUAL_POINTS, self.system.centre)
+        errors = self.error_model(self.system.constant(run.outputs)[windows.points], windows.outputs)[0][
+            :, :, 0
+        ]
+        return errors.where(~windows.outputs[:, :, 0].isnan() & (errors < FAILED), torch.nan)
 
     @cached_property
     def shortest_horizon(self) -> int:

@@ -10,7 +10,7 @@ from nnode.tasks.dynamics.records import Records
 from nnode.tasks.dynamics.residuals import ErrorModel
 from nnode.tasks.dynamics.shooting import Shooting
 from nnode.tasks.dynamics.simulation import simulate
-from nnode.tasks.dynamics.systems.base import System
+from nnode.tasks.dynamics.systems.base import System, shared
 from nnode.tasks.dynamics.systems.encoded import EncodedSystem
 from nnode.tasks.dynamics.windows import Windows, batches_by_length
 
@@ -62,6 +62,17 @@ def free_run(
         outputs[points] = run.outputs[inside].cpu().numpy()
         states[points] = (run.states[inside] * factor + offset).cpu().numpy()
     return FreeRun(outputs, states)
+
+
+def start_nodes(system: System, records: Records, run: FreeRun) -> Tensor:
+    """Return [records, states]: the scaled state that each record of `run` starts from, before any dose."""
+    first, (offset, factor) = records.edges[:-1], system.units()
+    starts = (system.constant(run.states[first]) - offset) / factor
+    return (
+        starts - system.jump(shared, system.constant(records.doses[first]))
+        if system.data.impulses
+        else starts
+    )
 
 
 def free_run_error(error_model: ErrorModel, records: Records, run: FreeRun) -> float:

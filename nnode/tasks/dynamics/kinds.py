@@ -46,7 +46,9 @@ def with_defaults(model: Model, data: Data, rows: int) -> Model:
                 for name, network in model.networks.items()
             }
             model = model.model_copy(update={"networks": networks})
-            return _filled(model, USUAL if networks else TIGHT, restarts=1 if networks else 3)
+            return _filled(
+                model, USUAL if networks and not model.by_likelihood else TIGHT, restarts=1 if networks else 3
+            )
         case settings.Recurrent():
             width = model.width or 32
             return _filled(model, ROUGH if model.cell == "continuous" else None, width=width, states=width)

@@ -19,7 +19,7 @@ from nnode.tasks.dynamics.shooting import Shooting
 from nnode.tasks.dynamics.state import Candidate
 from nnode.tasks.dynamics.systems.base import shared
 from nnode.tasks.dynamics.systems.equations import EquationSystem
-from nnode.tasks.dynamics.uncertainty import parameter_estimates
+from nnode.tasks.dynamics.uncertainty import Uncertainty, least_squares_uncertainty
 from nnode.tasks.dynamics.windows import Windows
 
 EQUATION_HORIZON, NETWORK_HORIZON = 2048, 1024
@@ -35,6 +35,12 @@ TRACKING_ERROR, BOUNDED_ERROR = 0.25, 5.0
 their phase but keeps their size, as a right model of a chaotic system does: such a run scores about 2."""
 MIN_IMPROVEMENT = 0.999
 """A candidate must beat the best by this factor. Of equal fits, that from the user's own guess then stays."""
+RESTARTS_PER_AGREEMENT = 3
+"""So raising `model.restarts` makes the search longer even where the first attempts agree."""
+POOR_FIT = 0.05
+"""A mean squared residual above which the model does not follow its windows."""
+MIN_NOISE = 1e-5
+"""A residual that counts as none. It keeps the priors from vanishing on data without noise."""
 NO_SIMULATION = (
     "No attempt could simulate the training records: the solution blows up, is not a number, or "
     "needs too many steps. Check the formulas and first guesses, or try model.solver.method: stiff."
@@ -76,12 +82,27 @@ class ShootingFit(Fit):
         """`Shooting.node_prior` in training. The hidden states of a black box have no size without one."""
         return 0.0 if self.mechanistic else float(self.system.noise)
 
+    @property
+    def horizon_limit(self) -> int:
+        """The horizon of the final stage."""
+        default = EQUATION_HORIZON if self.mechanistic else max(NETWORK_HORIZON, 4 * self.shortest_horizon)
+        return self.config.model.horizon or default
+
+    @property
+    def agreements_needed(self) -> int:
+        """How many attempts from other guesses must find the best fit again before the rest are skipped."""
+        return max(self.config.model.restarts // RESTARTS_PER_AGREEMENT, 1)
+
+    @property
+    def attempts_agree(self) -> bool:
+        """Whether further attempts are not needed. A poor fit may be a common local minimum, so it needs more."""
+        best = self.state.best
+        return best is not None and self.state.agreements >= self.agreements_needed + (best.error > POOR_FIT)
+
     def plans(self) -> list[StagePlan]:
         """Return the schedule, which depends on the settings and the data alone."""
         model, system, shortest = self.config.model, self.system, self.shortest_horizon
-        limit = model.horizon or (
-            EQUATION_HORIZON if self.mechanistic else max(NETWORK_HORIZON, 4 * shortest)
-        )
+        limit = self.horizon_limit
         return schedule(
             growing_horizons(shortest, min(limit, self.longest_horizon)),
             limit,
@@ -126,14 +147,15 @@ class ShootingFit(Fit):
         alive = ~states[..., 0].isnan()
         row_states[records.file_rows(windows.points[alive]), : system.size] = states[alive].to(row_states)
 
-    def offer_candidate(self, penalty: float, training_error: float) -> None:
-        """Keep the current attempt as the best one, if it is."""
+    def offer_candidate(self, penalty: float, training_error: float, restarted: bool) -> None:
+        """Keep the current attempt as the best one, if it is. If it was `restarted`, it may confirm that one."""
         state, system = self.state, self.system
         # The error in a chaotic attempt's short windows ranks behind that of any run that tracks the data.
         error = training_error + TRACKING_ERROR * state.attempt.chaotic
         if self.flexible and self.has_validation:
             error = self.validation_error()
         if error < MIN_IMPROVEMENT * (state.best.error if state.best else np.inf):
+            state.agreements = 0
             state.best = Candidate(
                 attempt=deepcopy(state.attempt),
                 weights=self.flat_weights(),
@@ -142,6 +164,8 @@ class ShootingFit(Fit):
                 penalty=penalty,
                 error=error,
             )
+        elif state.best and restarted and not self.flexible:
+            state.agreements += MIN_IMPROVEMENT * error <= state.best.error + MIN_NOISE**2
 
     def restore_best(self) -> None:
         """Put the best candidate back into the system, and make it the current attempt."""
@@ -221,11 +245,31 @@ class ShootingFit(Fit):
             )
         return records, self._held_out_run(records)
 
-    def parameter_estimates(self) -> dict[str, Any]:
-        """Return each parameter of the equations with its standard error, on the final stage's windows."""
-        system, attempt, best = self.system, self.state.attempt, self.state.best
-        if not isinstance(system, EquationSystem) or best is None:
-            return {}
-        shooting = self.shooting(self.final_records, attempt.horizon, FINAL_POINTS)
-        nodes = shooting.fit_nodes(self.guess_nodes(self.final_records, shooting.windows), 3)
-        return parameter_estimates(system, shooting, nodes, best.penalty * attempt.prior_scale**2)
+    @cached_property
+    def _final_fit(self) -> tuple[Shooting, Tensor]:
+        """The final stage's problem and its nodes. It is for use once training has ended."""
+        shooting = self.shooting(self.final_records, self.state.attempt.horizon, FINAL_POINTS)
+        shooting = replace(shooting, node_prior=self.node_prior)
+        return shooting, self.state.nodes
+
+    def residuals(self) -> Tensor:
+        """Return [points, windows, outputs]: the final stage's residuals, NaN where there is none."""
+        shooting, nodes = self._final_fit
+        return shooting.errors(nodes)
+
+    def uncertainty(self) -> Uncertainty | None:
+        """Return the covariance of the trained weights, or None for a black box that has too many."""
+        best, penalised = self.state.best, set(map(id, self.system.penalised()))
+        if best is None or (not self.mechanistic and len(self.flat_weights()) > MAX_LM_WEIGHTS):
+            return None
+        # A black box's weights act on standardised values, so those without a penalty are of size 1 too.
+        factors = [
+            best.penalty**0.5 if id(one) in penalised else float(not self.mechanistic) for one in self.weights
+        ]
+        prior = torch.cat(
+            [one.new_full((one.numel(),), factor) for one, factor in zip(self.weights, factors, strict=True)]
+        )
+        prior *= self.state.attempt.prior_scale
+        return least_squares_uncertainty(
+            *self._final_fit, self.final_records, self.weights, prior, self.mechanistic
+        )

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from nnode.config.base import OR_NUMBER, Count, NonNegative, Positive, Settings, Whole
 from nnode.config.data import DataSettings, Name, Names
 from nnode.config.model import MLPSettings, NetworkSettings, NeuralODESettings, ResNetSettings, SolverSettings
-from nnode.config.parameters import UnknownOrNumber
+from nnode.config.parameters import Unknown, bare_number
 from nnode.config.run import RunConfig
 from nnode.formula import parse
 
@@ -165,6 +165,19 @@ class LatentODE(NetworkSettings, Encoded):
     kind: Literal["latent_ode"]
 
 
+class Parameter(Unknown):
+    """A number to fit. A bare number is its `init`."""
+
+    varies: bool = False
+    """Whether it differs between records, by a random effect around its typical value."""
+
+
+ParameterOrNumber = Annotated[
+    Parameter, BeforeValidator(bare_number, json_schema_input_type=Parameter | float)
+]
+NoiseKind = Literal["additive", "proportional", "combined", "log", "none"]
+
+
 class Guess(Settings):
     init: float
     """The first guess of a state that is fitted for each record."""
@@ -182,7 +195,7 @@ class Equations(Fitting):
     kind: Literal["equations"]
     equations: Annotated[dict[Name, FormulaText], Field(min_length=1, max_length=MAX_STATES)]
     """For each state, its rate of change."""
-    parameters: dict[Name, UnknownOrNumber] = Field(default_factory=dict)
+    parameters: dict[Name, ParameterOrNumber] = Field(default_factory=dict)
     """The numbers to fit."""
     constants: dict[Name, float] = Field(default_factory=dict)
     """Named numbers that stay as they are."""
@@ -194,11 +207,20 @@ class Equations(Fitting):
     """A state at each record's first row: a formula, or `{init: 5}` to fit it. The rest are fitted."""
     observe: dict[Name, FormulaText] = Field(default_factory=dict)
     """For each output that is not itself a state, its formula."""
+    noise: dict[Name, NoiseKind] = Field(default_factory=dict)
+    """For an output, the kind of its measurement noise, whose size is fitted. The default is additive."""
+    diffusion: dict[Name, FormulaText] = Field(default_factory=dict)
+    """For a state, the factor g on its own Brownian motion, as in dx = f·dt + g·dW."""
     solver: SolverSettings = Field(default_factory=SolverSettings)
+
+    @property
+    def by_likelihood(self) -> bool:
+        """Whether the fit maximises a likelihood, in place of least squares."""
+        return bool(self.noise or self.diffusion or any(one.varies for one in self.parameters.values()))
 
     def formulas(self) -> Iterator[tuple[str, str, str]]:
         """The section, name and text of each formula."""
-        for section in ("define", "equations", "initial", "observe"):
+        for section in ("define", "equations", "initial", "observe", "diffusion"):
             for name, text in getattr(self, section).items():
                 if isinstance(text, str):
                     yield section, name, text

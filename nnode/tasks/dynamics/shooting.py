@@ -80,6 +80,11 @@ class Shooting:
     def _errors(self, nodes: Tensor) -> Tensor:
         return self.error_model(self.simulate(nodes).outputs, self.windows.outputs)[0]
 
+    def errors(self, nodes: Tensor) -> Tensor:
+        """Return [points, windows, outputs]: the residual of the first replicate, or NaN if there is none."""
+        errors = self._errors(nodes)[:, :, 0]
+        return errors.where(~self.windows.outputs[:, :, 0].isnan() & (errors < FAILED), torch.nan)
+
     def _prior_factors(self) -> Tensor:
         """Return [states]: the weight of each state's prior, which is 0 for a measured state."""
         system = self.system

@@ -31,8 +31,37 @@ class Trajectory:
         """Return the trajectories of some windows."""
         return Trajectory(*(part[:, windows] for part in vars(self).values()))
 
+    def between(self, start: int, stop: int) -> Trajectory:
+        """Return the points from `start` up to `stop` of every trajectory."""
+        return Trajectory(
+            self.states[start:stop], self.outputs[start:stop], self.features[start:stop], self.stiff
+        )
 
-def _features(system: System, windows: Windows) -> Tensor:
+
+class RowWeights:
+    """The `Weights` with which each row has its own `values` [rows, weights] of the `parameters`, flattened."""
+
+    def __init__(self, parameters: list[Tensor], values: Tensor) -> None:
+        self.parameters, self.values = parameters, values
+        parts = zip(parameters, values.split([one.numel() for one in parameters] or 1, 1), strict=False)
+        self._copies = {id(one): part.unflatten(1, one.shape) for one, part in parts}
+
+    def __call__(self, parameter: Tensor) -> Tensor:
+        return self._copies.get(id(parameter), parameter)
+
+    def take(self, rows: Tensor) -> RowWeights:
+        """Return the weights of the rows with these indices."""
+        return RowWeights(self.parameters, self.values[rows])
+
+
+def observe_rows(system: System, w: Weights, states: Tensor, signal: Tensor) -> Tensor:
+    """Return the outputs [points, windows, outputs] at `states` and `signal`, each [points, windows, ...]."""
+    if isinstance(w, RowWeights):
+        w = RowWeights(w.parameters, w.values.repeat(len(states), 1))
+    return system.observe(w, states.flatten(0, 1), signal.flatten(0, 1)).unflatten(0, states.shape[:2])
+
+
+def window_features(system: System, windows: Windows) -> Tensor:
     """Return [points, windows, features]: what the field reads beside the state."""
     time = windows.time
     gap = torch.diff(time, dim=0, append=time[-1:] * torch.nan).nan_to_num(system.scales.gap)
@@ -97,23 +126,22 @@ def integrate(
     return solution.ys, solution.stats.stiff.to(x.device)
 
 
-def _first_state(system: System, w: Weights, windows: Windows, nodes: Tensor, signal: Tensor) -> Tensor:
+def first_state(system: System, w: Weights, windows: Windows, nodes: Tensor, signal: Tensor) -> Tensor:
     """Return [windows, states]: the state at each window's first point, after any dose there."""
     x = system.start(w, nodes, signal[0], windows.at_origin[0])
     return x + system.jump(w, windows.doses[0]) if system.data.impulses else x
 
 
-def simulate(system: System, windows: Windows, nodes: Tensor) -> Trajectory:
-    """Simulate the windows from `nodes` [windows, states], the first states, before any dose."""
-    signal = _features(system, windows)
+def simulate(system: System, windows: Windows, nodes: Tensor, w: Weights = shared) -> Trajectory:
+    """Simulate the windows from `nodes` [windows, states], their states before any dose, with weights `w`."""
+    signal = window_features(system, windows)
     jumps = system.jump(shared, windows.doses) if system.data.impulses else None
-    x = _first_state(system, shared, windows, nodes, signal)
+    x = first_state(system, w, windows, nodes, signal)
     # A start that is not finite fails alone, like any other row.
     finite = x.isfinite().all(1, keepdim=True)
-    states, stiff = integrate(system, system.field(shared), x.where(finite, 0.0), windows.time, signal, jumps)
+    states, stiff = integrate(system, system.field(w), x.where(finite, 0.0), windows.time, signal, jumps)
     alive = states.isfinite().all(2, keepdim=True) & finite & windows.inside[..., None]
-    rows = states.where(alive, system.centre).flatten(0, 1)
-    outputs = system.observe(shared, rows, signal.flatten(0, 1)).unflatten(0, states.shape[:2])
+    outputs = observe_rows(system, w, states.where(alive, system.centre), signal)
     states, outputs = states.where(alive, torch.nan), outputs.where(alive, torch.nan)
     return Trajectory(states, outputs, signal, stiff[None, :, None])
 
@@ -129,11 +157,25 @@ def _off_manifold_offset(system: System) -> Tensor:
     return size * torch.linspace(1, 2, system.size).to(system.centre)
 
 
-@torch.enable_grad()
 def sensitivities(
     system: System, windows: Windows, nodes: Tensor, run: Trajectory, parameters: list[Tensor]
 ) -> Tensor:
-    """Return [points, windows, outputs, states + weights]: the Jacobian of `run` in nodes and parameters.
+    """Return [points, windows, outputs, states + weights]: the Jacobian of `run` in nodes and parameters."""
+    return output_sensitivities(
+        system, run, parameters, state_sensitivities(system, windows, nodes, run, parameters)
+    )
+
+
+@torch.enable_grad()
+def state_sensitivities(
+    system: System,
+    windows: Windows,
+    nodes: Tensor,
+    run: Trajectory,
+    parameters: list[Tensor],
+    first: Tensor | None = None,
+) -> Tensor:
+    """Return the same for the states. `first` is that at the first point, if the windows continue earlier ones.
 
     Every interval between two points is one row of a single short solve, which gives its Jacobians A and B in
     its own start and in the parameters. The chain rule S ← AS + B then runs along each window.
@@ -142,8 +184,9 @@ def sensitivities(
     alive = ~run.states[..., 0].isnan()
     states, signal = run.states.where(alive[..., None], system.centre), run.features
 
-    w = RowCopies(parameters, nodes)
-    first = w.jacobian(_first_state(system, w, windows, w.inputs, signal))
+    if first is None:
+        w = RowCopies(parameters, nodes)
+        first = w.jacobian(first_state(system, w, windows, w.inputs, signal))
     total = first.new_zeros(*shape, *first.shape[1:])
     total[0] = first
     if (ends := alive[1:]).any():
@@ -158,9 +201,15 @@ def sensitivities(
         steps = total.unbind()
         for earlier, later, matrix in zip(steps, steps[1:], by_state[1:].unbind(), strict=False):
             later.baddbmm_(matrix, earlier)
+    return total
 
-    w = RowCopies(parameters, states.flatten(0, 1))
-    direct = w.jacobian(system.observe(w, w.inputs, signal.flatten(0, 1)))
+
+@torch.enable_grad()
+def output_sensitivities(system: System, run: Trajectory, parameters: list[Tensor], total: Tensor) -> Tensor:
+    """Return the Jacobian of the outputs of `run`, given `total`, that of its states."""
+    size, shape = system.size, run.states.shape[:2]
+    w = RowCopies(parameters, run.states.where(~run.states.isnan(), system.centre).flatten(0, 1))
+    direct = w.jacobian(system.observe(w, w.inputs, run.features.flatten(0, 1)))
     by_state = direct[..., :size].clone()
     direct[..., :size] = 0
     return direct.baddbmm_(by_state, total.flatten(0, 1)).unflatten(0, shape)

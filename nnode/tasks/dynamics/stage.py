@@ -18,7 +18,14 @@ from nnode.contract import Draw, Loss, Stage
 from nnode.errors import ConfigError, TrainingError
 from nnode.leastsq import LocalModel, StepLimit
 from nnode.tasks.dynamics.initialisation import initialise_attempt
-from nnode.tasks.dynamics.multistart import ATTEMPT_POINTS, FINAL_POINTS, NO_SIMULATION, ShootingFit
+from nnode.tasks.dynamics.multistart import (
+    ATTEMPT_POINTS,
+    FINAL_POINTS,
+    MIN_NOISE,
+    NO_SIMULATION,
+    POOR_FIT,
+    ShootingFit,
+)
 from nnode.tasks.dynamics.residuals import FAILED
 from nnode.tasks.dynamics.schedule import Role, StagePlan
 from nnode.tasks.dynamics.shooting import Shooting
@@ -31,14 +38,10 @@ REFIT_NODES_EVERY = 20
 """Steps between refits of the nodes and the noise, under an optimiser that does not eliminate the nodes."""
 ESTIMATE_NOISE_EVERY = 5
 """Levenberg-Marquardt steps between estimates of the noise."""
-POOR_FIT = 0.05
-"""A mean squared residual above which the model does not follow its windows."""
 CHAOTIC_AMPLIFICATION = 100.0
 """A model that fits poorly is chaotic if its windows magnify a change of their node by more than this."""
 HORIZON_FACTORS, MAX_ERROR_RISE = (4, 2, 1.4), 3.0
 """A horizon that grows gradually takes the largest of these factors that raises the error by at most this."""
-MIN_NOISE = 1e-5
-"""Keeps the priors from vanishing on data without noise."""
 MAX_AUTOCORRELATION_TIME = 30.0
 """Errors that persist for longer come from the model's lack of fit, which a stronger prior would add to."""
 NOISE_HYSTERESIS = 0.05
@@ -86,12 +89,18 @@ class ShootingStage(Stage):
             self._by_horizon = {horizon: self.fit.shooting(self.records, horizon, points)}
         return replace(self._by_horizon[horizon], node_prior=self.fit.node_prior)
 
+    @property
+    def _skipped(self) -> bool:
+        return self.plan.attempt > 0 and self.fit.attempts_agree
+
     def parameters(self) -> list[Tensor]:
         return self.fit.weights
 
     def begin(self) -> None:
         """Set the weights that the stage starts from, cut its windows and fit their nodes."""
         fit, plan, state = self.fit, self.plan, self.fit.state
+        if self._skipped:
+            return
         state.recent_losses = EMPTY
         if not state.attempt.horizon:
             fit.fit_baseline()
@@ -198,8 +207,10 @@ class ShootingStage(Stage):
         return None if draw.second_order else draw.rows(len(state.nodes)).to(state.nodes.device)
 
     def converged(self, validation_loss: float = math.inf) -> bool:
-        """Return whether Levenberg-Marquardt has stopped lowering the loss at the stage's last horizon."""
+        """Return whether Levenberg-Marquardt has stopped lowering the loss, or the attempt is not needed."""
         losses = self.fit.state.recent_losses
+        if self._skipped:
+            return True
         if len(losses) <= CONVERGENCE_STEPS or self._horizon_is_growing:
             return False
         # While the damping is being lowered, steps are small but growing.
@@ -260,6 +271,8 @@ class ShootingStage(Stage):
 
     def end(self) -> None:
         """Refit the nodes and the noise, keep the states for the next stage, and offer a candidate."""
+        if self._skipped:
+            return
         fit, state, shooting = self.fit, self.fit.state, self.shooting
         # The trainer may have gone back to earlier weights, so the nodes follow only where that helps.
         moved = shooting.try_node_step(state.nodes, self._current_nodes() - state.nodes)[0]
@@ -272,7 +285,7 @@ class ShootingStage(Stage):
             if self._horizon_is_growing and not fit.has_validation:
                 # Training errors compare only on the same windows.
                 self._set_horizon(self.plan.horizon)
-            fit.offer_candidate(self._penalty, self._error())
+            fit.offer_candidate(self._penalty, self._error(), restarted=self.plan.attempt > 0)
         self._by_horizon = {}
 
     def _report(self) -> None:

@@ -50,6 +50,21 @@ class Candidate:
 
 
 @dataclass(kw_only=True)
+class Maximum:
+    """A finished attempt at maximising a likelihood.
+
+    Attributes:
+        shared: [shared], the unknowns that all records share.
+        local: [blocks, locals], the effects and starts.
+        value: −2 ln L, with any penalty.
+    """
+
+    shared: Tensor
+    local: Tensor
+    value: float
+
+
+@dataclass(kw_only=True)
 class NodeUpdate:
     """How the nodes follow the weights during a Levenberg-Marquardt step, from which they were eliminated.
 
@@ -70,10 +85,12 @@ class FitState:
 
     Attributes:
         attempt: The current attempt.
-        nodes: [windows, states], the local unknowns of the current windows.
+        nodes: [windows, states], the local unknowns of the current windows. Under a likelihood, its locals.
         node_update: What the latest step leaves to do to the nodes, or None.
         recent_losses: The loss after each of the last few Levenberg-Marquardt steps on these windows.
         best: The best candidate so far, or None.
+        maximum: The best attempt at a likelihood so far, or None.
+        agreements: How many attempts from other guesses have matched the latest of those two.
         validation_outputs: [points, outputs], the free run over the validation records, kept from before
             the final stage fits those too. Empty if it does not.
         validation_states: [points, states], the states of that run.
@@ -84,6 +101,8 @@ class FitState:
     node_update: NodeUpdate | None = None
     recent_losses: Tensor = EMPTY
     best: Candidate | None = None
+    maximum: Maximum | None = None
+    agreements: int = 0
     validation_outputs: Tensor = EMPTY
     validation_states: Tensor = EMPTY
 
@@ -98,7 +117,12 @@ class FitState:
 
 
 # Format 1 of the checkpoint fixes these names. A field that is not listed is stored under its own name.
-_NESTED = {"attempt": (Attempt, ""), "node_update": (NodeUpdate, ""), "best": (Candidate, "best/")}
+_NESTED = {
+    "attempt": (Attempt, ""),
+    "node_update": (NodeUpdate, ""),
+    "best": (Candidate, "best/"),
+    "maximum": (Maximum, "maximum/"),
+}
 """For each field that is a record itself, its type and the prefix of its fields."""
 _STORED_NAMES = {
     (Attempt, "row_states"): "track",

@@ -5,41 +5,44 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 
 from nnode.config.train import Train
 from nnode.contract import Portable, Results, Stage, Task
-from nnode.data import Table, read_table, split
-from nnode.errors import DataError
+from nnode.data import read_table, split
+from nnode.errors import ConfigError, DataError
 from nnode.tasks.dynamics import kinds
 from nnode.tasks.dynamics.amortised import AmortisedFit
 from nnode.tasks.dynamics.diagnostics import warn_of_failures, warn_of_ranges, warn_of_warmup
-from nnode.tasks.dynamics.fit import Split
-from nnode.tasks.dynamics.free_run import FreeRun, free_run
+from nnode.tasks.dynamics.free_run import FreeRun
+from nnode.tasks.dynamics.intervals import Calibration
 from nnode.tasks.dynamics.layouts import Dosing, Reshaping, with_columns_named
+from nnode.tasks.dynamics.likelihood.fit import LikelihoodFit
+from nnode.tasks.dynamics.likelihood.prediction import Predictor
+from nnode.tasks.dynamics.likelihood.stage import likelihood_stages
+from nnode.tasks.dynamics.likelihood.variability import Variability
 from nnode.tasks.dynamics.multistart import ShootingFit
-from nnode.tasks.dynamics.plots import run_plots
 from nnode.tasks.dynamics.portable import as_step
 from nnode.tasks.dynamics.records import ColumnEncoding, Records, check_clock, read_records
 from nnode.tasks.dynamics.residuals import ErrorModel
+from nnode.tasks.dynamics.results import results, row_keys, scores
 from nnode.tasks.dynamics.scales import Scales, inputs_are_switched
 from nnode.tasks.dynamics.settings import Config, Encoded
+from nnode.tasks.dynamics.simulator import Simulator
 from nnode.tasks.dynamics.splits import Splits, check_scorable, check_training
 from nnode.tasks.dynamics.stage import shooting_stages
 from nnode.tasks.dynamics.state import FitState
-from nnode.tasks.dynamics.uncertainty import parameter_warnings
-from nnode.tasks.metrics import regression_metrics
-from nnode.tasks.verdict import verdict
+from nnode.tasks.dynamics.systems.equations import EquationSystem
 
 log = logging.getLogger(__name__)
-
-HELD_OUT: tuple[Split, ...] = ("validation", "test")
 
 
 class Dynamics(Task):
     """A system fitted to records, and scored by free runs.
 
-    `fitted` holds the `ColumnEncoding` and the `Scales`. Only a task from `from_data` has a `fit`.
+    `fitted` holds the `ColumnEncoding`, the `Scales`, the `Dosing` and the `Calibration` of the intervals.
+    Only a task from `from_data` has a `fit`.
     """
 
     fit: AmortisedFit | ShootingFit
@@ -54,7 +57,17 @@ class Dynamics(Task):
         spread = np.array(self.scales.outputs.scale)
         if config.train.loss == "mse":
             spread[:] = np.sqrt(np.mean(spread**2))
-        self.error_model = ErrorModel(tuple(spread.tolist()), logarithmic=config.train.loss == "log_mse")
+        logarithmic = config.train.loss == "log_mse"
+        self.variability, predictor = None, None
+        if isinstance(self.system, EquationSystem) and self.system.model.by_likelihood:
+            if self.dtype != torch.float64:
+                raise ConfigError("A fit by likelihood needs train.dtype: float64.", "train.dtype")
+            self.variability = Variability(self.system, "log" if logarithmic else "additive").double()
+            predictor = Predictor(self.system, self.variability)
+            logarithmic = set(self.variability.kinds) == {"log"}
+        self.error_model = ErrorModel(tuple(spread.tolist()), logarithmic)
+        calibration = Calibration(**fitted["intervals"]) if "intervals" in fitted else None
+        self.simulator = Simulator(self.system, self.error_model, predictor, calibration)
 
     @classmethod
     def from_data(cls, config: Config) -> Self:
@@ -88,8 +101,11 @@ class Dynamics(Task):
         )
         fitted = {"layout": encoding, "scales": Scales.fit(train), "dosing": dosing}
         task = cls(config, {name: part.model_dump() for name, part in fitted.items()})
-        kind = AmortisedFit if isinstance(config.model, Encoded) else ShootingFit
-        task.fit = kind(config, task.system, task.linear, task.error_model, splits, train)
+        arguments = config, task.system, task.linear, task.error_model, splits, train
+        if predictor := task.simulator.predictor:
+            task.fit = LikelihoodFit(predictor, *arguments)
+        else:
+            task.fit = (AmortisedFit if isinstance(config.model, Encoded) else ShootingFit)(*arguments)
         task.rows = len(parts.train)
         task._check_parts()
         return task
@@ -106,19 +122,24 @@ class Dynamics(Task):
                 self._check_positive(records, everywhere=part == "validation")
 
     def _check_positive(self, records: Records, everywhere: bool = True) -> None:
-        """Under `log_mse`, refuse an output that is not above zero: `everywhere`, or in the warm-up only."""
-        if self.error_model.logarithmic:
-            wrong = (records.outputs <= 0).any(1) & (everywhere | ~records.scored)[:, None]
-            for point, output in np.argwhere(wrong)[:1]:
-                place = records.table.where(int(np.argmax(records.point == point)), self.data.outputs[output])
-                raise DataError(
-                    f"{place}: train.loss log_mse needs values above zero. Empty the cell or use nmse."
-                )
+        """Refuse an output that is not above zero where its logarithm is taken: `everywhere`, or in the warm-up."""
+        noise = self.variability.kinds if self.variability else []
+        logarithmic = np.array([kind == "log" for kind in noise] or self.error_model.logarithmic)
+        wrong = (records.outputs <= 0).any(1) & (everywhere | ~records.scored)[:, None] & logarithmic
+        for point, output in np.argwhere(wrong)[:1]:
+            name = self.data.outputs[output]
+            row = np.argmax((records.point == point) & (records.table.values(name, missing=True) <= 0))
+            cause, other = ("log noise", "combined") if noise else ("train.loss log_mse", "nmse")
+            raise DataError(
+                f"{records.table.where(row, name)}: {cause} needs values above zero. Empty the cell or use {other}."
+            )
 
     def defaults(self) -> dict[str, Any]:
         return self.fit.defaults()
 
     def stages(self, train: Train) -> list[Stage]:
+        if isinstance(self.fit, LikelihoodFit):
+            return likelihood_stages(self.fit, train)
         return (
             self.fit.stages(train) if isinstance(self.fit, AmortisedFit) else shooting_stages(self.fit, train)
         )
@@ -131,62 +152,12 @@ class Dynamics(Task):
         """Restore the state of the fit from what `save_scratch` returned."""
         self.fit.state = FitState.from_tensors(tensors)
 
-    def _scores(self, records: Records, outputs: np.ndarray) -> dict[str, Any]:
-        scored = records.scored
-        return regression_metrics(records.outputs[scored], outputs[scored][:, None], self.data.outputs)
-
     def results(self) -> Results:
-        """Score a free run on each split, and compare the most held-out one with the baselines."""
-        fit = self.fit
-        parameters = fit.parameter_estimates()
-        runs: dict[Split, tuple[Records, FreeRun]] = {"train": fit.scored_run("train")}
-        fit.set_typical_start(runs["train"][1])
-        runs |= {part: fit.scored_run(part) for part in HELD_OUT if len(getattr(fit.splits.parts, part))}
-        metrics: dict[str, Any] = {
-            part: self._scores(records, run.outputs) for part, (records, run) in runs.items()
-        }
-        part, (records, run) = list(runs.items())[-1]
-        linear = fit.baseline_run(records, part)
-        baselines = {
-            "linear": linear.outputs,
-            "mean": np.broadcast_to(self.scales.outputs.mean, run.outputs.shape),
-        }
-        baselines["last_value"] = self._last_values(records)
-        metrics["baselines"] = {name: self._scores(records, outputs) for name, outputs in baselines.items()}
-        if parameters:
-            metrics["parameters"] = parameters
-        warn_of_failures(records, run)
-        if part == "test":
-            warn_of_ranges(self.system, self.encoding, records)
-        for remark in parameter_warnings(parameters):
-            log.warning(remark)
-        words = " ".join(
-            [verdict(metrics[part], metrics["baselines"], part=part), *parameter_warnings(parameters)]
-        )
-        plots = run_plots(self.system, records, run, linear, part)
-        return Results(metrics, words, self._predictions(records, run, part), plots)
-
-    def _last_values(self, records: Records) -> np.ndarray:
-        """Return the `last_value` baseline: each record's last observation before the scored points."""
-        values, point = records.mean_outputs, np.arange(len(records.time))[:, None]
-        first = records.edges[:-1][records.record, None]
-        usable = ~np.isnan(values) & (~records.scored[:, None] | (point == first))
-        latest = np.maximum.accumulate(np.where(usable, point, -1))
-        return np.where(latest >= first, np.take_along_axis(values, latest, 0), self.scales.outputs.mean)
-
-    def _keys(self, table: Table) -> pd.DataFrame:
-        """Return the table's group and time columns, which identify its rows."""
-        return table.frame([name for name in (self.data.group, self.data.time) if name and name in table])
-
-    def _predictions(self, records: Records, run: FreeRun, part: str) -> pd.DataFrame:
-        """Return predictions.csv: the rows of a split, with each simulated output beside the observed one."""
-        own = np.isin(records.table.rows, getattr(self.fit.splits.parts, part).rows) & records.in_file
-        table, point = records.table.take(own), records.point[own]
-        columns = {} if self.data.time else {"time": records.time[point]}
-        for k, name in enumerate(self.data.outputs):
-            columns |= {f"{name}_true": table.values(name, missing=True), name: run.outputs[point, k]}
-        columns["warmup"] = ~records.scored[point]
-        return pd.concat([self._keys(table), pd.DataFrame(columns)], axis=1)
+        """Score a free run on each split against the baselines, and keep what intervals need."""
+        found = results(self.fit, self.simulator)
+        assert self.simulator.calibration
+        self.fitted["intervals"] = self.simulator.calibration.model_dump()
+        return found
 
     def _simulate(self, source: Any, only_warmup: bool) -> tuple[Records, FreeRun]:
         """Read a new table, warn of what is doubtful in it, and return its records with their free run."""
@@ -209,20 +180,39 @@ class Dynamics(Task):
             check_scorable(records, data, f"{table.source} has", "Give a longer record.")
         warn_of_warmup(self.system, records)
         warn_of_ranges(self.system, self.encoding, records)
-        run = free_run(self.system, self.error_model, records)
+        run = self.simulator.run(records)
         warn_of_failures(records, run)
         return records, run
+
+    def _by_row(self, records: Records, columns: dict[str, np.ndarray]) -> pd.DataFrame:
+        """Return `columns` [points] for each row of the file, beside its group and time."""
+        values = pd.DataFrame({name: column[records.point] for name, column in columns.items()})
+        return pd.concat([row_keys(records.table, self.data), values], axis=1)[records.in_file]
 
     def predict(self, source: Any) -> pd.DataFrame:
         """Return the simulated outputs for each row of `source`, beside its group and time."""
         records, run = self._simulate(source, only_warmup=True)
-        outputs = pd.DataFrame(run.outputs[records.point], columns=self.data.outputs)
-        return pd.concat([self._keys(records.table), outputs], axis=1)[records.in_file]
+        return self._by_row(records, dict(zip(self.data.outputs, run.outputs.T, strict=True)))
+
+    def predict_interval(self, source: Any, level: float) -> pd.DataFrame:
+        """Return what `predict` does, with the limits that hold a new observation with the chance `level`."""
+        records, run = self._simulate(source, only_warmup=True)
+        (lower, upper), columns = self.simulator.bounds(records, run, level), {}
+        for k, name in enumerate(self.data.outputs):
+            columns |= {name: run.outputs[:, k], f"{name}_lower": lower[:, k], f"{name}_upper": upper[:, k]}
+        return self._by_row(records, columns)
+
+    @torch.no_grad()
+    def states(self, source: Any) -> pd.DataFrame:
+        """Return the simulated states for each row of `source`. The first row's start an exported model."""
+        records, run = self._simulate(source, only_warmup=True)
+        return self._by_row(records, dict(zip(self.system.names, run.states.T, strict=True)))
 
     def evaluate(self, source: Any) -> dict[str, Any]:
         """Return the scores of a free run over the records of `source`, after their warm-up."""
         records, run = self._simulate(source, only_warmup=False)
-        return self._scores(records, run.outputs)
+        limits = self.simulator.bounds(records, run) if self.simulator.calibration else None
+        return scores(records, run.outputs, self.data.outputs, limits)
 
     def portable(self) -> Portable:
         """Return one step of the system as a module for export."""

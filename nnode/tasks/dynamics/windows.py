@@ -80,6 +80,12 @@ class Windows:
         """Return the windows with these indices."""
         return type(self)(*(getattr(self, field.name)[:, windows] for field in fields(self)))
 
+    def between(self, start: int, stop: int) -> Self:
+        """Return the points from `start` up to `stop` of every window."""
+        return type(self)(
+            *(part if part is self.at_origin else part[start:stop] for part in vars(self).values())
+        )
+
     def chunks(self, points: int) -> Iterator[slice]:
         """Yield slices of the windows, each with about that many `points`."""
         size = max(points // len(self.time), 1)

@@ -75,6 +75,8 @@ class System(nn.Module, ABC):
 
     discrete = False
     """Whether the field is the change from one row to the next, whatever time lies between."""
+    stochastic = False
+    """Whether the system has process noise."""
     time_dependent = False
     """Whether the last feature is the time."""
     steps_per_time_scale = 30

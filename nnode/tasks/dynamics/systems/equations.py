@@ -61,7 +61,7 @@ class EquationSystem(System):
         super().__init__(data, scales, list(model.equations), model.solver.options())
         self.model, self.formulas = model, Formulas(model, data, encoding)
         self.time_dependent = self.formulas.time_dependent
-        self.measured = self.formulas.measured
+        self.measured, self.stochastic = self.formulas.measured, bool(model.diffusion)
         self.unknowns = Bounded(model.parameters)
         self.terms = nn.ModuleList(
             NetworkTerm(build_field(model.networks[name], count, 1), count)
@@ -125,6 +125,30 @@ class EquationSystem(System):
         """Return the vector field in scaled state and time, with each parameter p replaced by `w(p)`."""
         rates, factor = self._evaluator(w, self.formulas.rates), self.scales.time / self.scale
         return lambda z: rates(z) * factor
+
+    def diffusion(self, w: Weights) -> Field:
+        """Return the factor on each state's Brownian motion, in the scaled state and time of `field`."""
+        sizes, factor = self._evaluator(w, self.formulas.diffusions), self.scales.time**0.5 / self.scale
+        return lambda z: sizes(z) * factor
+
+    def network_values(self, z: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
+        """Return each network's arguments [rows, arguments] and values [rows] at the states and features `z`."""
+        found = {}
+
+        def recorded(name: str, term: NetworkTerm) -> Function:
+            def apply(*arguments: Any) -> Tensor:
+                value = term.function(shared).apply(*arguments)
+                found[name] = _columns(arguments, value), value[:, 0]
+                return value
+
+            return Function(apply, len(term.mean))
+
+        names, formulas = list(self.formulas.arities), self.formulas
+        networks = dict(zip(names, map(recorded, names, list[Any](self.terms), strict=True), strict=True))
+        self._evaluator(
+            shared, [*formulas.starts, *formulas.diffusions, *formulas.outputs, *formulas.rates], networks
+        )(z)
+        return found
 
     def observe(self, w: Weights, x: Tensor, features: Tensor) -> Tensor:
         """Return the output formulas' values [rows, outputs] at the scaled states `x` [rows, states]."""

@@ -32,6 +32,7 @@ class Formulas:
         rates: The formula of each state's rate.
         outputs: The formula of each output.
         starts: The `initial` formula of each state, or 0.
+        diffusions: The `diffusion` formula of each state, or 0.
         initialised: The states that have an `initial` formula.
         define: The named formulas.
         arities: The number of arguments of each network.
@@ -53,6 +54,7 @@ class Formulas:
         self.rates = [parsed["equations", name] for name in states]
         self.outputs = [parsed.get(("observe", name)) or _named(name) for name in data.outputs]
         self.starts = [parsed.get(("initial", name)) or parse(0) for name in states]
+        self.diffusions = [parsed.get(("diffusion", name)) or parse(0) for name in states]
         self.initialised = [name for name in states if ("initial", name) in parsed]
 
         calls = [call for formula in parsed.values() for call in formula.calls]
@@ -70,7 +72,7 @@ class Formulas:
                 raise ConfigError(f"{key}: {error}", key) from None
             names += [name] if section == "define" else []
 
-        read = self.needed_by([*self.rates, *self.outputs, *self.starts])[1]
+        read = self.needed_by([*self.rates, *self.outputs, *self.starts, *self.diffusions])[1]
         self.time_dependent = not read.isdisjoint(clocks)
         for name in model.networks.keys() - read:
             key = f"model.networks.{name}"
@@ -141,16 +143,21 @@ def _check_distinct(model: Equations, columns: list[str]) -> Collection[str]:
 
 
 def _check_keys(model: Equations, data: Data) -> None:
-    """Refuse a key of `initial`, `impulses` or `observe` that names nothing, and an unexplained output."""
+    """Refuse a key that names no state or output, and an unexplained output."""
     for place, names, known, what in (
         ("model.initial", model.initial, model.equations, "a state"),
         ("data.impulses", data.impulses, model.equations, "a state"),
+        ("model.diffusion", model.diffusion, model.equations, "a state"),
+        ("model.noise", model.noise, data.outputs, "one of data.outputs"),
         ("model.observe", model.observe, data.outputs, "one of data.outputs"),
     ):
         for name in names:
             if name not in known:
                 raise ConfigError(f"{place}: {not_one_of(name, what, known)}", f"{place}.{name}")
     for name in data.outputs:
+        if model.noise.get(name) == "none" and not model.diffusion:
+            key = f"model.noise.{name}"
+            raise ConfigError(f"{key} can be none only with model.diffusion, or no error is possible.", key)
         if name not in model.equations and name not in model.observe:
             raise ConfigError(
                 f"The output {name} is not a state, so model.observe needs a formula for it. "

@@ -1,0 +1,314 @@
+"""A fit by maximum likelihood: its unknowns, the start of each attempt, and its estimates."""
+
+import math
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from nnode.errors import ConfigError, DataError, TrainingError
+from nnode.leastsq import Covariance
+from nnode.tasks.dynamics.fit import Split
+from nnode.tasks.dynamics.free_run import FreeRun
+from nnode.tasks.dynamics.likelihood.conditional import fit_locals
+from nnode.tasks.dynamics.likelihood.innovations import Innovations, precision
+from nnode.tasks.dynamics.likelihood.marginal import (
+    information_root,
+    linearise,
+    minus_2_log_likelihood,
+    scoring_rows,
+)
+from nnode.tasks.dynamics.likelihood.prediction import Predictor
+from nnode.tasks.dynamics.multistart import LM_STEPS, NO_SIMULATION, ShootingFit
+from nnode.tasks.dynamics.records import Records
+from nnode.tasks.dynamics.schedule import Role, StagePlan
+from nnode.tasks.dynamics.simulation import simulate
+from nnode.tasks.dynamics.state import Attempt, Maximum
+from nnode.tasks.dynamics.systems.equations import EquationSystem
+from nnode.tasks.dynamics.uncertainty import Uncertainty, allow_for_correlation, effect_units
+from nnode.tasks.dynamics.windows import Windows
+
+ATTEMPT_SHARE = 8
+"""Each stage's part of `train.steps`, in the units of `StagePlan.share`."""
+FIRST_SPREAD = 0.4
+"""The first guess of each spread: a variation of 40% between records."""
+FIRST_PROPORTION = 0.3
+"""The largest first guess of a relative noise."""
+SAME_MAXIMUM = 0.5
+"""Attempts agree if their −2 ln L differ by less. No test could tell such fits apart."""
+FINITE_DIFFERENCE_CUTOFF = 1e-4
+"""A combination of unknowns whose relative effect is smaller may have none: differences cannot tell."""
+RESTART_SPREAD = 0.7
+"""The standard deviation of a restart's guess around the user's, on the scale of `Bounded.raw`."""
+
+
+class LikelihoodFit(ShootingFit):
+    """Maximises the likelihood, from the pooled least-squares fit that `ShootingFit` finds first.
+
+    A system with process noise does not follow its equations for long, so it has no such fit to start from.
+    `predictor` has the system and its `Variability`. The other arguments are those of `Fit`.
+    """
+
+    system: EquationSystem
+
+    def __init__(self, predictor: Predictor, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.predictor, self.variability = predictor, predictor.variability
+        if self.variability.varying and len(self.train) < 2:
+            name = list(self.system.model.parameters)[self.variability.varying[0]]
+            key = f"model.parameters.{name}.varies"
+            raise ConfigError(f"{key} needs several training records. Set data.group.", key)
+
+    @cached_property
+    def shared(self) -> list[Tensor]:
+        """The unknowns that all records share."""
+        return [*self.weights, *(one for one in self.variability.parameters() if one.numel())]
+
+    def flat_shared(self) -> Tensor:
+        """Return `shared` as one vector."""
+        return torch.cat([one.flatten() for one in self.shared])
+
+    def _mask(self, parameters: list[bool], networks: bool, variances: bool) -> Tensor:
+        """Return [shared]: a flag for each named parameter, one for the networks and one for the rest."""
+        flags = parameters + [networks] * sum(map(torch.numel, self.system.penalised()))
+        return self.system.constant(flags + [variances] * (len(self.flat_shared()) - len(flags))) > 0
+
+    def logarithmic(self) -> Tensor:
+        """Return a mask [shared] of the unknowns that are logarithms or logits."""
+        return self._mask(self.system.unknowns.bounded, False, True)
+
+    def prior_factors(self) -> Tensor:
+        """Return [shared]: the factor that makes each network weight a residual of its prior, else 0."""
+        penalty = 1.0 if self.config.model.penalty is None else self.config.model.penalty
+        return self._mask([False] * len(self.system.unknowns.raw), True, False).double() * penalty**0.5
+
+    def plans(self) -> list[StagePlan]:
+        """Return the stages of the pooled fit, without its final one."""
+        if self.system.stochastic or not self.weights:
+            return []
+        return [plan for plan in super().plans() if plan.role is not Role.FINAL]
+
+    @property
+    def attempts(self) -> int:
+        """The most attempts. If only the noise is new, the pooled fit's own restarts have done the search."""
+        return 1 + self.config.model.restarts * bool(self.variability.varying or self.system.stochastic)
+
+    def defaults(self) -> dict[str, Any]:
+        """Return the `train.*` defaults."""
+        defaults, shares = super().defaults(), sum(plan.share for plan in self.plans())
+        rate = defaults["steps"] / shares if shares else LM_STEPS
+        return defaults | {"steps": round(rate * (shares + ATTEMPT_SHARE * (self.attempts + 1)))}
+
+    def _horizon(self, records: Records) -> int:
+        """Return the longest window. Only a chaotic or very long record without effects is cut into several."""
+        attempt = self.state.attempt
+        if self.variability.varying or not self.plans():
+            return len(records.time)
+        return attempt.horizon if attempt.chaotic else self.horizon_limit
+
+    def innovations(self, records: Records) -> Innovations:
+        """Return the model on all observations of `records`."""
+        windows = Windows.cover(records, self._horizon(records), 2 * len(records.time), self.system.centre)
+        return Innovations(self.system, self.variability, windows)
+
+    def first_locals(self, records: Records, innovations: Innovations) -> Tensor:
+        """Return [blocks, locals]: no effects, and the starts that the pooled fit found."""
+        return innovations.first_locals(self.guess_nodes(records, innovations.windows))
+
+    def initialise(self, attempt: int) -> None:
+        """Start an attempt: from the pooled fit if there is one, then the user's guess, then random ones."""
+        system, state, pooled = self.system, self.state, bool(self.plans())
+        if attempt == 0:
+            state.agreements = 0
+        if attempt == 0 and not pooled:
+            self.fit_baseline()
+            system.calibrate(self.train)
+            row_states = system.centre.repeat(len(self.train.table.lines), 1)
+            row_states[self.final_records.rows] = system.observed_states(self.final_records)
+            state.attempt = Attempt(row_states=row_states, horizon=self.longest_horizon)
+        raw = system.unknowns.raw
+        if pooled:
+            self.restore_best()
+        else:
+            system.initialise_networks()
+        if attempt > pooled:
+            raw.copy_(RESTART_SPREAD * torch.randn(len(raw)).to(raw))
+        elif attempt == pooled:
+            raw.zero_()
+        unbounded = ~self.logarithmic()[self.variability.varying]
+        sizes = raw[self.variability.varying].abs().clamp(min=1).where(unbounded, 1.0)
+        self.variability.log_spread.copy_((FIRST_SPREAD * sizes).log())
+        self._guess_noise(self.innovations(self.train))
+
+    def _guess_noise(self, innovations: Innovations) -> None:
+        """Size the noise by the errors of a simulation or, under process noise, by the changes between rows."""
+        system, variability, windows = self.system, self.variability, innovations.windows
+        observed = variability.transform(windows.outputs)
+        if system.stochastic:
+            errors = observed.diff(dim=0) / 2
+        else:
+            simulated = simulate(system, windows, self.guess_nodes(self.train, windows)).outputs[:, :, None]
+            self._check_zeros(windows, simulated)
+            errors = observed - variability.transform(simulated)
+        sizes, levels = (x.square().flatten(0, 2).nanmean(0).sqrt() for x in (errors, observed))
+        sizes = sizes.where(sizes > 0, levels).minimum(levels).nan_to_num(1.0).clamp(min=1e-100)
+        for place, (output, kind) in enumerate(variability.components):
+            size = float(sizes[output]) / (2 if variability.varying else 1)
+            if kind == "proportional":
+                size = min(size / max(float(levels[output]), size), FIRST_PROPORTION)
+            variability.log_noise[place] = math.log(size)
+
+    def _check_zeros(self, windows: Windows, simulated: Tensor) -> None:
+        """Refuse an observation that has no chance, since the model is exactly 0 there and so is its noise."""
+        relative = (
+            self.system.constant([kind in ("proportional", "log") for kind in self.variability.kinds]) > 0
+        )
+        impossible = (simulated == 0) & (windows.outputs.abs() > 0) & relative
+        for point, window, _, output in impossible.nonzero()[:1].tolist():
+            row = int(np.argmax(self.train.point == int(windows.points[point, window])))
+            name, kind = self.system.data.outputs[output], self.variability.kinds[output]
+            raise DataError(
+                f"{self.train.table.where(row, name)}: the model gives exactly 0 here, so {kind} noise cannot "
+                f"explain the observation. Set model.noise.{name}: combined, or empty the cell."
+            )
+
+    @property
+    def maxima_agree(self) -> bool:
+        """Whether enough attempts have reached the best maximum that the rest can be skipped."""
+        return self.state.agreements >= self.agreements_needed
+
+    def offer_maximum(self, value: float) -> None:
+        """Keep the present unknowns as the best ones, if `value`, their −2 ln L, is the least so far."""
+        state = self.state
+        best = state.maximum.value if state.maximum else math.inf
+        if value < best - SAME_MAXIMUM:
+            state.maximum, state.agreements = (
+                Maximum(shared=self.flat_shared(), local=state.nodes, value=value),
+                0,
+            )
+        elif value < best + SAME_MAXIMUM:
+            state.agreements += 1
+
+    def restore_maximum(self) -> None:
+        """Put the best attempt's unknowns back."""
+        if (best := self.state.maximum) is None:
+            raise TrainingError(NO_SIMULATION)
+        for one, values in zip(
+            self.shared, best.shared.split(list(map(torch.numel, self.shared))), strict=True
+        ):
+            one.copy_(values.view_as(one))
+        self.state.nodes = best.local
+
+    def validation(self) -> Records:
+        """Return the validation records, led by all of their training rows."""
+        return (
+            self.splits.validation(len(self.train.table.lines)) if self._remembers else super().validation()
+        )
+
+    def test(self) -> Records:
+        """Return the test records, led by all earlier rows if those say more than the warm-up."""
+        return self.splits.test(len(self.train.table.lines)) if self._remembers else super().test()
+
+    @property
+    def _remembers(self) -> bool:
+        """Whether a record's whole past bears on its future: by its effects, or by the filter's estimate."""
+        return bool(self.variability.varying or self.system.stochastic)
+
+    def _held_out_run(self, records: Records) -> FreeRun:
+        # The pooled fit has no noise model yet.
+        if self.state.maximum is None:
+            return super()._held_out_run(records)
+        return self.predictor.free_run(
+            records, self._first_guess(records, records.warmup > self.config.data.warmup)
+        )
+
+    def with_training_warmup(self, train: Records) -> Records:
+        """Return the training records with the warm-up of their scored run: all rows, if they have effects."""
+        if self.variability.varying:
+            return replace(train, warmup=np.diff(train.edges))
+        return train if self.system.stochastic else super().with_training_warmup(train)
+
+    def scored_run(self, split: Split) -> tuple[Records, FreeRun]:
+        """Return the records of a split with their free run. Training records have their own effects."""
+        if split != "train":
+            return super().scored_run(split)
+        train = self.train
+        guess = self._first_guess(train, trained=np.ones(len(train), bool))
+        return replace(train, warmup=0 * train.warmup), self.predictor.free_run(
+            self.with_training_warmup(train), guess
+        )
+
+    @cached_property
+    def _final(self) -> Innovations:
+        return self.innovations(self.final_records)
+
+    def uncertainty(self) -> Uncertainty:
+        """Return the covariance of the shared unknowns, as the inverse of their Fisher information.
+
+        A model with neither effects nor process noise cannot explain correlated residuals, so they widen it.
+        """
+        innovations = self._final
+        information = (
+            linearise(innovations, self.state.nodes).information + self.prior_factors().square().diag()
+        )
+        count = int((~innovations.windows.outputs.isnan()).sum())
+        starts = 0 if self.system.stochastic else int(self.system.fitted_entries(innovations.windows).sum())
+        freedom = max(count - starts - len(self.system.unknowns.raw), 1)
+        covariance = Covariance([information_root(information)], FINITE_DIFFERENCE_CUTOFF)
+        # Maximum likelihood divides by the count, where an unbiased variance divides by the degrees of freedom.
+        root, subjects = covariance.root * (count / freedom) ** 0.5, len(innovations.windows)
+        if innovations.effects:
+            root = covariance.root * (subjects / (subjects - 1)) ** 0.5
+        plain = Uncertainty(
+            root, covariance.undetermined, freedom, subjects - 1 if innovations.effects else freedom
+        )
+        if self._remembers:
+            return plain
+        jacobians, prior = partial(scoring_rows, innovations, self.state.nodes), self.prior_factors().diag()
+        return allow_for_correlation(
+            plain, self.residuals(), self.final_records, innovations.windows, jacobians, prior
+        )
+
+    def likelihood(self) -> float:
+        """Return −2 ln L of the rows that the final stage fitted."""
+        return minus_2_log_likelihood(self._final, fit_locals(self._final, self.state.nodes))
+
+    def noise_sizes(self) -> dict[str, dict[str, float]]:
+        """Return `metrics["noise"]`: for each output, the standard deviation of each part of its noise."""
+        sizes: dict[str, dict[str, float]] = {name: {} for name in self.system.data.outputs}
+        for (output, kind), size in zip(
+            self.variability.components, self.variability.log_noise.exp(), strict=True
+        ):
+            sizes[self.system.data.outputs[output]][kind] = float(size)
+        return sizes
+
+    def spreads(self) -> dict[str, float]:
+        """Return the standard deviation of each varying parameter's effect, by name."""
+        names, units = list(self.system.model.parameters), effect_units(self.system.unknowns)
+        pairs = zip(self.variability.varying, self.variability.log_spread.exp().tolist(), strict=True)
+        return {names[place]: spread * units[place] for place, spread in pairs}
+
+    def individuals(self) -> pd.DataFrame:
+        """Return individuals.csv: each fitted record's group, and its own value of each varying parameter."""
+        records, innovations = self.final_records, self._final
+        w = innovations.split(innovations.coordinates(self.state.nodes))[0]
+        values = self.system.unknowns(w(self.system.unknowns.raw))
+        first_rows = np.unique(records.point, return_index=True)[1][
+            innovations.windows.points[0].cpu().numpy()
+        ]
+        frame = records.table.take(first_rows).frame([name for name in [self.system.data.group] if name])
+        return frame.assign(**{name: values[name][:, 0].cpu().numpy() for name in self.spreads()})
+
+    def residuals(self) -> Tensor:
+        """Return [points, blocks, outputs]: each residual over its standard deviation, NaN if there is none."""
+        innovations, local = self._final, self.state.nodes
+        blocks, observed = torch.arange(len(local), device=local.device), innovations.windows.outputs
+        residual, log_variance = innovations(blocks, innovations.coordinates(local)).unbind(1)
+        scaled = (
+            (residual * precision(log_variance).sqrt()).unflatten(1, observed[:, 0].shape).transpose(0, 1)
+        )
+        return scaled.where(~observed.isnan(), torch.nan)[:, :, 0]

@@ -1,0 +1,116 @@
+"""Each observation's residual and variance, for many settings of the unknowns at once."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from nnode.tasks.dynamics.likelihood.filtering import extended_filter
+from nnode.tasks.dynamics.likelihood.variability import Variability
+from nnode.tasks.dynamics.simulation import RowWeights, simulate
+from nnode.tasks.dynamics.systems.equations import EquationSystem
+from nnode.tasks.dynamics.windows import Windows
+
+BATCH_CELLS = 2**21
+"""The points times the rows times the numbers for each that are computed at once."""
+
+
+@dataclass(frozen=True)
+class Innovations:
+    """The observations in `windows`, as the model sees them. Each window is a block.
+
+    A block's *coordinates* are the system's weights with its effects added, `log_noise`, and its start if any
+    is fitted. The *shared* unknowns are the system's weights, `log_noise` and `log_spread`.
+    """
+
+    system: EquationSystem
+    variability: Variability
+    windows: Windows
+
+    @cached_property
+    def weights(self) -> list[Tensor]:
+        """The system's weights. The named parameters come first."""
+        return [weight for weight in self.system.parameters() if weight.numel()]
+
+    @cached_property
+    def common(self) -> int:
+        """How many coordinates are shared unknowns."""
+        return sum(map(torch.numel, self.weights)) + len(self.variability.components)
+
+    @property
+    def effects(self) -> int:
+        """The number of random effects in each block."""
+        return len(self.variability.varying)
+
+    @cached_property
+    def local(self) -> list[int]:
+        """The coordinates that a block's locals add to. Under process noise the filter finds the start."""
+        system = self.system
+        fits_start = not system.stochastic and bool(system.fitted_entries(self.windows).any())
+        return [*self.variability.varying, *range(self.common, self.common + fits_start * system.size)]
+
+    def first_locals(self, nodes: Tensor | None = None) -> Tensor:
+        """Return [blocks, locals]: no effects, and as starts `nodes`, by default from the first outputs."""
+        if nodes is None:
+            nodes = self.system.states_from(self.windows.outputs[0].nanmean(1))
+        return torch.cat([nodes.new_zeros(len(nodes), self.effects), nodes], 1)[:, : len(self.local)]
+
+    def coordinates(self, local: Tensor) -> Tensor:
+        """Return [rows, coordinates] for the locals `local` [rows, locals], at the present shared unknowns."""
+        starts = local.new_zeros(len(self.local) - self.effects)
+        shared = torch.cat(
+            [*(weight.flatten() for weight in self.weights), self.variability.log_noise, starts]
+        )
+        coordinates = shared.detach().repeat(len(local), 1)
+        coordinates[:, self.local] += local
+        return coordinates
+
+    def split(self, coordinates: Tensor) -> tuple[RowWeights, Tensor, Tensor]:
+        """Return the weights, `log_noise` [rows, components] and nodes [rows, states] in `coordinates`."""
+        count = self.common - len(self.variability.components)
+        nodes = coordinates[:, self.common :]
+        nodes = nodes if nodes.shape[1] else self.system.centre.expand(len(nodes), -1)
+        return RowWeights(self.weights, coordinates[:, :count]), coordinates[:, count : self.common], nodes
+
+    @property
+    def batch_rows(self) -> int:
+        """How many rows to simulate at once."""
+        size = self.system.size ** (2 if self.system.stochastic else 1)
+        return max(BATCH_CELLS // (len(self.windows.time) * (size + self.common)), 1)
+
+    def __call__(self, blocks: Tensor, coordinates: Tensor) -> Tensor:
+        """Return [rows, 2, cells]: the residual r and s = ln(2πv) of each observation, with variance v.
+
+        Row k is the block `blocks[k]` at `coordinates[k]`. Both numbers are 0 for a cell that adds nothing to
+        the likelihood, and NaN if the simulation fails.
+        """
+        parts = zip(blocks.split(self.batch_rows), coordinates.split(self.batch_rows), strict=True)
+        return torch.cat([self._evaluate(self.windows.take(rows), values) for rows, values in parts])
+
+    def _evaluate(self, windows: Windows, coordinates: Tensor) -> Tensor:
+        system, variability = self.system, self.variability
+        w, log_noise, nodes = self.split(coordinates)
+        if system.stochastic:
+            _, _, residual, variance = extended_filter(system, variability, windows, w, log_noise)
+        else:
+            predicted = variability.transform(simulate(system, windows, nodes, w).outputs)
+            residual = (variability.transform(windows.outputs) - predicted[:, :, None]).flatten(2)
+            variance = variability.variance(predicted, log_noise).tile(windows.outputs.shape[2])
+        # Under proportional noise, observing 0 where the model gives 0 is certain.
+        idle = windows.outputs.flatten(2).isnan() | ((variance == 0) & (residual == 0))
+        both = torch.stack([residual, (2 * math.pi * variance).log()]).masked_fill(idle, 0.0)
+        return both.permute(2, 0, 1, 3).flatten(2)
+
+
+def precision(log_variance: Tensor) -> Tensor:
+    """Return 1/v for s = ln(2πv)."""
+    return 2 * math.pi * (-log_variance).exp()
+
+
+def deviance(innovations: Tensor) -> Tensor:
+    """Return [rows]: −2 ln L given the locals, from `innovations` [rows, 2, cells]. A failure is infinite."""
+    residual, log_variance = innovations.unbind(1)
+    total = (log_variance + residual.square() * precision(log_variance)).sum(1)
+    return total.where(total.isfinite(), math.inf)
