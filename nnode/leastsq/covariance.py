@@ -65,7 +65,9 @@ def jackknife_root(
     """Return a root of the covariance that is the jackknife's, or that of `root` where this is larger.
 
     Each group of residuals is left out in turn, and the weights and local unknowns take one Gauss-Newton step.
-    The spread of those steps needs no assumption about the errors within a group (Bell and McCaffrey 2002).
+    The spread of those steps needs no assumption about the errors within a group. The steps are taken with the
+    square root of the remaining curvature, which makes the result unbiased for independent errors, where the
+    plain jackknife is too large (Bell and McCaffrey 2002).
 
     Args:
         blocks: The linearised residuals at the minimum, each with the groups of its rows, [blocks, rows].
@@ -85,8 +87,8 @@ def jackknife_root(
             ).eliminate()
             curvature[group] += part.jacobian.T @ part.jacobian
             gradient[group] += part.jacobian.T @ part.residuals
-    inverses = torch.linalg.pinv(curvature[:-1], rtol=CUTOFF, hermitian=True)
-    steps = (inverses @ (gradient[:-1] - gradient[-1])[..., None])[..., 0]
-    steps -= steps.mean(0)
-    variances, directions = torch.linalg.eigh(steps.T @ steps * (count - 1) / count)
+    sizes, axes = torch.linalg.eigh(curvature)
+    inverses = axes * sizes.where(sizes > CUTOFF * sizes[-1, -1:], torch.inf).rsqrt()[:, None] @ axes.mT
+    steps = (inverses[-1] @ inverses[:-1] @ (gradient[:-1] - gradient[-1])[..., None])[..., 0]
+    variances, directions = torch.linalg.eigh(steps.T @ steps)
     return root @ directions * variances.clamp(min=1).sqrt()

@@ -50,7 +50,8 @@ def levenberg_marquardt_step(
     """
     if not (scale := equations.largest_curvature):
         return None
-    damping = INITIAL_DAMPING * scale if math.isnan(damping) else max(damping, MIN_DAMPING * scale)
+    initial = equations.initial_damping or INITIAL_DAMPING
+    damping = initial * scale if math.isnan(damping) else max(damping, MIN_DAMPING * scale)
     for trial in range(1, MAX_TRIALS + 1):
         while (definite := equations.factor(damping)) and _exceeds_limit(equations):
             damping *= 2

@@ -28,9 +28,15 @@ class Quadratic:
 
 @dataclass(frozen=True)
 class StepLimit:
-    """A trust region: `max_step` [weights] is the most that one step may change each weight by."""
+    """A trust region.
+
+    Attributes:
+        max_step: [weights], the most that one step may change each weight by.
+        initial_damping: That of the first step, relative to the largest curvature. Default: the optimiser's.
+    """
 
     max_step: Tensor
+    initial_damping: float | None = None
 
 
 LocalModel = Iterable[tuple[Tensor, Tensor] | Quadratic | StepLimit]
@@ -53,12 +59,14 @@ class NormalEquations:
         gradient: g, half of the loss's gradient.
         largest_curvature: The largest diagonal entry of JᵀJ, to which damping is relative.
         max_step: That of the `StepLimit` among the parts, or None.
+        initial_damping: The same.
     """
 
     def __init__(
         self, parts: LocalModel, weights: Tensor, reduce: Callable[[Tensor], object] | None = None
     ) -> None:
         self.max_step: Tensor | None = None
+        self.initial_damping: float | None = None
         self._basis: Tensor | None = None
         self._extra_gradients: list[Tensor] = []
         blocks, size = self._row_blocks(parts), len(weights)
@@ -89,7 +97,7 @@ class NormalEquations:
         """Yield residuals with their rows of J, and keep the gradients and the step limit on the way."""
         for part in parts:
             if isinstance(part, StepLimit):
-                self.max_step = part.max_step
+                self.max_step, self.initial_damping = part.max_step, part.initial_damping
                 continue
             if isinstance(part, Quadratic):
                 self._extra_gradients += [] if part.gradient is None else [part.gradient.detach().double()]

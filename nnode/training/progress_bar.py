@@ -1,12 +1,15 @@
-"""Progress on standard error: a bar in a terminal, and ten plain lines anywhere else."""
+"""Progress on standard error: a bar in a terminal, and about ten plain lines anywhere else."""
 
 import sys
+import time
 
 from tqdm import tqdm
 
 from nnode.training.record import Progress
 
 SHOWN = {"train/loss": "loss", "validation/loss": "validation"}
+MAX_SILENCE = 15.0
+"""The seconds after which a plain line is due, although training has not gained another tenth."""
 
 
 class ProgressBar:
@@ -17,6 +20,7 @@ class ProgressBar:
             total=steps, initial=start, unit="step", leave=False, disable=None, dynamic_ncols=True
         )
         self.tenth = 10 * start // steps
+        self.printed_at = time.monotonic()
         self.latest: dict[str, float] = {}
 
     def __call__(self, progress: Progress) -> None:
@@ -29,8 +33,10 @@ class ProgressBar:
             self.bar.set_description_str(progress.stage, refresh=False)
             self.bar.set_postfix_str(scores, refresh=False)
             self.bar.update(progress.step - self.bar.n)
-        elif (tenth := 10 * progress.step // progress.steps) > self.tenth:
-            self.tenth = tenth
+        elif (tenth := 10 * progress.step // progress.steps) > self.tenth or (
+            time.monotonic() > self.printed_at + MAX_SILENCE
+        ):
+            self.tenth, self.printed_at = tenth, time.monotonic()
             print(
                 f"{progress.stage}: step {progress.step}/{progress.steps}, {scores}",
                 file=sys.stderr,

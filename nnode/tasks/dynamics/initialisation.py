@@ -59,6 +59,8 @@ def _best_random_guess(system: EquationSystem, shooting: Shooting, nodes: Tensor
     raw = system.unknowns.raw
     guesses = (torch.randn(RANDOM_GUESSES, len(raw)) + torch.randn(RANDOM_GUESSES, 1)).to(raw)
     guesses *= min((1 + attempt) / 3, MAX_SPREAD)
+    # A parameter that was guessed as 0 may be an exponent, which a random value of its own unit blows up.
+    guesses[::2] *= 1 - system.constant(system.unknowns.sizeless)
     errors = []
     for guess in guesses:
         raw.copy_(guess)

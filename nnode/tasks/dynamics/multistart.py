@@ -112,6 +112,7 @@ class ShootingFit(Fit):
             penalised=bool(system.penalised()),
             fully_observed=system.fully_observed,
             tries_held_inputs=self.config.data.interpolation == "fit" and not system.discrete,
+            start_is_known=system.start_is_known,
         )
 
     def defaults(self) -> dict[str, Any]:

@@ -83,6 +83,7 @@ def schedule(
     penalised: bool,
     fully_observed: bool,
     tries_held_inputs: bool,
+    start_is_known: bool = False,
 ) -> list[StagePlan]:
     """Return the stages in order.
 
@@ -95,6 +96,7 @@ def schedule(
         penalised: Whether it has weights that the penalty applies to.
         fully_observed: Whether every state is an output.
         tries_held_inputs: Whether to compare held inputs with interpolated ones.
+        start_is_known: Whether formulas give every state at a record's first row.
     """
     candidate = StagePlan(Role.CANDIDATE, horizons[-1], share=2, tolerance=1e-3 if flexible else 1e-4)
     # From a good guess, plain equations are best fitted to whole records: short windows may lead them away.
@@ -102,6 +104,9 @@ def schedule(
     for attempt in range(restarts + 1):
         weight = PENALTIES[attempt % len(PENALTIES)] if penalty is None else penalty
         stages = [StagePlan(Role.INTERMEDIATE, horizon, attempt, weight) for horizon in horizons[:-1]]
+        if attempt and start_is_known and len(horizons) <= 2 and not (fully_observed or flexible):
+            # In records this short, windows only trade a known start for hidden states that must be guessed.
+            stages = [replace(stage, horizon=horizons[-1]) for stage in stages]
         stages.append(replace(candidate, attempt=attempt, penalty=weight))
         if penalised:
             warm_up = StagePlan(Role.INTERMEDIATE, horizons[0], attempt, WARM_UP_PENALTY * weight, share=0.75)

@@ -12,6 +12,10 @@ from nnode.leastsq import RowCopies
 from nnode.tasks.dynamics.systems.base import Field, System, Weights, shared
 from nnode.tasks.dynamics.windows import Windows
 
+DIFFERENCE_TOLERANCE, DIFFERENCE_STEP = 1e-8, 1e-4
+"""A solver's tolerance at which differences of this step give a Jacobian to about four digits or better."""
+SMALLEST_NODE = 0.01
+"""A node's step is relative to its size, down to this."""
 PREDICTION_STEPS_FACTOR = 100
 """How many times more solver steps a prediction may take than a trial in training."""
 
@@ -69,7 +73,13 @@ def window_features(system: System, windows: Windows) -> Tensor:
 
 
 def integrate(
-    system: System, field: Field, x: Tensor, time: Tensor, signal: Tensor, jumps: Tensor | None = None
+    system: System,
+    field: Field,
+    x: Tensor,
+    time: Tensor,
+    signal: Tensor,
+    jumps: Tensor | None = None,
+    effort: int = 1,
 ) -> tuple[Tensor, Tensor]:
     """Solve the system's equation for several rows, each with its own times.
 
@@ -80,6 +90,7 @@ def integrate(
         time: [points, rows] in the user's units, NaN past a row's end.
         signal: [points, rows, features], what the field reads beside the state.
         jumps: [points, rows, states], added to the state at each time but the first. Default: none.
+        effort: A factor on the steps that a solve in training may take. Default: 1.
 
     Returns:
         The states [points, rows, states], NaN after a failure, and a mask [rows] of the stiff rows.
@@ -113,7 +124,7 @@ def integrate(
         return field(torch.cat([x, u[:, :-1], now] if u.shape[1] > 1 else [x, now], 1))
 
     longest = 1 + int(system.scales.gaps[1] / system.scales.time)
-    limit = system.steps_per_time_scale * longest * (1 if system.training else PREDICTION_STEPS_FACTOR)
+    limit = system.steps_per_time_scale * longest * (effort if system.training else PREDICTION_STEPS_FACTOR)
     try:
         solution = ode.solve(
             f, x, solver_times, on_failure="flag", max_steps=limit, **extras, **system.options
@@ -132,14 +143,21 @@ def first_state(system: System, w: Weights, windows: Windows, nodes: Tensor, sig
     return x + system.jump(w, windows.doses[0]) if system.data.impulses else x
 
 
-def simulate(system: System, windows: Windows, nodes: Tensor, w: Weights = shared) -> Trajectory:
-    """Simulate the windows from `nodes` [windows, states], their states before any dose, with weights `w`."""
+def simulate(
+    system: System, windows: Windows, nodes: Tensor, w: Weights = shared, effort: int = 1
+) -> Trajectory:
+    """Simulate the windows from `nodes` [windows, states], their states before any dose.
+
+    `w` gives the weights, and `effort` is as in `integrate`.
+    """
     signal = window_features(system, windows)
     jumps = system.jump(shared, windows.doses) if system.data.impulses else None
     x = first_state(system, w, windows, nodes, signal)
     # A start that is not finite fails alone, like any other row.
     finite = x.isfinite().all(1, keepdim=True)
-    states, stiff = integrate(system, system.field(w), x.where(finite, 0.0), windows.time, signal, jumps)
+    states, stiff = integrate(
+        system, system.field(w), x.where(finite, 0.0), windows.time, signal, jumps, effort
+    )
     alive = states.isfinite().all(2, keepdim=True) & finite & windows.inside[..., None]
     outputs = observe_rows(system, w, states.where(alive, system.centre), signal)
     states, outputs = states.where(alive, torch.nan), outputs.where(alive, torch.nan)
@@ -161,9 +179,39 @@ def sensitivities(
     system: System, windows: Windows, nodes: Tensor, run: Trajectory, parameters: list[Tensor]
 ) -> Tensor:
     """Return [points, windows, outputs, states + weights]: the Jacobian of `run` in nodes and parameters."""
+    tolerance = system.options.get("rtol", 1.0)
+    if tolerance <= DIFFERENCE_TOLERANCE and nodes.dtype == torch.float64 and not system.penalised():
+        return _differences(system, windows, nodes, run, parameters)
     return output_sensitivities(
         system, run, parameters, state_sensitivities(system, windows, nodes, run, parameters)
     )
+
+
+def _differences(
+    system: System, windows: Windows, nodes: Tensor, run: Trajectory, parameters: list[Tensor]
+) -> Tensor:
+    """Return what `sensitivities` does, by central differences that are rows of one solve.
+
+    For equations with a few parameters this is several times faster than a backward pass for each state, and
+    a fast mode at rest costs it nothing extra. Where one side fails, the difference is one-sided.
+    """
+    size, weights = system.size, [parameter.detach().flatten() for parameter in parameters]
+    centre = torch.cat([nodes, *(weight.expand(len(nodes), -1) for weight in weights)], 1)
+    steps = torch.full_like(centre, DIFFERENCE_STEP)
+    steps[:, :size] *= nodes.abs().clamp(min=SMALLEST_NODE)
+    (fitted,) = system.fitted_entries(windows).any(0).nonzero(as_tuple=True)
+    axes = [*fitted.tolist(), *range(size, centre.shape[1])]
+    jacobian = centre.new_zeros(*run.outputs.shape, centre.shape[1])
+    if not axes:
+        return jacobian
+    moves = torch.eye(centre.shape[1]).to(centre)[axes, None] * steps
+    moved = (centre + torch.cat([moves, -moves])).flatten(0, 1)
+    copies = windows.take(torch.arange(len(nodes), device=nodes.device).repeat(2 * len(axes)))
+    outputs = simulate(system, copies, moved[:, :size], RowWeights(parameters, moved[:, size:])).outputs
+    ahead, behind = outputs.unflatten(1, (2, len(axes), -1)).permute(1, 0, 3, 4, 2)
+    sides = torch.stack([ahead - run.outputs[..., None], run.outputs[..., None] - behind])
+    jacobian[..., axes] = (sides.nanmean(0) / steps[:, None, axes]).nan_to_num(0.0, 0.0, 0.0)
+    return jacobian
 
 
 @torch.enable_grad()

@@ -48,6 +48,8 @@ NOISE_HYSTERESIS = 0.05
 """A smaller relative change of the prior's scale is ignored, so that the loss can converge."""
 CONVERGENCE_STEPS, ZERO_LOSS = 3, 1e-16
 """The steps over which `StagePlan.tolerance` is measured, and the change of the loss that is rounding."""
+HOPELESS = 0.1
+"""A restart's stage ends if those steps are slowing, and close less than this part of its gap to the best fit."""
 MAX_LR_REDUCTION = 30.0
 """The most that the learning rate is lowered by for long windows."""
 MAX_LOG_STEP = 1.0
@@ -216,7 +218,10 @@ class ShootingStage(Stage):
         # While the damping is being lowered, steps are small but growing.
         falls = losses.diff().abs()
         slowing = falls[-1] <= falls[-2] + ZERO_LOSS
-        return bool(slowing and falls.sum() <= self.plan.tolerance * losses[-1] + ZERO_LOSS)
+        enough, best = self.plan.tolerance * losses[-1], self.fit.state.best
+        if best and self.plan.attempt and not self.fit.flexible:
+            enough = max(enough, HOPELESS * (losses[-1] - best.error))
+        return bool(slowing and falls.sum() <= enough + ZERO_LOSS)
 
     @property
     def _penalty(self) -> float:

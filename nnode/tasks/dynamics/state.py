@@ -1,5 +1,6 @@
 """All that a fit by multiple shooting changes, apart from the model, and its form in a checkpoint."""
 
+import math
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Self
 
@@ -88,6 +89,8 @@ class FitState:
         nodes: [windows, states], the local unknowns of the current windows. Under a likelihood, its locals.
         node_update: What the latest step leaves to do to the nodes, or None.
         recent_losses: The loss after each of the last few Levenberg-Marquardt steps on these windows.
+        secants: [steps, 2, shared], the unknowns and the gradient before the last few steps on a likelihood.
+        promise: The fall of −2 ln L that an undamped step would have given, before the latest step.
         best: The best candidate so far, or None.
         maximum: The best attempt at a likelihood so far, or None.
         agreements: How many attempts from other guesses have matched the latest of those two.
@@ -100,6 +103,8 @@ class FitState:
     nodes: Tensor = EMPTY
     node_update: NodeUpdate | None = None
     recent_losses: Tensor = EMPTY
+    secants: Tensor = EMPTY
+    promise: float = math.inf
     best: Candidate | None = None
     maximum: Maximum | None = None
     agreements: int = 0

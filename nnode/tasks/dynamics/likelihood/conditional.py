@@ -107,15 +107,15 @@ def fit_locals(innovations: Innovations, guess: Tensor, start_precision: float =
         change = new_gradient - gradient[moved]
         updates = (promise[moved] < QUADRATIC_REGION) & ((change * step).sum(1) > 0)
         curvature[moved] = torch.where(
-            updates[:, None, None], _bfgs(curvature[moved], step, change), new_information
+            updates[:, None, None], bfgs_update(curvature[moved], step, change), new_information
         )
         local[moved] += step
         value[moved], gradient[moved], information[moved] = new_value, new_gradient, new_information
     return Conditional(local, value, information)
 
 
-def _bfgs(curvature: Tensor, step: Tensor, change: Tensor) -> Tensor:
-    """Return the curvature that agrees with the gradient's `change` over `step`, both [blocks, locals]."""
+def bfgs_update(curvature: Tensor, step: Tensor, change: Tensor) -> Tensor:
+    """Return the curvature that agrees with the gradient's `change` over `step`, both [..., unknowns]."""
     step, change = step[..., None], change[..., None]
     expected = curvature @ step
     return curvature + change @ change.mT / (change.mT @ step) - expected @ expected.mT / (expected.mT @ step)

@@ -6,7 +6,6 @@ become the next guess. The fixed point is the sequential filter. Each pass makes
 exact, and a few passes usually settle all of them. States are scaled, as in `System`.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -101,8 +100,14 @@ def propagate(
     return states[..., :size], *states[..., size:].unflatten(2, (-1, size, size)).mT.unbind(2)
 
 
-def linearised(observe: Callable[[Tensor], Tensor], states: Tensor) -> tuple[Tensor, Tensor]:
-    """Return `observe` [..., outputs] at `states` [..., states], and its Jacobian [..., outputs, states]."""
+def linearised(
+    system: EquationSystem, variability: Variability, w: RowWeights, states: Tensor, signal: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the transformed outputs at `states` [points, rows, states], and their Jacobian in those."""
+
+    def observe(x: Tensor) -> Tensor:
+        return variability.transform(observe_rows(system, w, x, signal))
+
     outputs = observe(states)
     moved = [observe(states + STATE_STEP * axis) for axis in torch.eye(states.shape[-1]).to(states)]
     return outputs, (torch.stack(moved, -1) - outputs[..., None]) / STATE_STEP
@@ -154,9 +159,7 @@ def extended_filter(
                 system, by_interval, (guess[:-1][ends], 0 * identity, identity), time, inputs, doses
             )
             predicted[1:][ends], process[1:][ends], transition[1:][ends] = (part[1] for part in moments)
-        outputs, sensor = linearised(
-            lambda x: variability.transform(observe_rows(system, w, x, signal)), predicted
-        )
+        outputs, sensor = linearised(system, variability, w, predicted, signal)
         noise = (
             (variability.variance(outputs, log_noise) + least_noise)
             .tile(replicates)

@@ -38,10 +38,14 @@ FIRST_SPREAD = 0.4
 """The first guess of each spread: a variation of 40% between records."""
 FIRST_PROPORTION = 0.3
 """The largest first guess of a relative noise."""
-SAME_MAXIMUM = 0.5
+MIN_GAIN = 0.1
+"""An attempt must lower −2 ln L by this much. Of equal fits, the earlier one then stays."""
+SAME_MAXIMUM = 2.0
 """Attempts agree if their −2 ln L differ by less. No test could tell such fits apart."""
 FINITE_DIFFERENCE_CUTOFF = 1e-4
 """A combination of unknowns whose relative effect is smaller may have none: differences cannot tell."""
+WEAK_INFORMATION, MAX_PROBES, PROBE = 4.0, 4, 0.05
+"""Directions with less information, a standard error above 0.5 in `raw`, are probed: so many, by this step."""
 RESTART_SPREAD = 0.7
 """The standard deviation of a restart's guess around the user's, on the scale of `Bounded.raw`."""
 
@@ -72,6 +76,10 @@ class LikelihoodFit(ShootingFit):
         """Return `shared` as one vector."""
         return torch.cat([one.flatten() for one in self.shared])
 
+    def _set_shared(self, flat: Tensor) -> None:
+        for one, values in zip(self.shared, flat.split(list(map(torch.numel, self.shared))), strict=True):
+            one.copy_(values.view_as(one))
+
     def _mask(self, parameters: list[bool], networks: bool, variances: bool) -> Tensor:
         """Return [shared]: a flag for each named parameter, one for the networks and one for the rest."""
         flags = parameters + [networks] * sum(map(torch.numel, self.system.penalised()))
@@ -90,7 +98,9 @@ class LikelihoodFit(ShootingFit):
         """Return the stages of the pooled fit, without its final one."""
         if self.system.stochastic or not self.weights:
             return []
-        return [plan for plan in super().plans() if plan.role is not Role.FINAL]
+        plans = [plan for plan in super().plans() if plan.role is not Role.FINAL]
+        # Effects change the fit so much that restarts are better spent on the likelihood itself.
+        return [plan for plan in plans if not (plan.attempt and self.variability.varying)]
 
     @property
     def attempts(self) -> int:
@@ -185,22 +195,16 @@ class LikelihoodFit(ShootingFit):
         """Keep the present unknowns as the best ones, if `value`, their −2 ln L, is the least so far."""
         state = self.state
         best = state.maximum.value if state.maximum else math.inf
-        if value < best - SAME_MAXIMUM:
-            state.maximum, state.agreements = (
-                Maximum(shared=self.flat_shared(), local=state.nodes, value=value),
-                0,
-            )
-        elif value < best + SAME_MAXIMUM:
-            state.agreements += 1
+        if value < best + SAME_MAXIMUM:
+            state.agreements = state.agreements + 1 if value > best - SAME_MAXIMUM else 0
+        if value < best - MIN_GAIN:
+            state.maximum = Maximum(shared=self.flat_shared(), local=state.nodes, value=value)
 
     def restore_maximum(self) -> None:
         """Put the best attempt's unknowns back."""
         if (best := self.state.maximum) is None:
             raise TrainingError(NO_SIMULATION)
-        for one, values in zip(
-            self.shared, best.shared.split(list(map(torch.numel, self.shared))), strict=True
-        ):
-            one.copy_(values.view_as(one))
+        self._set_shared(best.shared)
         self.state.nodes = best.local
 
     def validation(self) -> Records:
@@ -255,6 +259,8 @@ class LikelihoodFit(ShootingFit):
         information = (
             linearise(innovations, self.state.nodes).information + self.prior_factors().square().diag()
         )
+        if not self.system.penalised():
+            information = self._with_observed_curvature(information)
         count = int((~innovations.windows.outputs.isnan()).sum())
         starts = 0 if self.system.stochastic else int(self.system.fitted_entries(innovations.windows).sum())
         freedom = max(count - starts - len(self.system.unknowns.raw), 1)
@@ -272,6 +278,32 @@ class LikelihoodFit(ShootingFit):
         return allow_for_correlation(
             plain, self.residuals(), self.final_records, innovations.windows, jacobians, prior
         )
+
+    def _with_observed_curvature(self, information: Tensor) -> Tensor:
+        """Raise `information` to the measured curvature of the likelihood, in the directions where it is least.
+
+        The expected information vanishes where two rates that can be swapped are about equal, although the
+        data may confine both.
+        """
+        centre, least = self.flat_shared(), self.likelihood()
+        sizes, directions = torch.linalg.eigh(information)
+
+        def rise(move: Tensor) -> float:
+            """Return the mean rise of −2 ln L at both ends of `move`."""
+            total = 0.0
+            for sign in (1, -1):
+                self._set_shared(centre + sign * move)
+                total += self.likelihood() - least
+            self._set_shared(centre)
+            return total / 2
+
+        for size, direction in zip(sizes[sizes < WEAK_INFORMATION][:MAX_PROBES], directions.T, strict=False):
+            far = rise(2 * PROBE * direction)
+            curvature = far / (2 * PROBE) ** 2
+            # Along the tangent of a curved ridge, the rise is of fourth order, and 16 times that at half the way.
+            if max(size, 1) < curvature < math.inf and far < 8 * rise(PROBE * direction):
+                information = information + (curvature - size) * direction.outer(direction)
+        return information
 
     def likelihood(self) -> float:
         """Return −2 ln L of the rows that the final stage fitted."""

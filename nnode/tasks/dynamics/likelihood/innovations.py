@@ -13,6 +13,8 @@ from nnode.tasks.dynamics.simulation import RowWeights, simulate
 from nnode.tasks.dynamics.systems.equations import EquationSystem
 from nnode.tasks.dynamics.windows import Windows
 
+EFFORT = 4
+"""The solver may take so many times the steps of a pooled attempt, whose budget is to cut wild guesses short."""
 BATCH_CELLS = 2**21
 """The points times the rows times the numbers for each that are computed at once."""
 
@@ -95,7 +97,7 @@ class Innovations:
         if system.stochastic:
             _, _, residual, variance = extended_filter(system, variability, windows, w, log_noise)
         else:
-            predicted = variability.transform(simulate(system, windows, nodes, w).outputs)
+            predicted = variability.transform(simulate(system, windows, nodes, w, EFFORT).outputs)
             residual = (variability.transform(windows.outputs) - predicted[:, :, None]).flatten(2)
             variance = variability.variance(predicted, log_noise).tile(windows.outputs.shape[2])
         # Under proportional noise, observing 0 where the model gives 0 is certain.

@@ -13,7 +13,13 @@ from nnode.config.train import Train
 from nnode.contract import Draw, Loss, Stage
 from nnode.errors import ConfigError, TrainingError
 from nnode.leastsq import LocalModel, Quadratic, StepLimit
-from nnode.tasks.dynamics.likelihood.conditional import Conditional, fit_locals
+from nnode.tasks.dynamics.likelihood.conditional import (
+    QUADRATIC_REGION,
+    Conditional,
+    bfgs_update,
+    fit_locals,
+    solve,
+)
 from nnode.tasks.dynamics.likelihood.fit import ATTEMPT_SHARE, LikelihoodFit
 from nnode.tasks.dynamics.likelihood.innovations import Innovations
 from nnode.tasks.dynamics.likelihood.marginal import (
@@ -27,8 +33,17 @@ from nnode.tasks.dynamics.residuals import LEAST_SQUARES
 from nnode.tasks.dynamics.stage import MAX_LOG_STEP, ShootingStage
 from nnode.tasks.dynamics.state import EMPTY, NodeUpdate
 
-ATTEMPT_TOLERANCE, FINAL_TOLERANCE = 0.02, 2e-4
-"""A stage has converged once two steps lower −2 ln L by less. A change of 1 is one standard error's worth."""
+ATTEMPT_TOLERANCE, FINAL_TOLERANCE = 0.05, 1e-3
+"""A stage has converged once a step promises to lower −2 ln L by less. A change of 1 is one standard error."""
+STALLED_STEPS = 4
+"""It has also converged if so many steps together have gained less."""
+LEVELLING_DISCOUNT = 10.0
+"""A gain from a value that tends to 0 or infinity counts so much less. It hardly changes the other estimates,
+and a rate that tends to infinity makes every solve slower."""
+INITIAL_DAMPING = 1e-6
+"""The step limit guards the first steps, and the usual damping would hold weakly determined unknowns back."""
+SECANTS = 6
+"""The steps whose gradients correct the curvature."""
 
 
 def likelihood_stages(fit: LikelihoodFit, train: Train) -> list[Stage]:
@@ -75,7 +90,8 @@ class LikelihoodStage(Stage):
             fit.initialise(self.attempt)
         if self.attempt is not None or fit.final_records is not fit.train:
             state.nodes = fit.first_locals(fit.final_records if self.final else fit.train, self.innovations)
-        state.recent_losses, state.node_update = EMPTY, None
+        state.recent_losses, state.secants, state.node_update = EMPTY, EMPTY, None
+        state.promise = math.inf
 
     def _conditional(self) -> Conditional:
         """Return the most likely locals at the present unknowns. Those of the current step are remembered."""
@@ -115,13 +131,15 @@ class LikelihoodStage(Stage):
         state.nodes, state.node_update = conditional.local, None
         self._solved = [(self.fit.flat_shared().detach(), conditional)]
         if draw.second_order:
-            losses = state.recent_losses[-2:].to(state.nodes)
+            losses = state.recent_losses[-STALLED_STEPS:].to(state.nodes)
             state.recent_losses = torch.cat([losses, losses.new_tensor([self._value()])])
 
     def converged(self, validation_loss: float = math.inf) -> bool:
-        """Return whether the last two steps gained nothing that matters, or the attempt is not needed."""
-        losses, tolerance = self.fit.state.recent_losses, FINAL_TOLERANCE if self.final else ATTEMPT_TOLERANCE
-        return self._skipped or (len(losses) > 2 and not losses[0] - losses[-1] >= tolerance)
+        """Return whether nothing that matters is left to gain or is being gained, or the attempt is not needed."""
+        state, tolerance = self.fit.state, FINAL_TOLERANCE if self.final else ATTEMPT_TOLERANCE
+        losses = state.recent_losses
+        stalled = len(losses) > STALLED_STEPS and not losses[0] - losses[-1] >= tolerance
+        return self._skipped or stalled or state.promise < tolerance
 
     def loss(self, batch: None) -> Loss:
         """Return the loss. For an optimiser that asks autograd, it carries the gradient of `linearise`."""
@@ -140,9 +158,30 @@ class LikelihoodStage(Stage):
         fit.state.node_update = NodeUpdate(
             weights=fit.flat_shared(), sensitivity=near.sensitivity, step=torch.zeros_like(fit.state.nodes)
         )
-        root = information_root(near.information + fit.prior_factors().square().diag())
+        # In the logarithm of a value that tends to 0 or infinity, the loss levels off like an exponential. Its
+        # curvature there equals its gradient, while Fisher's vanishes faster and would ask for a huge step.
+        levelling = gradient.abs() / 2 * fit.logarithmic()
+        expected = near.information + (fit.prior_factors().square() + levelling).diag()
+        root = information_root(self._with_secants(expected, gradient / 2))
+        discounted = root.T @ root + LEVELLING_DISCOUNT * levelling.diag()
+        fit.state.promise = float(gradient @ solve(discounted[None], gradient[None, :, None])[0, :, 0]) / 4
         yield Quadratic(gradient / self._count, root * (2 / self._count) ** 0.5)
-        yield StepLimit(torch.where(fit.logarithmic(), MAX_LOG_STEP, math.inf).to(gradient))
+        yield StepLimit(torch.where(fit.logarithmic(), MAX_LOG_STEP, math.inf).to(gradient), INITIAL_DAMPING)
+
+    def _with_secants(self, curvature: Tensor, gradient: Tensor) -> Tensor:
+        """Correct the expected `curvature` by how the gradient changed in the last steps, if those were small.
+
+        Where two rates can be swapped, the expected curvature vanishes and the true one does not. Scoring
+        alone would overshoot there, and crawl.
+        """
+        state = self.fit.state
+        now, losses = torch.stack([self.fit.flat_shared(), gradient])[None], state.recent_losses
+        is_close = len(state.secants) and len(losses) > 1 and losses[-2] - losses[-1] < QUADRATIC_REGION
+        state.secants = torch.cat([state.secants[-SECANTS:], now]) if is_close else now
+        for step, change in state.secants.diff(dim=0):
+            if step @ change > 0:
+                curvature = bfgs_update(curvature, step, change)
+        return curvature
 
     def end(self) -> None:
         """Offer an attempt as the best one. Refuse a final fit that has no likelihood."""
