@@ -64,10 +64,10 @@ def jackknife_root(
 ) -> Tensor:
     """Return a root of the covariance that is the jackknife's, or that of `root` where this is larger.
 
-    Each group of residuals is left out in turn, and the weights and local unknowns take one Gauss-Newton step.
-    The spread of those steps needs no assumption about the errors within a group. The steps are taken with the
-    square root of the remaining curvature, which makes the result unbiased for independent errors, where the
-    plain jackknife is too large (Bell and McCaffrey 2002).
+    Each group of residuals is left out in turn, and all unknowns take one Gauss-Newton step. The spread of
+    those steps needs no assumption about the errors within a group. They are taken with the square root of
+    the remaining curvature, which makes the result unbiased for independent errors, where the plain
+    jackknife is too large (Bell and McCaffrey 2002).
 
     Args:
         blocks: The linearised residuals at the minimum, each with the groups of its rows, [blocks, rows].

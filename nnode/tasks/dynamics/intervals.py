@@ -36,7 +36,7 @@ class Calibration(BaseModel, frozen=True):
     noise: list[float] = []
     """Under least squares, the standard deviation of each output's noise, or of its logarithm."""
     factors: list[float] = []
-    """Under least squares, what each output's standard deviation is multiplied by to cover held-out errors."""
+    """Under least squares, the factor on each output's standard deviation that covers held-out errors."""
 
 
 class Mixture(NamedTuple):

@@ -95,7 +95,7 @@ class ShootingFit(Fit):
 
     @property
     def attempts_agree(self) -> bool:
-        """Whether further attempts are not needed. A poor fit may be a common local minimum, so it needs more."""
+        """Whether to skip further attempts. A poor fit may be a common local minimum, so it needs more."""
         best = self.state.best
         return best is not None and self.state.agreements >= self.agreements_needed + (best.error > POOR_FIT)
 
@@ -149,7 +149,7 @@ class ShootingFit(Fit):
         row_states[records.file_rows(windows.points[alive]), : system.size] = states[alive].to(row_states)
 
     def offer_candidate(self, penalty: float, training_error: float, restarted: bool) -> None:
-        """Keep the current attempt as the best one, if it is. If it was `restarted`, it may confirm that one."""
+        """Keep the current attempt as the best one, if it is. A `restarted` one may confirm the best."""
         state, system = self.state, self.system
         # The error in a chaotic attempt's short windows ranks behind that of any run that tracks the data.
         error = training_error + TRACKING_ERROR * state.attempt.chaotic

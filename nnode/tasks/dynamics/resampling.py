@@ -29,7 +29,7 @@ def first_records(records: Records, count: int) -> Records:
 
 
 def with_points_between(records: Records, holds: bool) -> Records:
-    """Return the records with unobserved points added. The inputs are interpolated there, unless it `holds`."""
+    """Return the records with unobserved points added. The inputs are interpolated, unless `holds`."""
     grids, latest = [], []
     for start, stop in zip(records.edges, records.edges[1:], strict=False):
         time = grid = records.time[start:stop]

@@ -31,7 +31,7 @@ HELD_OUT: tuple[Split, ...] = ("validation", "test")
 def scores(
     records: Records, outputs: np.ndarray, names: list[str], limits: np.ndarray | None = None
 ) -> dict[str, Any]:
-    """Score `outputs` [points, outputs] after the warm-up, with the `coverage` of any `limits` of an interval."""
+    """Score `outputs` [points, outputs] after the warm-up, with the `coverage` of any `limits`."""
     found = regression_metrics(records.outputs[records.scored], outputs[records.scored][:, None], names)
     if limits is not None:
         found["coverage"], each = coverage(records, limits, names)

@@ -43,7 +43,7 @@ class Trajectory:
 
 
 class RowWeights:
-    """The `Weights` with which each row has its own `values` [rows, weights] of the `parameters`, flattened."""
+    """The `Weights` with which each row has its own `values` [rows, weights] of the `parameters`."""
 
     def __init__(self, parameters: list[Tensor], values: Tensor) -> None:
         self.parameters, self.values = parameters, values
@@ -179,7 +179,8 @@ def sensitivities(
     system: System, windows: Windows, nodes: Tensor, run: Trajectory, parameters: list[Tensor]
 ) -> Tensor:
     """Return [points, windows, outputs, states + weights]: the Jacobian of `run` in nodes and parameters."""
-    tolerance = system.options.get("rtol", 1.0)
+    # On torchdiffeq the rows would fail together.
+    tolerance = system.options.get("rtol", 1.0) if system.options.get("backend") != "torchdiffeq" else 1.0
     if tolerance <= DIFFERENCE_TOLERANCE and nodes.dtype == torch.float64 and not system.penalised():
         return _differences(system, windows, nodes, run, parameters)
     return output_sensitivities(
@@ -223,7 +224,7 @@ def state_sensitivities(
     parameters: list[Tensor],
     first: Tensor | None = None,
 ) -> Tensor:
-    """Return the same for the states. `first` is that at the first point, if the windows continue earlier ones.
+    """Return the same for the states. `first` is that at the first point, if earlier windows lead up to it.
 
     Every interval between two points is one row of a single short solve, which gives its Jacobians A and B in
     its own start and in the parameters. The chain rule S ← AS + B then runs along each window.

@@ -27,8 +27,8 @@ from nnode.tasks.dynamics.uncertainty import Uncertainty
 class Simulator(nn.Module):
     """Runs `system`: by `predictor` if it was fitted by likelihood, and otherwise under `error_model`.
 
-    Its only state is the buffer `root`, a square root of the covariance of the weights. That and `calibration`
-    are None until `calibrate`, and in a run from before there were intervals.
+    Its only state is the buffer `root`, a square root of the covariance of the weights. That and
+    `calibration` are None until `calibrate`, and in a run from before there were intervals.
     """
 
     root: Tensor | None
@@ -55,7 +55,7 @@ class Simulator(nn.Module):
         return free_run(self.system, self.error_model, records, guess)
 
     def mixtures(self, records: Records, run: FreeRun, level: float = COVERAGE_LEVEL) -> Iterable[Mixture]:
-        """Return the distribution of a new observation at each point of `run`, exact in its tails at `level`."""
+        """Return the distribution of a new observation at each point of `run`, for an interval of `level`."""
         if self.root is None or self.calibration is None:
             raise RunError("This run was stored without what intervals need. Train it again to get them.")
         if self.predictor:

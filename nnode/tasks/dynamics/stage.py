@@ -49,7 +49,7 @@ NOISE_HYSTERESIS = 0.05
 CONVERGENCE_STEPS, ZERO_LOSS = 3, 1e-16
 """The steps over which `StagePlan.tolerance` is measured, and the change of the loss that is rounding."""
 HOPELESS = 0.1
-"""A restart's stage ends if those steps are slowing, and close less than this part of its gap to the best fit."""
+"""A restart's stage ends if those steps slow down, and close less than this part of its gap to the best."""
 MAX_LR_REDUCTION = 30.0
 """The most that the learning rate is lowered by for long windows."""
 MAX_LOG_STEP = 1.0

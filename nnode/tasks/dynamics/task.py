@@ -122,7 +122,7 @@ class Dynamics(Task):
                 self._check_positive(records, everywhere=part == "validation")
 
     def _check_positive(self, records: Records, everywhere: bool = True) -> None:
-        """Refuse an output that is not above zero where its logarithm is taken: `everywhere`, or in the warm-up."""
+        """Refuse an output that has no logarithm but needs one: `everywhere`, or in the warm-up only."""
         noise = self.variability.kinds if self.variability else []
         logarithmic = np.array([kind == "log" for kind in noise] or self.error_model.logarithmic)
         wrong = (records.outputs <= 0).any(1) & (everywhere | ~records.scored)[:, None] & logarithmic
@@ -131,7 +131,8 @@ class Dynamics(Task):
             row = np.argmax((records.point == point) & (records.table.values(name, missing=True) <= 0))
             cause, other = ("log noise", "combined") if noise else ("train.loss log_mse", "nmse")
             raise DataError(
-                f"{records.table.where(row, name)}: {cause} needs values above zero. Empty the cell or use {other}."
+                f"{records.table.where(row, name)}: {cause} needs values above zero. "
+                f"Empty the cell or use {other}."
             )
 
     def defaults(self) -> dict[str, Any]:

@@ -18,8 +18,8 @@ from nnode.tasks.dynamics.windows import Windows
 from nnode.tasks.parameters import Bounded
 
 MAX_RELATIVE_ERROR, MAX_RELATIVE_ERROR_BOUNDED = 1e3, 10.0
-"""A standard error this many times the value, and the first guess, says that the data set no limit. A parameter
-without bounds may be near 0 by chance, so it gets more room."""
+"""A standard error this many times the value, and the first guess, says that the data set no limit. A
+parameter without bounds may be near 0 by chance, so it gets more room."""
 LEVEL = 0.95
 CORRELATED = 2.0
 """Residuals count as correlated if their lag-1 autocorrelation is this many standard errors above 0."""
@@ -40,20 +40,24 @@ class Uncertainty(NamedTuple):
     """Those of the covariance."""
 
 
+def _lagged_products(residuals: Tensor, lag: int) -> list[np.ndarray]:
+    """Return for each output the products of residuals `lag` observations apart, over their mean square."""
+    products = []
+    for table in residuals.permute(2, 1, 0).cpu().numpy():
+        window, values = np.nonzero(np.isfinite(table))[0], table[np.isfinite(table)]
+        size = np.mean(values**2) if values.any() else 1.0
+        products.append((values[lag:] * values[:-lag])[window[lag:] == window[:-lag]] / size)
+    return products
+
+
 def autocorrelation(residuals: Tensor, lags: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the autocorrelation at lags from 1, and the number of pairs behind it, each [lags, outputs].
 
     `residuals` is [points, windows, outputs], and NaN where there is none. A lag counts observations.
     """
-    correlations, pairs = np.zeros((2, lags, residuals.shape[2]))
-    for output, table in enumerate(residuals.permute(2, 1, 0).cpu().numpy()):
-        window, values = np.nonzero(np.isfinite(table))[0], table[np.isfinite(table)]
-        for lag in range(1, min(lags, len(values) - 1) + 1):
-            products = (values[lag:] * values[:-lag])[window[lag:] == window[:-lag]]
-            if len(products) and values.any():
-                correlations[lag - 1, output] = products.mean() / np.mean(values**2)
-                pairs[lag - 1, output] = len(products)
-    return correlations, pairs
+    products = (_lagged_products(residuals, lag) for lag in range(1, lags + 1))
+    sums, pairs = np.array([[(one.sum(), len(one)) for one in each] for each in products]).transpose(2, 0, 1)
+    return sums / np.maximum(pairs, 1), pairs
 
 
 def allow_for_correlation(
@@ -74,11 +78,12 @@ def allow_for_correlation(
         residuals: As for `autocorrelation`.
         records: What was fitted.
         windows: The windows of the fit.
-        jacobians: Given each observation's group, [windows, cells], yields the blocks with those of their rows.
+        jacobians: Given each observation's group, [windows, cells], yields the blocks and their rows' groups.
         prior: [rows, weights], the Jacobian of the residuals of any prior on the weights.
     """
-    correlations, pairs = autocorrelation(residuals, 1)
-    if not (correlations * pairs).sum() > CORRELATED * pairs.sum() ** 0.5:
+    # The products give their own standard error, so noise of uneven size does not pass for correlation.
+    products = np.concatenate(_lagged_products(residuals, 1))
+    if not products.sum() > CORRELATED * np.linalg.norm(products):
         return plain
     points = windows.points.T.cpu().numpy()
     fitted, position = np.unique(records.record[points], return_inverse=True)
@@ -135,7 +140,7 @@ def least_squares_uncertainty(
 
 
 def effect_units(unknowns: Bounded) -> list[float]:
-    """Return what a change of 1 in each `raw` adds to the logarithm or logit, or without bounds to the value."""
+    """Return what a change of 1 in each `raw` adds to the logarithm or logit, or else to the value."""
     triples = zip(unknowns.unknowns.values(), unknowns.bounded, unknowns.units.tolist(), strict=True)
     return [unit * (1.0 if bounded else abs(one.init) or 1.0) for one, bounded, unit in triples]
 

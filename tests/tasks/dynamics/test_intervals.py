@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy import stats
 
 import nnode
@@ -64,8 +65,9 @@ def test_the_report_draws_the_peak_between_two_samples(fit):
         "initial": {"gut": 100, "c": 0},
         "restarts": 0,
     }
-    task = fit(frame, {"time": "t", "outputs": "c", **EVERY_ROW}, model).model.requires_grad_(False)
-    curve = task.results().plots[0].layers[1]
+    task = fit(frame, {"time": "t", "outputs": "c", **EVERY_ROW}, model).model
+    with torch.no_grad():
+        curve = task.results().plots[0].layers[1]
     assert curve.x[curve.y.argmax()] == pytest.approx(np.log(10) / 0.45, abs=0.3)
 
 
@@ -75,7 +77,8 @@ def test_the_verdict_gives_each_output_in_its_own_units():
 
     metrics = {"train": {}, "test": scores(30, 0.2), "baselines": {"linear": scores(90, 0.1)}}
     assert dynamics_verdict(metrics, "test", mechanistic=False, stochastic=False) == (
-        "The test RMSE is 30 for mm, 0.2 for volts. The model is no better than the linear baseline for volts (0.1)."
+        "The test RMSE is 30 for mm, 0.2 for volts. "
+        "The model is no better than the linear baseline for volts (0.1)."
     )
 
 

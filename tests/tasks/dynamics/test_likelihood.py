@@ -105,7 +105,7 @@ def test_a_population_fit_is_the_maximum_and_predicts_new_subjects(fit):
     individuals = pd.read_csv(run.path / "individuals.csv")
     assert individuals.columns.tolist() == ["ID", "k", "V"]
     first = frame.DV[frame.TIME == 0.5].to_numpy()
-    np.testing.assert_allclose(100 / individuals.V * np.exp(-individuals.k / 2), first, rtol=0.25)
+    assert np.log(100 / individuals.V * np.exp(-individuals.k / 2) / first).std() < 0.1
 
     stored, new = nnode.load(run.path), study(150, seed=1)
     later, widths = new.TIME > 2, []
@@ -191,7 +191,7 @@ def test_effects_work_beside_a_network(fit):
 
 def test_a_likelihood_that_cannot_exist_is_refused(fit, decay):
     frame, data, model = decay
-    with pytest.raises(ConfigError, match="only with model.diffusion"):
+    with pytest.raises(ConfigError, match=r"only with model\.diffusion"):
         fit(frame, data, model | {"noise": {"y": "none"}})
     with pytest.raises(ConfigError, match="several training records"):
         fit(frame, data, model | {"parameters": {"k": {"init": 1, "varies": True}}})

@@ -1,7 +1,7 @@
 """The most likely locals of each block at fixed shared unknowns: its effects, and its start if it is fitted.
 
-They minimise ℓ(u) = Σ [s + r²/v] + Σ prior·(u − centre)². The first step is Fisher's scoring. Near the minimum
-BFGS updates correct that curvature, which is far from the true one where a record has few observations.
+They minimise ℓ(u) = Σ [s + r²/v] + Σ prior·(u − centre)². The first step is Fisher's scoring. Near the
+minimum BFGS updates correct that curvature, which is far from the true one if a record has few observations.
 """
 
 import math
@@ -44,7 +44,7 @@ def prior_precision(innovations: Innovations, start: float = 0.0) -> Tensor:
 
 
 def whitened(expansion: Expansion) -> Tensor:
-    """Return [blocks, 2, cells, axes]: rows whose Gram matrix is the Fisher information of the observations."""
+    """Return [blocks, 2, cells, axes]: rows whose Gram matrix is the observations' Fisher information."""
     weights = precision(expansion.value[:, 1]).sqrt()
     return expansion.first * torch.stack([weights, torch.full_like(weights, 0.5**0.5)], 1)[..., None]
 
@@ -56,7 +56,7 @@ def deviance_derivatives(value: Tensor) -> Tensor:
 
 
 def solve(curvature: Tensor, right: Tensor) -> Tensor:
-    """Return curvature⁻¹·right for [blocks, locals, locals] and [blocks, locals, k], or 0 where that fails."""
+    """Return curvature⁻¹·right for [blocks, locals, locals] and [blocks, locals, k], or 0 if that fails."""
     if not curvature.shape[1]:
         return right
     diagonal = curvature.diagonal(dim1=1, dim2=2)

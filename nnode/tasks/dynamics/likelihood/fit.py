@@ -45,7 +45,7 @@ SAME_MAXIMUM = 2.0
 FINITE_DIFFERENCE_CUTOFF = 1e-4
 """A combination of unknowns whose relative effect is smaller may have none: differences cannot tell."""
 WEAK_INFORMATION, MAX_PROBES, PROBE = 4.0, 4, 0.05
-"""Directions with less information, a standard error above 0.5 in `raw`, are probed: so many, by this step."""
+"""Directions with less information, a standard error above 0.5 in `raw`, are probed: how many, how far."""
 RESTART_SPREAD = 0.7
 """The standard deviation of a restart's guess around the user's, on the scale of `Bounded.raw`."""
 
@@ -114,7 +114,7 @@ class LikelihoodFit(ShootingFit):
         return defaults | {"steps": round(rate * (shares + ATTEMPT_SHARE * (self.attempts + 1)))}
 
     def _horizon(self, records: Records) -> int:
-        """Return the longest window. Only a chaotic or very long record without effects is cut into several."""
+        """Return the longest window. Only a chaotic or very long record without effects is cut."""
         attempt = self.state.attempt
         if self.variability.varying or not self.plans():
             return len(records.time)
@@ -155,7 +155,7 @@ class LikelihoodFit(ShootingFit):
         self._guess_noise(self.innovations(self.train))
 
     def _guess_noise(self, innovations: Innovations) -> None:
-        """Size the noise by the errors of a simulation or, under process noise, by the changes between rows."""
+        """Size the noise by a simulation's errors or, under process noise, by the changes between rows."""
         system, variability, windows = self.system, self.variability, innovations.windows
         observed = variability.transform(windows.outputs)
         if system.stochastic:
@@ -173,7 +173,7 @@ class LikelihoodFit(ShootingFit):
             variability.log_noise[place] = math.log(size)
 
     def _check_zeros(self, windows: Windows, simulated: Tensor) -> None:
-        """Refuse an observation that has no chance, since the model is exactly 0 there and so is its noise."""
+        """Refuse an observation that has no chance, since the model and its noise are exactly 0 there."""
         relative = (
             self.system.constant([kind in ("proportional", "log") for kind in self.variability.kinds]) > 0
         )
@@ -182,8 +182,8 @@ class LikelihoodFit(ShootingFit):
             row = int(np.argmax(self.train.point == int(windows.points[point, window])))
             name, kind = self.system.data.outputs[output], self.variability.kinds[output]
             raise DataError(
-                f"{self.train.table.where(row, name)}: the model gives exactly 0 here, so {kind} noise cannot "
-                f"explain the observation. Set model.noise.{name}: combined, or empty the cell."
+                f"{self.train.table.where(row, name)}: the model gives exactly 0 here, so {kind} noise "
+                f"cannot explain the observation. Set model.noise.{name}: combined, or empty the cell."
             )
 
     @property
@@ -231,7 +231,7 @@ class LikelihoodFit(ShootingFit):
         )
 
     def with_training_warmup(self, train: Records) -> Records:
-        """Return the training records with the warm-up of their scored run: all rows, if they have effects."""
+        """Return the training records with their scored run's warm-up: all rows, if they have effects."""
         if self.variability.varying:
             return replace(train, warmup=np.diff(train.edges))
         return train if self.system.stochastic else super().with_training_warmup(train)
@@ -265,7 +265,7 @@ class LikelihoodFit(ShootingFit):
         starts = 0 if self.system.stochastic else int(self.system.fitted_entries(innovations.windows).sum())
         freedom = max(count - starts - len(self.system.unknowns.raw), 1)
         covariance = Covariance([information_root(information)], FINITE_DIFFERENCE_CUTOFF)
-        # Maximum likelihood divides by the count, where an unbiased variance divides by the degrees of freedom.
+        # Maximum likelihood divides by the count, and an unbiased variance by the degrees of freedom.
         root, subjects = covariance.root * (count / freedom) ** 0.5, len(innovations.windows)
         if innovations.effects:
             root = covariance.root * (subjects / (subjects - 1)) ** 0.5
@@ -280,7 +280,7 @@ class LikelihoodFit(ShootingFit):
         )
 
     def _with_observed_curvature(self, information: Tensor) -> Tensor:
-        """Raise `information` to the measured curvature of the likelihood, in the directions where it is least.
+        """Raise `information` to the likelihood's measured curvature, in the directions where it is least.
 
         The expected information vanishes where two rates that can be swapped are about equal, although the
         data may confine both.
@@ -300,7 +300,7 @@ class LikelihoodFit(ShootingFit):
         for size, direction in zip(sizes[sizes < WEAK_INFORMATION][:MAX_PROBES], directions.T, strict=False):
             far = rise(2 * PROBE * direction)
             curvature = far / (2 * PROBE) ** 2
-            # Along the tangent of a curved ridge, the rise is of fourth order, and 16 times that at half the way.
+            # Along the tangent of a curved ridge the rise is quartic, 16 times that at half the way.
             if max(size, 1) < curvature < math.inf and far < 8 * rise(PROBE * direction):
                 information = information + (curvature - size) * direction.outer(direction)
         return information
@@ -336,7 +336,7 @@ class LikelihoodFit(ShootingFit):
         return frame.assign(**{name: values[name][:, 0].cpu().numpy() for name in self.spreads()})
 
     def residuals(self) -> Tensor:
-        """Return [points, blocks, outputs]: each residual over its standard deviation, NaN if there is none."""
+        """Return [points, blocks, outputs]: each residual over its standard deviation, or NaN for none."""
         innovations, local = self._final, self.state.nodes
         blocks, observed = torch.arange(len(local), device=local.device), innovations.windows.outputs
         residual, log_variance = innovations(blocks, innovations.coordinates(local)).unbind(1)

@@ -14,7 +14,7 @@ from nnode.tasks.dynamics.systems.equations import EquationSystem
 from nnode.tasks.dynamics.windows import Windows
 
 EFFORT = 4
-"""The solver may take so many times the steps of a pooled attempt, whose budget is to cut wild guesses short."""
+"""The solver may take so many times the steps of a pooled attempt, which must cut wild guesses short."""
 BATCH_CELLS = 2**21
 """The points times the rows times the numbers for each that are computed at once."""
 
@@ -60,7 +60,7 @@ class Innovations:
         return torch.cat([nodes.new_zeros(len(nodes), self.effects), nodes], 1)[:, : len(self.local)]
 
     def coordinates(self, local: Tensor) -> Tensor:
-        """Return [rows, coordinates] for the locals `local` [rows, locals], at the present shared unknowns."""
+        """Return [rows, coordinates] for `local` [rows, locals], at the present shared unknowns."""
         starts = local.new_zeros(len(self.local) - self.effects)
         shared = torch.cat(
             [*(weight.flatten() for weight in self.weights), self.variability.log_noise, starts]

@@ -79,7 +79,7 @@ def kalman_filter(
     weighted = sensor.mT @ _inverse(sensor @ process @ sensor.mT + noise)
     gain, innovation = process @ weighted, observed - sensor @ offset
     kept = torch.eye(offset.shape[-2]).to(offset) - gain @ sensor
-    # Joseph's form of the covariance keeps its digits where an observation is far more precise than the prior.
+    # Joseph's form keeps its digits where an observation is far more precise than the prior.
     covariance = kept @ process @ kept.mT + gain @ noise @ gain.mT
     back = transition.mT @ weighted
     filtered = _prefixes(

@@ -1,4 +1,4 @@
-"""Free runs of a model that was fitted by likelihood, and the distribution of a new observation along them."""
+"""Free runs of a model fitted by likelihood, and the distribution of a new observation along them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -71,9 +71,7 @@ class Predictor:
                 warmup = innovations.windows.take(rows)
                 states, covariance = self._forecast(windows, warmup, innovations, some.flatten(0, 1))
                 outputs = observe_rows(system, w, states, signal)
-                _, sensor = linearised(
-                    lambda x: variability.transform(observe_rows(system, w, x, signal)), states
-                )
+                sensor = linearised(system, variability, w, states, signal)[1]
                 variance = (sensor @ covariance * sensor).sum(-1)
             else:
                 run = simulate(system, windows, nodes, w)
@@ -89,7 +87,7 @@ class Predictor:
     def _forecast(
         self, windows: Windows, warmup: Windows, innovations: Innovations, coordinates: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Return the state's mean and covariance along `windows`: filtered in the `warmup`, then run freely."""
+        """Return the state's mean and covariance along `windows`: filtered in the `warmup`, then free."""
         w, log_noise, _ = innovations.split(coordinates)
         filtered = extended_filter(self.system, self.variability, warmup, w, log_noise)
         count, last = len(windows.time), warmup.inside.sum(0) - 1
@@ -128,7 +126,7 @@ class Predictor:
     ) -> Iterator[Mixture]:
         """Yield the distribution of a new observation along `run`, for some records at a time.
 
-        The locals are drawn given the warm-up, since effects act far from linearly. Each draw gives a Gaussian,
+        The locals are drawn given the warm-up, since effects act nonlinearly. Each draw gives a Gaussian,
         to whose variance the uncertainty of the shared unknowns is added to first order. `root` is a square
         root of their covariance, [shared, k]. The tails are widened to be right for an interval of `level`.
         """

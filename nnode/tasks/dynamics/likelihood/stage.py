@@ -34,7 +34,7 @@ from nnode.tasks.dynamics.stage import MAX_LOG_STEP, ShootingStage
 from nnode.tasks.dynamics.state import EMPTY, NodeUpdate
 
 ATTEMPT_TOLERANCE, FINAL_TOLERANCE = 0.05, 1e-3
-"""A stage has converged once a step promises to lower −2 ln L by less. A change of 1 is one standard error."""
+"""A stage has converged once a step promises to lower −2 ln L by less. One standard error makes 1."""
 STALLED_STEPS = 4
 """It has also converged if so many steps together have gained less."""
 LEVELLING_DISCOUNT = 10.0
@@ -135,7 +135,7 @@ class LikelihoodStage(Stage):
             state.recent_losses = torch.cat([losses, losses.new_tensor([self._value()])])
 
     def converged(self, validation_loss: float = math.inf) -> bool:
-        """Return whether nothing that matters is left to gain or is being gained, or the attempt is not needed."""
+        """Return whether little is left to gain or is being gained, or the attempt is not needed."""
         state, tolerance = self.fit.state, FINAL_TOLERANCE if self.final else ATTEMPT_TOLERANCE
         losses = state.recent_losses
         stalled = len(losses) > STALLED_STEPS and not losses[0] - losses[-1] >= tolerance
@@ -158,7 +158,7 @@ class LikelihoodStage(Stage):
         fit.state.node_update = NodeUpdate(
             weights=fit.flat_shared(), sensitivity=near.sensitivity, step=torch.zeros_like(fit.state.nodes)
         )
-        # In the logarithm of a value that tends to 0 or infinity, the loss levels off like an exponential. Its
+        # In the logarithm of a value that tends to 0 or infinity, the loss levels off exponentially. Its
         # curvature there equals its gradient, while Fisher's vanishes faster and would ask for a huge step.
         levelling = gradient.abs() / 2 * fit.logarithmic()
         expected = near.information + (fit.prior_factors().square() + levelling).diag()
@@ -169,7 +169,7 @@ class LikelihoodStage(Stage):
         yield StepLimit(torch.where(fit.logarithmic(), MAX_LOG_STEP, math.inf).to(gradient), INITIAL_DAMPING)
 
     def _with_secants(self, curvature: Tensor, gradient: Tensor) -> Tensor:
-        """Correct the expected `curvature` by how the gradient changed in the last steps, if those were small.
+        """Correct the expected `curvature` by how the gradient changed in recent steps, if they were small.
 
         Where two rates can be swapped, the expected curvature vanishes and the true one does not. Scoring
         alone would overshoot there, and crawl.

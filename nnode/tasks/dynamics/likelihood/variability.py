@@ -56,5 +56,5 @@ class Variability(nn.Module):
         return variance
 
     def log_jacobian(self, observed: Tensor) -> float:
-        """Return what `transform` adds to −2 ln L of `observed` [..., outputs], so that noise models compare."""
+        """Return what `transform` adds to −2 ln L of `observed` [..., outputs]."""
         return 2 * float(observed[..., self._logarithmic(observed)].log().nansum())

@@ -132,7 +132,7 @@ class EquationSystem(System):
         return lambda z: sizes(z) * factor
 
     def network_values(self, z: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
-        """Return each network's arguments [rows, arguments] and values [rows] at the states and features `z`."""
+        """Return each network's arguments [rows, arguments] and values [rows] at states and features `z`."""
         found = {}
 
         def recorded(name: str, term: NetworkTerm) -> Function:
