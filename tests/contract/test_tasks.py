@@ -29,14 +29,17 @@ def watch_phases(patch, losses):
         runner.first_weights = runner.weights.values.clone()
 
     def finishing(runner):
+        # A restart is skipped once the earlier attempts agree.
+        if not runner.state.step:
+            finish(runner)
+            return
         values, pair = runner.weights.values, []
         for weights in (runner.first_weights, values.clone()):
             values.copy_(weights)
             # Both evaluations get the same dropout and the same probes.
             with torch.random.fork_rng(), evaluating(runner.model):
                 pair.append(runner.objective.value())
-        # A restart is skipped once the earlier attempts agree.
-        losses.extend([(runner.phase.stage.name, *pair)] if runner.state.step else [])
+        losses.append((runner.phase.stage.name, *pair))
         finish(runner)
 
     patch.setattr(PhaseRunner, "__init__", creating)

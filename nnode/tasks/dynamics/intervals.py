@@ -133,7 +133,7 @@ def _simulation_variances(
     system: System, error_model: ErrorModel, records: Records, run: FreeRun, root: Tensor
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield points with the first-order variance [points, outputs] of the simulation there."""
-    weights, size = [weight for weight in system.parameters() if weight.numel()], system.size
+    weights, size = list[Tensor](weight for weight in system.parameters() if weight.numel()), system.size
     budget = max(CHUNK_CELLS // ((size + len(root)) * max(size, len(system.data.outputs))), 2)
     noise, every_node = float(system.noise), start_nodes(system, records, run).nan_to_num(0.0)
     for members in batches_by_length(np.diff(records.edges), budget):

@@ -44,7 +44,7 @@ class Simulator(nn.Module):
         # The task stores the system, so here it must not become a submodule.
         self.__dict__["system"] = system
         self.error_model, self.predictor, self.calibration = error_model, predictor, calibration
-        self.register_buffer("root", calibration and torch.zeros(calibration.root_shape, dtype=torch.float64))
+        self.register_buffer("root", torch.zeros(calibration.root_shape).double() if calibration else None)
 
     system: System
 
@@ -87,7 +87,7 @@ class Simulator(nn.Module):
             (uncertainty.noise_freedom, uncertainty.freedom) if uncertainty else (count, count)
         )
         self.calibration = Calibration(
-            root_shape=self.root.shape, noise_freedom=noise_freedom, freedom=freedom
+            root_shape=(len(self.root), self.root.shape[1]), noise_freedom=noise_freedom, freedom=freedom
         )
         if self.predictor:
             return self.calibration

@@ -198,7 +198,8 @@ class Dynamics(Task):
     def predict_interval(self, source: Any, level: float) -> pd.DataFrame:
         """Return what `predict` does, with the limits that hold a new observation with the chance `level`."""
         records, run = self._simulate(source, only_warmup=True)
-        (lower, upper), columns = self.simulator.bounds(records, run, level), {}
+        lower, upper = self.simulator.bounds(records, run, level)
+        columns: dict[str, np.ndarray] = {}
         for k, name in enumerate(self.data.outputs):
             columns |= {name: run.outputs[:, k], f"{name}_lower": lower[:, k], f"{name}_upper": upper[:, k]}
         return self._by_row(records, columns)

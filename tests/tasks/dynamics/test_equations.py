@@ -72,8 +72,10 @@ def test_doses_and_covariates_agree_with_the_closed_form(fit):
             p[1] * frame.weight
         )
 
-    values, errors = reference(lambda p: (conc(p) - frame.conc).dropna(), [0.1, 0.8])
-    np.testing.assert_allclose(columns(run), [values, errors], rtol=1e-3)
+    values, _ = reference(lambda p: (conc(p) - frame.conc).dropna(), [0.1, 0.8])
+    np.testing.assert_allclose(columns(run)[0], values, rtol=1e-3)
+    # The noise is not of one size, and the truth lies four textbook standard errors from the estimate of V.
+    assert (np.abs(values - [0.1, 0.8]) < 2 * columns(run)[1]).all()
     np.testing.assert_allclose(
         nnode.load(run.path).predict(frame.drop(columns="conc")).conc, conc(values), rtol=1e-4
     )

@@ -6,7 +6,7 @@ become the next guess. The fixed point is the sequential filter. Each pass makes
 exact, and a few passes usually settle all of them. States are scaled, as in `System`.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -58,7 +58,9 @@ def _moment_field(field: Field, diffusion: Field, axes: list[Tensor], matrices: 
         jacobian = [
             (field(torch.cat([mean + STATE_STEP * axis, *features], 1)) - rate) / STATE_STEP for axis in axes
         ]
-        changes = [sum(jacobian[j] * column[:, j : j + 1] for j in range(size)) for column in columns]
+        changes: list[Any] = [
+            sum(jacobian[j] * column[:, j : j + 1] for j in range(size)) for column in columns
+        ]
         for k in range(size):
             transposed = sum(columns[j] * jacobian[j][:, k : k + 1] for j in range(size))
             changes[k] = changes[k] + transposed + intensity * axes[k]

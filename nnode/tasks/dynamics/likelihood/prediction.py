@@ -66,7 +66,7 @@ class Predictor:
         for some in coordinates.split(max(replace(innovations, windows=whole).batch_rows // len(members), 1)):
             rows = torch.arange(len(members), device=some.device).repeat(len(some))
             windows, (w, log_noise, nodes) = whole.take(rows), innovations.split(some.flatten(0, 1))
-            signal, variance = window_features(system, windows), 0.0
+            signal, variance = window_features(system, windows), system.constant(0.0)
             if system.stochastic:
                 warmup = innovations.windows.take(rows)
                 states, covariance = self._forecast(windows, warmup, innovations, some.flatten(0, 1))
