@@ -60,7 +60,11 @@ class Covariance:
 
 
 def jackknife_root(
-    blocks: Iterable[tuple[BlockJacobian, Tensor]], count: int, root: Tensor, prior: Tensor
+    blocks: Iterable[tuple[BlockJacobian, Tensor]],
+    count: int,
+    root: Tensor,
+    prior: Tensor,
+    conservative: bool,
 ) -> Tensor:
     """Return a root of the covariance that is the jackknife's, or that of `root` where this is larger.
 
@@ -74,6 +78,8 @@ def jackknife_root(
         count: The groups are numbered from 0 up to this. A row of any other number is never left out.
         root: [weights, k], a root of the covariance under independent errors.
         prior: [rows, weights], the Jacobian of any further residuals, which are never left out either.
+        conservative: Whether to take the plain jackknife's larger steps, as groups that are few, unequal in
+            their influence or not quite independent call for.
     """
     known = prior.double() @ root
     curvature, gradient = (known.T @ known).repeat(count + 1, 1, 1), root.new_zeros(count + 1, root.shape[1])
@@ -89,6 +95,10 @@ def jackknife_root(
             gradient[group] += part.jacobian.T @ part.residuals
     sizes, axes = torch.linalg.eigh(curvature)
     inverses = axes * sizes.where(sizes > CUTOFF * sizes[-1, -1:], torch.inf).rsqrt()[:, None] @ axes.mT
-    steps = (inverses[-1] @ inverses[:-1] @ (gradient[:-1] - gradient[-1])[..., None])[..., 0]
+    steps = (
+        (inverses[:-1] if conservative else inverses[-1])
+        @ inverses[:-1]
+        @ (gradient[:-1] - gradient[-1])[..., None]
+    )[..., 0]
     variances, directions = torch.linalg.eigh(steps.T @ steps)
     return root @ directions * variances.clamp(min=1).sqrt()

@@ -13,7 +13,8 @@ from nnode.tasks.dynamics.simulator import Simulator
 from nnode.tasks.dynamics.systems.equations import EquationSystem
 from nnode.tasks.dynamics.uncertainty import autocorrelation
 
-MAX_LAG, MIN_PAIRS = 30, 5
+MAX_LAG, MIN_PAIRS = 30, 0.25
+"""A lag is drawn if it has this part of the pairs of lag 1."""
 MIN_RECORDS, MAX_POINTS = 5, 5000
 """A predictive check needs so many records, and uses as many as have about so many points."""
 BINS, MIN_IN_BIN, REPLICATES = 10, 10, 256
@@ -29,7 +30,7 @@ def check_plots(simulator: Simulator, train: Records, run: FreeRun, residuals: T
 
 def _autocorrelation(residuals: Tensor, names: list[str]) -> Plot:
     correlations, pairs = autocorrelation(residuals[..., :MAX_OUTPUTS], MAX_LAG)
-    lags, usable = np.arange(1, MAX_LAG + 1), pairs >= MIN_PAIRS
+    lags, usable = np.arange(1, MAX_LAG + 1), pairs > MIN_PAIRS * pairs[0]
     limit = 2 / np.sqrt(np.where(usable.any(1), pairs.max(1), np.nan))
     curves = [
         Series(name, lags, one)

@@ -66,11 +66,12 @@ class Mixture(NamedTuple):
         return self._in_units((low + high) / 2)
 
     def sample(self, count: int) -> np.ndarray:
-        """Return [count, points, outputs]: observations drawn from it, the same on every call."""
+        """Return [count, points, outputs]: independent draws from it, the same on every call."""
         rng = np.random.default_rng(self.points[0])
-        component = torch.arange(count) % len(self.means)
+        size = len(self.points)
+        chosen = torch.from_numpy(rng.integers(len(self.means), size=(count, size))), torch.arange(size)
         noise = self.means.new_tensor(rng.standard_normal((count, *self.means.shape[1:])))
-        return self._in_units(self.means[component] + self.deviations[component] * noise)
+        return self._in_units(self.means[chosen] + self.deviations[chosen] * noise)
 
 
 def bounds(mixtures: Iterable[Mixture], records: Records, level: float) -> np.ndarray:

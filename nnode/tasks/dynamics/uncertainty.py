@@ -95,7 +95,7 @@ def allow_for_correlation(
             (np.cumsum(records.observed)[points] - 1) * STRETCHES // records.observed.sum(),
         )
     cells = torch.from_numpy(groups).to(prior.device).repeat_interleave(windows.outputs[0, 0].numel(), 1)
-    root = jackknife_root(jacobians(cells), count, plain.root, prior)
+    root = jackknife_root(jacobians(cells), count, plain.root, prior, conservative=len(fitted) < MIN_RECORDS)
     return plain._replace(root=root, freedom=min(count - 1, plain.freedom))
 
 
