@@ -1,6 +1,7 @@
 """What is learned: networks, scalers, data, objectives and scores, as one module."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
@@ -82,6 +83,14 @@ class Task(nn.Module, ABC):
     @abstractmethod
     def from_data(cls, config: Any) -> Self:
         """Read, check and split the data, fit scalers on the training part, and keep it all for training."""
+
+    @classmethod
+    def for_checkpoint(cls, config: Any, names: Collection[str]) -> Self:
+        """Build the task that a checkpoint continues, given the `names` in its state dict.
+
+        The default is `from_data`. A task whose model has changed between releases builds the earlier one.
+        """
+        return cls.from_data(config)
 
     def defaults(self) -> dict[str, Any]:
         """Return this task's `train.*` defaults by key, such as {"lr": 0.01}. The user's settings win.

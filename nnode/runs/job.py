@@ -1,6 +1,8 @@
 """A task that is built from its data and ready to train. Building one writes nothing."""
 
 import hashlib
+from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,23 +44,25 @@ def _frame_digest(frame: Any) -> bytes:
     return repr(list(frame.columns)).encode() + rows.to_numpy().tobytes()
 
 
-def _from_data(config: RunConfig) -> Task:
+def _from_data(config: RunConfig, stored: Collection[str]) -> Task:
     """Seed torch, import the code that the config names, and build its task."""
     torch.manual_seed(config.seed)
     for key, value in leaves(config):
         if isinstance(value, Code):
             value.load(key)
-    return task_class(config.task).from_data(config)
+    kind = task_class(config.task)
+    return kind.for_checkpoint(config, stored) if stored else kind.from_data(config)
 
 
 class Job:
     """The `task`, its resolved `config` and its training `loop`.
 
-    Building one seeds torch's global generator.
+    Building one seeds torch's global generator. On resume, `stored` has the names in the checkpoint's state
+    dict.
     """
 
-    def __init__(self, config: RunConfig, processes: Processes) -> None:
-        self.task = task = build_on_device(_from_data, config, processes)
+    def __init__(self, config: RunConfig, processes: Processes, stored: Collection[str] = ()) -> None:
+        self.task = task = build_on_device(partial(_from_data, stored=stored), config, processes)
         defaults = task.defaults() | {"dtype": str(task.dtype).removeprefix("torch.")}
         train = resolve(config.train, defaults, task.rows)
         self.config = task.config = task.config.model_copy(update={"train": train})

@@ -16,6 +16,7 @@ from nnode.runs.training import Overrides, prepared
 
 if TYPE_CHECKING:
     from nnode.runs.job import Job
+    from nnode.training.loop import Snapshot
 
 log = logging.getLogger(__name__)
 
@@ -56,13 +57,15 @@ def resume(run: str | Path | Run, overrides: Overrides = None, *, allow_code: bo
         if about["status"] == "finished" and not changes:
             log.info(f"{folder.path} is already finished.")
             return Run(folder.path, config)
-        with prepared(draft, configs.validate(draft, allow_code)) as (job, noted):
+        trainable = configs.validate(draft, allow_code)
+        snapshot = _read_checkpoint(folder, about, trainable)
+        with prepared(draft, trainable, snapshot.part("model") if snapshot else ()) as (job, noted):
             from nnode.runs import session
 
             if about["status"] == "finished" and job.config.train.steps == before.train.steps:
                 idle = f"{folder.path} is finished, so {next(iter(changes))} would change nothing."
                 raise ConfigError(f"{idle} Raise train.steps.")
-            _restore(job, folder, about)
+            _restore(job, folder, about, snapshot)
             _check_effect(job, list(changes))
             if not job.loop.processes.leads:
                 job.loop.run()
@@ -82,20 +85,31 @@ def _check_effect(job: Job, changed: list[str]) -> None:
         raise ConfigError("train.lr would change nothing, as no optimiser that is still to run reads it.")
 
 
-def _restore(job: Job, folder: RunFolder, about: dict[str, Any]) -> None:
-    """Load the checkpoint into `job`, if there is one, after checking that the data is unchanged."""
+def _start_again(folder: RunFolder, config: RunConfig) -> str:
+    return f"To start again: {hints.command(config, 'train', folder.config)}"
+
+
+def _read_checkpoint(folder: RunFolder, about: dict[str, Any], config: RunConfig) -> Snapshot | None:
+    """Return the run's checkpoint, or None if it was interrupted before the first."""
     from nnode.training.loop import Snapshot
 
+    if not folder.checkpoint.exists() and about["status"] != "finished":
+        return None
+    try:
+        tensors, state = storage.read_tensors(folder.checkpoint)
+    except RunError as error:
+        raise RunError(f"{error} {_start_again(folder, config)}") from error
+    return Snapshot(state, tensors)
+
+
+def _restore(job: Job, folder: RunFolder, about: dict[str, Any], snapshot: Snapshot | None) -> None:
+    """Load the checkpoint into `job`, if there is one, after checking that the data is unchanged."""
     if job.data_hash != about["data_hash"]:
         raise DataError(f"The data has changed since {folder.path} began. Restore it, or train a new run.")
-    if folder.checkpoint.exists() or about["status"] == "finished":
-        again = f"To start again: {hints.command(job.config, 'train', folder.config)}"
+    if snapshot is not None:
+        again = _start_again(folder, job.config)
         try:
-            tensors, state = storage.read_tensors(folder.checkpoint)
-        except RunError as error:
-            raise RunError(f"{error} {again}") from error
-        try:
-            job.loop.restore(Snapshot(state, tensors))
+            job.loop.restore(snapshot)
         except NnodeError:
             raise
         except (RuntimeError, ValueError, LookupError, TypeError) as error:

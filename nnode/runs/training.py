@@ -1,7 +1,7 @@
 """`train` and `check`. Each refuses what it can before it imports torch or writes anything."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,9 +23,12 @@ Overrides = Mapping[str, Any] | None
 
 
 @contextmanager
-def prepared(draft: Draft, config: RunConfig) -> Iterator[tuple[Job, list[str]]]:
+def prepared(
+    draft: Draft, config: RunConfig, stored: Collection[str] = ()
+) -> Iterator[tuple[Job, list[str]]]:
     """Build the `Job` of a config, and yield it with the list that collects its warnings.
 
+    `stored` is as for `Job`.
     Within the block, config errors get their file and line. torch's random state is restored afterwards.
     """
     import torch
@@ -39,7 +42,7 @@ def prepared(draft: Draft, config: RunConfig) -> Iterator[tuple[Job, list[str]]]
         torch.random.fork_rng(devices=[]),
         notes.collected() as noted,
     ):
-        yield Job(config, processes), noted
+        yield Job(config, processes, stored), noted
 
 
 def check(config: ConfigSource, overrides: Overrides = None, *, allow_code: bool = False) -> dict[str, Any]:

@@ -29,6 +29,10 @@ def watch_phases(patch, losses):
         runner.first_weights = runner.weights.values.clone()
 
     def finishing(runner):
+        # A restart is skipped once the earlier attempts agree.
+        if not runner.state.step:
+            finish(runner)
+            return
         values, pair = runner.weights.values, []
         for weights in (runner.first_weights, values.clone()):
             values.copy_(weights)

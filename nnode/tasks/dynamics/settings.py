@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from nnode.config.base import OR_NUMBER, Count, NonNegative, Positive, Settings, Whole
 from nnode.config.data import DataSettings, Name, Names
 from nnode.config.model import MLPSettings, NetworkSettings, NeuralODESettings, ResNetSettings, SolverSettings
-from nnode.config.parameters import UnknownOrNumber
+from nnode.config.parameters import Unknown, bare_number
 from nnode.config.run import RunConfig
 from nnode.formula import parse
 
@@ -26,11 +26,26 @@ FormulaText = Annotated[str, OR_NUMBER, AfterValidator(_parsed)]
 States = Annotated[Count, Field(le=MAX_STATES)]
 
 
+class Pivot(Settings):
+    """The two columns of a long table, which has a row for each measurement."""
+
+    names: Name
+    """The column that says what was measured. Each of its labels becomes an output."""
+    values: Name
+    """The column of measured values."""
+
+
 class Data(DataSettings):
     """Records of a system in time."""
 
-    outputs: Annotated[Names, Field(min_length=1)]
-    """The measured columns that the model simulates. An empty cell is a missing observation."""
+    outputs: Names = Field(default_factory=list)
+    """The measured columns that the model simulates. An empty cell is a missing observation. With `layout` or
+    `pivot`, the default is all that the file has.
+    """
+    layout: Literal["nonmem"] | None = None
+    """Reads subjects, times, doses and observations from the columns ID, TIME, DV, AMT and their like."""
+    pivot: Pivot | None = None
+    """Makes an output of each label in a long table."""
     time: Name | None = None
     """The column of times or dates. They may be irregular, unsorted or repeated."""
     dt: Positive | None = None
@@ -56,7 +71,13 @@ class Data(DataSettings):
     def _one_role_each(self) -> Self:
         if self.time is not None and self.dt is not None:
             raise ValueError("takes time or dt, not both")
-        if self.time is None and self.dt is None:
+        if not (self.outputs or self.layout or self.pivot):
+            raise ValueError("needs outputs, the measured columns")
+        if self.layout and (self.dt or self.impulses):
+            raise ValueError("takes neither dt nor impulses with layout nonmem, which reads TIME and AMT")
+        if self.pivot and self.dt:
+            raise ValueError("needs time with pivot, since several rows of a long table share a time")
+        if self.time is None and self.dt is None and not self.layout:
             raise ValueError("needs time, the column of times, or dt, the time between rows")
         columns = [self.time, self.group, *self.outputs, *self.inputs, *self.covariates]
         columns += set(self.impulses.values())
@@ -66,6 +87,15 @@ class Data(DataSettings):
         if len(self.outputs) > MAX_STATES:
             raise ValueError(f"takes at most {MAX_STATES} outputs")
         return self
+
+    def missing_markers(self, column: str) -> list[str]:
+        """Return what `missing` lists for this column, and the point that NONMEM takes for an empty cell."""
+        return super().missing_markers(column) + ["."] * (self.layout == "nonmem")
+
+    def possible_columns(self) -> Iterator[str]:
+        """Yield every text in the settings that may be the name of a column."""
+        yield from super().possible_columns()
+        yield from (self.pivot.names, self.pivot.values) if self.pivot else ()
 
 
 class Fitting(Settings):
@@ -135,6 +165,19 @@ class LatentODE(NetworkSettings, Encoded):
     kind: Literal["latent_ode"]
 
 
+class Parameter(Unknown):
+    """A number to fit. A bare number is its `init`."""
+
+    varies: bool = False
+    """Whether it differs between records, by a random effect around its typical value."""
+
+
+ParameterOrNumber = Annotated[
+    Parameter, BeforeValidator(bare_number, json_schema_input_type=Parameter | float)
+]
+NoiseKind = Literal["additive", "proportional", "combined", "log", "none"]
+
+
 class Guess(Settings):
     init: float
     """The first guess of a state that is fitted for each record."""
@@ -152,7 +195,7 @@ class Equations(Fitting):
     kind: Literal["equations"]
     equations: Annotated[dict[Name, FormulaText], Field(min_length=1, max_length=MAX_STATES)]
     """For each state, its rate of change."""
-    parameters: dict[Name, UnknownOrNumber] = Field(default_factory=dict)
+    parameters: dict[Name, ParameterOrNumber] = Field(default_factory=dict)
     """The numbers to fit."""
     constants: dict[Name, float] = Field(default_factory=dict)
     """Named numbers that stay as they are."""
@@ -164,11 +207,20 @@ class Equations(Fitting):
     """A state at each record's first row: a formula, or `{init: 5}` to fit it. The rest are fitted."""
     observe: dict[Name, FormulaText] = Field(default_factory=dict)
     """For each output that is not itself a state, its formula."""
+    noise: dict[Name, NoiseKind] = Field(default_factory=dict)
+    """For an output, the kind of its measurement noise, whose size is fitted. The default is additive."""
+    diffusion: dict[Name, FormulaText] = Field(default_factory=dict)
+    """For a state, the factor g on its own Brownian motion, as in dx = f·dt + g·dW."""
     solver: SolverSettings = Field(default_factory=SolverSettings)
+
+    @property
+    def by_likelihood(self) -> bool:
+        """Whether the fit maximises a likelihood, in place of least squares."""
+        return bool(self.noise or self.diffusion or any(one.varies for one in self.parameters.values()))
 
     def formulas(self) -> Iterator[tuple[str, str, str]]:
         """The section, name and text of each formula."""
-        for section in ("define", "equations", "initial", "observe"):
+        for section in ("define", "equations", "initial", "observe", "diffusion"):
             for name, text in getattr(self, section).items():
                 if isinstance(text, str):
                     yield section, name, text

@@ -12,6 +12,10 @@ from nnode.leastsq import RowCopies
 from nnode.tasks.dynamics.systems.base import Field, System, Weights, shared
 from nnode.tasks.dynamics.windows import Windows
 
+DIFFERENCE_TOLERANCE, DIFFERENCE_STEP = 1e-8, 1e-4
+"""A solver's tolerance at which differences of this step give a Jacobian to about four digits or better."""
+SMALLEST_NODE = 0.01
+"""A node's step is relative to its size, down to this."""
 PREDICTION_STEPS_FACTOR = 100
 """How many times more solver steps a prediction may take than a trial in training."""
 
@@ -31,8 +35,37 @@ class Trajectory:
         """Return the trajectories of some windows."""
         return Trajectory(*(part[:, windows] for part in vars(self).values()))
 
+    def between(self, start: int, stop: int) -> Trajectory:
+        """Return the points from `start` up to `stop` of every trajectory."""
+        return Trajectory(
+            self.states[start:stop], self.outputs[start:stop], self.features[start:stop], self.stiff
+        )
 
-def _features(system: System, windows: Windows) -> Tensor:
+
+class RowWeights:
+    """The `Weights` with which each row has its own `values` [rows, weights] of the `parameters`."""
+
+    def __init__(self, parameters: list[Tensor], values: Tensor) -> None:
+        self.parameters, self.values = parameters, values
+        parts = zip(parameters, values.split([one.numel() for one in parameters] or 1, 1), strict=False)
+        self._copies = {id(one): part.unflatten(1, one.shape) for one, part in parts}
+
+    def __call__(self, parameter: Tensor) -> Tensor:
+        return self._copies.get(id(parameter), parameter)
+
+    def take(self, rows: Tensor) -> RowWeights:
+        """Return the weights of the rows with these indices."""
+        return RowWeights(self.parameters, self.values[rows])
+
+
+def observe_rows(system: System, w: Weights, states: Tensor, signal: Tensor) -> Tensor:
+    """Return the outputs [points, windows, outputs] at `states` and `signal`, each [points, windows, ...]."""
+    if isinstance(w, RowWeights):
+        w = RowWeights(w.parameters, w.values.repeat(len(states), 1))
+    return system.observe(w, states.flatten(0, 1), signal.flatten(0, 1)).unflatten(0, states.shape[:2])
+
+
+def window_features(system: System, windows: Windows) -> Tensor:
     """Return [points, windows, features]: what the field reads beside the state."""
     time = windows.time
     gap = torch.diff(time, dim=0, append=time[-1:] * torch.nan).nan_to_num(system.scales.gap)
@@ -40,7 +73,13 @@ def _features(system: System, windows: Windows) -> Tensor:
 
 
 def integrate(
-    system: System, field: Field, x: Tensor, time: Tensor, signal: Tensor, jumps: Tensor | None = None
+    system: System,
+    field: Field,
+    x: Tensor,
+    time: Tensor,
+    signal: Tensor,
+    jumps: Tensor | None = None,
+    effort: int = 1,
 ) -> tuple[Tensor, Tensor]:
     """Solve the system's equation for several rows, each with its own times.
 
@@ -51,6 +90,7 @@ def integrate(
         time: [points, rows] in the user's units, NaN past a row's end.
         signal: [points, rows, features], what the field reads beside the state.
         jumps: [points, rows, states], added to the state at each time but the first. Default: none.
+        effort: A factor on the steps that a solve in training may take. Default: 1.
 
     Returns:
         The states [points, rows, states], NaN after a failure, and a mask [rows] of the stiff rows.
@@ -84,7 +124,7 @@ def integrate(
         return field(torch.cat([x, u[:, :-1], now] if u.shape[1] > 1 else [x, now], 1))
 
     longest = 1 + int(system.scales.gaps[1] / system.scales.time)
-    limit = system.steps_per_time_scale * longest * (1 if system.training else PREDICTION_STEPS_FACTOR)
+    limit = system.steps_per_time_scale * longest * (effort if system.training else PREDICTION_STEPS_FACTOR)
     try:
         solution = ode.solve(
             f, x, solver_times, on_failure="flag", max_steps=limit, **extras, **system.options
@@ -97,23 +137,29 @@ def integrate(
     return solution.ys, solution.stats.stiff.to(x.device)
 
 
-def _first_state(system: System, w: Weights, windows: Windows, nodes: Tensor, signal: Tensor) -> Tensor:
+def first_state(system: System, w: Weights, windows: Windows, nodes: Tensor, signal: Tensor) -> Tensor:
     """Return [windows, states]: the state at each window's first point, after any dose there."""
     x = system.start(w, nodes, signal[0], windows.at_origin[0])
     return x + system.jump(w, windows.doses[0]) if system.data.impulses else x
 
 
-def simulate(system: System, windows: Windows, nodes: Tensor) -> Trajectory:
-    """Simulate the windows from `nodes` [windows, states], the first states, before any dose."""
-    signal = _features(system, windows)
+def simulate(
+    system: System, windows: Windows, nodes: Tensor, w: Weights = shared, effort: int = 1
+) -> Trajectory:
+    """Simulate the windows from `nodes` [windows, states], their states before any dose.
+
+    `w` gives the weights, and `effort` is as in `integrate`.
+    """
+    signal = window_features(system, windows)
     jumps = system.jump(shared, windows.doses) if system.data.impulses else None
-    x = _first_state(system, shared, windows, nodes, signal)
+    x = first_state(system, w, windows, nodes, signal)
     # A start that is not finite fails alone, like any other row.
     finite = x.isfinite().all(1, keepdim=True)
-    states, stiff = integrate(system, system.field(shared), x.where(finite, 0.0), windows.time, signal, jumps)
+    states, stiff = integrate(
+        system, system.field(w), x.where(finite, 0.0), windows.time, signal, jumps, effort
+    )
     alive = states.isfinite().all(2, keepdim=True) & finite & windows.inside[..., None]
-    rows = states.where(alive, system.centre).flatten(0, 1)
-    outputs = system.observe(shared, rows, signal.flatten(0, 1)).unflatten(0, states.shape[:2])
+    outputs = observe_rows(system, w, states.where(alive, system.centre), signal)
     states, outputs = states.where(alive, torch.nan), outputs.where(alive, torch.nan)
     return Trajectory(states, outputs, signal, stiff[None, :, None])
 
@@ -129,11 +175,56 @@ def _off_manifold_offset(system: System) -> Tensor:
     return size * torch.linspace(1, 2, system.size).to(system.centre)
 
 
-@torch.enable_grad()
 def sensitivities(
     system: System, windows: Windows, nodes: Tensor, run: Trajectory, parameters: list[Tensor]
 ) -> Tensor:
-    """Return [points, windows, outputs, states + weights]: the Jacobian of `run` in nodes and parameters.
+    """Return [points, windows, outputs, states + weights]: the Jacobian of `run` in nodes and parameters."""
+    # On torchdiffeq the rows would fail together.
+    tolerance = system.options.get("rtol", 1.0) if system.options.get("backend") != "torchdiffeq" else 1.0
+    if tolerance <= DIFFERENCE_TOLERANCE and nodes.dtype == torch.float64 and not system.penalised():
+        return _differences(system, windows, nodes, run, parameters)
+    return output_sensitivities(
+        system, run, parameters, state_sensitivities(system, windows, nodes, run, parameters)
+    )
+
+
+def _differences(
+    system: System, windows: Windows, nodes: Tensor, run: Trajectory, parameters: list[Tensor]
+) -> Tensor:
+    """Return what `sensitivities` does, by central differences that are rows of one solve.
+
+    For equations with a few parameters this is several times faster than a backward pass for each state, and
+    a fast mode at rest costs it nothing extra. Where one side fails, the difference is one-sided.
+    """
+    size, weights = system.size, [parameter.detach().flatten() for parameter in parameters]
+    centre = torch.cat([nodes, *(weight.expand(len(nodes), -1) for weight in weights)], 1)
+    steps = torch.full_like(centre, DIFFERENCE_STEP)
+    steps[:, :size] *= nodes.abs().clamp(min=SMALLEST_NODE)
+    (fitted,) = system.fitted_entries(windows).any(0).nonzero(as_tuple=True)
+    axes = [*fitted.tolist(), *range(size, centre.shape[1])]
+    jacobian = centre.new_zeros(*run.outputs.shape, centre.shape[1])
+    if not axes:
+        return jacobian
+    moves = torch.eye(centre.shape[1]).to(centre)[axes, None] * steps
+    moved = (centre + torch.cat([moves, -moves])).flatten(0, 1)
+    copies = windows.take(torch.arange(len(nodes), device=nodes.device).repeat(2 * len(axes)))
+    outputs = simulate(system, copies, moved[:, :size], RowWeights(parameters, moved[:, size:])).outputs
+    ahead, behind = outputs.unflatten(1, (2, len(axes), -1)).permute(1, 0, 3, 4, 2)
+    sides = torch.stack([ahead - run.outputs[..., None], run.outputs[..., None] - behind])
+    jacobian[..., axes] = (sides.nanmean(0) / steps[:, None, axes]).nan_to_num(0.0, 0.0, 0.0)
+    return jacobian
+
+
+@torch.enable_grad()
+def state_sensitivities(
+    system: System,
+    windows: Windows,
+    nodes: Tensor,
+    run: Trajectory,
+    parameters: list[Tensor],
+    first: Tensor | None = None,
+) -> Tensor:
+    """Return the same for the states. `first` is that at the first point, if earlier windows lead up to it.
 
     Every interval between two points is one row of a single short solve, which gives its Jacobians A and B in
     its own start and in the parameters. The chain rule S ← AS + B then runs along each window.
@@ -142,8 +233,9 @@ def sensitivities(
     alive = ~run.states[..., 0].isnan()
     states, signal = run.states.where(alive[..., None], system.centre), run.features
 
-    w = RowCopies(parameters, nodes)
-    first = w.jacobian(_first_state(system, w, windows, w.inputs, signal))
+    if first is None:
+        w = RowCopies(parameters, nodes)
+        first = w.jacobian(first_state(system, w, windows, w.inputs, signal))
     total = first.new_zeros(*shape, *first.shape[1:])
     total[0] = first
     if (ends := alive[1:]).any():
@@ -158,9 +250,15 @@ def sensitivities(
         steps = total.unbind()
         for earlier, later, matrix in zip(steps, steps[1:], by_state[1:].unbind(), strict=False):
             later.baddbmm_(matrix, earlier)
+    return total
 
-    w = RowCopies(parameters, states.flatten(0, 1))
-    direct = w.jacobian(system.observe(w, w.inputs, signal.flatten(0, 1)))
+
+@torch.enable_grad()
+def output_sensitivities(system: System, run: Trajectory, parameters: list[Tensor], total: Tensor) -> Tensor:
+    """Return the Jacobian of the outputs of `run`, given `total`, that of its states."""
+    size, shape = system.size, run.states.shape[:2]
+    w = RowCopies(parameters, run.states.where(~run.states.isnan(), system.centre).flatten(0, 1))
+    direct = w.jacobian(system.observe(w, w.inputs, run.features.flatten(0, 1)))
     by_state = direct[..., :size].clone()
     direct[..., :size] = 0
     return direct.baddbmm_(by_state, total.flatten(0, 1)).unflatten(0, shape)

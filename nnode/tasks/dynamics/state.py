@@ -1,5 +1,6 @@
 """All that a fit by multiple shooting changes, apart from the model, and its form in a checkpoint."""
 
+import math
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Self
 
@@ -50,6 +51,21 @@ class Candidate:
 
 
 @dataclass(kw_only=True)
+class Maximum:
+    """A finished attempt at maximising a likelihood.
+
+    Attributes:
+        shared: [shared], the unknowns that all records share.
+        local: [blocks, locals], the effects and starts.
+        value: −2 ln L, with any penalty.
+    """
+
+    shared: Tensor
+    local: Tensor
+    value: float
+
+
+@dataclass(kw_only=True)
 class NodeUpdate:
     """How the nodes follow the weights during a Levenberg-Marquardt step, from which they were eliminated.
 
@@ -70,10 +86,14 @@ class FitState:
 
     Attributes:
         attempt: The current attempt.
-        nodes: [windows, states], the local unknowns of the current windows.
+        nodes: [windows, states], the local unknowns of the current windows. Under a likelihood, its locals.
         node_update: What the latest step leaves to do to the nodes, or None.
         recent_losses: The loss after each of the last few Levenberg-Marquardt steps on these windows.
+        secants: [steps, 2, shared], the unknowns and the gradient before the last few steps on a likelihood.
+        promise: The fall of −2 ln L that an undamped step would have given, before the latest step.
         best: The best candidate so far, or None.
+        maximum: The best attempt at a likelihood so far, or None.
+        agreements: How many attempts from other guesses have matched the latest of those two.
         validation_outputs: [points, outputs], the free run over the validation records, kept from before
             the final stage fits those too. Empty if it does not.
         validation_states: [points, states], the states of that run.
@@ -83,7 +103,11 @@ class FitState:
     nodes: Tensor = EMPTY
     node_update: NodeUpdate | None = None
     recent_losses: Tensor = EMPTY
+    secants: Tensor = EMPTY
+    promise: float = math.inf
     best: Candidate | None = None
+    maximum: Maximum | None = None
+    agreements: int = 0
     validation_outputs: Tensor = EMPTY
     validation_states: Tensor = EMPTY
 
@@ -98,7 +122,12 @@ class FitState:
 
 
 # Format 1 of the checkpoint fixes these names. A field that is not listed is stored under its own name.
-_NESTED = {"attempt": (Attempt, ""), "node_update": (NodeUpdate, ""), "best": (Candidate, "best/")}
+_NESTED = {
+    "attempt": (Attempt, ""),
+    "node_update": (NodeUpdate, ""),
+    "best": (Candidate, "best/"),
+    "maximum": (Maximum, "maximum/"),
+}
 """For each field that is a record itself, its type and the prefix of its fields."""
 _STORED_NAMES = {
     (Attempt, "row_states"): "track",

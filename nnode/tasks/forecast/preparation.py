@@ -39,10 +39,13 @@ class Fold:
     number: int = 0
 
 
-def prepare(data: ForecastData, dtype: str) -> tuple[ForecastData, Preprocessing, list[Fold]]:
+def prepare(
+    data: ForecastData, dtype: str, pooled: bool = False
+) -> tuple[ForecastData, Preprocessing, list[Fold]]:
     """Read and split the data.
 
-    Return its settings with defaults filled in, the preprocessing and the folds.
+    Return its settings with defaults filled in, the preprocessing and the folds. If `pooled`, all series
+    share one scale and times are in UTC, as in a run of release 0.1.0.
     """
     table = read_table(data.file, data)
     data = _with_column_defaults(table, data.model_copy(update=table.reading))
@@ -70,6 +73,8 @@ def prepare(data: ForecastData, dtype: str) -> tuple[ForecastData, Preprocessing
     positions = positions_in_runs((starts | resumes)[rows])
     derived = derivation.apply(table.take(rows), positions)
     preprocessing = _fit_preprocessing(derived, positions, roles[rows] == TRAIN, data, derivation)
+    if pooled:
+        preprocessing = preprocessing.model_copy(update={"levels": None, "offsets": None})
     whole = with_derived(table, starts, preprocessing) if resumes.any() else None
     del table
     # A series that is new after training is measured on its first window, whose length is chosen below.

@@ -1,5 +1,6 @@
 """Forecasting: the next `horizon` rows of some columns, from the last `lags` rows of others."""
 
+from collections.abc import Collection
 from typing import Any, Self, cast
 
 import numpy as np
@@ -100,7 +101,16 @@ class Forecast(Task):
     @classmethod
     def from_data(cls, config: Any) -> Self:
         """Prepare the windows, fit the linear forecast, and choose `model.channels` by validation error."""
-        data, preprocessing, folds = prepare(config.data, config.train.dtype)
+        return cls._prepared(config, is_first_release=False)
+
+    @classmethod
+    def for_checkpoint(cls, config: Any, names: Collection[str]) -> Self:
+        """Release 0.1.0 stored no `exponent`. Its checkpoints go on with its network and its scaling."""
+        return cls._prepared(config, is_first_release="models.0.exponent" not in names)
+
+    @classmethod
+    def _prepared(cls, config: Any, is_first_release: bool) -> Self:
+        data, preprocessing, folds = prepare(config.data, config.train.dtype, pooled=is_first_release)
         first = folds[0]
         choices = (
             [config.model.channels]
@@ -119,12 +129,16 @@ class Forecast(Task):
         config = config.model_copy(
             update={"data": data, "model": model.model_copy(update={"channels": channels})}
         )
-        design = _design(config, data, preprocessing)
+        design = Design() if is_first_release else _design(config, data, preprocessing)
         task = cls(config, {"layout": preprocessing.model_dump(), "design": design.model_dump()})
         task.forecaster(0).weights.copy_(fits[channels][0])
         fit_effects(task.forecaster(0), first.train, first.validation)
         task.folds, task.rows = folds, len(first.train)
         return task
+
+    def network_size(self) -> int:
+        """Return the number of weights of one fold's forecaster."""
+        return sum(parameter.numel() for parameter in self.forecaster(0).parameters())
 
     def defaults(self) -> dict[str, Any]:
         given, fits = self.config.train, 1 + REFIT_SHARE * self.data.refits

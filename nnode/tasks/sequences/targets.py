@@ -84,6 +84,7 @@ class Label(Target):
         """Return the class indices. Labels that training lacked follow the known classes."""
         indices, unknown = self.classes.indices(heads)
         if unknown:
+            self.classes.check_spelling(heads)
             place = heads.where(int(np.argmax(indices >= len(self.outputs))), self.name)
             log.warning(
                 f"{place}: {unknown[0]!r} is not a class of the training records, so it counts as a mistake."
