@@ -1,5 +1,6 @@
 """Runs that scripts/store_runs.py wrote earlier, still open."""
 
+import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -11,7 +12,9 @@ from nnode.runs.folder import FORMAT
 
 STORED = Path(__file__).parents[1] / "stored"
 each_run = pytest.mark.parametrize(
-    "run", sorted(STORED.glob("*/*")), ids=lambda run: f"{run.parent.name}-{run.name}"
+    "run",
+    sorted(file.parent for file in STORED.glob("*/*/run.json")),
+    ids=lambda run: f"{run.parent.name}-{run.name}",
 )
 
 
@@ -27,6 +30,14 @@ def test_a_stored_run_predicts_what_it_did(run, command, tmp_path):
     found, expected = (pd.read_csv(folder / "predicted.csv") for folder in (tmp_path, run))
     assert len(expected) > 0
     pd.testing.assert_frame_equal(found, expected, rtol=1e-2, atol=1e-3)
+
+
+def test_a_forecast_of_the_first_release_resumes_with_its_own_network(tmp_path):
+    folder = shutil.copytree(STORED / "checkpoint-1", tmp_path / "run")
+    run = nnode.resume(folder, {"train.steps": 50})
+    assert not run.model.forecaster(0).design.normalised
+    assert run.metrics["test"]["rmse"] == pytest.approx(3.56, rel=0.05)
+    assert len(nnode.predict(folder, "builtin:demand")) == 1
 
 
 @each_run
