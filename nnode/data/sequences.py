@@ -11,6 +11,7 @@ from nnode.data.table import Table, normalized
 
 MAX_NUMBERED_CLASSES = 50
 RECORDS_PER_CLASS = 5
+RECORDS_PER_MISTAKE = 50
 MIN_RECORDS = 12
 MIN_ROWS_PER_RECORD = 3
 SEARCHED_COLUMNS = 20
@@ -49,7 +50,7 @@ def find_sequences(table: Table, target: str | None) -> dict[str, Any] | None:
                 continue
             time = _find_time(table, [other for other in ends if other not in (name, group)], records)
             others = (other for other in table.names if other not in (name, group, time))
-            if time and any(not _is_constant(table, other, records) for other in others):
+            if time and any(_varying_records(table, other, records) for other in others):
                 return {"group": group, "time": time, "target": name}
     return None
 
@@ -84,13 +85,13 @@ def _may_name_records(table: Table, name: str) -> bool:
     return MIN_RECORDS <= len(table.codes(name)[1]) <= len(table) / MIN_ROWS_PER_RECORD
 
 
-def _is_constant(table: Table, name: str, records: np.ndarray) -> bool:
-    """Return whether a column has at most one value in each record. `records` has each row's record."""
+def _varying_records(table: Table, name: str, records: np.ndarray) -> int:
+    """Return how many records have several values in a column. `records` has each row's record."""
     codes = table.codes(name, missing=True)[0]
     records, codes = records[codes >= 0], codes[codes >= 0]
     latest = np.zeros(len(table), int)
     latest[records] = codes
-    return bool((latest[records] == codes).all())
+    return len(np.unique(records[latest[records] != codes]))
 
 
 def _is_record_target(table: Table, name: str, records: np.ndarray, *, is_chosen: bool) -> bool:
@@ -98,7 +99,10 @@ def _is_record_target(table: Table, name: str, records: np.ndarray, *, is_chosen
 
     Unless the user chose it or its name says so, it must hold labels: a number is more often a covariate.
     """
-    if table.kind(name) == "date" or not _is_constant(table, name, records):
+    # A few records with two values are mistakes, which training will point out. Taking the file for
+    # independent rows instead would put rows of one record into both the training and the test part.
+    allowed = 1 + records.max() // RECORDS_PER_MISTAKE
+    if table.kind(name) == "date" or _varying_records(table, name, records) > allowed:
         return False
     given = np.flatnonzero(table.present(name))
     heads = table.take(given[np.unique(records[given], return_index=True)[1]])

@@ -129,7 +129,7 @@ class Records:
         if len(empty):
             log.warning(
                 f"{heads.where(empty[0])}: this record has no value of any feature, and is read as an "
-                f"average one. There are {len(empty):,} such records."
+                f"average one. Such records: {len(empty):,}."
             )
             kept[np.searchsorted(records, empty)] = True
         table, records, times = table.take(kept), records[kept], times[kept]

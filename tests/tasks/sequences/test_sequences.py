@@ -203,6 +203,16 @@ def test_init_recognises_sequences(frame, target, roles):
     assert nnode.check(found)["task"] == "sequences"
 
 
+def test_init_keeps_the_task_when_one_target_is_mistyped_and_training_names_it():
+    frame = circles()
+    frame.loc[0, "turn"] = next(label for label in frame["turn"] if label != frame.loc[0, "turn"])
+    found = yaml.safe_load(nnode.init(frame, "turn"))
+    assert found["task"] == "sequences"
+    found["data"]["file"] = frame
+    with pytest.raises(nnode.DataError, match="turn"):
+        nnode.check(found)
+
+
 def test_init_does_not_take_a_covariate_for_a_target():
     doses, spirals = simulate("doses"), simulate("spirals")
     for frame in (doses.assign(sex=doses["subject"] % 2), spirals.assign(mass=spirals["spiral"] ** 0.5)):
