@@ -57,7 +57,10 @@ def test_random_fields_agree_on_both_executors(seed, rows, dtype):
     assert stats.executor == "fused", stats.reason
     tolerance = 1e-10 if dtype == torch.float64 else 2e-4
     _, eager = outcome(field, tensors, method="midpoint", executor="torch")
-    torch.testing.assert_close(fused, eager, rtol=tolerance, atol=tolerance)
+    for found, expected in zip(fused, eager, strict=True):
+        # A small gradient may be the difference of large ones, and is only as accurate as they are.
+        scale = max(1.0, expected.abs().max().item())
+        torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance * scale)
 
 
 @pytest.mark.parametrize("seed", range(math.ceil(len(UNARY) / 2)))

@@ -209,7 +209,7 @@ def test_init_keeps_the_task_when_one_target_is_mistyped_and_training_names_it()
     found = yaml.safe_load(nnode.init(frame, "turn"))
     assert found["task"] == "sequences"
     found["data"]["file"] = frame
-    with pytest.raises(nnode.DataError, match="turn"):
+    with pytest.raises(DataError, match="turn"):
         nnode.check(found)
 
 
