@@ -109,7 +109,8 @@ def read_matlab(path: Path, context: ReadContext) -> RawTable:
     # taken as a file of its own. Version 4 has no objects. The nameless variable holds the objects' data.
     with path.open("rb") as file:
         parts = [part for name, part in matlab.varmats_from_mat(file) if name] if version else [path]
-    variables, cells, objects = {}, 0.0, 0
+    variables: dict[str, Any] = {}
+    cells, objects = 0.0, 0
     for part in parts:
         try:
             listed = whosmat(part)
