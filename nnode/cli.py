@@ -117,7 +117,7 @@ _POSITIONALS: dict[str, dict[str, Any]] = {
         "metavar": "key=value",
         "nargs": "*",
         "default": [],
-        "help": "overrides, such as train.lr=3e-4",
+        "help": "overrides, such as train.lr=3e-4; init takes only task and reading settings",
     },
 }
 

@@ -200,7 +200,7 @@ def _fit_preprocessing(
             raise DataError(f"{train.source} has no value of {name} in any of the training rows.")
     pooled = Level.fit(train, data.target)
     others = Encoder.fit(train, [name for name in data.features if name not in data.target])
-    clock, offsets = Frequency(unit="number", step=1), []
+    clock, offsets, has_gaps = Frequency(unit="number", step=1), [], False
     if data.time is not None:
         times = table.values(data.time)
         if table.column(data.time).offsets is not None:
@@ -217,6 +217,7 @@ def _fit_preprocessing(
                 table.where(int(gaps.argmax())),
                 counted(int(gaps.sum()), "gap"),
             )
+        has_gaps = bool(gaps[is_train].any())
     # Columns that are constant in training need not be in a file to predict from.
     derivation = DerivedColumns.plan(derivation.formulas, derivation.sources, [*data.target, *others.names])
     return Preprocessing(
@@ -226,6 +227,7 @@ def _fit_preprocessing(
         others=others,
         clock=clock,
         offsets=offsets,
+        has_gaps=has_gaps,
     )
 
 

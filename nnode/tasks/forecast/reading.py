@@ -61,6 +61,7 @@ def last_windows(table: Table, data: ForecastData, preprocessing: Preprocessing,
         )
     steps = np.minimum(ends - origins, data.horizon)
     _check_known(derived, origins, steps, data, preprocessing)
+    _check_gaps(derived, origins, steps, data, preprocessing)
     return Windows.at(
         Series.build(derived, positions, data, preprocessing, dtype, None), origins, steps, data
     )
@@ -82,6 +83,27 @@ def _sorted(table: Table, data: ForecastData, preprocessing: Preprocessing) -> t
         kind = "dates" if preprocessing.clock.dated else "numbers"
         raise DataError(f"{table.source}, column {data.time} must hold {kind}, as in training.")
     return sorted_by_series(table, data)
+
+
+def _check_gaps(
+    table: Table, origins: np.ndarray, steps: np.ndarray, data: ForecastData, preprocessing: Preprocessing
+) -> None:
+    """Refuse rows to forecast that skip a time, and warn of a history that does, unless training did too.
+
+    The model counts rows, so the forecast for the skipped time would get the next row's date.
+    """
+    if data.time is None or preprocessing.has_gaps:
+        return
+    assert data.lags
+    times = table.values(data.time)
+    gaps = preprocessing.clock.gaps(np.diff(times, prepend=times[0]))
+    future = np.concatenate([origin + 1 + np.arange(n) for origin, n in zip(origins, steps, strict=True)])
+    past = (origins[:, None] - np.arange(data.lags - 1)).ravel()
+    advice = f"Add a row for each missing time, with {', '.join(data.target)} empty."
+    if len(skipping := future[gaps[future]]):
+        raise DataError(f"{table.where(skipping[0])}: the rows to forecast skip a time. {advice}")
+    if len(skipping := past[gaps[past]]):
+        log.warning(f"{table.where(skipping[0])}: the history skips a time, which shifts its lags. {advice}")
 
 
 def _check_known(

@@ -68,6 +68,8 @@ class Preprocessing(BaseModel, frozen=True):
     """The sampling frequency."""
     offsets: list[float] | None = None
     """The UTC offsets of the training rows. Runs of earlier versions have None, and work in UTC."""
+    has_gaps: bool = True
+    """Whether the training rows may have skipped times, as trading days skip holidays."""
 
     @property
     def pooled(self) -> Level:

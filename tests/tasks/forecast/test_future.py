@@ -52,9 +52,20 @@ def test_appended_rows_are_the_rows_that_are_forecast(fit, caplog):
         run.predict(to_forecast(frame, 3).assign(price=frame.price[:-1]))
 
 
+def test_a_model_that_saw_no_gaps_refuses_appended_rows_that_skip_a_day(fit, caplog):
+    frame = shop()
+    run, appended = fit(frame, horizon=3), to_forecast(frame, 3)
+    run.predict(appended.drop(index=10))
+    assert "skips" not in caplog.text
+    run.predict(appended.drop(index=394))
+    assert "row 394: the history skips a time" in caplog.text
+    with pytest.raises(DataError, match="row 397: the rows to forecast skip a time"):
+        run.predict(appended.drop(index=397))
+
+
 def test_appended_rows_keep_their_dates_and_their_other_columns_are_not_read(fit):
     frame = shop()
-    run, appended = fit(frame, horizon=2), to_forecast(frame, 2)
+    run, appended = fit(frame.drop(index=100), horizon=2), to_forecast(frame, 2)
     appended.loc[399, "day"] += pd.Timedelta(days=2)
     forecast = run.predict(appended)
     assert forecast.day.tolist() == appended.day[-2:].tolist()
