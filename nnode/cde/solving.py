@@ -13,10 +13,11 @@ from torch import Tensor
 from nnode.cde.controls import PiecewisePolynomial
 from nnode.errors import UsageError
 from nnode.ode import odeint, odeint_adjoint
-from nnode.ode.dropin import Integrator, asks_for_continuous_adjoint, checked_t
+from nnode.ode.adjoint_arguments import asks_for_continuous_adjoint
 from nnode.ode.engine import never_traced, run
 from nnode.ode.imposed import IMPOSED
-from nnode.ode.options import DELEGATED
+from nnode.ode.integrator import Integrator
+from nnode.ode.options import DELEGATED, checked_t
 from nnode.ode.packing import members
 from nnode.ode.problem import choice
 from nnode.ode.schedule import Schedule, by_row

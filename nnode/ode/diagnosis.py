@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from nnode.compiler.internals import DispatchMode, convert_module, tree_leaves, tree_map_only
 from nnode.errors import NnodeError, UsageError
-from nnode.ode.dropin import GRADIENTS
 from nnode.ode.imposed import Imposed, imposing
+from nnode.ode.integrator import GRADIENTS
 from nnode.ode.problem import choice
 from nnode.ode.solving import solve
 from nnode.ode.stats import tally

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nnode.errors import SolverError, UsageError
-from nnode.ode.dropin import Integrator
+from nnode.ode.integrator import Integrator
 from nnode.ode.problem import Problem
 from nnode.ode.schedule import positions
 from nnode.ode.stats import Stats

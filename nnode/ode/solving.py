@@ -13,10 +13,10 @@ from nnode.compiler import internals
 from nnode.errors import UsageError
 from nnode.methods import METHODS
 from nnode.ode import diffusing, piecewise, stochastic
-from nnode.ode.dropin import GRADIENTS
 from nnode.ode.engine import never_traced, run
 from nnode.ode.events import event_function, with_event_gradient
 from nnode.ode.imposed import IMPOSED
+from nnode.ode.integrator import GRADIENTS
 from nnode.ode.packing import members, packing_of
 from nnode.ode.problem import MAX_STEPS, Outcome, Problem, Settings, choice
 from nnode.ode.schedule import as_times, make_schedule

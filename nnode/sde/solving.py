@@ -15,8 +15,8 @@ from torch.nn.functional import pad
 from nnode.compiler import internals
 from nnode.errors import UsageError
 from nnode.ode import noise, stochastic
+from nnode.ode.adjoint_arguments import listed_parameters, with_zero_gradients
 from nnode.ode.ambient import Ambient
-from nnode.ode.dropin import listed_parameters, with_zero_gradients
 from nnode.ode.engine import never_traced, run
 from nnode.ode.packing import members, packing_of
 from nnode.ode.problem import Problem, Settings, choice
