@@ -2,8 +2,8 @@
 
 python scripts/fuzz_solver.py --fields 10000 --systems 1000
 
-It prints each seed that differs, and exits with 1 if there is one. A field so chaotic that the reference
-differs from itself under rounding is counted apart.
+It prints each seed that differs, and exits with 1 if there is one. A field is counted apart if
+rounding decides the reference: it differs from itself when y0 moves by one bit, or nnode matches it in float64.
 """
 
 import argparse
@@ -16,7 +16,13 @@ import numpy as np
 import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.ode.random_fields import RandomField, compare_with_torch, is_chaotic, linear_system_errors
+from tests.ode.random_fields import (
+    RandomField,
+    agrees_in_float64,
+    compare_with_torch,
+    is_chaotic,
+    linear_system_errors,
+)
 
 METHODS = ("tsit5", "dopri5", "stiff", "dopri8", "bosh3")
 TORCH_EVERY = 7
@@ -33,8 +39,8 @@ def run_field(seed: int) -> str:
     try:
         return "fused" if "fused" in compare_with_torch(seed) else "torch"
     except Exception as error:
-        if isinstance(error, AssertionError) and is_chaotic(seed):
-            return "chaotic"
+        if isinstance(error, AssertionError) and (is_chaotic(seed) or agrees_in_float64(seed)):
+            return "decided by rounding"
         kinds = [kind.__name__ for kind in RandomField(seed).kinds]
         print(
             f"field {seed} {kinds}: {type(error).__name__} {' '.join(str(error).split())[:200]}", flush=True
@@ -59,7 +65,9 @@ def main() -> int:
     args = parser.parse_args()
     with multiprocessing.get_context("spawn").Pool(args.processes, prepare) as pool:
         results = pool.map(run_field, range(args.first, args.first + args.fields), 20)
-        counts = ", ".join(f"{results.count(kind)} {kind}" for kind in ("fused", "torch", "chaotic", "wrong"))
+        counts = ", ".join(
+            f"{results.count(kind)} {kind}" for kind in ("fused", "torch", "decided by rounding", "wrong")
+        )
         print(f"{args.fields} fields: {counts}", flush=True)
         errors = np.array(pool.map(run_system, range(args.first, args.first + args.systems), 10)).reshape(
             -1, 2

@@ -26,7 +26,7 @@ _KINK_FACTOR = 0.3
 """Across a kink of the field, a step's solution has an error of order h² and its derivative one of order h.
 So for such a field the derivative's tolerance is at least this times the square root of the solution's."""
 _LOOSEST_DERIVATIVE = 0.05
-_MAX_PHASE_CORRECTION = 0.01
+_MAX_PHASE_CORRECTION = 0.5
 
 
 def choice(name: str, value: Any, allowed: Collection[str]) -> None:

@@ -380,15 +380,16 @@ class RandomField:
             yield ys, grad(ys.sin().sum(), self.weights, materialize_grads=True), counts
 
 
-def assert_as_torchdiffeq(seed, found):
+def assert_as_torchdiffeq(seed, found, twin=None):
     """Assert that the outcomes of a seed's field are those of backpropagation through torchdiffeq."""
-    twin = RandomField(seed)
-    tolerance = 2e-4 if twin.dtype == torch.float32 or cast in twin.kinds else 1e-9
+    twin = twin or RandomField(seed)
+    tolerance = 2e-4 if found[0][0].dtype == torch.float32 or cast in twin.kinds else 1e-9
     for (*tensors, calls), (ys, gradients, expected_calls) in zip(
         found, twin.outcomes(torchdiffeq.odeint), strict=True
     ):
         scale = max(1.0, *(float(g.abs().max()) for g in gradients))
-        torch.testing.assert_close(tensors, [ys, gradients], rtol=tolerance, atol=tolerance * scale)
+        expected = [ys.to(tensors[0].dtype), [g.to(tensors[0].dtype) for g in gradients]]
+        torch.testing.assert_close(tensors, expected, rtol=tolerance, atol=tolerance * scale)
         assert calls == expected_calls
 
 
@@ -409,6 +410,22 @@ def is_chaotic(seed):
     except AssertionError:
         return True
     return False
+
+
+def agrees_in_float64(seed):
+    """Whether nnode in float32 gives what torchdiffeq does in float64.
+
+    Rounding can make two numbers tie in a maximum, which changes the gradient, and not only in its last digits.
+    """
+    wide = RandomField(seed)
+    wide.dtype = torch.float64
+    for weight in wide.weights:
+        weight.data = weight.data.double()
+    try:
+        assert_as_torchdiffeq(seed, list(RandomField(seed).outcomes(nnode.odeint)), wide)
+    except AssertionError, RuntimeError:  # a block may hold a float32 tensor of its own
+        return False
+    return True
 
 
 def linear_system_errors(seed, method, executor):

@@ -254,8 +254,10 @@ def test_van_der_pol():
     )
 
 
-def test_the_gradient_survives_the_jumps_of_van_der_pol(executor):
-    end, rtol = (2000, 1e-5) if executor == "auto" else (900, 1e-4)
+@pytest.mark.parametrize(
+    ("executor", "end", "rtol"), [("auto", 2000, 1e-5), ("auto", 2000, 1e-3), ("torch", 900, 1e-4)]
+)
+def test_the_gradient_survives_the_jumps_of_van_der_pol(executor, end, rtol):
     mu = torch.tensor(1000.0, requires_grad=True)
     (found,) = grad(van_der_pol(mu, end, rtol=rtol, atol=1e-7, executor=executor)[0], mu)
     above, below = (van_der_pol(1000 + h, end, rtol=1e-9, atol=1e-9)[0].item() for h in (0.5, -0.5))

@@ -267,7 +267,7 @@ class Eager:
 
     def factor(self, stage: int) -> None:
         _, point, _, slope = self.kept[stage]
-        self.matrices[stage] = NewtonMatrix(slope, point, self.h * self.scheme.tableau.diagonal, self.count)
+        self.matrices[stage] = NewtonMatrix(slope, point, self.h, self.scheme.tableau.diagonal, self.count)
 
     def solve(self, stage: int, slot: int, transposed: bool) -> None:
         if self.slots[slot] is not None:

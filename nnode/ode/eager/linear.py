@@ -19,16 +19,17 @@ def check_size(states: int) -> None:
 
 
 class NewtonMatrix:
-    """The LU factors of I − step·J.
+    """The LU factors of I − h·γ·J.
 
     Args:
         slope: The field's value, with its graph.
         point: The state that it was evaluated at.
-        step: h·γ, as a number or as a column with one for each row.
+        h: The step size, as a number or as a column with one for each row.
+        diagonal: γ.
         count: The number of blocks of J: the rows if they take their own steps, and else 1.
     """
 
-    def __init__(self, slope: Tensor, point: Tensor, step: Tensor | float, count: int) -> None:
+    def __init__(self, slope: Tensor, point: Tensor, h: Tensor | float, diagonal: float, count: int) -> None:
         size = point.numel() // count
         with torch.inference_mode(False):
             identity = torch.eye(size, dtype=point.dtype, device=point.device)
@@ -40,10 +41,16 @@ class NewtonMatrix:
         jacobian = torch.stack([torch.zeros_like(seeds[0]) if row is None else row for row in rows])
         # An infinite derivative, as of √y at 0, is left to the iteration.
         jacobian = jacobian.view(size, count, size).transpose(0, 1).nan_to_num(0, 0, 0)
-        matrix = identity - jacobian * (step if isinstance(step, float) else step.view(-1, 1, 1))
-        self.factors, self.count = torch.linalg.lu_factor_ex(matrix)[:2], count
+        self.scaled_jacobian = jacobian * (h if isinstance(h, float) else h.view(-1, 1, 1))
+        self.factors = torch.linalg.lu_factor_ex(identity - diagonal * self.scaled_jacobian)[:2]
+        self.count = count
 
     def solve(self, right: Tensor, transposed: bool) -> Tensor:
         """The inverse of the matrix, or of its transpose, times a tensor like the state."""
         column = right.reshape(self.count, -1, 1)
         return torch.linalg.lu_solve(*self.factors, column, adjoint=transposed).view(right.shape)
+
+    def propagate(self, cotangent: Tensor) -> Tensor:
+        """The transpose of exp(h·J), times a tensor like the state."""
+        row = cotangent.reshape(self.count, 1, -1)
+        return (row @ torch.linalg.matrix_exp(self.scaled_jacobian)).view(cotangent.shape)

@@ -225,6 +225,9 @@ class Swept(Eager):
     def load_start(self) -> None:
         self.slots[Y] = self.record.start
 
+    def load_point(self, out: int, stage: int) -> None:
+        self.slots[out] = self.kept[stage].point.detach()
+
     def load_slope(self, out: int, stage: int) -> None:
         self.slots[out] = self.kept[stage].slope.detach()
 
@@ -254,6 +257,9 @@ class Swept(Eager):
             self.slots[out], *terms = internals.pull_back([slope], [seed], sources)
             self.stage_terms[keep].append((stage, terms))
             self.evaluations += 1
+
+    def propagate(self, stage: int, slot: int) -> None:
+        self.slots[slot] = self.matrices[stage].propagate(self.slots[slot])
 
     def _sum_over_stages(self, kept: bool, weights: Sequence[float]) -> list[Any]:
         totals: list[Any] = [None] * self.terms.shape[1]

@@ -91,7 +91,7 @@ class Job(Layout):
         lanes = self.program.lanes
         stages = self.controller.stages
         keeps, term_count = self.controller.keeps_stages, self.controller.term_count
-        coupled = self.controller.implicit * stages * lanes * self.size
+        coupled = self.controller.implicit * (stages + 2) * lanes * self.size
         first = self.cursor
         controller = cast(self.reserve(_CONTROLLER_BYTES), Controller)
         rows = self.reserve(lanes * ROW_BYTES)

@@ -1,8 +1,11 @@
-"""Linear algebra on a tile: sums of slots, and a small LU factorisation for each lane."""
+"""Linear algebra on a tile: sums of slots, and a small LU factorisation and matrix exponential for each lane."""
 
+import math
 from typing import Any
 
 from nnode.compiler.native.vectors import Code, Integer, Pointer, Table, kernel
+
+_EULER_NORM = 2.0**-10
 
 
 @kernel
@@ -75,3 +78,36 @@ def substitute_transposed(matrix: Any, pivots: Any, size: int, x: Any, stride: i
         x[i * stride] = total
     for i in range(size - 1, -1, -1):
         x[i * stride], x[pivots[i] * stride] = x[pivots[i] * stride], x[i * stride]
+
+
+def apply_exponential(matrix: Any, scratch: Any, size: int, x: Any, stride: int) -> None:
+    """Multiply x by the transpose of exp(matrix), to about three digits. Both matrices are written over.
+
+    The matrix is halved until an Euler step is that accurate, and the step is then squared as often. It is
+    kept as its difference from the identity, in which slow modes are not rounded away.
+    """
+    norm, scale, squarings = 0.0, 1.0, 0
+    for i in range(size):
+        total = 0.0
+        for j in range(size):
+            total += abs(matrix[i * size + j])
+        norm = max(norm, total)
+    while _EULER_NORM < norm * scale < math.inf:
+        scale, squarings = scale / 2, squarings + 1
+    for i in range(size * size):
+        matrix[i] *= scale
+    for _ in range(squarings):
+        for i in range(size):  # (I + E)² − I = 2·E + E²
+            row, result = matrix + i * size, scratch + i * size
+            for j in range(size):
+                result[j] = 2 * row[j]
+            for k in range(size):
+                weight = row[k]
+                for j in range(size):
+                    result[j] += weight * matrix[k * size + j]
+        matrix, scratch = scratch, matrix
+    for j in range(size):
+        scratch[j] = x[j * stride]
+    for i in range(size):
+        for j in range(size):
+            x[j * stride] += matrix[i * size + j] * scratch[i]

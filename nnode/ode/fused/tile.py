@@ -6,6 +6,7 @@ See `nnode.ode.stepping.executor` for what its operations must do, and `workspac
 from nnode.compiler.backend.interpreter import FRAME
 from nnode.compiler.backend.program import ACCUMULATE, FORWARD, PROJECT, REVERSE
 from nnode.compiler.native.struct import clear_bytes, copy_bytes, struct
+from nnode.ode.fused import linear
 from nnode.ode.fused.forward import ForwardTile
 from nnode.ode.fused.layout import FIRST_PATH_INPUT, STATE_INPUT
 from nnode.ode.stepping.formulas import dense_basis, path_basis
@@ -26,6 +27,10 @@ class Tile(ForwardTile):
         self.segments[FRAME] = self.recorded_frames
         copy_bytes(self.slot(Y), self.at(self.program.inputs_at[STATE_INPUT]), self.state_bytes())
         self.frames, self.first_frame_is_taken = self.spare_frames, 0
+
+    def load_point(self, out: int, stage: int) -> None:
+        self.use_frame(stage)
+        copy_bytes(self.slot(out), self.at(self.program.inputs_at[STATE_INPUT]), self.state_bytes())
 
     def load_slope(self, out: int, stage: int) -> None:
         """A frame does not keep the slope, so this evaluates it again from the frame's inputs."""
@@ -100,6 +105,13 @@ class Tile(ForwardTile):
                 projections[n] += found[n]
         self.pulled_stages |= keep << stage
         self.evaluations += 1
+
+    def propagate(self, stage: int, slot: int) -> None:
+        spare, lanes = self.controller.stages, self.program.lanes
+        self.set_jacobians(spare, stage, 1.0)
+        for lane in range(self.controller.count):
+            matrix, scratch = self.matrix(spare, lane), self.matrix(spare + 1, lane)
+            linear.apply_exponential(matrix, scratch, self.layout.size, self.slot(slot) + lane, lanes)
 
     def measure_gradient_terms(self, weighted: bool) -> None:
         layout = self.layout

@@ -60,7 +60,7 @@ class Workspace(Struct):
     """A bit for each stage whose kept cotangent is not zero."""
     projections: Reals
     """[stages, the program's projections, lanes], summed over the pullbacks since they were last measured."""
-    # Newton's method: [stages, lanes, size, size] and [stages, lanes, size].
+    # Newton's method: [stages + 2, lanes, size, size], of which two are scratch, and [stages, lanes, size].
     matrices: Doubles
     pivots: Ints
 
@@ -155,8 +155,11 @@ class Workspace(Struct):
     def synchronise(self) -> None:
         pass
 
-    def factor(self, stage: int) -> None:
-        """Forward mode gives the Jacobian one column at a time."""
+    def matrix(self, index: int, lane: int) -> Doubles:
+        return self.matrices + (index * self.program.lanes + lane) * self.layout.size * self.layout.size
+
+    def set_jacobians(self, index: int, stage: int, factor: float) -> None:
+        """Set each lane's matrix of that index to factor·h·J. Forward mode gives one column at a time."""
         program, size, lanes = self.program, self.layout.size, self.program.lanes
         self.use_frame(stage)
         change = self.at(program.input_tangent_at)
@@ -167,21 +170,25 @@ class Workspace(Struct):
                 change[column * lanes + lane] = 1
             program.run(TANGENT, self.segments)
             for lane in range(self.controller.count):
-                matrix = self.matrices + (stage * lanes + lane) * size * size
-                step = self.step_sizes[lane] * self.layout.diagonal
+                matrix, scale = self.matrix(index, lane), self.step_sizes[lane] * factor
                 for row in range(size):
                     # An infinite derivative, as of √y at 0, is left to the iteration.
                     derivative = derivatives[row * lanes + lane]
-                    matrix[row * size + column] = (row == column) - (
-                        step * derivative if abs(derivative) < math.inf else 0.0
-                    )
-        for lane in range(stage * lanes, stage * lanes + self.controller.count):
-            linear.decompose(self.matrices + lane * size * size, self.pivots + lane * size, size)
+                    matrix[row * size + column] = scale * derivative if abs(derivative) < math.inf else 0.0
+
+    def factor(self, stage: int) -> None:
+        size = self.layout.size
+        self.set_jacobians(stage, stage, -self.layout.diagonal)
+        for lane in range(self.controller.count):
+            matrix = self.matrix(stage, lane)
+            for d in range(size):
+                matrix[d * size + d] += 1
+            linear.decompose(matrix, self.pivots + (stage * self.program.lanes + lane) * size, size)
 
     def solve(self, stage: int, slot: int, transposed: bool) -> None:
         size, lanes = self.layout.size, self.program.lanes
         for lane in range(self.controller.count):
-            matrix = self.matrices + (stage * lanes + lane) * size * size
+            matrix = self.matrix(stage, lane)
             pivots = self.pivots + (stage * lanes + lane) * size
             if transposed:
                 linear.substitute_transposed(matrix, pivots, size, self.slot(slot) + lane, lanes)

@@ -14,15 +14,19 @@ from nnode.ode.stepping.clock import ERROR_SIZE, STATE_SIZE
 from nnode.ode.stepping.controller import DERIVATIVE_SLACK, Controller
 from nnode.ode.stepping.executor import SweepExecutor
 from nnode.ode.stepping.scheme import (
+    ATOL,
     BY_END,
     BY_START,
     COTANGENT,
     DIAGONAL,
+    HAS_PHASE,
     NEW_COTANGENT,
     PHASE_LIMIT,
+    PHASE_MOTION,
     PHASE_SLOPE,
     POINT,
     RESIDUAL,
+    RTOL,
     TEMP,
     TEMP2,
     TEMP3,
@@ -45,6 +49,8 @@ _SHORTEST_SUBSTEP = 2.0**-40
 """As a fraction of the step. If one so short fails, the derivative is singular, and no substep will do."""
 _RELAXATIONS = 2
 """See `_discount_stiff_modes`."""
+_HIGH_PASS_ORDER = 6
+"""See `_lost_oscillation`. It is above the order of the method, so that what a step resolves does not pass."""
 
 
 def _pull_back_stages(executor: SweepExecutor, controller: Controller, combinations: int, keep: bool) -> None:
@@ -68,6 +74,34 @@ def _discount_stiff_modes(executor: SweepExecutor) -> None:
         executor.pull_back(TEMP3, 0, TEMP2, False)  # for the parameters, which move that manifold
 
 
+def _error_in_tolerances(executor: SweepExecutor, controller: Controller, fraction: float) -> float:
+    """That of an error of the cotangent in `TEMP`, and of the gradient's terms as last measured."""
+    executor.measure_largest(TEMP, ERROR_SIZE)
+    executor.synchronise()
+    return controller.cotangent_error(1.0, fraction)
+
+
+def _lost_oscillation(executor: SweepExecutor, controller: Controller, fraction: float) -> float:
+    """The part of the cotangent that an implicit step damps though the flow does not, in tolerances.
+
+    An L-stable step damps every mode that is too fast for it, and `_discount_stiff_modes` forgives them all.
+    That is wrong for an oscillation that hardly decays. So the fast part of the cotangent is picked out by the
+    high-pass filter I − (I − h·γ·J)⁻ᵀ, and carried through the step by the exponential of the Jacobian. What is
+    left of it then is lost in the step. Most steps have no fast part, and need no exponential.
+    """
+    last = controller.stages - 1
+    executor.copy(TEMP, BY_END)
+    for _ in range(_HIGH_PASS_ORDER):
+        executor.copy(TEMP2, TEMP)
+        executor.solve(last, TEMP2, True)
+        executor.apply(formulas.difference, TEMP, TEMP, TEMP2, ZERO, ZERO)
+    fast = _error_in_tolerances(executor, controller, fraction)
+    if fast <= 1:
+        return 0.0
+    executor.propagate(last, TEMP)
+    return min(fast, _error_in_tolerances(executor, controller, fraction))
+
+
 def _embedded_error(executor: SweepExecutor, controller: Controller, fraction: float) -> float:
     """Pull the cotangent back through the embedded pair's error estimate, which gives that of the
     pullback."""
@@ -78,10 +112,11 @@ def _embedded_error(executor: SweepExecutor, controller: Controller, fraction: f
     executor.combine(TEMP, ZERO, TOTAL)
     if is_damped:
         _discount_stiff_modes(executor)
-    executor.measure_largest(TEMP, ERROR_SIZE)
     executor.measure_gradient_terms(False)
-    executor.synchronise()
-    return controller.cotangent_error(1.0, fraction)
+    error = _error_in_tolerances(executor, controller, fraction)
+    if is_damped and error <= 1:
+        return max(error, _lost_oscillation(executor, controller, fraction))
+    return error
 
 
 def _try_pullback(executor: SweepExecutor, controller: Controller, fraction: float) -> float:
@@ -113,6 +148,21 @@ def _try_pullback(executor: SweepExecutor, controller: Controller, fraction: flo
     return error
 
 
+def _find_rows_with_phase(executor: SweepExecutor, last_stage: int) -> None:
+    """Set `PHASE_SLOPE` to the slope at the step's end, and `HAS_PHASE`.
+
+    A slope is only known to within the tolerance divided by the step size. Near rest that is all there is to
+    it, and to match its product with the cotangent would feed noise into the gradient. So a row has a phase
+    only if the step moves it by many tolerances, in the features that the cotangent weighs.
+    """
+    executor.load_slope(PHASE_SLOPE, last_stage)
+    executor.load_point(TEMP2, last_stage)
+    executor.apply(formulas.tolerance, TEMP2, TEMP2, TEMP2, RTOL, ATOL)
+    executor.combine(TEMP3, ZERO, PHASE_MOTION)
+    executor.apply(formulas.weighted_excess, HAS_PHASE, TEMP3, PHASE_LIMIT, TEMP2, BY_END)
+    executor.sum_features(HAS_PHASE)
+
+
 def _match_phase(executor: SweepExecutor, cotangent: int, stage: int, previous: int) -> None:
     """Rescale a cotangent so that its product with a stage's slope equals that of `previous` with
     `PHASE_SLOPE`.
@@ -131,7 +181,7 @@ def _match_phase(executor: SweepExecutor, cotangent: int, stage: int, previous: 
     executor.sum_features(TEMP3)
     executor.apply(formulas.magnitude, TEMP, TEMP2, ZERO, ZERO, ZERO)
     executor.sum_features(TEMP)
-    executor.apply(formulas.bounded_quotient, TEMP, TEMP3, TEMP, PHASE_LIMIT, ZERO)
+    executor.apply(formulas.bounded_quotient, TEMP, TEMP3, TEMP, PHASE_LIMIT, HAS_PHASE)
     executor.apply(formulas.stretched, cotangent, cotangent, TEMP2, TEMP, ZERO)
 
 
@@ -168,9 +218,10 @@ def pull_back_whole_step(executor: SweepExecutor, controller: Controller) -> flo
     """
     controller.select(0.0, 1.0)
     executor.begin_step()
+    error = _try_pullback(executor, controller, 1.0)
     if controller.conserves_phase:
-        executor.load_slope(PHASE_SLOPE, controller.stages - 1)
-    return _try_pullback(executor, controller, 1.0)
+        _find_rows_with_phase(executor, controller.stages - 1)
+    return error
 
 
 def pull_back_substeps(executor: SweepExecutor, controller: Controller, error: float) -> bool:

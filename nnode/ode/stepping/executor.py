@@ -67,6 +67,9 @@ class SweepExecutor(Executor, Protocol):
         Later evaluations replace the step's own.
         """
 
+    def load_point(self, out: int, stage: int) -> None:
+        """Set `out` to the state of a kept evaluation."""
+
     def load_slope(self, out: int, stage: int) -> None:
         """Set `out` to the result of a kept evaluation."""
 
@@ -78,6 +81,9 @@ class SweepExecutor(Executor, Protocol):
 
         With `keep`, hold the cotangents of parameters and inputs for `accumulate`.
         """
+
+    def propagate(self, stage: int, slot: int) -> None:
+        """Multiply a slot by the transpose of exp(h·J), for the Jacobian J of a stage that was factored."""
 
     def measure_gradient_terms(self, weighted: bool) -> None:
         """Give the controller the error and the size of the terms of the gradient, from the last pullbacks.

@@ -41,9 +41,14 @@ def magnitude(a: Any, _: Any, __: Any, ___: Any) -> Any:
     return abs(a)
 
 
-def bounded_quotient(a: Any, b: Any, limit: Any, _: Any) -> Any:
-    """a / b if its size is below the limit, and else 0. b is not negative."""
-    within = abs(a) < limit * b
+def weighted_excess(x: Any, factor: Any, threshold: Any, weight: Any) -> Any:
+    """By how much |x|·factor exceeds the threshold, times |weight|."""
+    return abs(weight) * (abs(x) * factor - threshold)
+
+
+def bounded_quotient(a: Any, b: Any, limit: Any, applies: Any) -> Any:
+    """a / b where `applies` is positive and its size is below the limit, and else 0. b is not negative."""
+    within = (abs(a) < limit * b) * (applies > 0)
     return within * a / (b + (b == 0))
 
 

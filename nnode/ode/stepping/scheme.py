@@ -15,6 +15,9 @@ from nnode.methods import METHODS, Tableau, hermite
 DEGREE = 4
 """Of the polynomial that gives the solution within a step."""
 MAX_STAGES = 14
+_PHASE_MARGIN = 25.0
+"""With this, a step has a phase if it moves the state by 4e-5 of its size. At a third of it, gradients of the
+van der Pol oscillator lose digits; at three times it, those of linear systems near rest do."""
 
 # The slots.
 ZERO = 0
@@ -25,10 +28,11 @@ TEMP, TEMP2, TEMP3 = 6, 7, 8
 COTANGENT = 9  # of the state at the end of the step that is being pulled back
 NEW_COTANGENT = 10  # of the state at its start
 PHASE_SLOPE = 11  # the slope where that cotangent applies
+HAS_PHASE = 12  # positive for the rows whose slope is accurate enough to match the phase by
 # The cotangents that enter a step from later steps and from its outputs:
-BY_START = 12  # of the state at its start, where it enters directly and not through a slope
-BY_END = 13  # of the state at its end
-BY_POLYNOMIAL = 14  # of the coefficients of x, x², ... in the solution at the fraction x of the step
+BY_START = 13  # of the state at its start, where it enters directly and not through a slope
+BY_END = 14  # of the state at its end
+BY_POLYNOMIAL = 15  # of the coefficients of x, x², ... in the solution at the fraction x of the step
 SLOPES = BY_POLYNOMIAL + DEGREE
 """The first of two slots for each stage: see `slope` and `point_cotangent`."""
 
@@ -41,7 +45,8 @@ SLOPE_CHANGE = 4  # the second slope less the first
 LAST_SLOPES = 5  # the difference of the last two slopes, and
 LAST_POINTS = 6  # that of the states that they were taken at
 DIAGONAL = 7  # γ·TEMP, for an implicit method
-POLYNOMIAL = 8  # one for each of the coefficients of x, x², ...
+PHASE_MOTION = 8  # `_PHASE_MARGIN`·PHASE_SLOPE
+POLYNOMIAL = 9  # one for each of the coefficients of x, x², ...
 STAGE = POLYNOMIAL + DEGREE  # one for each stage: its point
 TRANSPOSED = STAGE + MAX_STAGES  # one for each stage: the cotangent of its slope
 TRANSPOSED_ERROR = TRANSPOSED + MAX_STAGES  # the same, for BY_START as a cotangent of ERROR
@@ -154,6 +159,7 @@ def scheme_named(name: str, end_slope: bool = False) -> Scheme:
     table = {ERROR: of_slopes(error), SOLUTION: of_slopes(b), FIRST_SLOPE: of_slopes(unit[0])}
     table |= {
         DIAGONAL: {TEMP: tableau.diagonal},
+        PHASE_MOTION: {PHASE_SLOPE: _PHASE_MARGIN},
         TOTAL: of_cotangents(np.ones(stages)),
         RESIDUAL: of_cotangents(residual),
     }
