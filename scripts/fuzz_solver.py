@@ -3,7 +3,8 @@
 python scripts/fuzz_solver.py --fields 10000 --systems 1000
 
 It prints each seed that differs, and exits with 1 if there is one. A field is counted apart if
-rounding decides the reference: it differs from itself when y0 moves by one bit, or nnode matches it in float64.
+rounding decides the reference: it differs from itself when y0 moves by one bit, or nnode matches it in
+float64.
 """
 
 import argparse
@@ -28,6 +29,7 @@ METHODS = ("tsit5", "dopri5", "stiff", "dopri8", "bosh3")
 TORCH_EVERY = 7
 """One linear system in so many runs on the torch executor, which is slower."""
 ALLOWED_ERROR = 1e-3
+OUTCOMES = ("fused", "torch", "decided by rounding", "wrong")
 
 
 def prepare() -> None:
@@ -65,9 +67,7 @@ def main() -> int:
     args = parser.parse_args()
     with multiprocessing.get_context("spawn").Pool(args.processes, prepare) as pool:
         results = pool.map(run_field, range(args.first, args.first + args.fields), 20)
-        counts = ", ".join(
-            f"{results.count(kind)} {kind}" for kind in ("fused", "torch", "decided by rounding", "wrong")
-        )
+        counts = ", ".join(f"{results.count(kind)} {kind}" for kind in OUTCOMES)
         print(f"{args.fields} fields: {counts}", flush=True)
         errors = np.array(pool.map(run_system, range(args.first, args.first + args.systems), 10)).reshape(
             -1, 2

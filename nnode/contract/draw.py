@@ -11,9 +11,9 @@ _STEP, _EPOCH = 0, 1
 
 
 @lru_cache(maxsize=2)
-def _shuffled(seed: int, stage: int, epoch: int, rows: int) -> Tensor:
+def _shuffled(seed: int, stage: int, epoch: int, rows: int) -> np.ndarray:
     """Return the permutation of the row indices for one epoch of one stage."""
-    return torch.from_numpy(np.random.default_rng([seed, stage, _EPOCH, epoch]).permutation(rows))
+    return np.random.default_rng([seed, stage, _EPOCH, epoch]).permutation(rows)
 
 
 @dataclass(slots=True)
@@ -62,16 +62,20 @@ class Draw:
             size: The rows in a batch. Default: `batch_size`.
             step: The step whose batch it is. Default: this one.
         """
-        size, step = size or self.batch_size, self.step if step is None else step
+        rows = self.unsharded_rows(count, size or self.batch_size, self.step if step is None else step)
+        return self.shard(torch.from_numpy(rows))
+
+    def unsharded_rows(self, count: int, size: int | None, step: int) -> np.ndarray:
+        """Return what `rows` chooses for all processes together, as an array. A `size` of None means all."""
         if size is not None and self.replacement:
-            return self.shard(torch.from_numpy(self.rng(step).integers(count, size=size)))
+            return self.rng(step).integers(count, size=size)
         if size is None or size >= count:
-            return self.shard(torch.arange(count))
+            return np.arange(count)
         # An epoch's batches differ by one row at most, so none is a noisy remainder.
         batches = -(-count // size)
         epoch, index = divmod(step, batches)
         order = _shuffled(self.seed, self.stage, epoch, count)
-        return self.shard(order[index * count // batches : (index + 1) * count // batches])
+        return order[index * count // batches : (index + 1) * count // batches]
 
     def shard(self, batch: Tensor) -> Tensor:
         """Return this process's rows of `batch` [rows, ...]. Without it, every process does all the work."""

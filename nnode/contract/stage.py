@@ -136,5 +136,13 @@ class NetworkStage(Stage):
         """Return c if the loss is ‖outputs − targets‖²/c, which is then compiled too. The default is None."""
         return None
 
+    def table(self) -> tuple[Tensor, ...] | None:
+        """Return (inputs, targets), each [rows, ...], if a batch is just their `draw.rows`. Default: None.
+
+        With that and a `divisor`, the trainer can take many steps in one call of compiled code. It then calls
+        neither `batch` nor `decay`, and asks `converged` only after the last of them.
+        """
+        return None
+
     def loss(self, batch: tuple[Tensor, ...]) -> Loss:
         return self.compare(self.network(batch[0]), batch)

@@ -131,7 +131,8 @@ class Fusing:
         """
         self.may_have_changed = set(self.networks.values())
 
-    def _network(self, x: Tensor) -> CompiledNetwork | None:
+    def network_for(self, x: Tensor) -> CompiledNetwork | None:
+        """The compiled network for batches like `x`, if there is one. Now and then it is checked on `x`."""
         key = x.shape, x.dtype
         compiled = self.networks.get(key)
         if compiled and compiled in self.may_have_changed:
@@ -161,7 +162,7 @@ class Fusing:
 
     def differentiate(self, batch: tuple[Tensor, ...]) -> Loss | float | None:
         """The loss, with its gradient added to the weights'. None if this batch must go through torch."""
-        compiled = self._network(batch[0]) if len(batch) == 2 else None
+        compiled = self.network_for(batch[0]) if len(batch) == 2 else None
         if compiled is None:
             return None
         x, targets = batch

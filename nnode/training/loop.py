@@ -187,10 +187,14 @@ class Loop:
             if period := self.train.checkpoint_every:
                 waits.append(period - record.steps % period)
             with tally() as counts:
-                for _ in range(min(waits)):
+                pause = state.step + min(waits)
+                while state.step < pause:
                     draw.step, draw.weight = offset + state.step, 1.0
-                    record.skipped += not runner.step(draw)
-                    record.steps += 1
+                    if taken := runner.compiled_steps(draw, pause - state.step):
+                        record.steps += taken
+                    else:
+                        record.skipped += not runner.step(draw)
+                        record.steps += 1
                     if runner.keeps_failing or self.interruption or runner.converged:
                         break
             record.fused |= runner.objective.fused

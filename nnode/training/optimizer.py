@@ -14,6 +14,9 @@ from torch import Tensor
 from nnode.config.train import Train
 from nnode.training.objective import Objective
 
+BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
+"""Adam's constants."""
+
 
 class Optimizer(ABC):
     """Minimises `objective` by changing its flat weights in place, under the settings in `train`."""
@@ -101,7 +104,14 @@ class Adam(FirstOrder):
             [state["count"].add_(self.one)],
         )
         torch._fused_adam_(
-            *tensors, lr=lr, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-8, amsgrad=False, maximize=False
+            *tensors,
+            lr=lr,
+            beta1=BETA1,
+            beta2=BETA2,
+            weight_decay=0.0,
+            eps=EPSILON,
+            amsgrad=False,
+            maximize=False,
         )
 
 

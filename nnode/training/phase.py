@@ -11,6 +11,7 @@ from nnode.config.train import Train
 from nnode.contract import Draw
 from nnode.errors import SolverError, TrainingError, counted
 from nnode.training import schedule
+from nnode.training.compiled_adam import compiled_adam
 from nnode.training.lbfgs import LBFGS
 from nnode.training.levenberg import LevenbergMarquardt
 from nnode.training.objective import Objective
@@ -35,6 +36,8 @@ BLOW_UP = 1e4
 """A phase has diverged if its last loss is this many times its first."""
 LARGE_MODEL, LARGE_BACKUP_EVERY = 250_000, 10
 """With more weights than this, a copy to fall back on is a real part of a step, so it is made less often."""
+MAX_STEPS_AT_ONCE = 64
+"""In compiled code, which a signal does not interrupt."""
 
 
 @contextmanager
@@ -81,6 +84,7 @@ class PhaseRunner:
         large = first_order and len(self.weights.values) > LARGE_MODEL
         self.backup_every = LARGE_BACKUP_EVERY if large else 1
         self.average = self.weights.values.clone() if train.average and first_order else None
+        self.compiled = None if normalisers else compiled_adam(self.optimizer)
 
     def tensors(self) -> dict[str, Tensor]:
         """Return what a checkpoint needs beside the model and `state`."""
@@ -97,10 +101,9 @@ class PhaseRunner:
 
     def step(self, draw: Draw) -> bool:
         """Take one step. After a failure, go back to the last weights that worked and return False."""
-        state, train, phase = self.state, self.train, self.phase
+        state, phase = self.state, self.phase
         self.objective.draw(draw)
-        peak = (phase.optimizer.lr or train.lr) * phase.stage.lr_scale * 0.5**state.backoffs
-        self.lr = peak * schedule.factor(train.schedule, train.warmup, state.step, phase.steps)
+        self.lr = self._rate(state.step)
         if backs_up := state.step % self.backup_every == 0 or state.backoffs > 0:
             _copy(self.live, self.spare)
         value = self.optimizer.step(self.lr)
@@ -113,19 +116,51 @@ class PhaseRunner:
             self.last_good, self.spare = self.spare, self.last_good
         state.backoffs = max(state.backoffs - RECOVERY, 0.0)
         if self.average is not None:
-            # The average starts short, so that it forgets the initial weights.
-            self.average.lerp_(self.weights.values, max(1 - train.average, 9 / (9 + state.step)))
-        if state.first_loss is None:
-            state.first_loss = value
-        state.last_loss = value
-        state.sums["steps"] = state.sums.get("steps", 0) + 1
-        state.sums["train/loss"] = state.sums.get("train/loss", 0) + value
+            self.average.lerp_(self.weights.values, self._averaging_weight(state.step))
+        self._count_losses([value])
         if state.step == phase.steps and not (phase.optimizer.second_order or state.validated):
             # No later step or validation will try this last update.
             with evaluating(self.model):
                 if self.objective.value() == math.inf:
                     _copy(self.last_good, self.live)
         return True
+
+    def compiled_steps(self, draw: Draw, most: int) -> int:
+        """Take up to `most` steps from `draw.step` on in compiled code, and return how many that were.
+
+        A step that fails, those that recover from it, and the phase's last are left to `step`.
+        """
+        state = self.state
+        steps = range(state.step, min(state.step + min(most, MAX_STEPS_AT_ONCE), self.phase.steps - 1))
+        if self.compiled is None or state.backoffs or not steps:
+            return 0
+        rates = [self._rate(step) for step in steps]
+        shares = [] if self.average is None else [self._averaging_weight(step + 1) for step in steps]
+        losses = self.compiled.run(draw, rates, self.last_good[0], self.average, shares)
+        if losses is None:
+            self.compiled = None
+        if not losses:
+            return 0
+        state.step += len(losses)
+        self.lr = rates[len(losses) - 1]
+        self._count_losses(losses)
+        return len(losses)
+
+    def _rate(self, step: int) -> float:
+        train, phase = self.train, self.phase
+        peak = (phase.optimizer.lr or train.lr) * phase.stage.lr_scale * 0.5**self.state.backoffs
+        return peak * schedule.factor(train.schedule, train.warmup, step, phase.steps)
+
+    def _averaging_weight(self, steps_taken: int) -> float:
+        """That of the newest weights. The average starts short, so that it forgets the initial ones."""
+        return max(1 - self.train.average, 9 / (9 + steps_taken))
+
+    def _count_losses(self, losses: list[float]) -> None:
+        state = self.state
+        state.first_loss = losses[0] if state.first_loss is None else state.first_loss
+        state.last_loss = losses[-1]
+        state.sums["steps"] = state.sums.get("steps", 0) + len(losses)
+        state.sums["train/loss"] = state.sums.get("train/loss", 0) + sum(losses)
 
     def scalars(self) -> dict[str, float]:
         """Return the log entry: means since the last call, and the latest step's other numbers."""

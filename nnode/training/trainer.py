@@ -28,8 +28,6 @@ Batch = tuple[Tensor, ...]
 Data = tuple[Any, ...] | list[Any] | TensorDataset | DataLoader
 VALIDATION_ROWS = 4096
 """Rows that are validated at once."""
-PREFETCH_STEPS, PREFETCH_CELLS = 64, 2**17
-"""The most batches, and the most numbers in them, that are gathered at once."""
 
 
 class Supervised(NetworkStage):
@@ -45,7 +43,6 @@ class Supervised(NetworkStage):
         self.data = self._source(data)
         self.validation = None if validation is None else self._source(validation)
         self.stream: Iterator[Batch] = self._cycle()
-        self.prefetched: dict[int, Batch] = {}
         self.needs_residuals = False
 
     def _source(self, data: Data) -> Batch | DataLoader:
@@ -94,16 +91,11 @@ class Supervised(NetworkStage):
             self.data = tuple(map(torch.cat, zip(*map(self._tensors, self.data), strict=True)))
         if draw.batch_size is None and draw.processes == 1:
             return self.data
-        if draw.step not in self.prefetched or draw.second_order:
-            # Gathering many small batches at once takes a fraction of the time.
-            cells = (draw.batch_size or PREFETCH_CELLS) * sum(tensor[0].numel() for tensor in self.data)
-            count = min(max(PREFETCH_CELLS // cells, 1), PREFETCH_STEPS) if draw.processes == 1 else 1
-            steps, size = range(draw.step, draw.step + count), len(self.data[0])
-            rows = [draw.rows(size, step=step) for step in steps]
-            sizes, index = [part.numel() for part in rows], torch.cat(rows)
-            parts = (tensor.index_select(0, index.to(tensor.device)).split(sizes) for tensor in self.data)
-            self.prefetched = dict(zip(steps, zip(*parts, strict=True), strict=True))
-        return self.prefetched[draw.step]
+        rows = draw.rows(len(self.data[0])).to(self.like.device)
+        return tuple(tensor.index_select(0, rows) for tensor in self.data)
+
+    def table(self) -> Batch | None:
+        return None if isinstance(self.data, DataLoader) else self.data
 
     def loss(self, batch: Batch) -> Loss:
         return self.compare(self.network(*batch[:-1]), batch)

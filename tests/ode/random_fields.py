@@ -415,7 +415,8 @@ def is_chaotic(seed):
 def agrees_in_float64(seed):
     """Whether nnode in float32 gives what torchdiffeq does in float64.
 
-    Rounding can make two numbers tie in a maximum, which changes the gradient, and not only in its last digits.
+    Rounding can make two numbers tie in a maximum, which changes the gradient, and not only in its last
+    digits.
     """
     wide = RandomField(seed)
     wide.dtype = torch.float64

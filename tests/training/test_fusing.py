@@ -64,8 +64,35 @@ def both(model, loss="mse", **settings):
         *(lambda kind=kind: Scaled(kind) for kind in ("buffer", "derived", "detached")),
     ],
 )
-def test_a_fused_network_trains_as_on_torch(make):
-    assert both(make()) == "fused"
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+def test_a_fused_network_trains_as_on_torch(make, optimizer):
+    assert both(make(), optimizer=optimizer, lr=0.1 if optimizer == "sgd" else 0.003) == "fused"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"optimizer": "adam", "weight_decay": 0.1, "clip": 0.2},
+        {"optimizer": "adamw", "weight_decay": 0.5, "average": 0.9},
+        {"optimizer": "adam", "sampling": "replacement", "batch_size": 50},
+        {"optimizer": "adam", "batch_size": "all", "schedule": "linear", "warmup": 0.2},
+    ],
+)
+def test_many_compiled_steps_at_once_equal_torchs_adam(settings, monkeypatch):
+    monkeypatch.setattr("nnode.training.loop.LOG_ENTRIES", 1)
+    assert both(MLP([3, 9, 2], "tanh"), steps=150, lr=0.003, **settings) == "fused"
+
+
+def test_a_compiled_step_that_overflows_is_skipped_as_on_torch():
+    x, ends = torch.linspace(-1, 1, 40)[:, None], []
+    y = x.where(x < 1, 1e30)  # its square overflows
+    for executor in ("torch", "auto"):
+        torch.manual_seed(0)
+        model = MLP([1, 5, 1], "tanh")
+        trainer = Trainer(steps=400, batch_size=1, executor=executor, progress=False)
+        ends.append((trainer.fit(model, (x, y)).skipped, model.state_dict()))
+    assert ends[0][0] == ends[1][0] == 10
+    torch.testing.assert_close(ends[0][1], ends[1][1], rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("loss", ["quadratic", "huber", "cross_entropy", lambda p, t: (p - t).std()])

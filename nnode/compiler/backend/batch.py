@@ -24,7 +24,7 @@ from nnode.compiler.native.struct import Ints, Reals, Struct, cast, clear_bytes,
 
 
 @struct
-class _Passes(Struct):
+class Passes(Struct):
     """Arrays of rows are [rows, size], and contiguous."""
 
     TITLE = "the {} passes over a batch"
@@ -78,7 +78,7 @@ class _Passes(Struct):
         for n in range(self.source_count):
             source = self.sources + 4 * n
             copy_bytes(self.flat + source[2], source[0], source[3] * program.itemsize)
-        program.pack_weights(cast(self.segments[WEIGHTS], Reals), self.flat, program.weights_size)
+        program.pack_weights(cast(self.segments[WEIGHTS], Reals), self.flat, program.reverse_weights_size)
         program.load_constants(cast(self.segments[CONSTANTS], Reals), self.flat)
         for first in range(0, program.rows, program.lanes):
             count = self.enter_tile(first)
@@ -147,6 +147,7 @@ class Batch:
     Attributes:
         flat_gradient: Like `flat`. Each backward pass adds to it.
         output: [rows, size], which each forward pass writes over.
+        address: Of its `Passes`, through which compiled code can run it.
     """
 
     def __init__(self, executable: Executable, flat: Tensor) -> None:
@@ -166,7 +167,7 @@ class Batch:
         self._sizes = (ctypes.c_int64 * count)(*executable.input_sizes)
         self._inputs = (ctypes.c_int64 * count)()
         self._cotangents = (ctypes.c_int64 * count)()
-        self._passes = _Passes(
+        self._passes = Passes(
             program=ctypes.addressof(program),
             segments=ctypes.addressof(self._segments),
             frames=self._segments[FRAME],
@@ -180,8 +181,8 @@ class Batch:
             flat_gradient=self.flat_gradient.data_ptr(),
             varying_gradient=self._memory[-1].data_ptr(),
         )
-        self._address = ctypes.addressof(self._passes)
-        self._native = native(_Passes, executable.dtype)
+        self.address = ctypes.addressof(self._passes)
+        self._native = native(Passes, executable.dtype)
 
     def follow(self, captured: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> None:
         """From now on, read the captured tensors afresh in each forward pass, and add to these gradients of
@@ -203,21 +204,21 @@ class Batch:
     def forward(self, *inputs: Tensor) -> Tensor:
         """Return `output`, for contiguous inputs [rows, ...]."""
         self._inputs[:] = [x.data_ptr() for x in inputs]
-        self._native.forward(self._address)
+        self._native.forward(self.address)
         return self.output
 
     def tangent(self, change: Tensor) -> Tensor:
         """The change of the last output for a contiguous `change` of the first input."""
         result = torch.empty_like(self.output)
-        self._native.tangent(self._address, change.data_ptr(), result.data_ptr())
+        self._native.tangent(self.address, change.data_ptr(), result.data_ptr())
         return result
 
     def backward(self, cotangent: Tensor, input_cotangents: Sequence[Tensor] = ()) -> None:
         """Pull back the last output's contiguous `cotangent`, and fill in `input_cotangents` if given."""
         self._cotangents[:] = [x.data_ptr() for x in input_cotangents] or [0] * len(self._cotangents)
-        self._native.backward(self._address, cotangent.data_ptr())
+        self._native.backward(self.address, cotangent.data_ptr())
 
     def squared_error(self, x: Tensor, targets: Tensor, divisor: float) -> float:
         """Σ(output − targets)² / divisor, with both passes. The tensors are contiguous."""
         self._inputs[0] = x.data_ptr()
-        return self._native.squared_error(self._address, targets.data_ptr(), divisor)
+        return self._native.squared_error(self.address, targets.data_ptr(), divisor)

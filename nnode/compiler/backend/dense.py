@@ -64,12 +64,14 @@ def product(
 
 
 def _transposed(vectors: list[Value]) -> list[Value]:
-    """Interleaving the first half with the second, log₂ n times over, transposes n vectors of n lanes."""
-    width = len(vectors)
-    low = [lane // 2 + width * (lane % 2) for lane in range(width)]
-    for _ in range(width.bit_length() - 1):
-        pairs = zip(vectors[: width // 2], vectors[width // 2 :], strict=True)
-        vectors = [a.shuffle(b, [lane + half for lane in low]) for a, b in pairs for half in (0, width // 2)]
+    """Transpose n vectors of n lanes, by swapping off-diagonal blocks of size n/2, n/4, ..., 1."""
+    width, vectors = len(vectors), list(vectors)
+    for bit in (1 << power for power in range(width.bit_length() - 2, -1, -1)):
+        upper = [width + lane - bit if lane & bit else lane for lane in range(width)]
+        lower = [width + lane if lane & bit else lane + bit for lane in range(width)]
+        for n in (n for n in range(width) if not n & bit):
+            a, b = vectors[n], vectors[n + bit]
+            vectors[n], vectors[n + bit] = a.shuffle(b, upper), a.shuffle(b, lower)
     return vectors
 
 
@@ -100,7 +102,7 @@ def _outer_of_tile(code: Code, sums: Pointer, g: Pointer, x: Pointer, outputs: V
     for size in _block_sizes(8):
         for first in code.loop(outputs - (size - 1), size, done):
             totals = [code.variable(sums.load((first + j) * width)) for j in range(size)]
-            for each in code.loop(width):
+            for each in range(width) if size > 2 else code.loop(width):  # unrolled where it pays
                 row, factors = rows.load(each * width), g + (first * width + each)
                 for j, total in enumerate(totals):
                     total.store(0, total.load() + factors[j * width].broadcast() * row)

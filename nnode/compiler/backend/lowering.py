@@ -109,6 +109,7 @@ def lower(
         raise Unsupported("it is so wide that torch is faster")
     (output_tangent_at,) = code.routine(TANGENT, [output_tangent])
     input_cotangents_at = code.routine(REVERSE, pullback.inputs, COTANGENTS)
+    reverse_weights = code.sizes[WEIGHTS]
     (projections_at,) = code.routine(PROJECT, [projected])
     code.accumulate(pullback)
 
@@ -129,6 +130,7 @@ def lower(
         constants_size=code.padded_size(CONSTANTS),
         weights_size=code.sizes[WEIGHTS],
         forward_weights_size=forward_weights,
+        reverse_weights_size=reverse_weights,
         frame_size=code.padded_size(FRAME),
         scratch_size=code.padded_size(SCRATCH),
         cotangents_size=code.padded_size(COTANGENTS),
@@ -152,6 +154,18 @@ def lower(
         [x[0] in used for x in inputs],
         not any(graph.differentiable[node.ids].any() for node in kinked),
     )
+
+
+def _runs(places: np.ndarray, width: int) -> np.ndarray:
+    """Whole vectors of places as evenly spaced runs, [runs, 3]: the first place, stride and length."""
+    vectors = places.reshape(-1, width)
+    strides = np.diff(vectors, axis=1, append=0)
+    begins_run = np.zeros(vectors.shape, bool)
+    begins_run[:, 0] = True
+    for lane in range(2, width):  # a run's second place sets its stride
+        begins_run[:, lane] = ~begins_run[:, lane - 1] & (strides[:, lane - 1] != strides[:, lane - 2])
+    starts = np.flatnonzero(begins_run)
+    return np.column_stack([places[starts], strides.ravel()[starts], np.diff(starts, append=len(places))])
 
 
 class _Assembler:
@@ -324,8 +338,8 @@ class _Assembler:
             "routes": self.routes,
             "routine_starts": [8 * WORDS * start for start in self.routine_starts] + self.routine_lengths,
             "constant_places": constants,
-            "weight_places": weights,
-            "gradient_places": gradient,
+            "weight_runs": _runs(weights, self.width),
+            "gradient_runs": _runs(np.where(gradient < 0, self.graph.zero_place, gradient), self.width),
             "varying_places": np.concatenate([np.zeros((self.rows, 0)), *(n.data for n in self.varying)], 1),
             "varying_offsets": offsets,
         }

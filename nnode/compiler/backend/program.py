@@ -4,6 +4,7 @@ from typing import Any
 
 from nnode.compiler.backend.interpreter import Interpreter
 from nnode.compiler.native.struct import Ints, Reals, call, cast, struct
+from nnode.compiler.native.vectors import Code, Pointer, kernel
 
 FORWARD, TANGENT, REVERSE, PROJECT, ACCUMULATE = range(5)
 """The routines. All but the first read the frame that `FORWARD` filled.
@@ -16,6 +17,25 @@ FORWARD, TANGENT, REVERSE, PROJECT, ACCUMULATE = range(5)
 | `PROJECT` | After `REVERSE`, a few numbers that are linear in the constants' gradient |
 | `ACCUMULATE` | After `REVERSE`, that gradient, which it adds to the segment `GRADIENT` |
 """
+
+
+@kernel
+def _copy_vector(code: Code, target: Pointer, source: Pointer) -> None:
+    target.store(0, source.load())
+
+
+@kernel
+def _add_vector(code: Code, target: Pointer, source: Pointer) -> None:
+    target.store(0, target.load() + source.load())
+
+
+@kernel
+def _add_lanes(code: Code, target: Pointer, source: Pointer) -> None:
+    """Add the sum of a vector's lanes to one number."""
+    total = source.load()
+    for shift in range(code.lanes.bit_length() - 2, -1, -1):
+        total = total + total.shuffle(total, [lane ^ 1 << shift for lane in range(code.lanes)])
+    target[0] = target[0] + code.variable(total)[0]
 
 
 @struct
@@ -36,7 +56,8 @@ class Program(Interpreter):
     constants_size: int
     weights_size: int
     forward_weights_size: int
-    """The matrices that `FORWARD` needs come first."""
+    reverse_weights_size: int
+    """The matrices that `FORWARD` needs come first, and those that only `PROJECT` needs come last."""
     frame_size: int
     scratch_size: int
     cotangents_size: int
@@ -49,10 +70,11 @@ class Program(Interpreter):
     output_tangent_at: int
     projections_at: int
     projection_count: int
-    # Where each number of a segment is in the flat vector of constants, or -1.
+    # Where each number of a segment is in the flat vector of constants.
     constant_places: Ints
-    weight_places: Ints
-    gradient_places: Ints
+    weight_runs: Ints
+    gradient_runs: Ints
+    """[runs, 3]: the first place, the stride and the length of each evenly spaced run of places."""
     # The constants that differ from row to row.
     varying_count: int
     varying_places: Ints
@@ -69,9 +91,16 @@ class Program(Interpreter):
         return cast(segments[address & 7], Reals) + (address >> 3)
 
     def pack_weights(self, weights: Any, flat: Any, count: int) -> None:
-        places = self.weight_places
-        for i in range(count):
-            weights[i] = flat[places[i]]
+        """Fill at least the first `count` numbers of the segment `WEIGHTS`."""
+        run = self.weight_runs
+        while count > 0:
+            source, stride, length = flat + run[0], run[1], run[2]
+            if stride == 1 and length == self.width:
+                _copy_vector(weights, source)
+            else:
+                for i in range(length):
+                    weights[i] = source[i * stride]
+            weights, run, count = weights + length, run + 3, count - length
 
     def load_constants(self, constants: Any, flat: Any) -> None:
         """Fill the segment with those that all rows share."""
@@ -101,11 +130,21 @@ class Program(Interpreter):
                     gradient[offset + lane] = 0
 
     def scatter_gradient(self, flat_gradient: Any, gradient: Any, by_row: Any) -> None:
-        """Add the segment `GRADIENT`, and what was taken from it, to the gradient of the flat constants."""
-        places = self.gradient_places
-        for i in range(self.gradient_size):
-            if places[i] >= 0:
-                flat_gradient[places[i]] += gradient[i]
+        """Add the segment `GRADIENT`, and what was taken from it, to the gradient of the flat constants.
+
+        Padding is added to the entry of the literal zero, which nobody reads.
+        """
+        run, count = self.gradient_runs, self.gradient_size
+        while count > 0:
+            target, stride, length = flat_gradient + run[0], run[1], run[2]
+            if stride == 1 and length == self.width:
+                _add_vector(target, gradient)
+            elif stride == 0 and length == self.width:
+                _add_lanes(target, gradient)
+            else:
+                for i in range(length):
+                    target[i * stride] += gradient[i]
+            gradient, run, count = gradient + length, run + 3, count - length
         for i in range(self.rows * self.varying_count):
             flat_gradient[self.varying_places[i]] += by_row[i]
 

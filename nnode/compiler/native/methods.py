@@ -447,6 +447,9 @@ class _Function:
     def builtin_float(self, x: Any) -> _Typed:
         return _Typed(self.convert(x, "float64"), "float64")
 
+    def builtin_real(self, x: Any) -> _Typed:
+        return _Typed(self.convert(x, "real"), "real")
+
     def builtin_isnan(self, x: Any) -> _Typed:
         return self.compare("!=", x, x)
 

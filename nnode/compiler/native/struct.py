@@ -68,6 +68,11 @@ def cast(value: Any, kind: Any) -> Any:
     raise NotImplementedError("Only compiled code has pointers.")
 
 
+def real(number: float) -> float:
+    """The number in the dtype of `Reals`, so that arithmetic with those is not widened to float64."""
+    raise NotImplementedError("Only compiled code has that dtype.")
+
+
 def call(address: int, *arguments: Any) -> int:
     """Call the C function at `address` with integers and pointers."""
     raise NotImplementedError("Only compiled code calls C functions.")

@@ -1,4 +1,4 @@
-"""Linear algebra on a tile: sums of slots, and a small LU factorisation and matrix exponential for each lane."""
+"""Linear algebra on a tile: sums of slots, and each lane's LU factorisation and matrix exponential."""
 
 import math
 from typing import Any

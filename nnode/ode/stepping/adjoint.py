@@ -50,7 +50,7 @@ _SHORTEST_SUBSTEP = 2.0**-40
 _RELAXATIONS = 2
 """See `_discount_stiff_modes`."""
 _HIGH_PASS_ORDER = 6
-"""See `_lost_oscillation`. It is above the order of the method, so that what a step resolves does not pass."""
+"""See `_lost_oscillation`. It exceeds the method's order, so that what a step resolves does not pass."""
 
 
 def _pull_back_stages(executor: SweepExecutor, controller: Controller, combinations: int, keep: bool) -> None:
@@ -85,9 +85,9 @@ def _lost_oscillation(executor: SweepExecutor, controller: Controller, fraction:
     """The part of the cotangent that an implicit step damps though the flow does not, in tolerances.
 
     An L-stable step damps every mode that is too fast for it, and `_discount_stiff_modes` forgives them all.
-    That is wrong for an oscillation that hardly decays. So the fast part of the cotangent is picked out by the
-    high-pass filter I − (I − h·γ·J)⁻ᵀ, and carried through the step by the exponential of the Jacobian. What is
-    left of it then is lost in the step. Most steps have no fast part, and need no exponential.
+    That is wrong for an oscillation that hardly decays. So the fast part of the cotangent is picked out by
+    the high-pass filter I − (I − h·γ·J)⁻ᵀ, and carried through the step by the exponential of the Jacobian.
+    What is left of it then is lost in the step. Most steps have no fast part, and need no exponential.
     """
     last = controller.stages - 1
     executor.copy(TEMP, BY_END)
