@@ -112,11 +112,23 @@ class Graph:
 
     def elementwise(self, op: str, *operands: Ids) -> Ids:
         """An op of `OPS`, on operands of one length."""
+        if op == "add" and (biased := self._with_bias(*operands)) is not None:
+            return biased
         differentiable = np.zeros(len(operands[0]), bool)
         for operand, partial in zip(operands, OPS[op].partials, strict=True):
             if partial is not None:
                 differentiable |= self.differentiable[operand]
         return self._add(op, operands, None, differentiable)
+
+    def _with_bias(self, product: Ids, bias: Ids) -> Ids | None:
+        """`product + bias` as one linear node, if that is a matrix product plus constants."""
+        node = self.nodes[self.owners(product)[0]] if len(product) else None
+        if node is None or node.op != "linear" or not np.array_equal(node.ids, product):
+            return None
+        is_constant = all(self.nodes[index].op == "constant" for index in self.owners(bias))
+        if not (is_constant and self.is_constant(node.operands[1], self.zero_place).all()):
+            return None
+        return self.linear(node.data[0], node.operands[0], bias, node.data[1])
 
     def sum(self, terms: Ids, bounds: np.ndarray) -> Ids:
         """For each i, the sum of `terms[bounds[i] : bounds[i + 1]]`."""

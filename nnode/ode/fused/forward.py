@@ -26,11 +26,12 @@ from nnode.ode.stepping.scheme import (
 class ForwardTile(Workspace):
     def begin_step(self) -> None:
         controller = self.controller
-        for lane in range(controller.count):
-            self.step_sizes[lane] = controller.direction * controller.rows[lane].dt
+        for index in range(controller.count):
+            self.step_sizes[index] = controller.direction * controller.rows[index].dt
         # The lanes of a single row are its features.
+        busy = self.program.width if self.program.lanes == 1 else self.count
         for lane in range(controller.count, self.program.width):
-            self.step_sizes[lane] = self.step_sizes[0] if self.program.lanes == 1 else 0.0
+            self.step_sizes[lane] = self.step_sizes[0] if lane < busy else 0.0
 
     def should_stop(self) -> bool:
         team = self.layout.team
@@ -38,11 +39,12 @@ class ForwardTile(Workspace):
             team.poll(self.controller.stages * (self.program.cost + self.layout.block))
         return team.cancelled > 0 or self.missed_lane >= 0
 
-    def set_time(self, input: int, lane: int, time: float) -> None:
+    def set_time(self, input: int, first_lane: int, end_lane: int, time: float) -> None:
         """Rows that are coupled into one have a time each."""
         times = self.at(self.program.inputs_at[input])
         for d in range(self.layout.input_sizes[input]):
-            times[d * self.program.lanes + lane] = time
+            for lane in range(first_lane, end_lane):
+                times[d * self.program.lanes + lane] = time
 
     def path_offset(self, path: Any, lane: int, power: int) -> int:
         controller = self.controller
@@ -54,37 +56,33 @@ class ForwardTile(Workspace):
         controller, row = self.controller, self.controller.rows[lane]
         return row.t - controller.stop_time(lane, row.interval) + controller.fractions[stage] * row.dt
 
-    def set_inputs(self, stage: int) -> None:
-        """Lanes past the last row wait at that row's start, where the field is known to be finite."""
-        layout, controller, lanes = self.layout, self.controller, self.program.lanes
-        last = controller.count - 1
-        for lane in range(lanes if controller.needs_stage_times else 0):
-            time = exact_time = controller.direction * controller.stop_time(last, 0)
-            if lane <= last:
-                time = controller.stage_times[stage * controller.count + lane]
-                exact_time = (
-                    controller.direction * controller.rows[lane].t_end
-                    if stage == controller.stages - 1
-                    else time
-                )
-            self.set_time(TIME_INPUT, lane, time)
+    def set_times(self, stage: int) -> None:
+        """Idle lanes wait at the last row's start, where the field is known to be finite."""
+        controller, event_input = self.controller, self.layout.input_count - 1
+        for index in range(controller.count):
+            time = controller.stage_times[stage * controller.count + index]
+            self.set_time(TIME_INPUT, index, index + self.span, time)
             if controller.has_event:
-                self.set_time(layout.input_count - 1, lane, exact_time)
-        for n in range(layout.path_count):
-            path = layout.paths[n]
-            values = self.at(self.program.inputs_at[FIRST_PATH_INPUT + n])
-            for lane in range(lanes):
-                first = (
-                    self.path_offset(path, lane, 0)
-                    if lane <= last
-                    else (controller.first_row + last) * path.size
-                )
-                self.program.read_row(values, lane, path.coefficients + first, path.size)
-                for power in range(1, path.powers if lane <= last else 0):
-                    weight = path_basis(self.elapsed(lane, stage), power)
-                    row = path.coefficients + self.path_offset(path, lane, power)
-                    for c in range(path.size):
-                        values[c * lanes + lane] += weight * row[c]
+                end = controller.direction * controller.rows[index].t_end
+                self.set_time(event_input, index, index + 1, end if stage == controller.stages - 1 else time)
+        start = controller.direction * controller.stop_time(controller.count - 1, 0)
+        self.set_time(TIME_INPUT, self.count, self.program.lanes, start)
+        if controller.has_event:
+            self.set_time(event_input, self.count, self.program.lanes, start)
+
+    def set_path(self, n: int, stage: int) -> None:
+        """Idle lanes get the last row's first value."""
+        path, controller = self.layout.paths[n], self.controller
+        values = self.at(self.program.inputs_at[FIRST_PATH_INPUT + n])
+        for index in range(controller.count):
+            self.read_rows(values, index, path.coefficients + self.path_offset(path, index, 0), path.size)
+            elapsed = self.elapsed(index, stage) if path.powers > 1 else 0.0
+            for power in range(1, path.powers if elapsed else 0):
+                rows = path.coefficients + self.path_offset(path, index, power)
+                self.add_rows(values, index, rows, path.size, path_basis(elapsed, power))
+        for lane in range(self.count, self.program.lanes):
+            first = (controller.first_row + self.count - 1) * path.size
+            self.program.read_row(values, lane, path.coefficients + first, path.size)
 
     def evaluate(self, out: int, stage: int, point: int, keep: bool) -> None:
         program = self.program
@@ -93,20 +91,23 @@ class ForwardTile(Workspace):
             self.first_frame_is_taken = 0
         self.use_frame(stage)
         copy_bytes(self.at(program.inputs_at[STATE_INPUT]), self.slot(point), self.state_bytes())
-        self.set_inputs(stage)
+        if self.controller.needs_stage_times:
+            self.set_times(stage)
+        for n in range(self.layout.path_count):
+            self.set_path(n, stage)
         program.run(FORWARD, self.segments)
         copy_bytes(self.slot(out), self.at(program.outputs_at[0]), self.state_bytes())
         self.evaluations += 1
         if self.writes_outputs and self.missed_lane < 0:
-            for lane in range(self.controller.count if self.evaluations == 1 else 0):
+            for lane in range(self.count if self.evaluations == 1 else 0):
                 self.write_sample(lane)
             if self.layout.guard_output:
                 self.check_guards()
 
     def check_guards(self) -> None:
         applies = self.at(self.program.outputs_at[self.layout.guard_output])
-        for lane in range(self.controller.count):
-            if not applies[lane] and self.controller.rows[lane].dt:
+        for lane in range(self.count):
+            if not applies[lane] and self.controller.rows[lane if self.span == 1 else 0].dt:
                 self.missed_lane = lane
                 self.write_sample(lane)
                 return
@@ -140,7 +141,8 @@ class ForwardTile(Workspace):
                     layout.output_orders > 1 or controller.output_time(lane, row.first_output) < row.t_end
                 )
             if layout.impulses and row.accept and row.ends_on_stop:
-                self.add_row(after, lane, layout.impulses + self.row_offset(row.interval + 1, lane), 1.0)
+                jumps = layout.impulses + self.row_offset(row.interval + 1, lane)
+                self.add_rows(after, lane, jumps, layout.size, 1.0)
             for d in range(0 if row.accept else layout.size):
                 after[d * lanes + lane] = y[d * lanes + lane]
         for power in range(DEGREE if needs_polynomial else 0):
@@ -172,27 +174,28 @@ class ForwardTile(Workspace):
         for order in range(layout.output_orders):
             target = layout.ys + self.row_offset(output * layout.output_orders + order, lane)
             if order == 0 and time >= row.t_end:
-                self.program.write_row(target, self.slot(POINT), lane, layout.size)
+                self.write_rows(target, self.slot(POINT), lane)
                 continue
             w1 = dense_basis(x, row.dt, 1, order)
             w2 = dense_basis(x, row.dt, 2, order)
             w3 = dense_basis(x, row.dt, 3, order)
             w4 = dense_basis(x, row.dt, 4, order)
-            for d in range(layout.size):
-                i = d * lanes
-                change = w1 * c[i] + w2 * c[block + i] + w3 * c[2 * block + i] + w4 * c[3 * block + i]
-                target[d] = change if order else y[i] + change
+            for n in range(self.span):
+                for d in range(layout.size):
+                    i = d * lanes + n
+                    change = w1 * c[i] + w2 * c[block + i] + w3 * c[2 * block + i] + w4 * c[3 * block + i]
+                    target[n * layout.size + d] = change if order else y[i] + change
 
     def discard(self) -> None:
         pass
 
     def retire(self) -> None:
-        layout, program, y = self.layout, self.program, self.slot(Y)
-        for lane in range(self.controller.count):
-            status = self.controller.rows[lane].next_status
+        layout, y = self.layout, self.slot(Y)
+        for index in range(self.controller.count):
+            status = self.controller.rows[index].next_status
             if status and self.writes_outputs:
-                program.write_row(layout.final + self.row_offset(0, lane), y, lane, layout.size)
-                if status < NOT_FINITE and self.missed_lane < 0:
-                    self.write_sample(lane)
+                self.write_rows(layout.final + self.row_offset(0, index), y, index)
+                for n in range(self.span if status < NOT_FINITE and self.missed_lane < 0 else 0):
+                    self.write_sample(index + n)
             if status:
-                program.read_row(y, lane, layout.y0 + self.row_offset(0, lane), layout.size)
+                self.read_rows(y, index, layout.y0 + self.row_offset(0, index), layout.size)

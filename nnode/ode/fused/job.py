@@ -99,7 +99,7 @@ class Job(Layout):
             self.reserve(8 * ((stages + MEASUREMENTS + 1) * lanes + 2 * BINS + 3 * term_count)), Doubles
         )
         segments = cast(self.reserve(8 * SEGMENTS), Ints)
-        vectors = cast(self.reserve_reals(2 * program.width), Reals)
+        vectors = cast(self.reserve_reals(3 * program.width), Reals)
         slots = self.reserve_reals(point_cotangent(stages) * self.block)
         zeroed = self.cursor
         constants = self.reserve_reals(program.constants_size)
@@ -130,6 +130,7 @@ class Job(Layout):
         tile.slots = cast(slots, Reals)
         tile.step_sizes = vectors
         tile.ones = vectors + program.width
+        tile.by_lane = vectors + 2 * program.width
         tile.spare_frames = spare_frames
         tile.cotangent_frames = cotangent_frames
         tile.projections = cast(projections, Reals)
@@ -151,7 +152,7 @@ class Job(Layout):
         self.tile_count = (program.rows + program.lanes - 1) // program.lanes
         team.tasks = min(self.tile_count, _MAX_CHUNKS, max(2**20 // (program.gradient_size + 1), 8))
         team.size = min(team.size, team.tasks)
-        self.header_bytes = (8 + program.lanes * STEP_BYTES + 63) & -64
+        self.header_bytes = (8 + (1 if self.in_lockstep else program.lanes) * STEP_BYTES + 63) & -64
         step_bytes = self.header_bytes + self.controller.stages * program.frame_size * program.itemsize
         wanted = 4 if self.steps else 1024
         while wanted < 3 * self.steps // 2:

@@ -22,6 +22,7 @@ from nnode.ode.fused.layout import TIME_INPUT, PathArrays
 from nnode.ode.problem import ROW, Outcome, Problem
 from nnode.ode.stepping.clock import BINS
 from nnode.ode.stepping.controller import Controller
+from nnode.ode.stepping.rows import NOT_FINITE
 from nnode.ode.stepping.scheme import Scheme
 
 _WORK_FOR_A_THREAD = 30_000
@@ -130,6 +131,9 @@ class Launch:
         job.y0 = self.y0.data_ptr()
         job.impulses, job.output_orders = _pointer(self.impulses), problem.output_orders
         self.reads_time = executable.used_inputs[TIME_INPUT]
+        job.in_lockstep = not (
+            problem.scheme.tableau.adaptive or problem.schedule.ragged or problem.term.event
+        )
         self._set_tolerances()
         self.coefficients: list[Tensor] = []
         if problem.term.paths:
@@ -197,6 +201,10 @@ class Launch:
         if self.team.cancelled:
             self.native.free_snapshots(self.address)  # now, so that the handler has memory to work with
             raise MemoryError("The states that the gradient of this solve needs do not fit in memory.")
+        if status >= NOT_FINITE and job.in_lockstep:  # only rows on their own show which of them fail
+            self._release_memory()
+            job.in_lockstep = False
+            return self.forward(sample_times)
         template.steps = job.steps
         return Outcome(ys, final, self.rows, status)
 
@@ -256,7 +264,10 @@ class Launch:
         """Of the slowest tile, in the last pass."""
         return self.job.evaluations
 
-    def __del__(self, give_back: Any = arenas.give_back) -> None:
+    def _release_memory(self, give_back: Any = arenas.give_back) -> None:
         if self.arena:
             self.native.free_snapshots(self.address)
             give_back(self.arena)
+            self.arena = None
+
+    __del__ = _release_memory

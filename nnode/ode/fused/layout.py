@@ -58,6 +58,8 @@ class Layout(Struct):
     paths: Annotated[Any, PathArrays]
     guard_output: int
     """Which output of the program is 0 where none of its branches applies, or 0 if it has no guards."""
+    in_lockstep: int
+    """Whether all rows take the same steps, so that one row of the controller serves a whole tile."""
     group_count: int
     group_ends: Ints
     """The error of a row is that of the worst of these runs of its features."""

@@ -29,6 +29,17 @@ def linear_combination(
         out.store(i, base.load(i) + factor.load() * total.load())
 
 
+@kernel
+def largest_by_lane(code: Code, out: Pointer, values: Pointer, count: Integer) -> None:
+    """The largest magnitude in each lane of so many vectors, or NaN if a number there is not finite."""
+    largest, nan_if_any = code.variable(code.constant(0)), code.variable(code.constant(0))
+    for n in code.loop(count):
+        size = abs(values.load(n * code.lanes))
+        largest.store(0, (size > largest.load()).select(size, largest.load()))
+        nan_if_any.store(0, nan_if_any.load() + size * 0)
+    out.store(0, largest.load() + nan_if_any.load())
+
+
 def decompose(matrix: Any, pivots: Any, size: int) -> None:
     """LU with partial pivoting, in place. The diagonal is left as its reciprocals."""
     for k in range(size):

@@ -24,9 +24,11 @@ def _enter(tile: Any, index: int) -> None:
     """Turn to the rows of a tile."""
     layout, controller, program = tile.layout, tile.controller, tile.program
     controller.first_row = index * program.lanes
-    controller.count = min(program.lanes, program.rows - controller.first_row)
+    tile.count = min(program.lanes, program.rows - controller.first_row)
+    tile.span = tile.count if layout.in_lockstep else 1
+    controller.count = tile.count // tile.span
     program.load_varying(cast(tile.segments[CONSTANTS], Reals), layout.flat, controller.first_row)
-    for lane in range(controller.count if layout.tolerances else 0):
+    for lane in range(tile.count if layout.tolerances else 0):
         program.read_row(tile.slot(RTOL), lane, layout.tolerances + tile.row_offset(0, lane), layout.size)
         program.read_row(tile.slot(ATOL), lane, layout.tolerances + tile.row_offset(1, lane), layout.size)
     tile.evaluations, tile.missed_lane = 0, -1
@@ -46,7 +48,7 @@ def _start(tile: Any) -> None:
     clear_bytes(controller.rows, controller.count * ROW_BYTES)
     for lane in range(program.lanes):
         program.read_row(
-            tile.slot(Y), lane, layout.y0 + tile.row_offset(0, min(lane, controller.count - 1)), layout.size
+            tile.slot(Y), lane, layout.y0 + tile.row_offset(0, min(lane, tile.count - 1)), layout.size
         )
     controller.initialise()
     start(tile, controller)
@@ -82,7 +84,7 @@ def _fill_outputs(tile: Any, lane: int, first: int, end: int, value: float) -> N
     layout = tile.layout
     for index in range(first * layout.output_orders, end * layout.output_orders):
         target = layout.ys + tile.row_offset(index, lane)
-        for d in range(layout.size):
+        for d in range(tile.span * layout.size):
             target[d] = value
 
 
@@ -96,11 +98,11 @@ def forward_pass(tile: Any, index: int, tape: int) -> int:
     _rewind(tile, tape)
     _start(tile)
     for lane in range(controller.count):
-        tile.program.write_row(layout.final + tile.row_offset(0, lane), tile.slot(Y), lane, layout.size)
+        tile.write_rows(layout.final + tile.row_offset(0, lane), tile.slot(Y), lane)
         _fill_outputs(tile, lane, 0, controller.rows[lane].first_output, 0.0)
         for output in range(controller.rows[lane].first_output):
             target = layout.ys + tile.row_offset(output * layout.output_orders, lane)
-            tile.program.write_row(target, tile.slot(Y), lane, layout.size)
+            tile.write_rows(target, tile.slot(Y), lane)
     steps = 0
     while True:
         advance(tile, controller, layout.capacity or -1)
@@ -110,7 +112,8 @@ def forward_pass(tile: Any, index: int, tape: int) -> int:
         _take_snapshot(tile, checkpoints)
         _rewind(tile, tape)
     checkpoints.steps, checkpoints.on_tape = tile.steps, layout.tape_for_each_tile
-    copy_bytes(layout.rows + controller.first_row, controller.rows, controller.count * ROW_BYTES)
+    for lane in range(tile.count):
+        copy_bytes(layout.rows + controller.first_row + lane, controller.rows[lane // tile.span], ROW_BYTES)
     for lane in range(controller.count):
         _fill_outputs(tile, lane, controller.rows[lane].first_output, controller.output_count, math.nan)
     return steps
@@ -161,14 +164,10 @@ def backward_pass(tile: Any, index: int, tape: int) -> None:
     for lane in range(controller.count if layout.y0_gradient else 0):
         output = 0
         while layout.ys_cotangent and controller.output_time(lane, output) == controller.stop_time(lane, 0):
-            tile.add_row(
-                cotangent,
-                lane,
-                layout.ys_cotangent + tile.row_offset(output * layout.output_orders, lane),
-                1.0,
-            )
+            rows = layout.ys_cotangent + tile.row_offset(output * layout.output_orders, lane)
+            tile.add_rows(cotangent, lane, rows, layout.size, 1.0)
             output += 1
-        program.write_row(layout.y0_gradient + tile.row_offset(0, lane), cotangent, lane, layout.size)
+        tile.write_rows(layout.y0_gradient + tile.row_offset(0, lane), cotangent, lane)
     program.take_varying_gradient(
         cast(tile.segments[GRADIENT], Reals), layout.varying_gradient, controller.first_row
     )

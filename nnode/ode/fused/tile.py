@@ -49,10 +49,9 @@ class Tile(ForwardTile):
             for output in range(row.first_output, row.end_output if layout.ys_cotangent else 0):
                 self.load_output_cotangent(lane, output)
             if layout.final_cotangent and row.next_status == EVENT:
-                self.add_row(
-                    self.slot(BY_START), lane, layout.final_cotangent + self.row_offset(0, lane), 1.0
-                )
-                self.add_row(self.slot(BY_END), lane, layout.final_cotangent + self.row_offset(0, lane), 1.0)
+                cotangent = layout.final_cotangent + self.row_offset(0, lane)
+                self.add_rows(self.slot(BY_START), lane, cotangent, layout.size, 1.0)
+                self.add_rows(self.slot(BY_END), lane, cotangent, layout.size, 1.0)
 
     def load_output_cotangent(self, lane: int, output: int) -> None:
         """The transpose of `write_output`."""
@@ -66,20 +65,21 @@ class Tile(ForwardTile):
         for order in range(layout.output_orders):
             cotangent = layout.ys_cotangent + self.row_offset(output * layout.output_orders + order, lane)
             if order == 0:
-                self.add_row(self.slot(BY_START), lane, cotangent, 1.0)
+                self.add_rows(self.slot(BY_START), lane, cotangent, layout.size, 1.0)
             if order == 0 and time >= row.t_end:
-                self.add_row(self.slot(BY_END), lane, cotangent, 1.0)
+                self.add_rows(self.slot(BY_END), lane, cotangent, layout.size, 1.0)
                 continue
             w1 = dense_basis(x, row.dt, 1, order)
             w2 = dense_basis(x, row.dt, 2, order)
             w3 = dense_basis(x, row.dt, 3, order)
             w4 = dense_basis(x, row.dt, 4, order)
-            for d in range(layout.size):
-                i, value = d * lanes, cotangent[d]
-                c[i] += w1 * value
-                c[block + i] += w2 * value
-                c[2 * block + i] += w3 * value
-                c[3 * block + i] += w4 * value
+            for n in range(self.span):
+                for d in range(layout.size):
+                    i, value = d * lanes + n, cotangent[n * layout.size + d]
+                    c[i] += w1 * value
+                    c[block + i] += w2 * value
+                    c[2 * block + i] += w3 * value
+                    c[3 * block + i] += w4 * value
 
     def pull_back(self, out: int, stage: int, cotangent: int, keep: bool) -> None:
         program = self.program
@@ -139,20 +139,17 @@ class Tile(ForwardTile):
         for lane in range(controller.count if layout.impulse_gradient else 0):
             row = controller.rows[lane]
             if row.ends_on_stop:
-                program.write_row(
-                    layout.impulse_gradient + self.row_offset(row.interval + 1, lane),
-                    self.slot(BY_END),
-                    lane,
-                    layout.size,
-                )
+                target = layout.impulse_gradient + self.row_offset(row.interval + 1, lane)
+                self.write_rows(target, self.slot(BY_END), lane)
 
     def accumulate_path(self, n: int, stage: int) -> None:
-        """The transpose of that part of `set_inputs`."""
+        """The transpose of `set_path`."""
         path, lanes = self.layout.paths[n], self.program.lanes
         cotangents = self.at(self.program.input_cotangents_at[FIRST_PATH_INPUT + n])
         for lane in range(self.controller.count if path.gradient else 0):
             for power in range(path.powers):
                 weight = path_basis(self.elapsed(lane, stage), power)
                 row = path.gradient + self.path_offset(path, lane, power)
-                for c in range(path.size):
-                    row[c] += weight * cotangents[c * lanes + lane]
+                for k in range(self.span):
+                    for c in range(path.size):
+                        row[k * path.size + c] += weight * cotangents[c * lanes + lane + k]

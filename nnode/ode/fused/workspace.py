@@ -1,7 +1,7 @@
 """One thread's memory, and arithmetic on the states of a tile of rows within it.
 
 Feature d of lane l is at d·lanes + l. A tape is a header for each step, and then a run of frames. A header
-holds the address of the step's first frame, and the `Step` of each lane. A step's frames follow one another,
+holds the address of the step's first frame, and the controller's `Step`s. A step's frames follow one another,
 and its last is the next step's first if the method reuses that slope.
 """
 
@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from nnode.compiler.backend.interpreter import COTANGENTS, FRAME
 from nnode.compiler.backend.program import TANGENT, Program
-from nnode.compiler.native.struct import Doubles, Ints, Reals, Struct, clear_bytes, copy_bytes, struct
+from nnode.compiler.native.struct import Doubles, Ints, Reals, Struct, clear_bytes, copy_bytes, real, struct
 from nnode.ode.fused import linear
 from nnode.ode.fused.layout import Layout
 from nnode.ode.stepping.controller import Controller
@@ -30,6 +30,10 @@ class Workspace(Struct):
     layout: Annotated[Any, Layout]
     program: Annotated[Any, Program]
     controller: Annotated[Any, Controller]
+    count: int
+    """The tile's rows. Lanes past them are idle."""
+    span: int
+    """The controller's row n serves the lanes from n up to n + span. That is 1, or all in lockstep."""
     is_caller: int
     """Whether this is the thread that must look for signals."""
     writes_outputs: int
@@ -41,7 +45,8 @@ class Workspace(Struct):
     slots: Reals
     step_sizes: Reals
     ones: Reals
-    """Each one vector. The step sizes are signed."""
+    by_lane: Reals
+    """Each one vector. The step sizes are signed, and `by_lane` is scratch."""
     # The tape.
     header: int
     steps: int
@@ -88,10 +93,25 @@ class Workspace(Struct):
         """Of a lane's state, in an array [index, rows, size]."""
         return (index * self.program.rows + self.controller.first_row + lane) * self.layout.size
 
-    def add_row(self, slot: Any, lane: int, row: Any, weight: float) -> None:
-        lanes = self.program.lanes
-        for d in range(self.layout.size):
-            slot[d * lanes + lane] += weight * row[d]
+    def read_rows(self, slot: Any, first_lane: int, rows: Any, size: int) -> None:
+        """Copy consecutive rows of `size` numbers into the `span` lanes from `first_lane` on."""
+        lanes, span = self.program.lanes, self.span
+        for d in range(size):
+            for n in range(span):
+                slot[d * lanes + first_lane + n] = rows[n * size + d]
+
+    def add_rows(self, slot: Any, first_lane: int, rows: Any, size: int, weight: float) -> None:
+        """Like `read_rows`, but add them, times a weight."""
+        lanes, span, factor = self.program.lanes, self.span, real(weight)
+        for d in range(size):
+            for n in range(span):
+                slot[d * lanes + first_lane + n] += factor * rows[n * size + d]
+
+    def write_rows(self, rows: Any, slot: Any, first_lane: int) -> None:
+        """The inverse of `read_rows`, for states."""
+        size = self.layout.size
+        for n in range(self.span):
+            self.program.write_row(rows + n * size, slot, first_lane + n, size)
 
     # Arithmetic.
 
@@ -145,12 +165,16 @@ class Workspace(Struct):
 
     def measure_largest(self, slot: int, measurement: int) -> None:
         controller, values, lanes = self.controller, self.slot(slot), self.program.lanes
-        for lane in range(controller.count):
-            largest = nan_if_any = 0.0
-            for d in range(self.layout.size):
-                largest = max(largest, abs(values[d * lanes + lane]))
-                nan_if_any += 0 * values[d * lanes + lane]
-            controller.measured[measurement * controller.count + lane] = largest + nan_if_any
+        largest = self.by_lane
+        if lanes > 1:
+            linear.largest_by_lane(largest, values, self.layout.size)
+        for index in range(controller.count):
+            numbers = largest + index if lanes > 1 else values
+            worst = nan_if_any = 0.0
+            for n in range(self.span if lanes > 1 else self.layout.size):
+                worst = max(worst, abs(numbers[n]))
+                nan_if_any += 0 * numbers[n]
+            controller.measured[measurement * controller.count + index] = worst + nan_if_any
 
     def synchronise(self) -> None:
         pass
