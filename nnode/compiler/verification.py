@@ -4,7 +4,9 @@ Every tensor that the call made is compared, not just the results, since a layer
 before it. For the derivatives, each of those tensors gets a random cotangent of its own.
 """
 
+from array import array
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -19,14 +21,22 @@ from nnode.compiler.transfer import HOST, on_host
 from nnode.compiler.translation.function import Rows, Translation
 
 
+@lru_cache(256)
+def _as_tensor(doubles: bytes, dtype: torch.dtype) -> Tensor:
+    """The key is bytes, since as numbers 0 would equal -0."""
+    with torch.inference_mode(False):
+        return torch.tensor(array("d", doubles), dtype=dtype, device=HOST)
+
+
 def flat_constants(captured: Sequence[Tensor], numbers: Sequence[float], dtype: torch.dtype) -> Tensor:
     """The vector that a program reads its constants from.
 
     `captured` is on the host, and `numbers` includes the program's literals.
     """
-    tail = torch.tensor(numbers, dtype=dtype, device=HOST)
+    tail = _as_tensor(array("d", numbers).tobytes(), dtype)
     if all(x.dtype == dtype for x in captured):
-        return internals.concatenate_flat([*captured, tail])
+        with torch.no_grad():
+            return internals.concatenate_flat([*captured, tail]) if captured else tail.clone()
     largest_whole = 2 / torch.finfo(dtype).eps
     if any(
         x.dtype in (torch.int64, torch.int32) and x.numel() and x.abs().max() > largest_whole

@@ -61,15 +61,16 @@ def standard_normal(keys: np.ndarray, shape: Sequence[int], dtype: torch.dtype) 
     rows, channels = shape[0] if shape else 1, math.prod(shape[1:])
     counters = (np.arange(rows, dtype=np.uint64)[:, None] << 32) + np.arange(channels, dtype=np.uint64)
     counters *= _GOLDEN_RATIO
-    result = torch.empty(len(keys), rows, channels, dtype=dtype, device="cpu")
-    uniform, block = result.numpy(), max(_BLOCK // max(counters.size, 1), 1)
+    # NumPy asks for huge pages, and faults on small ones would take as long as the hash.
+    uniform = np.empty((len(keys), rows, channels), np.float32 if dtype == torch.float32 else np.float64)
+    block = max(_BLOCK // max(counters.size, 1), 1)
     scale = 2.0**-63 * (1 - torch.finfo(dtype).eps)  # to just within (-1, 1)
     for first in range(0, len(keys), block):
         own = keys[first : first + block]
         bits = _mix(own.reshape(len(own), -1, 1) + counters)
         uniform[first : first + block] = bits.view(np.int64)
         uniform[first : first + block] *= scale
-    return result.erfinv_().mul_(math.sqrt(2)).view(len(keys), *shape)
+    return torch.from_numpy(uniform).erfinv_().mul_(math.sqrt(2)).view(len(keys), *shape)
 
 
 def levy_area(increment: Tensor, space_time: Tensor, h: Tensor, noise: Tensor, kind: str) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nnode.compiler import internals
 from nnode.errors import UsageError
 
 State = Tensor | tuple[Tensor, ...]
@@ -19,14 +20,23 @@ def members(state: Any) -> tuple[Tensor, ...]:
     return tuple(state) if isinstance(state, tuple | list) else (state,)
 
 
+def _kind(x: Tensor) -> tuple[torch.Size, torch.dtype]:
+    """The shape and the dtype. While a call is recorded, reading each would take as long as an op."""
+    with internals.function_modes_disabled():
+        return x.shape, x.dtype
+
+
 def _conformed(x: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """x in this shape and dtype. Every call of the field runs this, so it skips ops that do nothing."""
-    x = x if x.shape == shape else x.reshape(shape)
-    return x if x.dtype == dtype else x.to(dtype)
+    given_shape, given_dtype = _kind(x)
+    x = x if given_shape == shape else x.reshape(shape)
+    return x if given_dtype == dtype else x.to(dtype)
 
 
 def _fitted(slope: Any, like: Tensor, in_tuple: bool = False) -> Tensor:
     """What the field returned, in the shape of its state or, in a tuple, with as many numbers."""
+    if type(slope) is Tensor and _kind(slope) == _kind(like):
+        return slope
     if not isinstance(slope, Tensor):
         if not isinstance(slope, int | float | complex):
             raise UsageError(f"The field must return a tensor like its state, not {type(slope).__name__}.")
@@ -80,9 +90,13 @@ class Packing:
         """The inverse of `pack`. Leading axes, such as time, are kept."""
         if self.plain:
             return packed
-        parts, edges, leading = [], pairwise(accumulate(self.widths, initial=0)), packed.shape[:-2]
+        parts, edges, leading = [], pairwise(accumulate(self.widths, initial=0)), _kind(packed)[0][:-2]
         for (low, high), shape, dtype in zip(edges, self.shapes, self.dtypes, strict=True):
-            part = packed[..., low:high]
+            part = (
+                packed.select(-1, low)
+                if shape == (self.rows,) and high == low + 1
+                else packed.narrow(-1, low, high - low)
+            )
             part = torch.complex(part[..., ::2], part[..., 1::2]) if dtype.is_complex else part
             parts.append(_conformed(part, leading + shape, dtype))
         return tuple(parts) if self.is_tuple else parts[0]
@@ -92,9 +106,9 @@ class Packing:
 
         def plain(t: Tensor, y: Tensor, *inputs: Tensor) -> Tensor:
             slope = f(t, y, *inputs)
-            if type(slope) is Tensor and slope.shape == shape and slope.dtype == dtype:
+            if type(slope) is Tensor and _kind(slope) == kind:
                 return slope
-            return _fitted(slope, y).to(dtype)
+            return _fitted(slope, y).to(self.dtype)
 
         def packed(t: Tensor, y: Tensor, *inputs: Tensor) -> Tensor:
             state = self.unpack(y)
@@ -107,7 +121,7 @@ class Packing:
                 [_fitted(*pair, self.is_tuple) for pair in zip(slopes, members(state), strict=True)]
             )
 
-        shape, dtype = self.shapes[0], self.dtype
+        kind = self.shapes[0], self.dtype
         return plain if self.plain else packed
 
     def tolerance(self, name: str, value: Any, y: Tensor) -> float | Tensor:

@@ -32,21 +32,21 @@ _FORKED_WITHOUT_EXEC = 0x40
 
 
 @cache
-def _is_forked(pid: int) -> bool:
-    with suppress(OSError):
-        flags = Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6]
-        return bool(int(flags) & _FORKED_WITHOUT_EXEC)
-    started_by_fork = multiprocessing.parent_process() and multiprocessing.get_start_method() == "fork"
-    return pid != _IMPORTER or bool(started_by_fork)
-
-
 def is_forked() -> bool:
     """Whether this process is a fork of another.
 
     A fork inherits the parent's record of its OpenMP team but not the threads, so its first parallel region
     waits for ever. The fork may have happened before this module was imported.
     """
-    return _is_forked(os.getpid())
+    with suppress(OSError):
+        flags = Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6]
+        return bool(int(flags) & _FORKED_WITHOUT_EXEC)
+    started_by_fork = multiprocessing.parent_process() and multiprocessing.get_start_method() == "fork"
+    return os.getpid() != _IMPORTER or bool(started_by_fork)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=is_forked.cache_clear)
 
 
 def available() -> int:

@@ -28,6 +28,8 @@ _PLAIN = {int, str, type(None), type(...), torch.dtype, torch.device, torch.memo
 _MAX_KEYED_ITEMS = 4096
 """A NumPy array of up to so many numbers is part of a key by value."""
 _TENSORS = (Tensor, torch.nn.Parameter)
+_BUILT_IN = {tuple, list, slice, float, bool}
+"""For these the test for a tensor is skipped, which is slow where it fails."""
 
 
 class Slot:
@@ -96,18 +98,18 @@ class Call(TorchFunctionMode):
     def _encode(self, item: Any, name: str) -> Any:
         """A hashable stand-in for an argument. Sequences and numbers carry their type, since 1 == 1.0."""
         kind = type(item)
-        if kind in _TENSORS or isinstance(item, Tensor):
+        if kind in _PLAIN:
+            return item
+        if kind in _TENSORS or (kind not in _BUILT_IN and isinstance(item, Tensor)):
             found = self.slots.get(id(item))
             if found is None:
                 found = self.slots[id(item)] = slot(len(self.tensors))
                 self.externals.append(found.index)
                 self.tensors.append(item)
             return found
-        if kind in _PLAIN:
-            return item
-        if isinstance(item, tuple | list):
+        if isinstance(item, (tuple, list)):
             return (list if kind is list else tuple, *[self._encode(each, name) for each in item])
-        if isinstance(item, bool | float | complex | np.generic):
+        if isinstance(item, (bool, float, complex, np.generic)):
             return kind, repr(item), item
         if kind is slice:
             return (slice, *[self._encode(each, name) for each in (item.start, item.stop, item.step)])
@@ -120,15 +122,17 @@ class Call(TorchFunctionMode):
         name = name_of(func)
         if name in METADATA:
             return func(*args, **kwargs) if kwargs else func(*args)
-        encode = self._encode
-        encoded = tuple([encode(item, name) for item in args])
+        encode, slots, tensors = self._encode, self.slots, self.tensors
+        # `tensors` keeps all that have a slot alive, so no other object has one of their ids.
+        encoded = tuple([slots.get(id(item)) or encode(item, name) for item in args])
         keywords = tuple([(key, encode(item, name)) for key, item in kwargs.items()]) if kwargs else ()
-        self.records.append((func, encoded, keywords, torch.is_grad_enabled(), len(self.tensors)))
+        self.records.append((func, encoded, keywords, torch.is_grad_enabled(), len(tensors)))
         result = self.run(func, name, args, kwargs or {})
-        for value in _tensors_in(result):
-            self.slots[id(value)] = slot(len(self.tensors))
-            self.tensors.append(value)
-        if type(result) is not Tensor and result is not None and not _tensors_in(result):
+        made = (result,) if type(result) is Tensor else _tensors_in(result)
+        for value in made:
+            slots[id(value)] = slot(len(tensors))
+            tensors.append(value)
+        if not made and result is not None:
             self.read += [(name, x) for x in internals.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
             self._integers_read.append(result if isinstance(result, int) else None)
         return result

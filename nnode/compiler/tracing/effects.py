@@ -11,9 +11,10 @@ import gc
 import operator
 import random
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
+from itertools import repeat
 from types import (
     BuiltinMethodType,
     CodeType,
@@ -42,6 +43,7 @@ _MUTATORS |= {"__next__", "__setitem__", "__delitem__", "__setattr__", "__iadd__
 _MUTATORS -= {"copy", "get", "items", "keys", "values"}
 _MODULE_TABLES = ("_buffers", "_parameters", "_modules")
 _ATOMS = {int, float, bool, str, type(None), FunctionType, Tensor, torch.nn.Parameter}
+_METHODS = {BuiltinMethodType, MethodType, MethodWrapperType}
 _MAX_FOLLOWED_ITEMS = 256
 """The items of a longer container are compared, but not what lies within them."""
 _MAX_COMPARED_NUMBERS = 2**16
@@ -93,7 +95,12 @@ def _may_have_effects(code: CodeType) -> bool:
 
 
 def _is_source(item: Any) -> bool:
-    return item is random or item is np.random or isinstance(item, (*_GENERATORS, torch.Generator, Iterator))
+    return item is random or item is np.random or _is_source_type(type(item))
+
+
+@lru_cache(1024)
+def _is_source_type(kind: Any) -> bool:
+    return issubclass(kind, (*_GENERATORS, torch.Generator, Iterator))
 
 
 def _generator_access(item: Any) -> tuple[Callable[[], Any], Callable[[Any], Any], Callable[[Any], Any]]:
@@ -118,6 +125,18 @@ def _assign(mapping: Any, key: Any, value: Any) -> None:
         del mapping[key]
 
 
+def _values(mapping: Any, keys: Any) -> list[Any]:
+    return list(map(mapping.get, keys, repeat(MISSING)))
+
+
+def _changed_items(mapping: Any, keys: Any, before: list[Any]) -> Iterable[Change]:
+    after = _values(mapping, keys)
+    if all(map(operator.is_, before, after, strict=True)):
+        return ()
+    items = zip(keys, before, after, strict=True)
+    return [Change(old, new, partial(_assign, mapping, key)) for key, old, new in items if new is not old]
+
+
 def _refill(container: Any, contents: Any) -> None:
     container.clear()
     (container.update if isinstance(container, dict | set) else container.extend)(contents)
@@ -132,7 +151,7 @@ class Effects:
     def __init__(self, undoes: bool = False) -> None:
         self.changes: list[Change] = []
         self._undoes = undoes
-        self._comparisons: list[Callable[[], Iterator[Change]]] = []
+        self._comparisons: list[Callable[[], Iterable[Change]]] = []
         self._seen: dict[tuple[int, int, bool], Any] = {}
         self._importing: FrameType | None = None
 
@@ -143,6 +162,9 @@ class Effects:
     def __exit__(self, *_: Any) -> None:
         frames.remove_listener()
         self._importing = None
+        if not self._comparisons:
+            self._seen.clear()
+            return
         found = [change for compare in self._comparisons for change in compare()]
         # Two frames may have watched the same variable. The earlier saw its first value.
         self.changes = list({_variable_of(change): change for change in reversed(found)}.values())
@@ -180,40 +202,37 @@ class Effects:
         # A generator expression gets a new iterator as ".0".
         variables.pop(".0", None)
         for value in variables.values():
-            self._watch(value, code, writes)
+            if type(value) is not Tensor:
+                self._watch(value, code, writes)
 
     def _watch_mapping(self, mapping: Any, code: CodeType, keys: Any, writes: bool) -> None:
+        before = _values(mapping, keys)
         if writes:
-            before = {key: mapping.get(key, MISSING) for key in keys}
-            self._comparisons.append(
-                lambda: (
-                    Change(old, mapping.get(key, MISSING), partial(_assign, mapping, key))
-                    for key, old in before.items()
-                    if mapping.get(key, MISSING) is not old
-                )
-            )
-        for key in keys:
-            if (value := mapping.get(key)) is not None:
+            self._comparisons.append(partial(_changed_items, mapping, keys, before))
+        for value in before:
+            if value is not MISSING:
                 self._watch(value, code, writes)
 
     def _watch_contents(
         self, item: Any, has_changed: Callable[[], bool], restore: Callable[[], Any] | None
     ) -> None:
-        self._comparisons.append(lambda: iter([Change(item, item, None, restore)] * has_changed()))
+        self._comparisons.append(lambda: [Change(item, item, None, restore)] if has_changed() else ())
 
     def _watch(self, item: Any, code: CodeType, writes: bool) -> None:
         """Watch an object, and what `code` can reach from it by indexing or by the names that it uses."""
         kind = type(item)
         if kind in _ATOMS and not (writes and kind is FunctionType and item.__dict__):
             return
-        if isinstance(item, Tensor) or (id(item), id(code), writes) in self._seen:
-            return
-        self._seen[id(item), id(code), writes] = item
-        if isinstance(item, dict | list | set | deque | tuple):
-            self._watch_container(item, code, writes)
-        elif kind in (BuiltinMethodType, MethodType, MethodWrapperType):
+        if kind in _METHODS:
             if getattr(item, "__name__", "") in _MUTATORS:
                 self._watch(item.__self__, code, True)
+            return
+        key = id(item), id(code), writes
+        if key in self._seen or issubclass(kind, Tensor):
+            return
+        self._seen[key] = item
+        if issubclass(kind, (dict, list, set, deque, tuple)):
+            self._watch_container(item, code, writes)
         elif kind is partial:
             self._watch((item.func, item.keywords), code, writes)
             self._watch(item.args, code, getattr(item.func, "__name__", "") in _MUTATORS)
@@ -240,7 +259,7 @@ class Effects:
             copy = item.copy()
 
             def has_changed() -> bool:
-                values = (item.values(), copy.values()) if isinstance(item, dict) else (item, copy)
+                values = (list(item.values()), copy.values()) if isinstance(item, dict) else (item, copy)
                 return len(item) != len(copy) or not (
                     is_short or all(map(operator.is_, *values, strict=True))
                 )
@@ -268,7 +287,8 @@ class Effects:
             attributes if type(attributes) is dict else _Attributes(item), code, names, writes
         )
         for table in _MODULE_TABLES if isinstance(item, torch.nn.Module) else ():
-            self._watch_mapping(vars(item)[table], code, names, writes)
+            if writes or table == "_modules":  # the others hold tensors alone
+                self._watch_mapping(vars(item)[table], code, names, writes)
         if "__class__" in names or "type" in names:
             self._watch(type(item), code, writes)
 

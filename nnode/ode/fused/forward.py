@@ -6,7 +6,7 @@ See `nnode.ode.stepping.executor` for what its operations must do, and `workspac
 from typing import Any
 
 from nnode.compiler.backend.program import FORWARD
-from nnode.compiler.native.struct import Ints, cast, copy_bytes, struct
+from nnode.compiler.native.struct import Ints, cast, copy_bytes, real, struct
 from nnode.ode.fused.layout import FIRST_PATH_INPUT, STATE_INPUT, TIME_INPUT
 from nnode.ode.fused.workspace import STEP_BYTES, Workspace
 from nnode.ode.stepping.clock import EVENT_VALUE
@@ -149,9 +149,10 @@ class ForwardTile(Workspace):
             self.combine(
                 BY_POLYNOMIAL + power, ZERO, POLYNOMIAL + power
             )  # those slots are free until the sweep
-        for lane in range(controller.count if self.writes_outputs else 0):
-            for output in range(controller.rows[lane].first_output, controller.rows[lane].end_output):
-                self.write_output(lane, output)
+        for index in range(controller.count if self.writes_outputs else 0):
+            if controller.rows[index].first_output < controller.rows[index].end_output:
+                for order in range(layout.output_orders):
+                    self.write_outputs(index, order)
         self.copy(Y, POINT)
         if self.frame_stride:
             cast(self.header, Ints)[0] = self.frames
@@ -162,29 +163,26 @@ class ForwardTile(Workspace):
             self.first_frame_is_taken = 1
         self.steps += 1
 
-    def write_output(self, lane: int, output: int) -> None:
-        layout = self.layout
-        row = self.controller.rows[lane]
-        lanes = self.program.lanes
-        block = self.layout.block
-        time = self.controller.output_time(lane, output)
-        y = self.slot(Y) + lane
-        c = self.slot(BY_POLYNOMIAL) + lane
-        x = (time - row.t) / row.dt
-        for order in range(layout.output_orders):
-            target = layout.ys + self.row_offset(output * layout.output_orders + order, lane)
-            if order == 0 and time >= row.t_end:
-                self.write_rows(target, self.slot(POINT), lane)
-                continue
-            w1 = dense_basis(x, row.dt, 1, order)
-            w2 = dense_basis(x, row.dt, 2, order)
-            w3 = dense_basis(x, row.dt, 3, order)
-            w4 = dense_basis(x, row.dt, 4, order)
-            for n in range(self.span):
-                for d in range(layout.size):
-                    i = d * lanes + n
+    def write_outputs(self, index: int, order: int) -> None:
+        """Write the outputs that a row's step covers, or their derivatives of that order by time."""
+        layout, row = self.layout, self.controller.rows[index]
+        size, lanes, block = layout.size, self.program.lanes, layout.block
+        stride = layout.output_orders * self.program.rows * size
+        for lane in range(index, index + self.span):
+            y, c = self.slot(Y) + lane, self.slot(BY_POLYNOMIAL) + lane
+            targets = layout.ys + self.row_offset(order, lane)
+            for output in range(row.first_output, row.end_output):
+                time, target = self.controller.output_time(index, output), targets + output * stride
+                if order == 0 and time >= row.t_end:
+                    self.program.write_row(target, self.slot(POINT), lane, size)
+                    continue
+                x = (time - row.t) / row.dt
+                w1, w2 = real(dense_basis(x, row.dt, 1, order)), real(dense_basis(x, row.dt, 2, order))
+                w3, w4 = real(dense_basis(x, row.dt, 3, order)), real(dense_basis(x, row.dt, 4, order))
+                for d in range(size):
+                    i = d * lanes
                     change = w1 * c[i] + w2 * c[block + i] + w3 * c[2 * block + i] + w4 * c[3 * block + i]
-                    target[n * layout.size + d] = change if order else y[i] + change
+                    target[d] = change if order else y[i] + change
 
     def discard(self) -> None:
         pass

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -64,9 +65,8 @@ class _Template:
             smallest_normal=torch.finfo(executable.dtype).tiny,
             worker=address_of(self.native.work),
         )
-        self.sample_sizes = [
-            executable.program.rows * size for size in (*executable.input_sizes, self.job.size)
-        ]
+        sizes = (0, *executable.input_sizes, self.job.size)
+        self.sample_ends = list(accumulate(executable.program.rows * size for size in sizes))
         self.steps = 0
         """In the last solve. It sizes the next one's tape, and changes no result beyond rounding."""
 
@@ -183,13 +183,13 @@ class Launch:
         ys = _empty_outputs(problem.output_shape(), self.y0)
         final = torch.empty_like(self.y0)
         self.rows = np.empty(program.rows, ROW)
-        self.samples = self.y0.new_empty(sum(template.sample_sizes))
+        self.samples = np.empty(template.sample_ends[-1], DTYPE_NAMES[self.y0.dtype])
         self.step_profile = np.zeros(2 * BINS) if controller.sample_count and program.rows > 1 else None
         job.controller = ctypes.addressof(controller)
         job.ys = ys.data_ptr()
         job.final = final.data_ptr()
         job.rows = _address(self.rows)
-        job.samples = self.samples.data_ptr()
+        job.samples = _address(self.samples)
         job.steps = template.steps
         job.step_profile = None if self.step_profile is None else _address(self.step_profile)
         work = (template.steps or 8) * controller.stages * program.cost * program.rows // program.lanes
@@ -219,11 +219,13 @@ class Launch:
         """
         rows = self.executable.program.rows
         row, arguments = min(self.job.missed_row, rows - 1), []
-        for values, x, is_shared in zip(
-            self.samples.split_with_sizes(self.template.sample_sizes), like, shared, strict=False
+        for (first, end), x, is_shared in zip(
+            pairwise(self.template.sample_ends), like, shared, strict=False
         ):
-            values = values.view(rows, -1)[row] if is_shared and rows > 1 else values
-            arguments.append(values.view(x.shape) if x.dtype == values.dtype else x.detach())
+            values = self.samples[first:end]
+            values = values.reshape(rows, -1)[row] if is_shared else values
+            is_sampled = x.dtype == self.y0.dtype
+            arguments.append(torch.from_numpy(values.reshape(x.shape)) if is_sampled else x.detach())
         return arguments if self.problem.y0.is_cpu else transferred(arguments, [x.device for x in like])
 
     def sampled_slope_error(self, slope: Tensor) -> float:

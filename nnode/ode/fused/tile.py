@@ -5,7 +5,7 @@ See `nnode.ode.stepping.executor` for what its operations must do, and `workspac
 
 from nnode.compiler.backend.interpreter import FRAME
 from nnode.compiler.backend.program import ACCUMULATE, FORWARD, PROJECT, REVERSE
-from nnode.compiler.native.struct import clear_bytes, copy_bytes, struct
+from nnode.compiler.native.struct import clear_bytes, copy_bytes, real, struct
 from nnode.ode.fused import linear
 from nnode.ode.fused.forward import ForwardTile
 from nnode.ode.fused.layout import FIRST_PATH_INPUT, STATE_INPUT
@@ -46,36 +46,38 @@ class Tile(ForwardTile):
         self.pulled_stages = 0
         for lane in range(controller.count):
             row = controller.rows[lane]
-            for output in range(row.first_output, row.end_output if layout.ys_cotangent else 0):
-                self.load_output_cotangent(lane, output)
+            if layout.ys_cotangent and row.first_output < row.end_output:
+                for order in range(layout.output_orders):
+                    self.load_output_cotangents(lane, order)
             if layout.final_cotangent and row.next_status == EVENT:
                 cotangent = layout.final_cotangent + self.row_offset(0, lane)
                 self.add_rows(self.slot(BY_START), lane, cotangent, layout.size, 1.0)
                 self.add_rows(self.slot(BY_END), lane, cotangent, layout.size, 1.0)
 
-    def load_output_cotangent(self, lane: int, output: int) -> None:
-        """The transpose of `write_output`."""
-        layout = self.layout
-        row = self.controller.rows[lane]
-        lanes = self.program.lanes
-        block = self.layout.block
-        time = self.controller.output_time(lane, output)
-        c = self.slot(BY_POLYNOMIAL) + lane
-        x = (time - row.t) / row.dt
-        for order in range(layout.output_orders):
-            cotangent = layout.ys_cotangent + self.row_offset(output * layout.output_orders + order, lane)
-            if order == 0:
-                self.add_rows(self.slot(BY_START), lane, cotangent, layout.size, 1.0)
-            if order == 0 and time >= row.t_end:
-                self.add_rows(self.slot(BY_END), lane, cotangent, layout.size, 1.0)
-                continue
-            w1 = dense_basis(x, row.dt, 1, order)
-            w2 = dense_basis(x, row.dt, 2, order)
-            w3 = dense_basis(x, row.dt, 3, order)
-            w4 = dense_basis(x, row.dt, 4, order)
-            for n in range(self.span):
-                for d in range(layout.size):
-                    i, value = d * lanes + n, cotangent[n * layout.size + d]
+    def load_output_cotangents(self, index: int, order: int) -> None:
+        """The transpose of `write_outputs`."""
+        layout, row = self.layout, self.controller.rows[index]
+        size, lanes, block = layout.size, self.program.lanes, layout.block
+        stride = layout.output_orders * self.program.rows * size
+        for lane in range(index, index + self.span):
+            by_start, by_end = self.slot(BY_START) + lane, self.slot(BY_END) + lane
+            c, cotangents = (
+                self.slot(BY_POLYNOMIAL) + lane,
+                layout.ys_cotangent + self.row_offset(order, lane),
+            )
+            for output in range(row.first_output, row.end_output):
+                time, cotangent = self.controller.output_time(index, output), cotangents + output * stride
+                if order == 0 and time >= row.t_end:
+                    for d in range(size):
+                        by_start[d * lanes] += cotangent[d]
+                        by_end[d * lanes] += cotangent[d]
+                    continue
+                x = (time - row.t) / row.dt
+                w1, w2 = real(dense_basis(x, row.dt, 1, order)), real(dense_basis(x, row.dt, 2, order))
+                w3, w4 = real(dense_basis(x, row.dt, 3, order)), real(dense_basis(x, row.dt, 4, order))
+                for d in range(size):
+                    i, value = d * lanes, cotangent[d]
+                    by_start[i] += 0.0 if order else value
                     c[i] += w1 * value
                     c[block + i] += w2 * value
                     c[2 * block + i] += w3 * value
