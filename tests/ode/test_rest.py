@@ -1,6 +1,7 @@
 """A mode at rest has no error to shorten the steps, yet its derivatives and its later inputs must be
 right."""
 
+import cmath
 import math
 
 import pytest
@@ -60,3 +61,17 @@ def test_a_resting_row_meets_its_late_dose(integrate, outputs):
 
     ys = integrate(field, torch.zeros(2, 1), torch.linspace(0, 8, outputs))
     assert ys[-1, 1].item() == pytest.approx((1 - math.exp(-0.5)) * math.exp(-2.5), rel=1e-4)
+
+
+@pytest.mark.parametrize("method", ["tsit5", "dopri5"])
+def test_the_gradient_by_a_zero_amplitude_is_not_aliased_while_the_state_moves(method, executor):
+    for frequency in (11.0, 30.0, 47.0, 100.0, 163.0) if executor == "auto" else (30.0,):
+        amplitude = torch.zeros((), requires_grad=True)
+
+        def field(t, y, amplitude=amplitude, frequency=frequency):
+            return -0.3 * y + amplitude * torch.sin(frequency * t)
+
+        ys = nnode.solve(field, torch.ones(1, 1), [0, 3], method=method, executor=executor).ys
+        rate = complex(0.3, frequency)
+        expected = (math.exp(-0.9) * (cmath.exp(3 * rate) - 1) / rate).imag
+        assert grad(ys[-1].sum(), amplitude)[0].item() == pytest.approx(expected, abs=0.01 / frequency)

@@ -151,12 +151,13 @@ class Swept(Eager):
         of the inputs."""
         self.terms = np.zeros((3, len(leaves) + sum(self.input_needs)))
         self.largest_cotangents = np.zeros(self.count)
-        self.configure(largest_cotangents=self.largest_cotangents)
+        self.configure(largest_cotangents=self.largest_cotangents, substep_limit=0.0)
         # With a random field, the estimate would take the noise for error.
         controls = self.scheme.tableau.adaptive and self.random_states is None
         if controls:
             rtol, atol, floor = problem.settings.derivative_tolerances(self.y0.dtype, self.smooth)
             self.configure(cotangent_rtol=rtol, cotangent_atol=atol, cotangent_floor=floor)
+            self.configure(may_alias=self.inspection.may_alias())
         self.configure(terms=self.terms, term_count=self.terms.shape[1])
         self.can_call_field = False
         with ExitStack() as self.contexts, internals.gradient_hooks_suspended(leaves):
@@ -210,16 +211,17 @@ class Swept(Eager):
             self.kept = list(self._load(index).stages or ())
         controller = self.controller
         error = adjoint.pull_back_whole_step(self, controller)
-        if error > 1:
+        fraction = controller.first_substep(error)
+        if fraction < 1:
             try:
                 self._prepare_to_call_field()
             except SolverError:
                 if error * (controller.cotangent_rtol + controller.cotangent_atol) > _GROSS_ERROR:
                     raise
-                error = 0.0
-        if error <= 1:
+                fraction = 1.0
+        if fraction == 1:
             adjoint.accept_pullback(self, controller)
-        elif not adjoint.pull_back_substeps(self, controller, error):
+        elif not adjoint.pull_back_substeps(self, controller, fraction):
             raise gradient_over_budget(self.problem)
 
     def load_start(self) -> None:

@@ -98,6 +98,7 @@ class Launch:
         executable, captured, numbers: The compiled term, as `Specialiser.executable` gives them.
         groups: The lengths of the runs of a row's features that the error norm takes one by one.
         keeps_stages: Whether `backward` may be called.
+        may_alias: As in `Controller`.
     """
 
     arena = None
@@ -110,11 +111,12 @@ class Launch:
         numbers: Sequence[float],
         groups: tuple[int, ...],
         keeps_stages: bool,
+        may_alias: bool,
     ) -> None:
         self.problem = problem
         self.executable = executable
         self.captured = captured
-        self.keeps_stages = keeps_stages
+        self.keeps_stages, self.may_alias = keeps_stages, may_alias
         self.template = _template(
             executable, problem.scheme, groups, len(problem.term.paths), problem.term.event is not None
         )
@@ -178,6 +180,7 @@ class Launch:
         if self.keeps_stages and controller.adaptive:
             tolerances = problem.settings.derivative_tolerances(self.y0.dtype, self.executable.smooth)
             controller.cotangent_rtol, controller.cotangent_atol, controller.cotangent_floor = tolerances
+            controller.may_alias = self.may_alias
             controller.term_lanes = program.lanes
             controller.term_count = program.projection_count * program.lanes
         ys = _empty_outputs(problem.output_shape(), self.y0)

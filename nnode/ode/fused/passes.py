@@ -128,10 +128,10 @@ def _pull_back_segment(tile: Any, tape: int, steps: int) -> None:
         header = tape + step * layout.header_bytes
         tile.frames = tile.recorded_frames = cast(header, Ints)[0]
         controller.recorded = cast(header + 8, Step)
-        error = adjoint.pull_back_whole_step(tile, controller)
-        if error <= 1:
+        fraction = controller.first_substep(adjoint.pull_back_whole_step(tile, controller))
+        if fraction == 1:
             adjoint.accept_pullback(tile, controller)
-        elif not adjoint.pull_back_substeps(tile, controller, error):
+        elif not adjoint.pull_back_substeps(tile, controller, fraction):
             layout.exhausted = 1
 
 
@@ -139,7 +139,7 @@ def backward_pass(tile: Any, index: int, tape: int) -> None:
     """Pull the cotangents of the tile's rows back to their start."""
     layout, controller, program = tile.layout, tile.controller, tile.program
     checkpoints, cotangent = layout.checkpoints[index], tile.slot(COTANGENT)
-    tile.writes_outputs = 0
+    tile.writes_outputs, controller.substep_limit = 0, 0.0
     _enter(tile, index)
     clear_bytes(cotangent, tile.state_bytes())
     clear_bytes(controller.terms, 24 * controller.term_count)

@@ -96,7 +96,8 @@ def _launch(problem: Problem, inspection: Inspection, bindings: list[Binding]) -
             continue
         if not (problem.y0.is_cpu or _host_is_faster(compiled[0].program, len(inspection.call.records))):
             raise Unsupported(_FASTER_ON_DEVICE)
-        return Launch(problem, *compiled, groups, inspection.needs_gradient)
+        may_alias = inspection.needs_gradient and problem.scheme.tableau.adaptive and inspection.may_alias()
+        return Launch(problem, *compiled, groups, inspection.needs_gradient, may_alias)
     raise MixesRows
 
 

@@ -7,11 +7,9 @@ own, and a step that fails the test is pulled back in substeps. The forward solv
 gradients.
 """
 
-import math
-
 from nnode.ode.stepping import formulas
 from nnode.ode.stepping.clock import ERROR_SIZE, STATE_SIZE
-from nnode.ode.stepping.controller import DERIVATIVE_SLACK, Controller
+from nnode.ode.stepping.controller import DERIVATIVE_SLACK, SUBSTEP_AIM, Controller
 from nnode.ode.stepping.executor import SweepExecutor
 from nnode.ode.stepping.scheme import (
     ATOL,
@@ -43,8 +41,6 @@ _TRUSTED_ESTIMATE = 0.5
 """The free estimate is within a small factor of the embedded pair's, so one below this passes unchecked."""
 _BEYOND_CHANCE = 1e-3
 """An estimate below this is taken to be small for a reason."""
-_SUBSTEP_AIM = 0.05
-"""Substeps aim at this fraction of the allowed error, which is about what forward steps have."""
 _SHORTEST_SUBSTEP = 2.0**-40
 """As a fraction of the step. If one so short fails, the derivative is singular, and no substep will do."""
 _RELAXATIONS = 2
@@ -140,7 +136,7 @@ def _try_pullback(executor: SweepExecutor, controller: Controller, fraction: flo
     # A step at rest may be far too long for either estimate. One of them may then be small by chance, but
     # hardly both.
     needs_both = controller.has_resting_row() and estimate > _BEYOND_CHANCE
-    if not needs_both and estimate <= (_TRUSTED_ESTIMATE if fraction == 1 else _SUBSTEP_AIM):
+    if not needs_both and estimate <= (_TRUSTED_ESTIMATE if fraction == 1 else SUBSTEP_AIM):
         return estimate
     error = _embedded_error(executor, controller, fraction)
     if needs_both and not controller.has_inner_output():
@@ -214,7 +210,7 @@ def retake(executor: SweepExecutor, controller: Controller, low: float, high: fl
 def pull_back_whole_step(executor: SweepExecutor, controller: Controller) -> float:
     """Try the recorded step as it was taken.
 
-    Returns the error in tolerances. Above 1, substeps are needed.
+    Returns the error in tolerances, for `Controller.first_substep`.
     """
     controller.select(0.0, 1.0)
     executor.begin_step()
@@ -224,15 +220,13 @@ def pull_back_whole_step(executor: SweepExecutor, controller: Controller) -> flo
     return error
 
 
-def pull_back_substeps(executor: SweepExecutor, controller: Controller, error: float) -> bool:
+def pull_back_substeps(executor: SweepExecutor, controller: Controller, size: float) -> bool:
     """Pull back through the recorded step from its end, in substeps of their own control.
 
-    `error` is that of the whole step. Returns False if it needs more than the budget of steps.
+    `size` is the first one's fraction of it. Returns False if it needs more than the budget of steps.
     """
-    high, size, trials = 1.0, 1.0, 0
+    high, trials = 1.0, 0
     while high > 0 and not executor.should_stop():
-        factor = (_SUBSTEP_AIM / max(error, 1e-100)) ** (1 / controller.order) if error < math.inf else 0.0
-        size *= min(max(factor, 0.1), 0.5 if error > 1 else 5.0)
         singular = size < _SHORTEST_SUBSTEP
         low = 0.0 if singular or size > 0.8 * high else high - size
         size = high - low
@@ -243,6 +237,8 @@ def pull_back_substeps(executor: SweepExecutor, controller: Controller, error: f
         if error <= 1 or singular:
             accept_pullback(executor, controller)
             high = low
+        if high:  # the last may be a mere sliver
+            size = controller.next_substep(size, error)
         trials += 1
         if trials > controller.max_steps:
             return False

@@ -77,6 +77,8 @@ class Clock(Struct):
     unrolls: int
     """Whether autograd will differentiate the executor's own operations."""
     conserves_phase: int
+    may_alias: int
+    """Whether the gradient may have a periodic term that the solution does not show. See `first_substep`."""
     cotangent_rtol: float
     cotangent_atol: float
     """Relative to a row's largest cotangent so far. With both at 0, the reverse sweep has no error
@@ -109,6 +111,8 @@ class Clock(Struct):
     trials: int
     tests_stiffness: int
     newton_iteration: int
+    substep_limit: float
+    """With `may_alias`, the longest that the reverse sweep's next step may be, or at first 0."""
     starts_afresh: int
     """Whether the selected step begins where the state or an input is given, so that any mode may be
     disturbed."""

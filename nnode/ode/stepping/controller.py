@@ -26,6 +26,10 @@ _NEGLIGIBLE_ERROR = 1e-6
 _LEAST_TRUST = 1 / DERIVATIVE_SLACK
 _TERM_ALLOWANCE = 8.0
 """A term of the gradient is expected to gather about so many steps' worth more of it."""
+SUBSTEP_AIM = 0.05
+"""Substeps aim at this fraction of the allowed error, which is about what forward steps have."""
+_CAUTIOUS_START = 1 / 32
+"""See `first_substep`."""
 
 
 @struct
@@ -90,14 +94,45 @@ class Controller(StepControl):
         roughly right too. One with hardly any error, as at rest, may span many periods of a term that the
         gradient integrates. The error estimate is then a matter of chance, and with slack would often pass.
         """
+        if self.may_alias:
+            return _LEAST_TRUST
         if index >= self.count:
             return 1.0
         return min(max(self.recorded[index].error_ratio / _INFORMATIVE_ERROR, _LEAST_TRUST), 1.0)
 
+    def recorded_length(self) -> float:
+        """That of the longest of the rows' recorded steps."""
+        longest = 0.0
+        for index in range(self.count):
+            longest = max(longest, self.recorded[index].dt if self.recorded[index].accept else 0.0)
+        return longest
+
+    @entry
+    def first_substep(self, error: float) -> float:
+        """The fraction of the recorded step to pull back first, given its error. 1 accepts it as it is.
+
+        A periodic term with an amplitude of zero leaves the solution alone, so the steps may span many of its
+        periods. The gradient by that amplitude is then aliased, and its error estimate is often small all the
+        same. So with `may_alias` the sweep starts with a short substep, and none is over twice the one
+        before.
+        """
+        length = self.recorded_length()
+        if self.may_alias and error and self.substep_limit < length:
+            return self.substep_limit / length or _CAUTIOUS_START
+        return 1.0 if error <= 1 else self.next_substep(1.0, error)
+
+    @entry
+    def next_substep(self, fraction: float, error: float) -> float:
+        """The fraction of the recorded step to try after one with this error."""
+        factor = (SUBSTEP_AIM / max(error, 1e-100)) ** (1 / self.order) if error < math.inf else 0.0
+        fraction *= min(max(factor, 0.1), 0.5 if error > 1 else 2.0 if self.may_alias else 5.0)
+        self.substep_limit = fraction * self.recorded_length()
+        return fraction
+
     @entry
     def has_resting_row(self) -> int:
-        """Whether the recorded step of any row had next to no error."""
-        resting = False
+        """Whether the recorded step of any row had next to no error, or `may_alias` is set."""
+        resting = self.may_alias > 0
         for index in range(self.count):
             resting |= self.rows[index].dt > 0 and self.recorded[index].error_ratio < _NEGLIGIBLE_ERROR
         return resting
