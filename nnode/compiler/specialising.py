@@ -138,7 +138,7 @@ class Specialiser:
         key = call.key, tuple(differentiated)
         known = _shortcuts.get(key)
         if isinstance(known, Unsupported):
-            raise known.with_traceback(None)
+            raise _without_frames(known)
         tensors = call.tensors
         if (
             known
@@ -151,7 +151,8 @@ class Specialiser:
         try:
             binding = self.trace(call.arguments, differentiated)
         except Unsupported as refusal:
-            raise _shortcuts.remember(key, _without_frames(refusal)) from None
+            _shortcuts.remember(key, _without_frames(refusal))
+            raise
         if shortcut := _shortcut(binding, call):
             _shortcuts.remember(key, shortcut)
             binding.is_determined = True
@@ -174,7 +175,7 @@ class Specialiser:
                 found = _without_frames(refusal)
             _executables.remember(key, found)
         if isinstance(found, Unsupported):
-            raise found.with_traceback(None)
+            raise _without_frames(found)
         return found, captured, [x for binding in bindings for x in binding.numbers] + found.literals
 
     def _compile(
@@ -221,7 +222,7 @@ class Specialiser:
 
 
 def _without_frames(refusal: Unsupported) -> Unsupported:
-    """A copy that keeps no tensors alive through a traceback."""
+    """A copy with no traceback. One that is cached must never be raised, or it would keep tensors alive."""
     return MixesRows() if isinstance(refusal, MixesRows) else Unsupported(*refusal.args)
 
 
