@@ -1,4 +1,4 @@
-"""Every private name of torch that the compiler and the solver use. They use none of llvmlite's.
+"""Every private name of torch that nnode uses. It uses none of llvmlite's.
 
 `tests/compiler/test_internals.py` checks what each is relied on to do, so a new release of torch that changes
 one fails there first.
@@ -32,6 +32,9 @@ add_each = torch._foreach_add_
 multiply_each = torch._foreach_mul
 norm_of_each = torch._foreach_norm
 """`Tensor.add_`, `mul` and `norm` over lists of tensors, in one call."""
+
+fused_adam = torch._fused_adam_
+"""One Adam update of lists of tensors, as `torch.optim.Adam(fused=True)` makes it."""
 
 next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 """Autograd numbers the nodes that a thread creates. This is the number that the next one gets."""

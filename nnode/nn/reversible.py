@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from nnode.compiler import internals
 from nnode.errors import ModelError
 from nnode.nn.activations import Activation, ActivationLike
 from nnode.nn.fields import Fields, as_list, checked_depth, checked_shape, field_per_block
@@ -142,7 +143,7 @@ class ReversibleResNet(nn.Module):
             raise ModelError(f"A reversible block halves [batch, features, ...], and got {list(x.shape)}.")
         weights = list(self.parameters())
         # torch.func puts the true weights back before the backward pass could run the fields again.
-        functional = torch._C._are_functorch_transforms_active() or not all(
+        functional = internals.func_transform_is_active() or not all(
             isinstance(weight, nn.Parameter) for weight in weights
         )
         if functional or not torch.is_grad_enabled():

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nnode.compiler import internals
 from nnode.config.train import Train
 from nnode.training.objective import Objective
 
@@ -103,7 +104,7 @@ class Adam(FirstOrder):
             [],
             [state["count"].add_(self.one)],
         )
-        torch._fused_adam_(
+        internals.fused_adam(
             *tensors,
             lr=lr,
             beta1=BETA1,
