@@ -20,7 +20,7 @@ from nnode.ode.integrator import Integrator
 from nnode.ode.options import DELEGATED, checked_t
 from nnode.ode.packing import members
 from nnode.ode.problem import choice
-from nnode.ode.schedule import Schedule, by_row
+from nnode.ode.schedule import Schedule, by_row, needs_derivative
 from nnode.ode.stats import Stats
 from nnode.ode.terms import Path
 from nnode.sde import sdeint, sdeint_adjoint
@@ -51,13 +51,15 @@ def _slope_path(control: PiecewisePolynomial, schedule: Schedule, y0: Tensor) ->
     """The control's slope as a polynomial from each stop on, for the rows of y0."""
     knots, direction = control.knots, schedule.direction
     stops = direction * schedule.stops[0]
-    pieces = np.searchsorted(by_row(knots)[0, 1:-1], stops, "right" if direction > 0 else "left")
+    times = by_row(knots)[0]
+    pieces = np.searchsorted(times[1:-1], stops, "right" if direction > 0 else "left")
     index = torch.from_numpy(pieces).to(y0.device)
     # [stops, powers, rows, channels]
-    slopes = control.slopes.to(y0).reshape(len(y0), *control.slopes.shape[-3:]).permute(1, 2, 0, 3)[index]
-    offsets = (torch.tensor(stops, device=y0.device) - knots.to(y0.device)[index]).to(y0)
-    if direction > 0 and not offsets.requires_grad and not offsets[:-1].any():
+    slopes = control.slopes.to(y0).reshape(len(y0), *control.slopes.shape[-3:]).permute(1, 2, 0, 3)
+    slopes = slopes.index_select(0, index)
+    if direction > 0 and not needs_derivative(knots) and (stops == times[pieces])[:-1].all():
         return Path(slopes)
+    offsets = (torch.tensor(stops, device=y0.device) - knots.to(y0.device)[index]).to(y0)
     return Path(slopes).reparametrised(offsets[:, None, None], direction)
 
 

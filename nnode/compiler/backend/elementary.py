@@ -8,14 +8,15 @@ from nnode.compiler.native.vectors import Value
 
 _PI = Fraction("3.14159265358979323846264338327950288419716939937510")
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013436026")
-# Odd rational functions x·P(x²)/Q(x²) for float32, fitted to a relative error of 2.3e-8 up to their edge.
+# Odd rational functions x·P(x²)/Q(x²) for float32, fitted to a relative error of 2.3e-8 until they reach 1.
+# The first number is an edge where they exceed 1 by more than rounding, so that clipping gives exactly 1.
 _TANH = (
-    9.1,
+    10.0,
     (0.999999977, 0.133744736, 0.00348780929, 2.0481161e-05, 1.3177492e-08),
     (1.0, 0.467077874, 0.0258473817, 0.000327291746, 7.70403262e-07),
 )
 _ERF = (
-    3.95,
+    4.2,
     (1.12837914, 0.191550765, 0.0528755103, 0.00380818243, 0.000284688444, 2.02590762e-06),
     (1.0, 0.503090121, 0.114559815, 0.0150551309, 0.00117073131, 3.78318346e-05),
 )
@@ -110,8 +111,7 @@ def softplus(x: Value) -> Value:
 
 def _rational(x: Value, edge: float, above: Sequence[float], below: Sequence[float]) -> Value:
     inside = _clipped(x, -edge, edge)
-    value = _clipped(inside * _horner(inside * inside, above) / _horner(inside * inside, below), -1, 1)
-    return (abs(x) > edge).select(x.code.constant(1).call("copysign", x), value)
+    return _clipped(inside * _horner(inside * inside, above) / _horner(inside * inside, below), -1, 1)
 
 
 def tanh(x: Value) -> Value:

@@ -20,7 +20,8 @@ FORWARD, TANGENT, REVERSE, PROJECT, ACCUMULATE = range(5)
 
 
 @kernel
-def _copy_vector(code: Code, target: Pointer, source: Pointer) -> None:
+def copy_vector(code: Code, target: Pointer, source: Pointer) -> None:
+    """Copy one vector, without the call that `copy_bytes` makes."""
     target.store(0, source.load())
 
 
@@ -96,7 +97,7 @@ class Program(Interpreter):
         while count > 0:
             source, stride, length = flat + run[0], run[1], run[2]
             if stride == 1 and length == self.width:
-                _copy_vector(weights, source)
+                copy_vector(weights, source)
             else:
                 for i in range(length):
                     weights[i] = source[i * stride]

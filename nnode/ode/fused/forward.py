@@ -7,6 +7,7 @@ from typing import Any
 
 from nnode.compiler.backend.program import FORWARD
 from nnode.compiler.native.struct import Ints, cast, copy_bytes, real, struct
+from nnode.ode.fused import linear
 from nnode.ode.fused.layout import FIRST_PATH_INPUT, STATE_INPUT, TIME_INPUT
 from nnode.ode.fused.workspace import STEP_BYTES, Workspace
 from nnode.ode.stepping.clock import EVENT_VALUE
@@ -28,10 +29,10 @@ class ForwardTile(Workspace):
         controller = self.controller
         for index in range(controller.count):
             self.step_sizes[index] = controller.direction * controller.rows[index].dt
-        # The lanes of a single row are its features.
-        busy = self.program.width if self.program.lanes == 1 else self.count
-        for lane in range(controller.count, self.program.width):
-            self.step_sizes[lane] = self.step_sizes[0] if lane < busy else 0.0
+        if controller.count == 1:  # the lanes are rows in lockstep, or the features of a single row
+            linear.spread_first(self.step_sizes)
+        for lane in range(self.count, self.program.lanes):
+            self.step_sizes[lane] = 0.0
 
     def should_stop(self) -> bool:
         team = self.layout.team

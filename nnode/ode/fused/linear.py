@@ -30,6 +30,12 @@ def linear_combination(
 
 
 @kernel
+def spread_first(code: Code, vector: Pointer) -> None:
+    """Give all lanes the number in the first."""
+    vector.store(0, vector[0].broadcast())
+
+
+@kernel
 def largest_by_lane(code: Code, out: Pointer, values: Pointer, count: Integer) -> None:
     """The largest magnitude in each lane of so many vectors, or NaN if a number there is not finite."""
     largest, nan_if_any = code.variable(code.constant(0)), code.variable(code.constant(0))

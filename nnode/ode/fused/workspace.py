@@ -10,7 +10,7 @@ from ctypes import sizeof
 from typing import Annotated, Any
 
 from nnode.compiler.backend.interpreter import COTANGENTS, FRAME
-from nnode.compiler.backend.program import TANGENT, Program
+from nnode.compiler.backend.program import TANGENT, Program, copy_vector
 from nnode.compiler.native.struct import Doubles, Ints, Reals, Struct, clear_bytes, copy_bytes, real, struct
 from nnode.ode.fused import linear
 from nnode.ode.fused.layout import Layout
@@ -96,6 +96,9 @@ class Workspace(Struct):
     def read_rows(self, slot: Any, first_lane: int, rows: Any, size: int) -> None:
         """Copy consecutive rows of `size` numbers into the `span` lanes from `first_lane` on."""
         lanes, span = self.program.lanes, self.span
+        if size == 1 and span == self.program.width:
+            copy_vector(slot, rows)
+            return
         for d in range(size):
             for n in range(span):
                 slot[d * lanes + first_lane + n] = rows[n * size + d]
