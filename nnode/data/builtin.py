@@ -1,4 +1,7 @@
-"""Simulated tables, so that examples run with no download. `data.file: builtin:pendulum` names one."""
+"""Simulated tables, so that examples run with no download. `data.file: builtin:pendulum` names one.
+
+Each simulation takes a random generator, and returns the table's columns by name.
+"""
 
 from collections.abc import Callable
 from string import ascii_lowercase
@@ -13,7 +16,7 @@ from nnode.errors import DataError, not_one_of
 def _integrate(
     field: Callable[[np.ndarray, int], list[float]], start: list[float], dt: float, rows: int
 ) -> np.ndarray:
-    """States at `rows` times `dt` apart, by the midpoint rule. `field` gets the state and the row."""
+    """Return the states at `rows` times `dt` apart, by the midpoint rule on `field(state, row)`."""
     substeps = 10
     states, state, h = [], np.array(start), dt / substeps
     for row in range(rows):

@@ -1,4 +1,4 @@
-"""Cells before they have a type: how a line splits into them, what one looks like, and columns of them."""
+"""Cells as text: splitting a row into them, telling values from words, and holding a column of them."""
 
 import csv
 import math
@@ -17,14 +17,15 @@ from nnode.data.table import Column
 MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "?"})
 """The texts that mean a missing value in any column."""
 MISSING_NUMBER = frozenset({"na", "n/a", "n.a.", "nan", "-nan", "none", "null"})
-"""These mean it too, in upper or lower case, but only among numbers and dates: None may be a label."""
+"""Further such texts, in any letter case, for columns of numbers or dates only: "None" may be a label."""
 SAMPLED_CELLS = 200
+"""How many cells of a column decide whether it holds numbers, dates or labels."""
 
 Record = tuple[int, str]
-"""The line on which a row starts, and the row's text. The text of an empty row is empty."""
+"""A CSV record: the number of the line on which a row starts, and its unsplit text, "" for an empty row."""
 
 type RawColumn = np.ndarray | pd.Categorical | Column
-"""Plain numbers, text whose kind is still to be found, or a column that came with its kind."""
+"""Parsed numbers; text whose kind is still to be found; or a finished `Column`, from a typed source."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class RawTable:
 
 
 def split_cells(text: str, separator: str) -> list[str]:
-    """Return the cleaned cells of one record. This serves the few rows that are inspected, not the table."""
+    """Return the cleaned cells of one row. It is for inspecting a few rows; pandas splits the table."""
     cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True)) if '"' in text else None
     return [clean(cell) for cell in cells or text.split(separator)]
 
@@ -69,8 +70,8 @@ def is_word(cell: str) -> bool:
     return cell not in MISSING and cell.lower() not in MISSING_NUMBER and not is_value(cell)
 
 
-def is_code(cell: str) -> bool:
-    """Return whether `cell` is digits that a float would alter: leading zeros, or more than 15 of them."""
+def is_digit_string(cell: str) -> bool:
+    """Return whether `cell` is digits that a float cannot reproduce: it has a leading zero, or over 15."""
     return re.fullmatch(r"0\d+|\d{16,}", cell) is not None
 
 
@@ -80,10 +81,10 @@ def text_column(codes: np.ndarray, texts: Iterable[str]) -> pd.Categorical:
     return pd.Categorical.from_codes(positions[codes], pd.Index(distinct, dtype=object), validate=False)
 
 
-def without(
-    cells: pd.Categorical, markers: Iterable[str], any_case: frozenset = frozenset()
+def with_missing(
+    cells: pd.Categorical, markers: Iterable[str], any_case: frozenset[str] = frozenset()
 ) -> pd.Categorical:
-    """Return `cells` with the `markers`, and those in `any_case` however capitalised, made missing."""
+    """Return `cells` with those missing that are among `markers` or, in lower case, among `any_case`."""
     exact = set(markers)
     removed = [text for text in cells.categories.tolist() if text in exact or text.lower() in any_case]
     return cells.set_categories(cells.categories.drop(removed)) if removed else cells

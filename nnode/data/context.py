@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nnode.config.data import Reading
+from nnode.errors import counted
 
 
 @dataclass
@@ -14,7 +15,8 @@ class ReadContext:
     """The table's name in messages."""
     settings: Reading
     original: bool
-    """Whether the settings were written for this file. If not, they decide only what it leaves ambiguous."""
+    """Whether this is the file that the settings were written for. Another, such as one to predict from, may
+    be saved differently, so its format is detected and the settings decide only what is ambiguous."""
     line_word: str = "line"
     """What messages call a position: a line of text, or a row of a sheet or DataFrame."""
     chosen: dict[str, Any] = field(default_factory=dict)
@@ -35,6 +37,11 @@ class ReadContext:
         """Add a note, unless an earlier pass over the file already has."""
         if sentence not in self.notes:
             self.notes.append(sentence)
+
+    def note_comments(self, count: int) -> None:
+        """Note that `count` comment lines were skipped, if there were any."""
+        if count:
+            self.note(f"Skipped {counted(count, 'comment line')}.")
 
     def note_skipped(self, lines: list[int], what: str) -> None:
         """Note that these consecutive `lines`, if there are any, were skipped as `what`, say "a title"."""

@@ -1,4 +1,8 @@
-"""Dates and times as people write them. Each is rewritten in ISO form, which pandas parses."""
+"""Dates and times as people write them. Each date is rewritten in ISO form, which pandas parses.
+
+pandas is not left to guess the format: it would swap day and month in just those cells where it has to, and
+read labels such as "May" or "1-2" as dates.
+"""
 
 import math
 import re
@@ -17,41 +21,51 @@ FIRST_SHORT_YEAR = 1940
 """A two-digit year lies in the century that starts here."""
 
 _ISO = re.compile(r"\d{4}-\d\d-\d\d([T ]([01]\d|2[0-3])(:\d\d(:[0-5]\d(\.\d{1,6})?)?)?)?", re.ASCII)
+"""A cell that pandas parses as it is."""
 _CLOCK = (
     r"(?P<hour>\d\d?)(?::(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))?|\.(?P<dotted>\d\d\.\d\d))"
-    r" ?(?P<half>[ap]m)?(?: ?(?P<zone>z|utc|gmt|[+-]\d\d(?::?\d\d)?))?"
+    r" ?(?P<am_pm>[ap]m)?(?: ?(?P<zone>z|utc|gmt|[+-]\d\d(?::?\d\d)?))?"
 )
+"""A time of day in lower case, such as `18:30`, `18.30.00` or `6:30:15.5 pm +02:00`."""
 _TIMESTAMP = re.compile(
-    rf"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?(?P<day>.+?)(?:(?:[t_]|,? +){_CLOCK})?", re.ASCII
+    rf"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?(?P<date>.+?)(?:(?:[t_]|,? +){_CLOCK})?", re.ASCII
 )
 _NANOSECONDS = re.compile(r"(?<=[.,]\d{6})\d+")
-_TIME = re.compile(_CLOCK.replace(r"\d\d?", r"\d{1,3}"), re.ASCII)
+_DURATION = re.compile(_CLOCK.replace(r"\d\d?", r"\d{1,3}"), re.ASCII)
 _MONTH_NAMES = "january february march april may june july august september october november december".split()
-_MONTHS = {name[:length]: str(month) for month, name in enumerate(_MONTH_NAMES, 1) for length in (3, 4, 9)}
-_NAME, _YEAR, _ORDINAL = rf"({'|'.join(_MONTHS)})\.?", r"(\d{4}|\d\d)", "(?:st|nd|rd|th)"
-_DAY_FORMS = [
-    # The order of the groups: year, month, day, quarter, or ? for a day or month. A - is a separator.
-    (order, re.compile(pattern, re.ASCII))
-    for order, pattern in (
-        ("y-md", r"(\d{4})([-/.])(\d\d?)\2(\d\d?)"),
-        ("?-?y", rf"(\d\d?)([-/.])(\d\d?)\2{_YEAR}"),
-        ("ym", r"(\d{4})[-/m](\d\d?)"),
-        ("my", r"(\d\d?)[-/](\d{4})"),
-        ("yq", r"(\d{4})[- ]?q([1-4])"),
-        ("qy", r"q([1-4])[- ](\d{4})"),
-        ("dmy", rf"(\d\d?)(?:{_ORDINAL}|\.)?[-/ ]?{_NAME},?[-/ ]?{_YEAR}"),
-        ("mdy", rf"{_NAME}[-/ ](\d\d?){_ORDINAL}?,?[-/ ]{_YEAR}"),
-        ("my", rf"{_NAME}[-/ ]{_YEAR}"),
-        ("ymd", rf"(\d{{4}})[-/ ]{_NAME}(?:[-/ ](\d\d?))?"),
+_MONTHS = {name[:length]: month for month, name in enumerate(_MONTH_NAMES, 1) for length in (3, 4, 9)}
+_FIELDS = {
+    "YYYY": r"(?P<year>\d{4})",
+    "YY": r"(?P<year>\d{4}|\d\d)",
+    "MM": r"(?P<month>\d\d?)",
+    "Month": rf"(?P<month>{'|'.join(_MONTHS)})\.?",
+    "DD": r"(?P<day>\d\d?)",
+    "Q": r"q(?P<quarter>[1-4])",
+}
+_DATE_FORMS = [
+    re.compile(form.format_map(_FIELDS), re.ASCII)
+    for form in (
+        "{YYYY}(?P<mark>[-/.]){MM}(?P=mark){DD}",  # 2024/01/31
+        "{DD}(?P<either_order>[-/.]){MM}(?P=either_order){YY}",  # 31.01.2024, 1/31/24
+        "{YYYY}[-/m]{MM}",  # 2024-01, 2024M01
+        "{MM}[-/]{YYYY}",  # 01/2024
+        "{YYYY}[- ]?{Q}",  # 2024Q1
+        "{Q}[- ]{YYYY}",  # Q1 2024
+        "{DD}(?:st|nd|rd|th|[.])?[-/ ]?{Month},?[-/ ]?{YY}",  # 31 Jan 2024
+        "{Month}[-/ ]{DD}(?:st|nd|rd|th)?,?[-/ ]{YY}",  # January 31st, 2024
+        "{Month}[-/ ]{YY}",  # Jan-24
+        "{YYYY}[-/ ]{Month}(?:[-/ ]{DD})?",  # 2024-Jan-31
     )
 ]
 
 
 def parse_dates(cells: list[str]) -> np.ndarray:
-    """Return `[3, cells]`: the local time if days come before months, that if months do, and the UTC offset.
+    """Parse `cells` under both orders of day and month.
 
-    All are in seconds, the times since 1970. A time is NaN where the cell is no date in that order, and
-    an offset where it names no zone.
+    Returns:
+        `[3, cells]`, in seconds: the local time since 1970 if 03/04 is day first; the same if it is month
+        first; and the offset from UTC. A time is NaN where the cell is no date in that order, and an offset
+        where the cell names no zone.
     """
     parts = [
         (cell, cell, 0.0, math.nan) if _ISO.fullmatch(cell) else _split_timestamp(cell) for cell in cells
@@ -90,47 +104,43 @@ def in_utc(local: Column, offsets: np.ndarray, name: str, context: ReadContext) 
 
 def parse_time(cell: str) -> float:
     """Return the seconds in a time of day or a duration, such as `18:30` or `0:00:01.5`, or NaN."""
-    match = _TIME.fullmatch(cell.lower())
+    match = _DURATION.fullmatch(cell.lower())
     return _clock_seconds(match) if match and not match["zone"] else math.nan
 
 
 def _split_timestamp(cell: str) -> tuple[str, str, float, float]:
-    """Return the day as ISO text in both orders (empty if there is none), the time of day and the offset."""
-    match = (
-        _TIMESTAMP.fullmatch(_NANOSECONDS.sub("", " ".join(cell.lower().split()))) if len(cell) < 60 else None
-    )
+    """Return a cell's `_iso_dates`, then its time of day and its offset from UTC, in seconds."""
+    text = _NANOSECONDS.sub("", " ".join(cell.lower().split()))
+    match = _TIMESTAMP.fullmatch(text) if len(cell) < 60 else None
     if match is None or not (clock := _clock_seconds(match) if match["hour"] else 0.0) <= DAY:
         return "", "", 0.0, math.nan
     zone = (match["zone"] or "").replace(":", "")
     offset = int(zone[:3]) * 3600 + int(zone[0] + (zone[3:] or "0")) * 60 if zone[1:].isdigit() else 0
-    return _iso_day(match["day"], "dm"), _iso_day(match["day"], "md"), clock, offset if zone else math.nan
+    return *_iso_dates(match["date"]), clock, offset if zone else math.nan
 
 
 def _clock_seconds(clock: re.Match[str]) -> float:
+    """Return the seconds since midnight for a match of `_CLOCK`, or NaN if a field is out of range."""
     hour = int(clock["hour"])
     minute, second = clock["dotted"].split(".") if clock["dotted"] else (clock["minute"], clock["second"])
     minutes, seconds = int(minute), float((second or "0").replace(",", "."))
-    if minutes > 59 or seconds >= 61 or (clock["half"] and not 1 <= hour <= 12):
+    if minutes > 59 or seconds >= 61 or (clock["am_pm"] and not 1 <= hour <= 12):
         return math.nan
-    if clock["half"]:
-        hour = hour % 12 + 12 * (clock["half"] == "pm")
+    if clock["am_pm"]:
+        hour = hour % 12 + 12 * (clock["am_pm"] == "pm")
     return hour * 3600 + minutes * 60 + seconds
 
 
 @lru_cache(maxsize=4096)
-def _iso_day(text: str, day_and_month: str) -> str:
-    """Return `text` as year-month-day, or empty. `day_and_month` is their order where it is open: dm or md.
-
-    pandas' own guess of a format is not used, since it swaps day and month in any cell where it has to.
-    """
-    for order, form in _DAY_FORMS:
-        if match := form.fullmatch(text):
-            parts = dict(zip(order.replace("?-?", "-".join(day_and_month)), match.groups(), strict=True))
-            month = 3 * int(parts["q"]) - 2 if "q" in parts else _MONTHS.get(parts["m"], parts["m"])
-            year = (
-                parts["y"]
-                if len(parts["y"]) == 4
-                else FIRST_SHORT_YEAR + (int(parts["y"]) - FIRST_SHORT_YEAR) % 100
-            )
-            return f"{year}-{month:0>2}-{parts.get('d') or 1:0>2}"
-    return ""
+def _iso_dates(text: str) -> tuple[str, str]:
+    """Return a date as year-month-day, read day first and read month first. Both are "" if it is no date."""
+    match = next(filter(None, (form.fullmatch(text) for form in _DATE_FORMS)), None)
+    if match is None:
+        return "", ""
+    fields = match.groupdict()
+    year, day = fields["year"], fields.get("day") or 1
+    if len(year) == 2:
+        year = FIRST_SHORT_YEAR + (int(year) - FIRST_SHORT_YEAR) % 100
+    month = 3 * int(fields["quarter"]) - 2 if "quarter" in fields else fields["month"]
+    date = f"{year}-{_MONTHS.get(str(month), month):0>2}-{day:0>2}"
+    return date, f"{year}-{day:0>2}-{month:0>2}" if "either_order" in fields else date

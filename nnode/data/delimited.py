@@ -15,22 +15,24 @@ from typing import Any
 from nnode.data.cells import RawTable, Record, is_value, is_word, split_cells
 from nnode.data.context import ReadContext
 from nnode.data.limits import MAX_LINE_LENGTH, max_unpacked_bytes, too_compressed
-from nnode.data.records import head, quoted_cell, read_records
-from nnode.errors import DataError, counted
+from nnode.data.parsing import head, quoted_cell, read_records
+from nnode.errors import DataError
 
 WHITESPACE = "whitespace"
 SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", WHITESPACE: "whitespace"}
 """The separators that are detected, and their names. Of two that fit equally well, the earlier wins."""
 UNIT_SEPARATOR = "\x1f"
-"""The control character that separates the cells of a record where the file has no ASCII separator."""
+"""Stands between the cells of a record if the file has no separator, or one that is not ASCII."""
 SPREADSHEET_ERRORS = ("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!")
 """A line that starts with one of these is a row, not a comment."""
+UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")
+"""The encodings that the bytes of a file prove. A single-byte code page can only be assumed."""
 DETECTION_BYTES = 100_000_000
 """The bytes from which the encoding is detected. The first accent of a file may come late."""
 
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _NUMBER_STARTS = frozenset("0123456789-")
-_WORD = re.compile(r'"(?:[^"]|"")*"(?!\S)|(\S+)')
+_WHITESPACE_CELL = re.compile(r'"(?:[^"]|"")*"(?!\S)|(\S+)')
 
 
 def read_text(path: Path, context: ReadContext) -> RawTable:
@@ -40,21 +42,27 @@ def read_text(path: Path, context: ReadContext) -> RawTable:
     try:
         separator = context.required("separator") or _detect_separator(head(lines(), 10), context)
         context.chosen |= {"encoding": encoding, "separator": separator}
-        table = read_records(lambda: _records(lines(), separator, context), _character(separator), context)
+        table = read_records(lambda: _records(lines(), separator, context), _delimiter(separator), context)
     except UnicodeError:
-        raise DataError(
-            f"{context.source} is not {encoding} text. If it is a table, "
-            "set data.encoding (such as cp1252) or save it as UTF-8."
-        ) from None
-    if table.header is not None or context.settings.names:
-        return table
-    # numpy.savetxt writes the names as a comment right above the data.
-    number, above = next(entry for entry in lines() if entry[0] >= table.lines[0] - 1)
-    for names in _trial_rows([(number, above.lstrip("#% "))] * above.startswith(("#", "%")), separator):
-        if len(set(names)) == len(names) == len(table.columns) and all(map(is_word, names[not names[0] :])):
-            context.note(f"Took the column names from the comment on line {number}.")
-            return replace(table, header=names)
+        raise _undecodable(context, f"is not {encoding} text") from None
+    if table.header is None and not context.settings.names:
+        above = next(entry for entry in lines() if entry[0] >= table.lines[0] - 1)
+        return replace(table, header=_commented_names(above, separator, len(table.columns), context))
     return table
+
+
+def _commented_names(
+    above: Record, separator: str | None, width: int, context: ReadContext
+) -> list[str] | None:
+    """Return `width` column names if the line `above` the data is a comment of them, as NumPy writes it."""
+    number, line = above
+    if line.startswith(("#", "%")):
+        for names in _trial_rows([(number, line.lstrip("#% "))], separator):
+            # The first name may be empty, above a column of row numbers.
+            if len(set(names)) == len(names) == width and all(map(is_word, names if names[0] else names[1:])):
+                context.note(f"Took the column names from the comment on line {number}.")
+                return names
+    return None
 
 
 def _open(path: Path, mode: str, **options: Any) -> Any:
@@ -62,30 +70,43 @@ def _open(path: Path, mode: str, **options: Any) -> Any:
 
 
 def _detect_encoding(path: Path, context: ReadContext) -> str:
+    """Return the encoding that chardet finds: Unicode, or the config's code page, by default Windows-1252.
+
+    A table has too few words to tell code pages apart. Offered all of them, chardet misreads most small
+    Windows-1252 tables, for example as Thai or Chinese.
+    """
     import chardet
 
-    # A table has too few words to tell code pages apart: given them all, chardet takes Zürich for Chinese.
-    code_page = (
-        "cp1252" if "utf" in (context.settings.encoding or "utf").lower() else context.settings.encoding
-    )
-    candidates = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", str(code_page)]
+    configured = context.settings.encoding
+    code_page = configured if configured and "utf" not in configured.lower() else "cp1252"
     with _open(path, "rb") as file:
-        found = chardet.detect(
-            file.read(DETECTION_BYTES), max_bytes=DETECTION_BYTES, include_encodings=candidates
-        )
-    if found["encoding"] == "Windows-1252":
+        encoding = chardet.detect(
+            file.read(DETECTION_BYTES), max_bytes=DETECTION_BYTES, include_encodings=[*UNICODE, code_page]
+        )["encoding"]
+    if encoding is None:
+        raise _undecodable(context, "has bytes that are not text in any encoding that is detected")
+    if encoding == "Windows-1252":
         context.note("The text was read as Windows-1252. If letters look wrong, set data.encoding.")
-    return (found["encoding"] or "ascii").lower().replace("ascii", "utf-8")
+    return "utf-8" if encoding == "ascii" else encoding.lower()
+
+
+def _undecodable(context: ReadContext, cause: str) -> DataError:
+    return DataError(
+        f"{context.source} {cause}. If it is a table, set data.encoding (such as cp1252) or save it as UTF-8."
+    )
 
 
 def _lines(path: Path, encoding: str, context: ReadContext) -> Iterator[Record]:
-    """Yield each line's number and its text, without the line end and without NULs."""
+    """Yield each line's number and its text, without the line end and without NULs.
+
+    Raise `DataError` for a line or an unpacked file that is past its size limit, before it fills the memory.
+    """
     budget, count = max_unpacked_bytes(path), 0
     with _open(path, "rt", encoding=encoding) as file:
         while chunk := file.read(100_000):
             rest = file.readline(MAX_LINE_LENGTH)
             lines = (chunk + rest).removesuffix("\n").replace("\0", "").split("\n")
-            # An empty line takes about as long to read as 20 characters do.
+            # Each line counts as 20 more characters, so that the limit bounds the time for empty lines too.
             budget -= len(chunk) + len(rest) + 20 * len(lines)
             if len(rest) == MAX_LINE_LENGTH:
                 raise DataError(f"{context.at(count + len(lines))} has over {MAX_LINE_LENGTH:,} characters.")
@@ -95,24 +116,25 @@ def _lines(path: Path, encoding: str, context: ReadContext) -> Iterator[Record]:
             count += len(lines)
 
 
-def _character(separator: str | None) -> str:
+def _delimiter(separator: str | None) -> str:
     """Return the character between the cells of a file's records. A `separator` of None is one column."""
-    return (
-        " " if separator == WHITESPACE else separator if separator and separator.isascii() else UNIT_SEPARATOR
-    )
+    if separator == WHITESPACE:
+        return " "
+    return separator if separator and separator.isascii() else UNIT_SEPARATOR
 
 
 def _records(lines: Iterator[Record], separator: str | None, context: ReadContext | None) -> Iterator[Record]:
     """Yield a record for each row: comments are skipped, and a quoted cell may span several lines.
 
-    With no `context` this is a trial of the separator, which leaves no notes.
+    In each record, `_delimiter(separator)` stands between the cells. `context` is None while separators are
+    only being tried, and no note is then made.
     """
-    comments, character = 0, _character(separator)
+    comments, delimiter = 0, _delimiter(separator)
     comment_starts = ("#", "```", "%") if separator == WHITESPACE else ("#", "```")
     indent = " \ufeff" if separator == "\t" else " \t\ufeff"
     for number, line in lines:
         # Most lines of a large file start with a number, and so are neither comments nor empty.
-        if line[:1] in _NUMBER_STARTS and separator == character and '"' not in line:
+        if line[:1] in _NUMBER_STARTS and separator == delimiter and '"' not in line:
             yield number, line
             continue
         start = line.lstrip(indent)
@@ -120,26 +142,25 @@ def _records(lines: Iterator[Record], separator: str | None, context: ReadContex
             comments += 1
             continue
         if separator == WHITESPACE:
-            line = " ".join(map(_closed, _WORD.finditer(line)) if '"' in line else line.split())
-        elif separator and separator != character:
-            line = line.replace(separator, character)
+            line = " ".join(
+                map(_quote_stray_mark, _WHITESPACE_CELL.finditer(line)) if '"' in line else line.split()
+            )
+        elif separator and separator != delimiter:
+            line = line.replace(separator, delimiter)
         if '"' in line:
-            line = _completed(line, lines, character, context.at(number) if context else "")
+            line = _with_continuation_lines(line, lines, delimiter, context.at(number) if context else "")
         # A DOS file may end in Ctrl-Z.
-        yield (
-            number,
-            line if line.replace(character, "").strip().strip('" \x1a') else "",
-        )
-    if comments and context:
-        context.note(f"Skipped {counted(comments, 'comment line')}.")
+        yield number, line if line.replace(delimiter, "").strip().strip('" \x1a') else ""
+    if context:
+        context.note_comments(comments)
 
 
-def _closed(word: re.Match[str]) -> str:
-    """Return a cell of whitespace-separated text, in which a quotation mark that is not closed is literal."""
+def _quote_stray_mark(word: re.Match[str]) -> str:
+    """Return a matched cell as CSV. In whitespace-separated text, a mark as in `5"` is part of the cell."""
     return '"' + word[1].replace('"', '""') + '"' if word[1] and '"' in word[1] else word[0]
 
 
-def _completed(line: str, lines: Iterator[Record], separator: str, place: str) -> str:
+def _with_continuation_lines(line: str, lines: Iterator[Record], separator: str, place: str) -> str:
     """Return `line`, joined by spaces to as many of the next `lines` as its last quoted cell runs over."""
     while "" in quoted_cell(separator).findall(line):
         closing = None
@@ -161,14 +182,14 @@ def _detect_separator(lines: list[Record], context: ReadContext) -> str | None:
         if declared := re.fullmatch(r'"?sep=([^\w\n"])"?\s*', line):
             return declared[1]
     candidates = dict.fromkeys([*filter(None, [context.settings.separator]), *SEPARATORS, None])
-    return max(candidates, key=lambda separator: _score(_trial_rows(lines, separator), separator))
+    return max(candidates, key=lambda separator: _separator_score(_trial_rows(lines, separator), separator))
 
 
 def _trial_rows(lines: Iterable[Record], separator: str | None) -> list[list[str]]:
     """Return the cells of the rows that are not empty, if `separator` were the file's."""
     try:
         return [
-            split_cells(text, _character(separator))
+            split_cells(text, _delimiter(separator))
             for _, text in _records(iter(lines), separator, None)
             if text
         ]
@@ -177,13 +198,15 @@ def _trial_rows(lines: Iterable[Record], separator: str | None) -> list[list[str
         return _trial_rows([(number, line.replace('"', "")) for number, line in lines], separator)
 
 
-def _score(rows: list[list[str]], separator: str | None) -> float:
-    """Return how well `separator` split `rows`: up to 2 for each row of the commonest width.
+def _separator_score(rows: list[list[str]], separator: str | None) -> float:
+    """Return how well `separator` fits a file, given the `rows` that it split. Higher is better.
 
-    The score falls towards 1 a row with the share of cells that another separator would split further.
+    Each row with the commonest number of cells scores 2, less the share of cells that look as if another
+    separator would split them further. A `separator` of None stands for a file of one column.
     """
     if separator is None:
-        # One column fits if most lines below the first are values, unless the header has commas as they do.
+        # Most lines below the first must be values. `1,5` is one number, unless the header has a comma too.
+        # The score 0.01 wins only if no separator splits any row.
         last = [cells[0] for cells in rows[1:][-50:]]
         values = sum(not is_word(cell) for cell in last) / max(len(last), 1)
         has_commas = last and "," in rows[0][0] and 2 * sum("," in cell for cell in last) > len(last)

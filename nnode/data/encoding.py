@@ -15,7 +15,7 @@ from nnode.errors import DataError
 
 MAX_CATEGORIES = 100
 ROUNDING_ERROR = 1e-14
-"""A standard deviation below this share of the largest value is within 50 units in the last place."""
+"""A standard deviation below this share of the largest value, 50 times float64's precision, counts as 0."""
 
 
 def mean_and_std(values: np.ndarray) -> np.ndarray:
@@ -66,6 +66,7 @@ class NumberFeature(BaseModel, frozen=True):
     scale: float
     median: float
     flagged: bool
+    """Whether the encoding has a further column that is 1 where the cell is missing."""
     span: tuple[float, float] | None = None
     """The least and the greatest value in training."""
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nnode.data.cells import RawColumn, RawTable, clean, text_column, without
+from nnode.data.cells import RawColumn, RawTable, clean, text_column, with_missing
 from nnode.data.context import ReadContext
 from nnode.data.dates import in_utc, to_seconds
 from nnode.data.limits import MAX_COLUMNS, check_archive, check_cells, check_width
@@ -36,6 +36,7 @@ def read_frame(frame: pd.DataFrame, context: ReadContext) -> RawTable:
 
 
 def _raw_column(cells: pd.Series, name: str, context: ReadContext) -> RawColumn:
+    """Return numbers and durations as float64, dates and categoricals as a `Column`, and the rest as text."""
     if isinstance(cells.dtype, pd.PeriodDtype):
         cells = cells.dt.start_time
     kind = cells.dtype.kind
@@ -55,11 +56,12 @@ def _raw_column(cells: pd.Series, name: str, context: ReadContext) -> RawColumn:
     codes, found = pd.factorize(cells.map(_text, na_action="ignore") if cells.dtype == object else cells)
     text = text_column(codes, map(_text, found))
     if isinstance(cells.dtype, pd.CategoricalDtype):
-        return Column.of_labels(without(text, context.settings.missing_markers(name)))
+        return Column.of_labels(with_missing(text, context.settings.missing_markers(name)))
     return text
 
 
 def _text(cell: object) -> str:
+    """Return any cell as text that can be written as UTF-8."""
     if isinstance(cell, bytes):
         return cell.decode(errors="replace")
     return number_label(cell) if isinstance(cell, float) else str(cell).encode(errors="replace").decode()
@@ -122,7 +124,7 @@ def read_matlab(path: Path, context: ReadContext) -> RawTable:
         variables |= dict(_variables(loadmat(part, simplify_cells=True)))
     if objects:
         context.note(f"Skipped {counted(objects, 'MATLAB object')}: strings and tables cannot be read.")
-    # Labels are of use beside numbers, but a longer list of them must not displace the numbers.
+    # Only the longest arrays become columns, so a list of labels that is longer than the numbers is dropped.
     lengths = [len(array) for array in variables.values() if array.ndim and array.dtype.kind in "fiub"]
     longest = max(lengths, default=np.inf)
     kept = {

@@ -9,12 +9,20 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import compress, pairwise
 
 import numpy as np
 import pandas as pd
 
-from nnode.data.cells import MISSING, MISSING_NUMBER, RawColumn, is_code, sample_cells, text_column, without
+from nnode.data.cells import (
+    MISSING,
+    MISSING_NUMBER,
+    RawColumn,
+    is_digit_string,
+    sample_cells,
+    text_column,
+    with_missing,
+)
 from nnode.data.context import ReadContext
 from nnode.data.dates import DAY, FIRST_SHORT_YEAR, in_utc, is_date, parse_dates, parse_time, to_seconds
 from nnode.data.layout import UNIT
@@ -42,24 +50,26 @@ def typed_columns(raw: dict[str, RawColumn], decimal: str | None, context: ReadC
         if not isinstance(cells, pd.Categorical):
             columns[name] = cells if isinstance(cells, Column) else Column("number", cells)
         elif normalized(name) in categories:
-            by_kind["text"][name] = without(cells, markers)
+            by_kind["text"][name] = with_missing(cells, markers)
         else:
-            as_labels = without(cells, [*MISSING, *markers])
-            as_values = _without_unit(without(as_labels, [], MISSING_NUMBER), name, context)
+            as_labels = with_missing(cells, [*MISSING, *markers])
+            as_values = _without_unit(with_missing(as_labels, [], MISSING_NUMBER), name, context)
+            # A column of nothing but "none" holds a label, and one of nothing at all counts as numbers.
             kind = _infer_kind(as_values, name, context) or (
-                "text" if len(as_labels.categories) else "number"
+                "text" if as_labels.categories.size else "number"
             )
             by_kind[kind][name] = as_labels if kind == "text" else as_values
 
     columns |= {name: Column.of_labels(cells) for name, cells in by_kind["text"].items()}
     columns |= {
-        name: _column("number", cells, _parsed(parse_time, cells)) for name, cells in by_kind["time"].items()
+        name: _column("number", cells, _category_values(parse_time, cells))
+        for name, cells in by_kind["time"].items()
     }
     columns |= _number_columns(by_kind["number"], decimal, context) | _date_columns(by_kind["date"], context)
     for name, column in columns.items():
         column = _without_numeric_markers(column, context.settings.missing_markers(name))
         columns[name] = _compact_dates(column, name, context)
-    # A column of times of day completes the column of dates on its left, or else that on its right.
+    # A column of times of day is added to the column of dates on its left, or else to that on its right.
     times = set(by_kind["time"])
     for days, name in [*pairwise(raw), *pairwise(reversed(raw))]:
         if name in times and _is_time_of_day(columns[days], name, columns[name]):
@@ -70,18 +80,17 @@ def typed_columns(raw: dict[str, RawColumn], decimal: str | None, context: ReadC
 
 
 def _infer_kind(cells: pd.Categorical, name: str, context: ReadContext) -> str | None:
-    """Return number, date or time if half of a sample of `cells` are, else text. None if all are missing."""
+    """Return "number", "date" or "time" if half of a sample of `cells` are such, and otherwise "text".
+
+    Return None if every cell is missing.
+    """
     sample = sample_cells(cells)
     if not sample:
         return None
     distinct = list(set(sample))
     matching = {
         "number": set(filter(decimal_marks, distinct)),
-        "date": {
-            cell
-            for cell, no in zip(distinct, np.isnan(parse_dates(distinct)[:2]).all(0), strict=True)
-            if not no
-        },
+        "date": set(compress(distinct, np.isfinite(parse_dates(distinct)[:2]).any(0))),
         "time": {cell for cell in distinct if not np.isnan(parse_time(cell))},
     }
     kind, values = max(matching.items(), key=lambda entry: len(entry[1]))
@@ -112,7 +121,7 @@ def _without_unit(cells: pd.Categorical, name: str, context: ReadContext) -> pd.
     return text_column(cells.codes, (text.removesuffix(unit) for text in cells.categories))
 
 
-def _parsed(parse: Callable[[str], float], cells: pd.Categorical) -> np.ndarray:
+def _category_values(parse: Callable[[str], float], cells: pd.Categorical) -> np.ndarray:
     """Return the value of each category."""
     return np.fromiter(map(parse, cells.categories), np.float64)
 
@@ -122,14 +131,17 @@ def _count_failures(values: np.ndarray, cells: pd.Categorical) -> int:
     return int(np.append(np.isnan(values), False)[cells.codes].sum())
 
 
-def _holds(mark: str, cells: pd.Categorical) -> np.ndarray:
+def _contains(mark: str, cells: pd.Categorical) -> np.ndarray:
     """Return which categories hold the character `mark`."""
     return np.array([mark in text for text in cells.categories], bool)
 
 
 def _column(kind: Kind, cells: pd.Categorical, values: np.ndarray, advice: str = "") -> Column:
-    """Return a column from the value of each category. The text is kept only where the values lose some."""
-    keeps_text = np.isnan(values).any() or any(map(is_code, sample_cells(cells)))
+    """Return a column from `cells` and the value of each of their categories.
+
+    The text is kept too if a cell has no value, for its error message, or is like 007, for use as a label.
+    """
+    keeps_text = np.isnan(values).any() or any(map(is_digit_string, sample_cells(cells)))
     return Column(kind, np.append(values, np.nan)[cells.codes], cells if keeps_text else None, advice)
 
 
@@ -138,7 +150,8 @@ def _number_columns(columns: TextColumns, decimal: str | None, context: ReadCont
     decimal = context.required("decimal") or decimal
     for cells in columns.values():
         decimal = decimal or infer_decimal(cells.categories)
-    if not (context.point_is_decimal and any(_holds(".", cells).any() for cells in columns.values())):
+    # The run's stored mark settles what another file leaves open, unless that file's points must be decimal.
+    if not (context.point_is_decimal and any(_contains(".", cells).any() for cells in columns.values())):
         decimal = decimal or context.settings.decimal
     if decimal and "separator" in context.chosen:
         context.chosen["decimal"] = decimal
@@ -147,10 +160,10 @@ def _number_columns(columns: TextColumns, decimal: str | None, context: ReadCont
 
 def _number_column(cells: pd.Categorical, decimal: str | None, name: str, context: ReadContext) -> Column:
     """Parse a column with the mark `decimal`. With None, cells that need it become unreadable."""
-    values = _parsed(partial(parse_number, decimal=decimal or "."), cells)
+    values = _category_values(partial(parse_number, decimal=decimal or "."), cells)
     if decimal is None:
         # No cell of the file settles the mark, so any number that has one looks like 1,234 or 1.234.
-        ambiguous, points = _holds(",", cells), _holds(".", cells)
+        ambiguous, points = _contains(",", cells), _contains(".", cells)
         if points.any() and context.chosen.get("separator") == ";":
             # Beside whole hundreds such as 950, a cell like 1.050 is as likely 1050 as 1.05.
             ambiguous |= points & (np.abs(values[~points]) >= 100).any()
@@ -160,7 +173,7 @@ def _number_column(cells: pd.Categorical, decimal: str | None, name: str, contex
             return _column("number", cells, np.where(ambiguous, np.nan, values), advice)
     elif np.isnan(values).any():
         # A column may use the other mark throughout, provided that no cell changes its value by it.
-        other = _parsed(partial(parse_number, decimal=_OTHER_MARK[decimal]), cells)
+        other = _category_values(partial(parse_number, decimal=_OTHER_MARK[decimal]), cells)
         if not np.isnan(other).any() and ((other == values) | np.isnan(values)).all():
             context.note(f"Column {name} was read with {_OTHER_MARK[decimal]!r} as its decimal mark.")
             values = other
@@ -214,7 +227,7 @@ def _with_time_of_day(days: Column, times: Column, name: str) -> Column:
         return replace(days, values=values)
     # A date whose time is missing becomes a cell that cannot be read, so it needs its text.
     codes, texts = pd.factorize(np.datetime_as_string(days.values.astype("datetime64[s]"), "D"))
-    cells = without(text_column(codes, texts.tolist()), ["NaT"])
+    cells = with_missing(text_column(codes, texts.tolist()), ["NaT"])
     return Column("date", values, cells, f"Correct its time of day, in column {name}.")
 
 

@@ -22,7 +22,7 @@ UNIT = re.compile(
 )
 """A unit of measurement: anything in brackets, a common name, or an SI symbol with prefix and divisor."""
 INSPECTED_COLUMNS = 100
-"""The columns from which a header is told from data."""
+"""Only this many leading columns are looked at to tell a header from data."""
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe|gesamt", re.IGNORECASE)
 
 
@@ -39,7 +39,8 @@ class FileLayout:
     first_line: int
     """The line on which the data starts."""
     header_text: str | None = None
-    """The header's record, which recurs where files were concatenated. None if data could look the same."""
+    """The header's unsplit text, by which its repeats in concatenated files are skipped. None if a row of
+    data could have the same text."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +141,7 @@ def _first_data_row(rows: list[_Row], width: int, value_columns: list[int]) -> i
 def _find_header(rows: list[_Row], width: int, value_columns: list[int], settings: Reading) -> _Row | None:
     """Return the likeliest header among the rows above the data, or None.
 
-    A candidate holds names from the config, has words in most value columns, or numbers its columns.
+    A candidate holds names from the config, has words in most value columns, or is like 0, 1, 2.
     In a table of text alone, the first full row is the header, unless `data.names` is given.
     """
     expected = {normalized(name) for name in settings.names or settings.possible_columns()}
@@ -156,21 +157,22 @@ def _find_header(rows: list[_Row], width: int, value_columns: list[int], setting
         is_full = 2 * len(row.filled) > min(width, max(len(other.filled) for other in rows[-5:]))
         unnamed_index = 0 in value_columns and not row.cells[0]
         has_words = 2 * words > len(value_columns) - unnamed_index if value_columns else not settings.names
-        if matches or (is_full and has_words) or _numbers_the_columns(row, rows[position + 1 :]):
+        if matches or (is_full and has_words) or _is_numeric_header(row, rows[position + 1 :]):
             candidates.append((matches, row))
-        if is_full and not words:
+        if is_full and not words:  # the first row of data
             break
     last_block = max((row.line for _, row in candidates if row.follows_empty_row), default=0)
 
     def rank(candidate: tuple[int, _Row]) -> tuple[int, bool, bool, int]:
-        # Metadata stands above an empty row or has keys that end in colons, and units repeat more than names.
+        # After the config's names: a row of metadata lies above an empty row, or has a key such as
+        # "Author:". A row of units has fewer distinct cells than the header.
         matches, row = candidate
         return matches, row.line >= last_block, not row.cells[0].endswith(":"), len(set(row.filled))
 
     return max(candidates, key=rank)[1] if candidates else None
 
 
-def _numbers_the_columns(row: _Row, below: list[_Row]) -> bool:
+def _is_numeric_header(row: _Row, below: list[_Row]) -> bool:
     """Return whether `row` is 0, 1, 2, ... or consecutive years, above a row that is not all integers."""
     numbers = [int(cell) for cell in row.cells[1:] if cell.isascii() and cell.isdigit() and len(cell) < 5]
     if len(numbers) < 2 or len(numbers) < len(row.filled) - 1 or not below:
@@ -182,6 +184,7 @@ def _numbers_the_columns(row: _Row, below: list[_Row]) -> bool:
 
 
 def _is_units(row: _Row) -> bool:
+    """Return whether every filled cell of `row` is a unit of measurement."""
     return not any(map(is_value, row.filled)) and all(UNIT.fullmatch(cell) for cell in row.filled)
 
 

@@ -1,7 +1,7 @@
 """Giving each column its name, and leaving out those that are not data."""
 
 import re
-from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -47,7 +47,10 @@ def named_columns(table: RawTable, context: ReadContext) -> dict[str, RawColumn]
 
 
 def _given_names(header: list[str], kept: list[int], context: ReadContext) -> dict[int, str] | None:
-    """Return `data.names` by column position, or None to use the header. `kept` omits empty columns."""
+    """Return `data.names` by column position, or None if the `header` is to name the columns.
+
+    `kept` has the positions of the columns that have a name or a value. The names may cover those, or all.
+    """
     names = context.settings.names
     if not names:
         return None
@@ -57,11 +60,9 @@ def _given_names(header: list[str], kept: list[int], context: ReadContext) -> di
             return None
         # A file to predict from need not hold the targets.
         choices.append([name for name in names if name not in context.settings.target_columns()])
-    layouts: list[Sequence[int]] = [kept, range(len(header))]
-    for choice in choices:
-        for positions in layouts:
-            if len(choice) == len(positions):
-                return dict(zip(positions, choice, strict=True))
+    for choice, positions in product(choices, [kept, list(range(len(header)))]):
+        if len(choice) == len(positions):
+            return dict(zip(positions, choice, strict=True))
     raise DataError(
         f"data.names has {counted(len(names), 'name')}, "
         f"but {context.source} has {counted(len(kept), 'column')}."

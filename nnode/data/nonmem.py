@@ -1,4 +1,10 @@
-"""Dosing records in NONMEM's layout, where each row is an event: a dose, an observation, or neither."""
+"""Dosing records in NONMEM's layout, where each row is an event: a dose, an observation, or neither.
+
+NONMEM calls a column with a fixed meaning an item: ID (the subject), TIME, DV (the observed value), AMT (the
+dose), RATE (of an infusion), CMT (the compartment), EVID (0 for an observation, 1 for a dose, 2 for neither),
+MDV (1 if DV is to be ignored), ADDL and II (further doses, and the time between them), and DVID (which
+quantity DV is). `expand_doses` turns the events into input columns that a simulation can read.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -33,7 +39,7 @@ MAX_ADDED_DOSES = 10**6
 
 
 class NonmemReading(Reading):
-    """How to read a file in this layout."""
+    """The reading settings for this layout, in which a lone `.` is a missing value too."""
 
     def missing_markers(self, column: str) -> list[str]:
         return [*super().missing_markers(column), "."]
@@ -59,7 +65,7 @@ def is_nonmem(table: Table) -> bool:
 
 
 def bolus_column(compartment: int) -> str:
-    """Return the name of the expanded table's column of sudden doses into a compartment."""
+    """Return the name of the expanded table's column of bolus doses into a compartment."""
     return f"dose into CMT {compartment}"
 
 
@@ -143,7 +149,7 @@ class Events:
             return table
         values = np.full(len(table), np.nan)
         values[self.observed] = table.take(self.observed).numbers([name], missing=True)[:, 0]
-        return replace(table, columns={**table.columns, name: Column("number", values)})
+        return table.with_columns({name: Column("number", values)})
 
 
 def expand_doses(
@@ -159,65 +165,74 @@ def expand_doses(
         unknown: The columns that are empty in an added row. The others repeat the row before it.
 
     Returns:
-        The table, whose added rows come last, and [rows] the given row that is each row's latest in time.
+        The table, whose added rows come last, and for each of its rows the index of a row of the file: its
+        own, or for an added row the subject's last one before it in time.
     """
     for known, infused, word in ((boluses, False, "a bolus"), (infusions, True, "an infusion")):
         new = (events.amount > 0) & ((events.rate > 0) == infused) & ~np.isin(events.compartment, known)
         _refuse(table, new, "AMT", f"the training file has no dose like this: {word} into this compartment")
-    given, time_name = len(table), required_item(table, "TIME")
-    subject = table.codes(name)[0] if (name := item(table, "ID")) else np.zeros(given, int)
+    row_count, time_name = len(table), required_item(table, "TIME")
+    subject = table.codes(name)[0] if (name := item(table, "ID")) else np.zeros(row_count, int)
     time = table.values(time_name)
 
-    # Every dose, the repeated ones included, by the row that gives it.
+    # For every dose, those of ADDL included: the row that gives it, and its number among that row's, from 0.
     rows = np.flatnonzero(events.amount > 0)
     counts = events.repeats[rows] + 1
-    source = np.repeat(rows, counts)
-    turn = np.arange(len(source)) - np.repeat(np.cumsum(counts) - counts, counts)
+    dose_row = np.repeat(rows, counts)
+    repeat = np.arange(len(dose_row)) - np.repeat(np.cumsum(counts) - counts, counts)
     start = np.where(
-        turn > 0, np.round(time[source] + turn * events.interval[source], TIME_DECIMALS), time[source]
+        repeat > 0,
+        np.round(time[dose_row] + repeat * events.interval[dose_row], TIME_DECIMALS),
+        time[dose_row],
     )
-    flows = events.rate[source] > 0
-    end = np.round(start[flows] + events.amount[source[flows]] / events.rate[source[flows]], TIME_DECIMALS)
+    is_infusion = events.rate[dose_row] > 0
+    end = np.round(
+        start[is_infusion] + events.amount[dose_row[is_infusion]] / events.rate[dose_row[is_infusion]],
+        TIME_DECIMALS,
+    )
 
-    # One change of the dosing for each row: the given rows, the repeated doses, and the ends of infusions.
-    origin = np.concatenate([np.arange(given), source[turn > 0], source[flows]])
-    times = np.concatenate([time, start[turn > 0], end])
-    ends = np.arange(len(origin)) >= len(origin) - len(end)
-    last = pd.Series(time).groupby(subject).transform("max").to_numpy()
-    kept = times <= last[origin]
-    origin, times, ends = origin[kept], times[kept], ends[kept]
-    changes = pd.DataFrame({"subject": subject[origin], "time": times, "row": np.arange(len(origin))})
+    # One change of the dosing for each row: the file's rows, the repeated doses, and the ends of infusions.
+    file_row = np.concatenate([np.arange(row_count), dose_row[repeat > 0], dose_row[is_infusion]])
+    times = np.concatenate([time, start[repeat > 0], end])
+    is_end = np.arange(len(file_row)) >= len(file_row) - len(end)
+    last_time = pd.Series(time).groupby(subject).transform("max").to_numpy()
+    kept = times <= last_time[file_row]
+    file_row, times, is_end = file_row[kept], times[kept], is_end[kept]
+    changes = pd.DataFrame({"subject": subject[file_row], "time": times, "row": np.arange(len(file_row))})
     # The sort is stable, so events of one time keep the file's order, and an added one comes after them.
     changes = changes.sort_values(["subject", "time"], kind="stable")
-    moment = [changes.subject, changes.time]
+    same_time = [changes.subject, changes.time]
 
-    def in_order(values: np.ndarray) -> pd.Series:
+    def by_time(values: np.ndarray) -> pd.Series:
         return pd.Series(values).reindex(changes.index)
 
     def by_row(values: pd.Series) -> np.ndarray:
         return values.sort_index().to_numpy(float)
 
-    added, compartment = np.arange(len(origin)) >= given, events.compartment[origin]
-    bolus = events.amount[origin] * (events.rate[origin] == 0)
+    added, compartment = np.arange(len(file_row)) >= row_count, events.compartment[file_row]
+    bolus = events.amount[file_row] * (events.rate[file_row] == 0)
     new_columns = {time_name: times, ADDED: 1.0 * added}
     new_columns |= {bolus_column(number): bolus * (compartment == number) for number in boluses}
     for number in infusions:
-        steps = in_order(np.where(ends, -1, 1) * events.rate[origin] * (compartment == number))
+        steps = by_time(np.where(is_end, -1, 1) * events.rate[file_row] * (compartment == number))
         # Counting the running infusions makes the rate exactly 0 between them, whatever the rounding.
         rate = steps.groupby(changes.subject).cumsum() * (
             np.sign(steps).groupby(changes.subject).cumsum() > 0
         )
-        new_columns[infusion_column(number)] = by_row(rate.groupby(moment).transform("last"))
-    follows_observation = in_order(events.observed[origin]).groupby(moment).cummax() & in_order(bolus > 0)
+        new_columns[infusion_column(number)] = by_row(rate.groupby(same_time).transform("last"))
+    # A sample that is listed before a bolus of the same time is a trough, and must not see that dose.
+    follows_observation = by_time(events.observed[file_row]).groupby(same_time).cummax() & by_time(bolus > 0)
     delay = RELATIVE_DELAY * (np.abs(time).max() or 1.0)
-    new_columns[DELAY] = delay * by_row(follows_observation.groupby(moment).cummax())
+    new_columns[DELAY] = delay * by_row(follows_observation.groupby(same_time).cummax())
 
-    anchor = by_row(changes.row.where(changes.row < given).ffill()).astype(int)
+    previous_row = by_row(changes.row.where(changes.row < row_count).ffill()).astype(int)
     columns = {
-        name: _repeated(column, anchor, added & (name in unknown)) for name, column in table.columns.items()
+        name: _repeated(column, previous_row, added & (name in unknown))
+        for name, column in table.columns.items()
     }
     columns |= {name: Column("number", values) for name, values in new_columns.items()}
-    return replace(table, columns=columns, lines=table.lines[origin], rows=np.arange(len(origin))), anchor
+    expanded = replace(table, columns=columns, lines=table.lines[file_row], rows=np.arange(len(file_row)))
+    return expanded, previous_row
 
 
 def _repeated(column: Column, rows: np.ndarray, empty: np.ndarray) -> Column:

@@ -51,12 +51,15 @@ def parse_number(cell: str, decimal: str) -> float:
 
 
 def decimal_marks(cell: str) -> str:
-    """Return the decimal marks under which `cell` is a number."""
+    """Return the decimal marks under which `cell` is a number: ".", ",", ".," for either, or "" for none."""
     return "".join(mark for mark in ".," if not math.isnan(parse_number(cell, mark)))
 
 
 def infer_decimal(cells: Iterable[str]) -> str | None:
-    """Return the decimal mark of most of the first 200 cells that only one mark makes numbers, or None."""
+    """Return the decimal mark that `cells` use, or None if none of them tells.
+
+    A cell such as 1,5 tells, and 1,500 does not. The majority of the first 200 that tell decides.
+    """
     votes: Counter[str] = Counter()
     for cell in cells:
         markers = decimal_marks(cell) if "." in cell or "," in cell else ""

@@ -1,7 +1,6 @@
 """Long tables, in which one column names the quantity that another column holds."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from nnode.errors import DataError
 
 
 def measured_labels(table: Table, names: str, values: str) -> list[str]:
-    """Return the labels in the column `names` that have any of `values`, in order of first appearance."""
+    """Return the labels in the column `names`, of the rows where the column `values` is filled, in order."""
     return table.take(table.present(values)).codes(names)[1]
 
 
@@ -28,7 +27,7 @@ def pivot(table: Table, names: str, values: str, labels: Sequence[str]) -> Table
     measured = table.present(values)
     found = np.full(len(table), None, object)
     found[measured] = table.take(measured).labels(names)
-    columns = dict(table.columns)
+    columns = {}
     for label in labels:
         if label in table and label != values:
             raise DataError(
@@ -37,4 +36,4 @@ def pivot(table: Table, names: str, values: str, labels: Sequence[str]) -> Table
         own, numbers = found == label, np.full(len(table), np.nan)
         numbers[own] = table.take(own).numbers([values])[:, 0]
         columns[label] = Column("number", numbers)
-    return replace(table, columns=columns)
+    return table.with_columns(columns)

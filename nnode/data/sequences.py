@@ -1,4 +1,8 @@
-"""Recognising a long table that has one target for each record, as `task: sequences` reads it."""
+"""Recognising a long table that has one target for each record, as `task: sequences` reads it.
+
+A record is one example, such as a patient or an utterance. It has a row for each time, and a column of
+groups says which rows are its own.
+"""
 
 import re
 from dataclasses import replace
@@ -11,7 +15,9 @@ from nnode.data.table import Table, normalized
 
 MAX_NUMBERED_CLASSES = 50
 RECORDS_PER_CLASS = 5
+"""Integers are read as classes only if there are this many records for each distinct one."""
 RECORDS_PER_MISTAKE = 50
+"""One record in this many may have two targets, by mistake, in a table that is still taken for sequences."""
 MIN_RECORDS = 12
 MIN_ROWS_PER_RECORD = 3
 SEARCHED_COLUMNS = 20
@@ -22,16 +28,16 @@ _TIME = re.compile(
 )
 
 
-def holds_labels(heads: Table, name: str) -> bool:
+def holds_labels(record_rows: Table, name: str) -> bool:
     """Return whether a column of a table with a row for each record holds labels, and not a quantity.
 
     Labels are text, two values, or integers that count from 0 or 1 without a gap and that each recur.
     """
-    if heads.kind(name) == "text":
+    if record_rows.kind(name) == "text":
         return True
-    values = heads.column(name).values[heads.rows]
+    values = record_rows.column(name).values[record_rows.rows]
     distinct = np.unique(values[np.isfinite(values)])
-    is_few = 1 < len(distinct) <= min(MAX_NUMBERED_CLASSES, len(heads) / RECORDS_PER_CLASS)
+    is_few = 1 < len(distinct) <= min(MAX_NUMBERED_CLASSES, len(record_rows) / RECORDS_PER_CLASS)
     counts_up = is_few and distinct[0] in (0, 1) and bool((np.diff(distinct) == 1).all())
     return counts_up or len(distinct) == 2
 
@@ -58,12 +64,10 @@ def find_sequences(table: Table, target: str | None) -> dict[str, Any] | None:
 def sequence_remarks(table: Table, roles: dict[str, Any]) -> list[Remark]:
     """Return the `remarks` on a table with the `roles` that `find_sequences` found.
 
-    The group's values are names, so that a run of 0 or a 999 among them is nothing to remark on.
+    The group's values are treated as labels, so that a record called 999 is not taken for a missing value.
     """
     labelled = replace(table.column(roles["group"]), kind="text")
-    return list(
-        remarks(replace(table, columns={**table.columns, roles["group"]: labelled}), [*roles.values()])
-    )
+    return list(remarks(table.with_columns({roles["group"]: labelled}), [*roles.values()]))
 
 
 def _likely_targets(table: Table) -> list[str]:
@@ -105,11 +109,11 @@ def _is_record_target(table: Table, name: str, records: np.ndarray, *, is_chosen
     if table.kind(name) == "date" or _varying_records(table, name, records) > allowed:
         return False
     given = np.flatnonzero(table.present(name))
-    heads = table.take(given[np.unique(records[given], return_index=True)[1]])
-    values = len(heads.codes(name)[1])
-    if values < 2 or len(heads) < (records.max() + 1) / 2:
+    record_rows = table.take(given[np.unique(records[given], return_index=True)[1]])
+    values = len(record_rows.codes(name)[1])
+    if values < 2 or len(record_rows) < (records.max() + 1) / 2:
         return False
-    has_classes = holds_labels(heads, name) and values <= len(heads) / 2
+    has_classes = holds_labels(record_rows, name) and values <= len(record_rows) / 2
     return is_chosen or has_classes or bool(_TARGET.fullmatch(normalized(name)))
 
 

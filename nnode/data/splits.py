@@ -1,7 +1,7 @@
 """Dividing a table into training, validation and test rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -26,6 +26,10 @@ class Parts:
     train: Table
     validation: Table
     test: Table
+
+    def nonempty(self) -> dict[str, Table]:
+        """Return the parts that have rows, by name."""
+        return {name: part for name, part in vars(self).items() if len(part)}
 
 
 def split(
@@ -56,7 +60,7 @@ def split(
     splitter = _Splitter(settings, time, ordered or time is not None, group, stratify, features)
     train = table if settings.rows is None else table.take(_in_rows(table, settings.rows, "data.rows"))
     test, train = splitter.hold_out("test", table, train)
-    if test.columns is table.columns:
+    if test.columns is table.columns:  # not from another file or other columns
         table = _without(table, test)
     validation, train = splitter.hold_out("validation", table, train)
     return Parts(train, validation, test)
@@ -74,7 +78,10 @@ class _Splitter:
     features: Sequence[str] | None
 
     def hold_out(self, part: str, available: Table, train: Table) -> tuple[Table, Table]:
-        """The rows of `part`, and the training rows that remain."""
+        """Return the rows of `part`, "test" or "validation", and the rows of `train` that remain.
+
+        A fraction is taken from `train`. Named rows come from `available`, which ignores `data.rows`.
+        """
         holdout, key = getattr(self.settings, part), f"data.{part}"
         if holdout == 0:
             return train.take(slice(0)), train
@@ -85,8 +92,8 @@ class _Splitter:
         elif holdout.columns is not None:
             counterparts = {name: available.column(other) for name, other in holdout.columns.items()}
             for name in counterparts:
-                available.column(name)
-            return replace(available, columns={**available.columns, **counterparts}), train
+                available.column(name)  # raises if there is no such column
+            return available.with_columns(counterparts), train
         else:
             held = available.take(self._named(available, holdout, key))
         rest = _without(train, held)
@@ -96,6 +103,7 @@ class _Splitter:
         return held, rest
 
     def _other_file(self, source: object, train: Table) -> Table:
+        """Read a held-out file, with its columns named as in `train`."""
         reading = self.settings.model_copy(update=train.reading)
         other = read_table(source, reading, original=False).matching(train.names)
         return other if self.time is None else other.take(np.argsort(other.values(self.time), kind="stable"))
@@ -155,10 +163,10 @@ class _Splitter:
         return _choose_units(duplicates, self._classes(table, None), random_keys, fraction)
 
     def _classes(self, table: Table, groups: np.ndarray | None) -> np.ndarray:
-        """Each row's stratum. Groups are stratified only if each holds one class."""
+        """Return each row's class, or zeros without `stratify` or if one of the `groups` mixes classes."""
         if self.stratify is not None:
             classes = table.codes(self.stratify, missing=True)[0]
-            if groups is None or np.array_equal(classes[_firsts(groups)][groups], classes):
+            if groups is None or np.array_equal(classes[_first_rows(groups)][groups], classes):
                 return classes
         return np.zeros(len(table), np.int8)
 
@@ -176,11 +184,12 @@ def duplicate_codes(table: Table, names: Sequence[str]) -> np.ndarray:
 def _choose_units(
     units: np.ndarray, classes: np.ndarray, random_keys: np.ndarray, fraction: float
 ) -> np.ndarray:
-    """Return a mask of about `fraction` of each class's rows, made of whole units with the lowest keys.
+    """Return a mask of about `fraction` of each class's rows, made of whole units in a random order.
 
-    `units` numbers the groups of rows that must stay together.
+    All arrays are [rows]. Rows with the same number in `units` stay together. A unit has the class and the
+    random key of its first row, and those with the lowest keys are taken.
     """
-    firsts, sizes = _firsts(units), np.bincount(units)
+    firsts, sizes = _first_rows(units), np.bincount(units)
     classes, random_keys = classes[firsts], random_keys[firsts]
     order = np.lexsort((random_keys, classes))
     chosen = np.zeros(len(sizes), bool)
@@ -192,7 +201,7 @@ def _choose_units(
     return chosen[units]
 
 
-def _firsts(units: np.ndarray) -> np.ndarray:
+def _first_rows(units: np.ndarray) -> np.ndarray:
     """Return the index of each unit's first row."""
     return np.unique(units, return_index=True)[1]
 

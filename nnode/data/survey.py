@@ -12,6 +12,7 @@ from nnode.data.table import Table, normalized, number_label, to_dates
 from nnode.errors import DataError, counted
 
 MAX_DAMAGED_TEXTS = 10
+"""With more distinct unreadable texts, the advice is to drop the column and not to list them as missing."""
 _ID = re.compile(
     r"(.*\W)?(id|uuid|index|idx|rownames?|rowid)|id\b.*|(row|sample|record|case|serial) ?(number|no\.?)"
     r"|row|unnamed.*"
@@ -58,7 +59,7 @@ def describe(table: Table, name: str) -> str:
 
 
 def find_timeline(table: Table) -> tuple[str | None, str | None]:
-    """Return the column of times that orders the rows, and the column of groups within which it does.
+    """Return the time column that sorts the rows, and the group column if it does so only within groups.
 
     Either may be None. A group must have eight rows on average, since a few rows may be ordered by chance.
     """
@@ -120,8 +121,8 @@ def is_covariate(table: Table, name: str, group: str) -> bool:
 def remarks(table: Table, keep: list[str]) -> Iterator[Remark]:
     """Yield remarks on IDs, constants, missing-value markers, unreadable cells and duplicate rows.
 
-    The columns in `keep` are never to be dropped. An ambiguous cell raises, since only the user can settle
-    it.
+    No remark advises dropping a column in `keep`. An ambiguous cell, such as 1,234, raises `DataError`,
+    since only the user can say how to read it.
     """
     useful = []
     for name in table.names:
@@ -131,7 +132,8 @@ def remarks(table: Table, keep: list[str]) -> Iterator[Remark]:
             if reason
             else list(_cell_remarks(table, name, name in keep))
         )
-        useful += [name] * all(remark.remedy != "drop" for remark in found)
+        if all(remark.remedy != "drop" for remark in found):
+            useful.append(name)
         yield from found
     repeats = len(table) - 1 - int(duplicate_codes(table, useful).max())
     if repeats:
@@ -145,7 +147,7 @@ def _reason_to_drop(table: Table, name: str) -> str | None:
     values = values[~np.isnan(values)]
     if not (filled := table.present(name).sum()):
         return "is empty"
-    if len(values) < filled:
+    if len(values) < filled:  # It has unreadable cells, which get remarks of their own.
         return None
     if len(table) > 1 and values.min() == values.max() and len(values) in (1, len(table)):
         return "is constant"
@@ -174,10 +176,8 @@ def _cell_remarks(table: Table, name: str, is_kept: bool) -> Iterator[Remark]:
         texts = table.take(rows).codes(name)[1]
         if column.advice or (is_kept and len(texts) > MAX_DAMAGED_TEXTS):
             raise
-        shown = rows[:3].tolist()
-        cells = [f"{table.where(row, name)}: {table.take([row]).labels(name)[0][:40]!r}" for row in shown]
-        for cell in cells:
-            yield Remark(f"{cell} is not a {column.kind}.")
+        for row, text in zip(rows[:3], table.take(rows[:3]).labels(name), strict=True):
+            yield Remark(f"{table.where(row, name)}: {text[:40]!r} is not a {column.kind}.")
         damaged = f"{name} has {counted(len(rows), 'damaged cell')}"
         if len(texts) > MAX_DAMAGED_TEXTS:
             yield Remark(f"{damaged}. Correct them, or list it under categories.", name, "drop")
@@ -199,6 +199,7 @@ def _marker_remarks(values: np.ndarray, name: str) -> Iterator[Remark]:
         if are_codes and counts.min() > 2:
             yield Remark(f"{name} takes {len(distinct)} values. If they are codes, list it under categories.")
         return
+    # A marker is the least or the greatest value, and lies far from the rest or is the only negative one.
     for end, rest in ((0, distinct[1:]), (-1, distinct[:-1])):
         value, label = float(distinct[end]), number_label(distinct[end])
         is_apart = abs(rest[end] - value) > np.ptp(rest) or value < 0 <= rest[0]

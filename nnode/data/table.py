@@ -21,9 +21,12 @@ _PLAIN = str.maketrans("_‘’“”–—", " ''\"\"--")
 class Column:
     """One column of a file.
 
-    `values` holds numbers, or dates as seconds since 1970, and NaN for anything else. `cells` holds the text
-    of labels, and of numbers or dates where `values` loses some of it. A cell with text but no value could
-    not be parsed, which raises only when it is used. `advice` ends that error's message.
+    Attributes:
+        kind: "number", "date", or "text" for labels.
+        values: [rows] numbers, or dates as seconds since 1970. NaN for labels and for missing cells.
+        cells: [rows] the text of labels. Numbers and dates have it only if `values` loses something, as of
+            007. A cell with text but no value could not be parsed, and raises an error when it is used.
+        advice: The last sentence of that error. By default it suggests `data.missing`.
     """
 
     kind: Kind
@@ -42,7 +45,7 @@ class Column:
 
 
 def normalized(name: str) -> str:
-    """Return `name` without what people type differently: case, spaces, underscores and typography."""
+    """Return `name` in a form that ignores case, spacing, underscores, and the style of quotes and dashes."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().translate(_PLAIN).split())
 
 
@@ -121,6 +124,10 @@ class Table:
         """Return a table of these columns alone, so that the others' memory can be freed."""
         return replace(self, columns={name: self.column(name) for name in names})
 
+    def with_columns(self, columns: Mapping[str, Column]) -> Table:
+        """Return this table with `columns`, which cover all rows of the file, added or replacing others."""
+        return replace(self, columns={**self.columns, **columns})
+
     def followed_by(self, other: Table) -> Table:
         """Return this table's rows and then those of `other`, which has the same columns."""
         columns, parts = {}, (self, other)
@@ -138,7 +145,10 @@ class Table:
         return replace(self, source=source, columns=columns, lines=lines, rows=np.arange(len(lines)))
 
     def matching(self, names: Iterable[str]) -> Table:
-        """Return this table with its columns respelled as in `names`, where they agree once `normalized`."""
+        """Return this table with each column renamed to the one of `names` that it equals once `normalized`.
+
+        A column keeps its name if that match is not unique.
+        """
         wanted = set(names)
         absent = [name for name in wanted if name not in self.columns]
         spare = [name for name in self.columns if name not in wanted]
@@ -222,6 +232,7 @@ class Table:
         return pd.DataFrame(columns, index=pd.RangeIndex(len(self)))
 
     def _cell_error(self, name: str, bad: np.ndarray) -> DataError:
+        """Return the error for the first cell of a column that the mask `bad` marks."""
         column = self.column(name)
         row = int(np.argmax(bad))
         cell = self.take([row])

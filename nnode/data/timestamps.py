@@ -18,7 +18,7 @@ _HOUR_NAME = re.compile(r"h|hr|hours?|hour (of (the )?day|ending)|stunde|heure|h
 
 
 def may_be_serial(table: Table, name: str) -> bool:
-    """Return whether the column holds numbers that a spreadsheet would show as dates of our time."""
+    """Return whether the column holds numbers that a spreadsheet would show as dates from 1950 to 2100."""
     values = table.column(name).values
     known = values[np.isfinite(values)] if table.kind(name) == "number" else values[:0]
     return bool(len(known) and SERIAL_RANGE[0] <= known.min() and known.max() < SERIAL_RANGE[1])
@@ -33,11 +33,14 @@ def with_serial_dates(table: Table, name: str) -> Table:
     """Return `table` with the serial numbers in the column `name` as dates, to the nearest second."""
     column = table.column(name)
     dates = replace(column, kind="date", values=((column.values - SERIAL_OF_1970) * DAY).round())
-    return replace(table, columns={**table.columns, name: dates})
+    return table.with_columns({name: dates})
 
 
 def find_hours(table: Table, time: str) -> str | None:
-    """Return a column that is named like `hour` and holds hours of the day, if the days `time` repeat."""
+    """Return the column with the hour of each date in the column `time`, or None.
+
+    It is looked for only if the dates have no time of day and some repeat. It has a name such as `hour`.
+    """
     days = table.column(time).values
     if table.kind(time) != "date" or (days % DAY > 0).any() or len(np.unique(days)) == len(days):
         return None
@@ -57,11 +60,15 @@ def with_hours(table: Table, time: str, hour: str) -> Table:
         raise DataError(f"{table.where(outside.argmax(), hour)}: an hour of the day is from 0 to 24.")
     column = table.column(time)
     times = column.values // DAY * DAY + table.column(hour).values * 3600
-    return replace(table, columns={**table.columns, time: Column("date", times, column.cells, column.advice)})
+    return table.with_columns({time: Column("date", times, column.cells, column.advice)})
 
 
 def completed_dates(table: Table, target: str | None) -> tuple[Table, str | None]:
-    """Return `table` with its first column of dates as a forecast would read it, and its column of hours."""
+    """Return `table` with full timestamps in its first column of dates, and the name of its hours' column.
+
+    Serial numbers become dates, and hours are added to them. The column `target` is used for neither. The
+    second result is None if there is no column of hours.
+    """
     dated = (name for name in table.names if table.kind(name) == "date" or is_serial(table, name))
     time = next((name for name in dated if name != target), None)
     if time is None:

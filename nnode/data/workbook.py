@@ -1,4 +1,4 @@
-"""A sheet of a workbook as records, so that it is laid out and typed like a text file."""
+"""Spreadsheets. A sheet's rows become CSV records, so that header and kinds are found as in a text file."""
 
 from collections.abc import Iterator
 from datetime import timedelta
@@ -8,9 +8,9 @@ from nnode.data.cells import RawTable, Record, join_cells
 from nnode.data.context import ReadContext
 from nnode.data.delimited import UNIT_SEPARATOR
 from nnode.data.limits import check_archive
-from nnode.data.records import read_records
+from nnode.data.parsing import read_records
 from nnode.data.table import normalized, number_label
-from nnode.errors import DataError, counted
+from nnode.errors import DataError
 
 _BREAKS = str.maketrans(dict.fromkeys(f"\r\n\0{UNIT_SEPARATOR}", " "))
 
@@ -59,13 +59,13 @@ def read_workbook(path: Path, context: ReadContext) -> RawTable:
                 comments += 1
             else:
                 yield number, record if record.strip() else ""
-        if comments:
-            context.note(f"Skipped {counted(comments, 'comment line')}.")
+        context.note_comments(comments)
 
     return read_records(records, UNIT_SEPARATOR, context)
 
 
 def _text(cell: object) -> str:
+    """Return a cell as text on one line. A duration becomes seconds."""
     if isinstance(cell, timedelta):
         cell = cell.total_seconds()
     return number_label(cell) if isinstance(cell, float) else str(cell).translate(_BREAKS)

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from nnode.data import records
+from nnode.data import parsing
 from nnode.errors import DataError
 from tests.data.conftest import contents
 
@@ -212,6 +212,15 @@ def test_another_file_is_in_the_code_page_of_the_config_or_in_unicode(read):
         assert read("имя,b\nя,1\n".encode(encoding), original=False, encoding="cp1251").names == ["имя", "b"]
 
 
+def test_bytes_of_no_detected_encoding_name_the_setting_that_reads_them(read):
+    padded = b"a,b\n1,2\n3,4\n" + bytes(40)
+    with pytest.raises(DataError, match=r"not text in any encoding.*data\.encoding"):
+        read(padded)
+    assert read(padded, encoding="utf-8").values("b").tolist() == [2, 4]
+    with pytest.raises(DataError, match=r"is not utf-8 text.*data\.encoding"):
+        read(CLEAN.encode("cp1252"), encoding="utf-8")
+
+
 def test_times_of_day_and_zones(read):
     table = read("Date;Time;x\n25/03/2004;18.00.00;1\n26/03/2004;07.30.00;2\n")
     assert table.labels("Date").tolist() == ["2004-03-25 18:00:00", "2004-03-26 07:30:00"]
@@ -222,8 +231,7 @@ def test_times_of_day_and_zones(read):
 
 
 def test_what_turns_up_late_in_a_long_file_counts_as_if_it_came_first(read, monkeypatch):
-    monkeypatch.setattr(records, "BLOCK_CHARACTERS", 5000)
-    monkeypatch.setattr(records, "CHUNK_CELLS", 9000)
+    monkeypatch.setattr(parsing, "BLOCK_CHARACTERS", 20_000)
     rows = "".join(f"{k};{k % 7};x\n" for k in range(30_000))
     table = read(f"a;b;c\n{rows}1.234;2,5;é\nbad;1;x\n".encode("cp1252"))
     assert table.values("b")[-3:].tolist() == [29_999 % 7, 2.5, 1]

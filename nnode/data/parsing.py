@@ -1,7 +1,7 @@
-"""From the records of a text file or a sheet to columns.
+"""Parsing the records of a text file or a sheet into columns, with `pandas.read_csv`.
 
-The first records show where the table is and which columns hold text. The data rows are then streamed to
-`pandas.read_csv`, which splits them and parses the numbers, so a large file is never held as text.
+The first records show where the table is and which columns hold text. The data rows then go to pandas in
+blocks, so a large file is never held as text. pandas splits them into cells and parses the plain numbers.
 """
 
 import io
@@ -22,7 +22,7 @@ from nnode.data.cells import (
     RawColumn,
     RawTable,
     Record,
-    is_code,
+    is_digit_string,
     is_word,
     join_cells,
     split_cells,
@@ -34,14 +34,15 @@ from nnode.data.numerals import infer_decimal
 from nnode.data.table import normalized
 from nnode.errors import DataError, counted
 
-HEAD_RECORDS = 2000
-HEAD_CHARACTERS = 200_000
+HEAD_RECORDS, HEAD_CHARACTERS = 2000, 200_000
+"""The limits on the start of a file, from which its separator and header are found."""
 INSPECTED_ROWS = 100
 """The data rows that show the decimal mark and the columns of text."""
-BLOCK_CHARACTERS = 1_000_000
-CHUNK_CELLS = 200_000
+BLOCK_CHARACTERS = 2_000_000
+"""About how much text pandas parses at once."""
 MAX_FOOTER_ROWS = 30
 _NO_DECIMAL_MARK = "\x1e"
+"""A character that no number holds. With it as the decimal mark, pandas parses only integers."""
 
 
 def head(records: Iterator[Record], at_least: int) -> list[Record]:
@@ -56,13 +57,19 @@ def quoted_cell(separator: str) -> re.Pattern[str]:
 
 
 def read_records(records: Callable[[], Iterator[Record]], separator: str, context: ReadContext) -> RawTable:
-    """Read the table in a file. Each call of `records` goes through the file from its start."""
+    """Read the table in a file.
+
+    Args:
+        records: Each call returns an iterator over the file from its start.
+        separator: The character between the cells of a record.
+        context: The settings, which also collects notes on what is skipped.
+    """
     first = head(records(), INSPECTED_ROWS)
     layout = find_layout(first, separator, context)
     data = [text for line, text in first if text and line >= layout.first_line]
     rows = [split_cells(text, separator) for text in data[:INSPECTED_ROWS]]
     inferred = infer_decimal(cell for cells in rows for cell in cells)
-    # While the mark is unknown, 1.234 may be 1234. pandas then parses only integers, and leaves it as text.
+    # While the mark is unknown, 1.234 may be 1234. It then stays text, until the whole file has been seen.
     decimal = (
         context.required("decimal") or inferred or ("." if context.point_is_decimal else _NO_DECIMAL_MARK)
     )
@@ -71,49 +78,46 @@ def read_records(records: Callable[[], Iterator[Record]], separator: str, contex
 
     while True:
         lines = array("q")
-        stream = _Stream(_data_blocks(records(), layout, has_row_labels, lines, context))
-        columns, late_text = _parse(stream, layout, decimal, text_columns)
-        if not lines:
-            raise DataError(f"{context.source} has a header but no rows.")
+        blocks = _data_blocks(records(), layout, has_row_labels, lines, context)
+        columns, late_text = _parse(blocks, layout, decimal, text_columns)
         if not late_text:
             return RawTable(layout.header, columns, np.frombuffer(lines, np.int64), inferred)
-        # Text among numbers below the inspected rows is rare. A second pass gets those cells as spelled.
+        # In the rare column that has text only below the inspected rows, the cells above it were parsed as
+        # numbers. If they are labels, 1.10 must not become 1.1, so the file is read again.
         text_columns |= late_text
         del columns
 
 
 def _parse(
-    stream: io.RawIOBase, layout: FileLayout, decimal: str, text_columns: set[int]
+    blocks: Iterator[str], layout: FileLayout, decimal: str, text_columns: set[int]
 ) -> tuple[list[RawColumn], set[int]]:
-    """Return the columns in `stream`, and which of them hold text although they are not in `text_columns`."""
-    chunks = pd.read_csv(
-        stream,
-        sep=layout.separator,
-        decimal=decimal,
-        names=range(layout.width),
-        dtype=dict.fromkeys(text_columns, object),
-        na_values={k: MISSING for k in range(layout.width) if k not in text_columns},
-        keep_default_na=False,
-        skipinitialspace=layout.separator != " ",
-        skip_blank_lines=False,
-        lineterminator="\n",
-        chunksize=max(CHUNK_CELLS // layout.width, 10),
-        low_memory=False,
-    )
-    # An `array` grows in place, where concatenating the chunks would hold every number twice.
+    """Return the columns of these `blocks` of CSV, and those that hold text but are not in `text_columns`."""
+    # An `array` grows in place, where concatenating the blocks would hold every number twice.
     parts: list[Any] = [[] if k in text_columns else array("d") for k in range(layout.width)]
     late_text = set()
-    for chunk in chunks:
-        for k, cells in chunk.items():
+    for block in blocks:
+        frame = pd.read_csv(
+            io.BytesIO(block.encode(errors="replace")),
+            sep=layout.separator,
+            decimal=decimal,
+            names=range(layout.width),
+            dtype=dict.fromkeys(text_columns, object),
+            na_values={k: MISSING for k in range(layout.width) if k not in text_columns},
+            keep_default_na=False,
+            skipinitialspace=layout.separator != " ",
+            skip_blank_lines=False,
+            lineterminator="\n",
+            low_memory=False,
+        )
+        for k, cells in frame.items():
             if k in text_columns:
                 parts[k].append(text_column(*pd.factorize(cells)))
             elif _fits_float64(values := cells.to_numpy()):
                 parts[k].frombytes(values.astype(np.float64).tobytes())
             else:
                 late_text.add(k)
-    return [
-        np.frombuffer(part) if isinstance(part, array) else union_categoricals(part) for part in parts
-    ], late_text
+    columns = [np.frombuffer(part) if isinstance(part, array) else union_categoricals(part) for part in parts]
+    return columns, late_text
 
 
 def _text_columns(rows: list[list[str]], layout: FileLayout, decimal: str, context: ReadContext) -> set[int]:
@@ -123,11 +127,14 @@ def _text_columns(rows: list[list[str]], layout: FileLayout, decimal: str, conte
     plain = re.compile(rf"[-+]?\d*({re.escape(decimal)}\d*)?([eE][-+]?\d+)?")
     found = {k for k, name in enumerate(names) if normalized(name) in categories}
     for cells in rows:
-        found |= {k for k, c in enumerate(cells) if is_code(c) or not (c in MISSING or plain.fullmatch(c))}
+        found |= {
+            k for k, c in enumerate(cells) if is_digit_string(c) or not (c in MISSING or plain.fullmatch(c))
+        }
     return found & set(range(layout.width))
 
 
 def _fits_float64(values: np.ndarray) -> bool:
+    """Return whether pandas parsed numbers, all of which a float64 holds without loss."""
     kind = values.dtype.kind
     return kind == "f" or (kind == "i" and max(-int(values.min()), int(values.max())) < 2**53)
 
@@ -169,10 +176,13 @@ def _data_blocks(
         yield block(held[:-MAX_FOOTER_ROWS])
         held = held[-MAX_FOOTER_ROWS:] + more
     end = len(held) - footer_length(held[1:][-MAX_FOOTER_ROWS:], layout, has_row_labels)
+    if not end:
+        raise DataError(f"{context.source} has a header but no rows.")
     yield block(held[:end])
     context.note_skipped([line for line, _ in held[end:]], "a footer")
     for skipped, what in ((empty, "empty row"), (repeated, "repeated header")):
-        if count := bisect(skipped, lines[-1] if lines else 0):
+        # Those below the last data row are not worth a note.
+        if count := bisect(skipped, lines[-1]):
             context.note(
                 f"Skipped {counted(count, what)} among the data, from {context.line_word} {skipped[0]}."
             )
@@ -192,15 +202,3 @@ def _with_full_width(rows: list[Record], layout: FileLayout, context: ReadContex
                 )
             text = join_cells((cells + [""] * layout.width)[: layout.width], separator)
         yield text
-
-
-class _Stream(io.RawIOBase):
-    """Blocks of text as a UTF-8 file, for `read_csv`."""
-
-    def __init__(self, blocks: Iterator[str]) -> None:
-        self.blocks, self.block = blocks, io.BytesIO()
-
-    def readinto(self, buffer: Any) -> int:
-        while not (count := self.block.readinto(buffer)) and (text := next(self.blocks, None)) is not None:
-            self.block = io.BytesIO(text.encode(errors="replace"))
-        return count
