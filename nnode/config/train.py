@@ -12,9 +12,9 @@ SECOND_ORDER = ("lbfgs", "lm")
 
 
 def _task_chooses(fallback: Any) -> Any:
-    """Return a field that tasks give defaults of their own, so that the schema shows none.
+    """Return a field whose default each task may choose, and for which the schema therefore shows none.
 
-    `fallback` holds for `nnode.Trainer`, and for a task that does not choose.
+    `fallback` is the default for `nnode.Trainer`, and for a task that does not choose.
     """
     return Field(fallback, json_schema_extra=lambda schema: schema.pop("default", None))  # type: ignore[arg-type]
 
@@ -106,6 +106,11 @@ class Train(Settings):
         """The optimisers in their order."""
         entries = self.optimizer if isinstance(self.optimizer, list) else [self.optimizer]
         return [entry if isinstance(entry, OptimizerSpec) else OptimizerSpec(name=entry) for entry in entries]
+
+    @property
+    def only_second_order(self) -> bool:
+        """Whether every optimiser is `lbfgs` or `lm`, so that no step takes a mini-batch."""
+        return all(entry.second_order for entry in self.chain)
 
     def given(self, key: str) -> bool:
         """Whether the user set `key`."""

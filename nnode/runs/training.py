@@ -28,21 +28,22 @@ def prepared(
 ) -> Iterator[tuple[Job, list[str]]]:
     """Build the `Job` of a config, and yield it with the list that collects its warnings.
 
-    `stored` is as for `Job`.
-    Within the block, config errors get their file and line. torch's random state is restored afterwards.
+    Within the block, the processes of `torchrun` are connected, and config errors get their file and line.
+    torch's random state is restored afterwards. On resume, `stored` has the names in the checkpoint's state
+    dict.
     """
     import torch
 
     from nnode.runs.job import Job
-    from nnode.training.processes import joined
+    from nnode.training.processes import process_group
 
     with (
         draft.locating(),
-        joined(config.train.device) as processes,
+        process_group(config.train.device) as processes,
         torch.random.fork_rng(devices=[]),
-        notes.collected() as noted,
+        notes.collected() as warnings,
     ):
-        yield Job(config, processes, stored), noted
+        yield Job(config, processes, stored), warnings
 
 
 def check(config: ConfigSource, overrides: Overrides = None, *, allow_code: bool = False) -> dict[str, Any]:
@@ -59,8 +60,8 @@ def check(config: ConfigSource, overrides: Overrides = None, *, allow_code: bool
             warnings as `notes`.
     """
     draft = Draft(config).with_overrides(overrides)
-    with prepared(draft, configs.validate(draft, allow_code)) as (job, noted):
-        return job.summary() | {"notes": noted}
+    with prepared(draft, configs.validate(draft, allow_code)) as (job, warnings):
+        return job.summary() | {"notes": warnings}
 
 
 def train(
@@ -92,8 +93,8 @@ def train_draft(draft: Draft, out: str | Path | None, allow_code: bool, as_text:
     """
     settings = configs.validate(draft, allow_code)
     if out is not None and is_main_process() and not is_free(Path(out)):
-        check_free(Path(out), hints.resume_instead(Path(out), draft, settings))
-    with prepared(draft, settings) as (job, noted):
+        check_free(Path(out), hints.resume_advice(Path(out), draft, settings))
+    with prepared(draft, settings) as (job, warnings):
         from nnode.runs import session
 
         if not job.loop.processes.leads:
@@ -105,13 +106,14 @@ def train_draft(draft: Draft, out: str | Path | None, allow_code: bool, as_text:
         check_free(folder.path)
         with ExitStack() as lock:
             lock.enter_context(folder.locked())
-            if folder.about.exists():
+            if folder.about.exists():  # Another process got here between the check and the lock.
                 check_free(folder.path)
             try:
                 session.write_start(job, folder, about)
                 log.info(f"{job.description()} into {folder.path}")
-                session.train_and_write(job, folder, noted)
+                session.train_and_write(job, folder, warnings)
             except Exception as error:
+                # A mistake that shows only at the first step leaves no folder, like any other.
                 if not job.loop.record.steps and not isinstance(error, TrainingError):
                     lock.close()
                     discard(folder.path, made)

@@ -11,6 +11,7 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTra
 
 
 def _is_large(model: nn.Module) -> bool:
+    """Return whether `model` has convolutions, or more weights than the compiled training step takes."""
     from nnode.training.fusing import MAX_WEIGHTS
 
     weights = model.network_size() if isinstance(model, Task) else sum(map(torch.numel, model.parameters()))

@@ -35,9 +35,9 @@ def autograd_jacobian(stage: Stage, batch: Any, parameters: list[Tensor]) -> Ite
     for part in zip(*(tensor.tensor_split(count) for tensor in batch), strict=True):
         own = residuals_of(stage, part)
         expected = whole.detach()[done : done + len(own)]
-        # A mean scales the residuals by its count, and a sum does not.
+        # A loss that is a mean gives a part larger residuals than the whole batch does, so rescale them.
         own = own * (expected.norm() / own.detach().norm() if own.any() else (len(own) / len(whole)) ** 0.5)
-        # The user's own model may mix rows after all, as batch normalisation does.
+        # If they still differ, the model mixes rows, as batch normalisation does, and cannot be split.
         if not done and (own - expected).norm() > 1e-3 * expected.norm():
             yield from jacobian_rows(whole, parameters)
             return

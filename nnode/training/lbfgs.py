@@ -16,10 +16,10 @@ DECREASE, CURVATURE = 1e-4, 0.9
 
 
 class LBFGS(Optimizer):
-    """Its state is the latest steps (`moves`) and `changes` of the gradient, each [pairs, weights].
+    """L-BFGS on the whole batch. Its state is the latest steps (`moves`) and `changes` of the gradient.
 
-    A failed line search clears them. If it fails along the gradient too, that loss is kept as `stalled`, and
-    no step is tried until the loss changes with the batch.
+    Both are [pairs, weights], and a failed line search clears them. If the search then fails along the
+    gradient too, that loss is kept as `stalled`, and no step is tried until another batch changes the loss.
     """
 
     def initial_state(self) -> dict[str, Tensor]:
@@ -36,7 +36,7 @@ class LBFGS(Optimizer):
         if value in (math.inf, self.state["stalled"].item()) or not self.objective.gradient_norm:
             return value
         start, gradient = self.values.clone(), self.gradient.clone()
-        if self._search(start, value, self._direction(gradient)):
+        if self._line_search(start, value, self._direction(gradient)):
             self._remember(self.values - start, self.gradient - gradient)
             return value
         self.values.copy_(start)
@@ -47,7 +47,7 @@ class LBFGS(Optimizer):
         return value
 
     def _direction(self, gradient: Tensor) -> Tensor:
-        """The two-loop recursion, with each loop written as a triangular solve."""
+        """Return the search direction, by the two-loop recursion with each loop as a triangular solve."""
         moves, changes = self.state["moves"], self.state["changes"]
         if not len(moves):
             return -gradient / max(self.objective.gradient_norm, 1.0)
@@ -58,11 +58,12 @@ class LBFGS(Optimizer):
         correction = torch.linalg.solve_triangular(products.triu().T, right[:, None], upper=False)[:, 0]
         return -(direction + correction @ moves)
 
-    def _search(self, start: Tensor, value: float, direction: Tensor) -> bool:
+    def _line_search(self, start: Tensor, value: float, direction: Tensor) -> bool:
         """Move along `direction` to a point of lower loss, leaving its gradient. False if there is none."""
         derivative = self.gradient.dot(direction).item()
         if not derivative < 0:
             return False
+        # Steps of length `low` are too short for the curvature condition, and of `high` decrease too little.
         low, high, length = 0.0, math.inf, 1.0
         for _ in range(MAX_TRIALS):
             torch.add(start, direction, alpha=length, out=self.values)
@@ -78,6 +79,7 @@ class LBFGS(Optimizer):
             elif low:
                 length = (low + high) / 2
             else:
+                # Backtrack to the minimum of the parabola through the two losses and the first derivative.
                 parabola = -derivative * length / (2 * (trial - value - derivative * length) or 1)
                 length *= min(max(parabola, 0.1), 0.5)
         torch.add(start, direction, alpha=low, out=self.values)

@@ -17,7 +17,7 @@ DEFAULT_LM_STEPS = 200
 SECOND_ORDER_SHARE = 1 / 19
 """In a list, a second-order optimiser gets 1 step in 20, since each of its steps sees every row."""
 MAX_LM_WEIGHTS = 12_000
-"""JᵀJ and its factor then take over 2 GB."""
+"""With more weights, JᵀJ and its Cholesky factor would take over 2 GB."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Phase:
 
 
 def apportion(total: int, shares: list[float]) -> list[int]:
-    """Split `total` into whole parts in proportion to `shares`. Each is at least 1, even if that is more."""
+    """Split `total` into integers in proportion to `shares`. Each is at least 1, whatever the total."""
     spare = max(total - len(shares), 0)
     exact = [max(total * share / sum(shares) - 1, 0) for share in shares]
     edges = [round(spare * edge / (sum(exact) or 1)) for edge in accumulate(exact, initial=0.0)]
@@ -56,6 +56,7 @@ def resolve(given: Train, defaults: dict[str, Any], rows: int | None) -> Train:
     train = Train.model_validate(inherited | chosen)
     fixed = [entry.steps for entry in train.chain if entry.steps]
     steps = _epoch_steps(train, rows) if train.epochs else train.steps
+    # Without a length from the user, entries that fix their own steps add them to the default length.
     if not own_length and given.given("optimizer"):
         steps = steps or DEFAULT_STEPS
         if train.optimizer == "lm" and defaults.get("optimizer") != "lm":
@@ -72,7 +73,7 @@ def _epoch_steps(train: Train, rows: int | None) -> int:
         raise ConfigError(
             "This task has no rows to pass over. Set train.steps, not train.epochs.", "train.epochs"
         )
-    whole = train.batch_size == "all" or all(entry.second_order for entry in train.chain)
+    whole = train.batch_size == "all" or train.only_second_order
     return (train.epochs or 1) * (1 if whole else math.ceil(rows / int(train.batch_size)))
 
 
@@ -91,6 +92,7 @@ def _optimizer_steps(train: Train) -> list[int]:
 
 
 def _check_least_squares(stage: Stage) -> None:
+    """Raise a `ConfigError` unless `lm` can train this stage."""
     if not stage.least_squares:
         message = "The lm optimiser needs a least-squares loss such as mse. Use adam or lbfgs for this one."
         raise ConfigError(message, "train.optimizer")

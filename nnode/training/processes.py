@@ -62,8 +62,8 @@ def _backend(device: str) -> str:
 
 
 @contextmanager
-def joined(device: str) -> Iterator[Processes]:
-    """Join the process group that `torchrun` describes in the environment, if any, and yield its size.
+def process_group(device: str) -> Iterator[Processes]:
+    """Join the process group that `torchrun` describes in the environment, if any, and yield its `Processes`.
 
     `device` is `train.device`.
     """

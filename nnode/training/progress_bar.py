@@ -11,7 +11,7 @@ from nnode.training.record import Progress, Record
 
 SHOWN = {"train/loss": "loss", "validation/loss": "validation"}
 MAX_SILENCE = 15.0
-"""The seconds after which a plain line is due, although training has not gained another tenth."""
+"""Outside a terminal, a line is printed at each tenth of the steps, and after this many seconds without."""
 
 
 class ProgressBar:

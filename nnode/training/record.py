@@ -1,4 +1,7 @@
-"""What training has done so far, in a form that JSON holds."""
+"""What training has done so far, in a form that JSON holds.
+
+A phase is one optimiser running on one stage of the task.
+"""
 
 from dataclasses import asdict, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Self
@@ -9,7 +12,7 @@ if TYPE_CHECKING:
     from nnode.ode import Tally
 
 STORED_NAMES = {"validated": "selects", "since_best": "stale", "backoffs": "trouble"}
-"""The fields of `PhaseState` that format 1 stores under another name."""
+"""The fields of `PhaseState` that a checkpoint stores under another name."""
 
 
 @dataclass(frozen=True)

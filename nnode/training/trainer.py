@@ -20,7 +20,7 @@ from nnode.nn.losses import DIVISORS, get_loss
 from nnode.training.devices import automatic_device
 from nnode.training.loop import Loop
 from nnode.training.plan import plan, resolve
-from nnode.training.processes import Processes, joined
+from nnode.training.processes import Processes, process_group
 from nnode.training.progress_bar import ProgressBar
 from nnode.training.record import Record
 
@@ -37,13 +37,13 @@ class Supervised(NetworkStage):
         self.network, self.function = model, get_loss(loss)
         self.divisor_of = DIVISORS.get(self.function) if isinstance(loss, str) else None
         self.least_squares = self.divisor_of is not None
-        self.like = next(model.parameters())
+        self.first_weight = next(model.parameters())
         # The user's own loss may give NaN a meaning.
         self.refuses_nan = isinstance(loss, str)
         self.data = self._source(data)
         self.validation = None if validation is None else self._source(validation)
         self.stream: Iterator[Batch] = self._cycle()
-        self.needs_residuals = False
+        self.needs_residuals = self.has_had_gradient = False
 
     def _source(self, data: Data) -> Batch | DataLoader:
         """Return a DataLoader as it is, and other data as checked tensors."""
@@ -69,9 +69,13 @@ class Supervised(NetworkStage):
             raise DataError(
                 f"The inputs and targets need the same number of rows, at least one, but have {lengths}."
             )
-        return tuple(t.to(self.like) if t.is_floating_point() else t.to(self.like.device) for t in tensors)
+        return tuple(
+            t.to(self.first_weight) if t.is_floating_point() else t.to(self.first_weight.device)
+            for t in tensors
+        )
 
     def _cycle(self) -> Iterator[Batch]:
+        """Yield a DataLoader's batches, epoch after epoch."""
         while True:
             batch = None
             for batch in self.data:
@@ -110,6 +114,14 @@ class Supervised(NetworkStage):
         loss = Loss(self.function(outputs, target))
         if not isinstance(loss.total, Tensor) or loss.total.numel() != 1:
             raise ModelError("The loss must return one number, as a tensor.")
+        if torch.is_grad_enabled() and not self.has_had_gradient:
+            # Once one batch has had a gradient, another may lack it, as when all its targets are masked.
+            if not loss.total.requires_grad:
+                raise ModelError(
+                    "The loss has no gradient, so it cannot train the model. Compute it from the model's "
+                    "output by torch operations, without detach, item, NumPy, argmax or no_grad."
+                )
+            self.has_had_gradient = True
         if self.needs_residuals and self.divisor_of:
             error = outputs - target.reshape(outputs.shape)
             loss.residuals = error / math.sqrt(self.divisor_of(error))
@@ -173,7 +185,7 @@ class Trainer:
             raise ModelError("The model has no weights to train.")
         if given.patience and validation is None:
             raise ConfigError("Early stopping needs validation data: fit(model, data, validation=(x, y)).")
-        with joined(given.device) as processes:
+        with process_group(given.device) as processes:
             self._place(model, processes)
             return self._fit(model, data, loss, validation, processes)
 
@@ -214,8 +226,9 @@ class Trainer:
                 if self.progress:
                     bar = stack.enter_context(closing(ProgressBar(sum(loop.record.lengths))))
                 loop.observers = [*filter(None, [bar, self._writer(stack)]), *train.callbacks]
-            for tensor in model.state_dict().values() if loop.processes.count > 1 else ():
-                loop.processes.sum(tensor if loop.processes.leads else tensor.zero_())
+            # Every process starts from the weights of process 0.
+            for tensor in model.state_dict().values() if processes.count > 1 else ():
+                processes.sum(tensor if processes.leads else tensor.zero_())
             loop.run()
             if bar:
                 bar.finish(loop.record)

@@ -1,4 +1,4 @@
-"""A stage's parameters as one vector, so that an optimiser's cost does not grow with their number."""
+"""A stage's parameters as one vector, so that an optimiser updates them all in one tensor operation."""
 
 from collections.abc import Iterable
 

@@ -113,14 +113,14 @@ def test_convolutions_go_to_a_gpu_if_there_is_one_for_every_process(gpu, group, 
 )
 def test_a_process_selects_only_a_gpu_that_exists_and_may_be_used(gpu, group, device, gpus, current):
     gpu.cuda.device_count = lambda: gpus
-    with processes.joined(device):
+    with processes.process_group(device):
         assert gpu.current == current
     assert device != "cpu" or group == ["gloo"]
 
 
 @pytest.mark.parametrize("device", ["cuda", "cuda:0"])
 def test_two_processes_on_one_gpu_are_refused(gpu, group, device):
-    with pytest.raises(ConfigError, match="no GPU of its own"), processes.joined(device):
+    with pytest.raises(ConfigError, match="no GPU of its own"), processes.process_group(device):
         pass
     assert group == []
 
@@ -141,7 +141,10 @@ def test_a_failed_connection_gets_one_message(group, monkeypatch):
         raise torch.distributed.DistNetworkError("address already in use\nframe #0")
 
     monkeypatch.setattr(torch.distributed, "init_process_group", fail)
-    with pytest.raises(NnodeError, match=r"already in use\. Check MASTER_ADDR"), processes.joined("cpu"):
+    with (
+        pytest.raises(NnodeError, match=r"already in use\. Check MASTER_ADDR"),
+        processes.process_group("cpu"),
+    ):
         pass
 
 

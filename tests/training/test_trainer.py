@@ -169,3 +169,21 @@ def test_a_neural_ode_trains_under_mixed_precision(problem):
     assert (record.skipped, record.solver["rejected"] < 30) == (0, True)
     assert error(model, x, y) == pytest.approx(error(twin, x, y), rel=0.1)
     assert error(model, x, y) < 0.7 * before
+
+
+@pytest.mark.parametrize("settings", [{}, {"executor": "torch"}, {"optimizer": "lbfgs"}], ids=str)
+def test_a_loss_without_a_gradient_is_refused(settings):
+    x, trainer = torch.randn(32, 2), Trainer(steps=5, progress=False, **settings)
+    with pytest.raises(ModelError, match="The loss has no gradient"):
+        trainer.fit(nn.Linear(2, 1), (x, x[:, :1]), lambda found, y: (found - y).square().mean().detach())
+
+
+def test_a_later_batch_may_have_no_gradient():
+    def masked(found, y):
+        known = ~y.isnan()
+        return (found - y)[known].square().mean() if known.any() else torch.zeros(())
+
+    x, model = torch.ones(1, 1), nn.Linear(1, 1)
+    batches = DataLoader(TensorDataset(x.expand(2, 1), torch.tensor([[3.0], [torch.nan]])))
+    Trainer(steps=300, lr=0.1, progress=False).fit(model, batches, masked)
+    assert model(x).item() == pytest.approx(3, abs=1e-2)
