@@ -8,6 +8,8 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,95 +19,56 @@ from nnode.errors import NnodeError, RunError
 from nnode.runs import storage
 from nnode.runs.folder import RunFolder
 
-Arguments = argparse.Namespace
 
-
-def _overrides(arguments: Arguments) -> dict[str, Any]:
-    from nnode.config.loading import parse_overrides
-
-    return parse_overrides(arguments.overrides)
-
-
-def _show(run: Any) -> None:
+def _print_run(run: Any) -> None:
     if is_main_process():
         print(run.about.get("verdict", ""))
         print(f"Run folder: {os.path.relpath(run.path) if run.path.is_relative_to(Path.cwd()) else run.path}")
 
 
-def _train(arguments: Arguments) -> None:
-    _show(
-        nnode.train(
-            arguments.config, _overrides(arguments), out=arguments.out, allow_code=arguments.allow_code
-        )
-    )
-
-
-def _resume(arguments: Arguments) -> None:
-    _show(nnode.resume(arguments.run, _overrides(arguments), allow_code=arguments.allow_code))
-
-
-def _check(arguments: Arguments) -> None:
-    job = nnode.check(arguments.config, _overrides(arguments), allow_code=arguments.allow_code)
+def _print_check(job: dict[str, Any]) -> None:
     rows = f" on {job['rows']:,} examples" if job["rows"] else ""
     print(f"Valid: {job['task']}, {job['weights']:,} weights, {job['steps']:,} steps{rows}.")
 
 
-def _predict(arguments: Arguments) -> None:
-    _protect(arguments.out, Path(arguments.data), *RunFolder(arguments.run).files)
-    rows = nnode.predict(arguments.run, arguments.data, arguments.interval, allow_code=arguments.allow_code)
-    _write(rows, arguments.out)
+def _print_sweep(sweep: Any) -> None:
+    print(sweep.table.to_string(index=False, na_rep="", float_format="{:.4g}".format))
+    if sweep.best:
+        _print_run(sweep.best)
 
 
-def _sample(arguments: Arguments) -> None:
-    _protect(arguments.out, *RunFolder(arguments.run).files)
-    rows = nnode.sample(arguments.run, arguments.count, arguments.seed, allow_code=arguments.allow_code)
-    _write(rows, arguments.out)
+def _print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
 
 
-def _protect(out: Path | None, *files: Path) -> None:
-    """Refuse an `out` that would overwrite one of `files`, or whose ending names a format other than CSV."""
-    if out and out.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".npy", ".npz", ".mat", ".json"):
+def _write_csv(frame: Any, out: Path | None = None) -> None:
+    """Write a DataFrame to the file `out`, by default to standard output."""
+    from nnode.data import write_csv
+
+    with storage.replacing(out) if out else nullcontext(sys.stdout) as file:
+        write_csv(frame, file)
+
+
+def _check_csv_path(out: Path, inputs: list[Path]) -> None:
+    """Refuse an `out` that is one of the command's `inputs`, or whose ending names another format."""
+    if out.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".npy", ".npz", ".mat", ".json"):
         raise RunError(f"--out is written as CSV, which {out.name} would hide. Name it {out.stem}.csv.")
-    for file in files:
-        if out and out.exists() and file.exists() and out.samefile(file):
+    for file in inputs:
+        if out.exists() and file.exists() and out.samefile(file):
             raise RunError(f"--out would overwrite {file}. Choose another file.")
 
 
-def _write(frame: Any, out: Path | None) -> None:
-    from nnode.data import write_csv
+def _execute(verb: str, show: Callable[..., None], csv: Path | None = None, **arguments: Any) -> None:
+    """Call `nnode.VERB(**arguments)`, and `show` its result. `csv` is the --out of a verb that gives rows."""
+    if "overrides" in arguments:
+        from nnode.config.loading import parse_overrides
 
-    if out:
-        with storage.replacing(out) as file:
-            write_csv(frame, file)
-    else:
-        write_csv(frame, sys.stdout)
-
-
-def _evaluate(arguments: Arguments) -> None:
-    print(
-        json.dumps(nnode.evaluate(arguments.run, arguments.data, allow_code=arguments.allow_code), indent=2)
-    )
-
-
-def _sweep(arguments: Arguments) -> None:
-    result = nnode.sweep(
-        arguments.config, _overrides(arguments), out=arguments.out, allow_code=arguments.allow_code
-    )
-    print(result.table.to_string(index=False, na_rep="", float_format="{:.4g}".format))
-    if result.best:
-        _show(result.best)
-
-
-def _export(arguments: Arguments) -> None:
-    print(nnode.export(arguments.run, arguments.out, allow_code=arguments.allow_code))
-
-
-def _init(arguments: Arguments) -> None:
-    print(nnode.init(arguments.data, arguments.target, _overrides(arguments)).rstrip("\n"))
-
-
-def _schema(arguments: Arguments) -> None:
-    print(json.dumps(nnode.schema(), indent=2))
+        arguments["overrides"] = parse_overrides(arguments["overrides"])
+    if csv:
+        data = [Path(arguments["data"])] if "data" in arguments else []
+        _check_csv_path(csv, data + RunFolder(arguments["run"]).files)
+        show = partial(show, out=csv)
+    show(getattr(nnode, verb)(**arguments))
 
 
 _POSITIONALS: dict[str, dict[str, Any]] = {
@@ -130,52 +93,64 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"nnode {nnode.__version__}")
     verbs = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    def verb(action: Callable[[Arguments], None], summary: str, *positionals: str) -> argparse.ArgumentParser:
-        command = verbs.add_parser(action.__name__.lstrip("_"), help=summary, description=summary)
-        command.set_defaults(action=action)
-        for name in positionals:
-            command.add_argument(name, **_POSITIONALS[name])
+    def verb(name: str, show: Callable, summary: str, *positionals: str) -> argparse.ArgumentParser:
+        command = verbs.add_parser(name, help=summary, description=summary)
+        command.set_defaults(verb=name, show=show)
+        for positional in positionals:
+            command.add_argument(positional, **_POSITIONALS[positional])
         if {"config", "run"} & set(positionals):
             command.add_argument(
                 "--allow-code", action="store_true", help="import the Python code that the config names"
             )
         return command
 
-    init = verb(_init, "say how a table was read, and print a config for it", "data", "overrides")
+    init = verb(
+        "init",
+        partial(print, end=""),
+        "say how a table was read, and print a config for it",
+        "data",
+        "overrides",
+    )
     init.add_argument("--target", metavar="COLUMN", help="the column to predict")
-    verb(_check, "validate a config and its data without training", "config", "overrides")
-    train = verb(_train, "train a model into a run folder", "config", "overrides")
+    verb("check", _print_check, "validate a config and its data without training", "config", "overrides")
+    train = verb("train", _print_run, "train a model into a run folder", "config", "overrides")
     train.add_argument("--out", metavar="RUN", type=Path, help="default: a new folder under runs/")
-    verb(_resume, "finish an interrupted run, or train it for longer", "run", "overrides")
-    predict = verb(_predict, "write a run's predictions for a table as CSV", "run", "data")
+    verb("resume", _print_run, "finish an interrupted run, or train it for longer", "run", "overrides")
+    predict = verb("predict", _write_csv, "write a run's predictions for a table as CSV", "run", "data")
     predict.add_argument(
         "--interval",
         metavar="LEVEL",
         type=float,
         help="add NAME_lower and NAME_upper, which hold a new observation with this probability, such as 0.9",
     )
-    predict.add_argument("--out", metavar="FILE", type=Path, help="default: standard output")
-    verb(_evaluate, "print a run's scores on a table as JSON", "run", "data")
-    sample = verb(_sample, "write new rows drawn from a density model as CSV", "run", "count")
+    predict.add_argument("--out", dest="csv", metavar="FILE", type=Path, help="default: standard output")
+    verb("evaluate", _print_json, "print a run's scores on a table as JSON", "run", "data")
+    sample = verb("sample", _write_csv, "write new rows drawn from a density model as CSV", "run", "count")
     sample.add_argument("--seed", metavar="N", type=int, default=0, help="default: 0")
-    sample.add_argument("--out", metavar="FILE", type=Path, help="default: standard output")
-    sweep = verb(_sweep, "search settings on validation data; the winner is DIR/best", "config", "overrides")
+    sample.add_argument("--out", dest="csv", metavar="FILE", type=Path, help="default: standard output")
+    sweep = verb(
+        "sweep",
+        _print_sweep,
+        "search settings on validation data; the winner is DIR/best",
+        "config",
+        "overrides",
+    )
     sweep.add_argument(
         "--out", metavar="DIR", type=Path, help="continues a sweep that is there; default: under runs/"
     )
-    export = verb(_export, "write a run's model for use without nnode", "run")
+    export = verb("export", print, "write a run's model for use without nnode", "run")
     export.add_argument("--out", metavar="FILE", type=Path, required=True, help="a .onnx or .pt2 file")
-    verb(_schema, "print the JSON Schema of configs, for editors")
+    verb("schema", _print_json, "print the JSON Schema of configs, for editors")
     return parser
 
 
 def console() -> NoReturn:
     """Run the `nnode` command, and exit with its code.
 
-    Garbage collection is put off, since scanning torch's many objects takes a third of a short command.
+    It avoids full garbage collections: scanning torch's many objects takes a third of a short command.
     """
     if sys.argv[1:2] in (["train"], ["resume"]):
-        # Young cycles still go at once, but the first full collection comes after the imports.
+        # Training needs the young generations collected. The oldest waits until after the imports.
         gc.set_threshold(*gc.get_threshold()[:2], 200)
     elif sys.argv[1:2] != ["sweep"]:
         gc.disable()
@@ -193,15 +168,17 @@ def main(argv: list[str] | None = None) -> int:
     arguments, rest = parser.parse_known_args(argv)
     if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    arguments.overrides = [*getattr(arguments, "overrides", []), *rest]
+    if rest:
+        arguments.overrides = [*arguments.overrides, *rest]
     logger, handler = logging.getLogger("nnode"), logging.StreamHandler()
     level = logger.level
     logger.setLevel(logging.INFO if is_main_process() else logging.ERROR)
     logger.addHandler(handler)
     try:
-        arguments.action(arguments)
+        _execute(**vars(arguments))
         sys.stdout.flush()
     except BrokenPipeError:
+        # The reader, such as `head`, has gone. Python would fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (NnodeError, OSError) as error:

@@ -1,6 +1,6 @@
 """Every activation, with its parameters and its derivative. A new one is one entry of `ACTIVATIONS`.
 
-The rules are written with tensor methods, so that a config is checked without importing torch.
+The formulas are written with tensor methods, so that a config is checked without importing torch.
 """
 
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-class Rule(NamedTuple):
+class Definition(NamedTuple):
     """An entry of `ACTIVATIONS`: an elementwise function φ, with what is known of its derivatives."""
 
     value: Callable[..., Tensor]
@@ -68,56 +68,56 @@ def _next_tanh_derivative(lower: list[Tensor]) -> Tensor:
 
 
 ACTIVATIONS = {
-    "identity": Rule(lambda z: z, lambda z, _: 0 * z + 1),
-    "relu": Rule(lambda z: z.relu(), lambda z, _: _positive(z), smoothness=0),
-    "leaky_relu": Rule(
+    "identity": Definition(lambda z: z, lambda z, _: 0 * z + 1),
+    "relu": Definition(lambda z: z.relu(), lambda z, _: _positive(z), smoothness=0),
+    "leaky_relu": Definition(
         lambda z, slope: _functional().leaky_relu(z, slope),
         lambda z, _, slope: slope + (1 - slope) * _positive(z),
         {"slope": 0.01},
         signed=("slope",),
         smoothness=0,
     ),
-    "tanh": Rule(
+    "tanh": Definition(
         lambda z: z.tanh(), lambda _, value: 1 - value * value, next_derivative=_next_tanh_derivative
     ),
-    "sigmoid": Rule(
+    "sigmoid": Definition(
         lambda z, slope: _times(slope, z).sigmoid(),
         lambda _, value, slope: _times(slope, value * (1 - value)),
         {"slope": 1.0},
     ),
-    "heaviside": Rule(_heaviside, _heaviside_surrogate, {"surrogate_slope": 4.0}, smoothness=-1),
-    "piecewise_linear": Rule(
+    "heaviside": Definition(_heaviside, _heaviside_surrogate, {"surrogate_slope": 4.0}, smoothness=-1),
+    "piecewise_linear": Definition(
         lambda z, alpha: (z / alpha).clamp(-1.0, 1.0),
         lambda z, _, alpha: (z.abs() <= alpha).to(z.dtype) / alpha,
         {"alpha": 1.0},
         smoothness=0,
     ),
     # At torch's own threshold of 20, sp(z) − sp(−z) = z would hold to only 2e-9.
-    "softplus": Rule(lambda z: _functional().softplus(z, threshold=40), lambda z, _: z.sigmoid()),
-    "gaussian": Rule(
+    "softplus": Definition(lambda z: _functional().softplus(z, threshold=40), lambda z, _: z.sigmoid()),
+    "gaussian": Definition(
         lambda z, a, b, c: _times(a, (-b * (z - c) ** 2).exp()),
         lambda z, value, a, b, c: -2 * b * (z - c) * value,
         {"a": 1.0, "b": 1.0, "c": 0.0},
         signed=("a", "c"),
     ),
-    "silu": Rule(lambda z: _functional().silu(z), lambda z, value: value + z.sigmoid() * (1 - value)),
-    "gelu": Rule(
+    "silu": Definition(lambda z: _functional().silu(z), lambda z, value: value + z.sigmoid() * (1 - value)),
+    "gelu": Definition(
         lambda z: _functional().gelu(z),
         lambda z, _: (1 + (z / sqrt(2)).erf()) / 2 + z * (z * z / -2).exp() / sqrt(2 * pi),
     ),
-    "elu": Rule(
+    "elu": Definition(
         lambda z, alpha: _functional().elu(z, alpha),
         lambda z, value, alpha: (value + alpha).where(z <= 0, 1.0),
         {"alpha": 1.0},
         smoothness=1,
     ),
-    "sine": Rule(
+    "sine": Definition(
         lambda z, frequency: _times(frequency, z).sin(),
         lambda z, _, frequency: _times(frequency, _times(frequency, z).cos()),
         {"frequency": 1.0},
         next_derivative=lambda lower, frequency: -(frequency**2) * lower[-2],
     ),
-    "relu3": Rule(lambda z: z.relu() ** 3, lambda z, _: 3 * z.relu() ** 2, smoothness=2),
+    "relu3": Definition(lambda z: z.relu() ** 3, lambda z, _: 3 * z.relu() ** 2, smoothness=2),
 }
 
 
@@ -132,13 +132,13 @@ def parse_activation(spec: object) -> tuple[str, dict[str, float]]:
     name = given.pop("name")
     if not isinstance(name, str) or name not in ACTIVATIONS:
         raise ModelError(not_one_of(name, "an activation", ACTIVATIONS))
-    rule = ACTIVATIONS[name]
+    definition = ACTIVATIONS[name]
     for key, value in given.items():
-        if key not in rule.defaults:
-            known = ", ".join(rule.defaults) or "none"
+        if key not in definition.defaults:
+            known = ", ".join(definition.defaults) or "none"
             raise ModelError(f"{name} has no parameter {key!r}. It has {known}.")
         if isinstance(value, bool) or not isinstance(value, int | float) or not isfinite(value):
             raise ModelError(f"The {key} of {name} must be a finite number, not {value!r}.")
-        if value <= 0 and key not in rule.signed:
+        if value <= 0 and key not in definition.signed:
             raise ModelError(f"The {key} of {name} must be positive, not {value}.")
-    return name, {**rule.defaults} | {key: float(value) for key, value in given.items()}
+    return name, {**definition.defaults} | {key: float(value) for key, value in given.items()}

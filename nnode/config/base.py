@@ -58,6 +58,7 @@ def _listed(value: object) -> object:
 
 
 def _source(value: object, info: ValidationInfo) -> object:
+    """Validate a `Source`. The validation context has the config's `folder`."""
     if is_frame(value) or (isinstance(value, str) and value == IN_MEMORY):
         return value
     if not isinstance(value, str | Path) or not str(value) or "\0" in str(value):
@@ -84,6 +85,8 @@ OR_NUMBER = BeforeValidator(
 
 
 class _OrOneItem:
+    """Makes the JSON Schema of a list accept a single item too."""
+
     def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
         listed = handler(schema)
         return {"anyOf": [listed["items"], listed]}

@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from nnode.config.base import OneOrMore, Settings, Source, Whole, is_frame
+from nnode.errors import ConfigError
 
 BUILTIN = "builtin:"
 
@@ -26,13 +27,12 @@ def _or_builtin(value: object, as_source: Callable[[object], object]) -> object:
 
 
 def _name(value: object) -> object:
-    """Read a column name that YAML parsed as an integer as text."""
-    # YAML reads the column name 2020 as a number.
+    """Return a column name such as 2020, which YAML parsed as an integer, as text."""
     return str(value) if type(value) is int else value
 
 
 def _label(value: object) -> object:
-    """Read a label that YAML parsed as a date or a boolean as text."""
+    """Return a label that was given as a date or a boolean as text."""
     if isinstance(value, datetime.date):
         return value.isoformat()
     return str(value).lower() if isinstance(value, bool) else value
@@ -54,11 +54,8 @@ def row_ranges(rows: str | list[int]) -> list[tuple[int | None, int | None]]:
     if isinstance(rows, list):
         return [(row, row + 1 or None) for row in rows]
     matches = [re.fullmatch(r"\s*(-?\d{1,18})?\s*:\s*(-?\d{1,18})?\s*", part) for part in rows.split(",")]
-    return [(_bound(match[1]), _bound(match[2])) for match in matches if match] if all(matches) else []
-
-
-def _bound(text: str | None) -> int | None:
-    return None if text is None else int(text)
+    bounds = [match.groups() for match in matches if match] if all(matches) else []
+    return [(int(start) if start else None, int(stop) if stop else None) for start, stop in bounds]
 
 
 def _rows(value: object) -> object:
@@ -75,7 +72,7 @@ Names = OneOrMore[Name]
 """One column name or a list of them; always a list once validated."""
 Label = Annotated[int | float | str, BeforeValidator(_label)]
 Labels = OneOrMore[Label]
-Marks = Annotated[
+MissingMarkers = Annotated[
     Annotated[Labels, Tag("all")] | Annotated[dict[Name, Labels], Tag("each")],
     Discriminator(lambda value: "each" if isinstance(value, dict) else "all"),
 ]
@@ -83,7 +80,7 @@ Rows = Annotated[str | list[int], BeforeValidator(_rows)]
 
 
 class Selection(Settings):
-    """Rows that are held out by name. Exactly one key is given."""
+    """The rows to hold out, stated explicitly and not as a fraction. Exactly one key is given."""
 
     file: TableSource | None = None
     """Another table with the same columns."""
@@ -122,7 +119,7 @@ class Reading(Settings):
     """The column names of a file that has none, or new names for all columns of one that has."""
     header: Whole | None = None
     """The line that holds the column names, counted from 1, or 0 if there is none."""
-    missing: Marks = Field(default_factory=list)
+    missing: MissingMarkers = Field(default_factory=list)
     """Values that mean "missing", such as -200, besides empty cells, NA, NaN, null and ?. A mapping gives
     each column its own.
     """
@@ -152,24 +149,37 @@ class Reading(Settings):
 
     def target_columns(self) -> list[str]:
         """Return the columns that a model predicts, which a file to predict from may lack."""
-        return list(_words(dict(self).get("target")))
+        return list(_texts(dict(self).get("target")))
 
     def possible_columns(self) -> Iterator[str]:
         """Yield every text in the settings that may be the name of a column."""
         for key, value in self:
             if key not in {"file", "names", "missing", "sheet", "separator", "decimal", "dates", "encoding"}:
-                yield from _words(value)
+                yield from _texts(value)
 
 
-def _words(value: object) -> Iterator[str]:
+def _texts(value: object) -> Iterator[str]:
     """Yield every text in a setting's value that may name a column."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, Selection):
-        yield from _words(list((value.columns or {}).values()))
+        yield from _texts(list((value.columns or {}).values()))
     elif isinstance(value, list | dict):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _words(item)
+            yield from _texts(item)
+
+
+def check_one_role_each(data: Settings, *keys: str) -> None:
+    """Raise a `ConfigError` if these `keys` of a `data` section name any column more than once."""
+    seen: dict[str, str] = {}
+    for key in keys:
+        for name in _texts(getattr(data, key)):
+            if name in seen:
+                where = (
+                    f"twice in data.{key}" if seen[name] == key else f"in data.{seen[name]} and data.{key}"
+                )
+                raise ConfigError(f"Column {name} is named {where}. Keep one.", f"data.{key}")
+            seen[name] = key
 
 
 class DataSettings(Reading):
@@ -190,5 +200,5 @@ class DataSettings(Reading):
 
     @model_validator(mode="before")
     @classmethod
-    def _bare_frame(cls, value: object) -> object:
+    def _frame_as_file(cls, value: object) -> object:
         return {"file": value} if is_frame(value) else value

@@ -1,4 +1,4 @@
-"""The environment variables with which `torchrun` tells a process its place among several."""
+"""The environment variables with which `torchrun` tells each process its rank and how to reach the others."""
 
 import os
 
@@ -12,7 +12,7 @@ def is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0" or (os.environ.get("WORLD_SIZE") or "1") == "1"
 
 
-def _number(name: str, default: int, allowed: range) -> int:
+def _integer_variable(name: str, default: int, allowed: range) -> int:
     """Return the environment variable `name` as a whole number, or `default` if it is unset or empty."""
     text = os.environ.get(name) or str(default)
     if not (text.isdecimal() and int(text) in allowed):
@@ -25,12 +25,12 @@ def _number(name: str, default: int, allowed: range) -> int:
 
 def world_size() -> int:
     """Return the number of processes on all machines, by default 1."""
-    return _number("WORLD_SIZE", 1, range(1, 2**20))
+    return _integer_variable("WORLD_SIZE", 1, range(1, 2**20))
 
 
 def local_rank() -> int:
     """Return this process's index among those on its machine, by default 0."""
-    return _number("LOCAL_RANK", 0, range(world_size())) if world_size() > 1 else 0
+    return _integer_variable("LOCAL_RANK", 0, range(world_size())) if world_size() > 1 else 0
 
 
 def check_complete() -> None:
@@ -38,5 +38,5 @@ def check_complete() -> None:
     count = world_size()
     if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
         raise ConfigError(f"WORLD_SIZE is {count}, but the environment lacks {', '.join(missing)}. {_ADVICE}")
-    _number("RANK", 0, range(count))
-    _number("MASTER_PORT", 0, range(2**16))
+    _integer_variable("RANK", 0, range(count))
+    _integer_variable("MASTER_PORT", 0, range(2**16))

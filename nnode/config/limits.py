@@ -15,12 +15,15 @@ MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
 MAX_CHARACTERS = 10_000_000
-"""In all values and their dotted keys, which allows 100 for each of the most values."""
+"""The limit on the text of all values and their dotted keys: on average 100 for each of `MAX_VALUES`."""
 
 
 @dataclass(slots=True)
 class _Size:
-    """A node's values, itself included, and the characters in them and in their keys below this node."""
+    """The size of a YAML node: how many values it holds, itself included, and the characters that they take.
+
+    Each value's characters include those of its dotted key, counted from this node down.
+    """
 
     values: int = 1
     characters: int = 0
@@ -42,12 +45,13 @@ class _Collection:
             self.key = node
             return
         key, self.key = self.key or _Size(), None
-        # A key is no value. It is part of the dotted key of everything below it.
+        # A key does not count as a value, but its characters count once for each value below it.
         self.size.values += node.values + key.values - 1
         self.size.characters += node.characters + key.characters * node.values
 
 
 def _check_events(events: Iterable[yaml.Event], name: str) -> None:
+    """Add up the sizes of the nodes in a parser's `events`, and raise as soon as one passes a limit."""
     anchors: dict[str | None, _Size] = {}
     # The first entry stands for the file, and is not counted itself.
     stack = [_Collection(_Size(values=0), False, None)]
@@ -92,5 +96,5 @@ def check_size(text: str | bytes, name: str) -> None:
         # PyYAML's own parser takes seconds to reach a limit, and libyaml's a fraction of one.
         _check_events(yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)), name)
     except yaml.YAMLError, UnicodeError:
-        # PyYAML's parser builds the config, so it decides what is valid, and words the error.
+        # The two parsers differ a little. PyYAML's builds the config, so its verdict and its message count.
         _check_events(yaml.parse(text, yaml.BaseLoader), name)

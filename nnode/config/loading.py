@@ -18,6 +18,7 @@ from nnode.errors import ConfigError
 ConfigSource = str | Path | Mapping[str, Any]
 
 _ALTERNATIVES = {"train.steps": "epochs", "train.epochs": "steps"}
+"""An override of one of these keys removes the other from the config, since only one may be set."""
 
 
 def parse_overrides(arguments: list[str]) -> dict[str, Any]:
@@ -55,8 +56,9 @@ def leaves(value: Any, key: Key = ()) -> Iterator[tuple[str, Any]]:
 
 
 def validated[Section: BaseModel](section: type[Section], data: Any, folder: Path | None = None) -> Section:
-    """Return `data` as the settings class `section`, or raise a `ConfigError`. Paths are relative to
-    `folder`.
+    """Return `data` as an instance of the settings class `section`, or raise a `ConfigError`.
+
+    Paths in it are relative to `folder`, by default the working folder.
     """
     try:
         return section.model_validate(data, context={"folder": folder or Path()})
@@ -64,9 +66,9 @@ def validated[Section: BaseModel](section: type[Section], data: Any, folder: Pat
         raise explain(failure, section, data) from None
 
 
-def within(key: str, section: str) -> bool:
-    """Return whether the dotted `key` is `section` or lies inside it."""
-    return f"{key}.".startswith(f"{section}.")
+def within(key: str, *sections: str) -> bool:
+    """Return whether the dotted `key` is one of the `sections`, or lies inside one."""
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)
 
 
 class Draft:
@@ -74,6 +76,13 @@ class Draft:
 
     It remembers which values came from the file. That decides what a path is relative to, whether code needs
     `allow_code`, and which line an error names.
+
+    Attributes:
+        path: The file, or None for a dict.
+        data: The config as nested dicts and lists, with any overrides applied.
+        lines: The line in the file of each dotted key.
+        overridden: The dotted keys that were overridden.
+        searched: The dotted keys whose values a sweep chose.
     """
 
     def __init__(self, source: ConfigSource) -> None:
@@ -122,6 +131,7 @@ class Draft:
         return draft
 
     def _with(self, values: Mapping[str, Any]) -> Draft:
+        """Return a copy in whose `data` these dotted keys have these values."""
         draft = copy.copy(self)
         draft.data = plain(self.data)
         for key, value in values.items():
@@ -155,12 +165,13 @@ class Draft:
         return parent, name
 
     def _origin(self, key: str) -> str:
+        """Return the dotted key under which the user wrote the value of `key`: its own, or a sweep's."""
         return next((f"sweep.space.{other}" for other in self.searched if within(key, other)), key)
 
     def from_file(self, key: str) -> bool:
         """Return whether the value of `key` came from a file, and not from a dict or an override."""
         key = self._origin(key)
-        return self.path is not None and not any(within(key, other) for other in self.overridden)
+        return self.path is not None and not within(key, *self.overridden)
 
     def validate[Section: BaseModel](self, section: type[Section]) -> Section:
         """Return the config as the settings class `section`, with absolute paths."""
@@ -178,7 +189,7 @@ class Draft:
         """Return the start of a message about `key`: its file and line, or those of the section around it."""
         key = self._origin(key)
         if not self.from_file(key) or (
-            key not in self.lines and any(within(o, key) for o in self.overridden)
+            key not in self.lines and any(within(other, key) for other in self.overridden)
         ):
             return "" if self.path is None else "In an override: "
         while key and key not in self.lines:

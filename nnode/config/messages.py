@@ -22,7 +22,7 @@ _EXPECTED = {
     "model_attributes_type": "a mapping of keys to values",
 }
 _COUNTERPARTS = {"target": "outputs", "outputs": "target", "features": "inputs", "inputs": "features"}
-"""What another task calls the same thing."""
+"""Keys that mean the same in different tasks. One is suggested where a task has only the other."""
 
 
 class UnknownSetting(ConfigError):
@@ -45,11 +45,12 @@ def kinds_of(section: type[BaseModel]) -> tuple[str, ...]:
 
 
 def _keys(section: type[BaseModel]) -> dict[str, Any]:
+    """Return the type of each key of a settings class, by the name that a config uses."""
     return {field.alias or name: field.annotation for name, field in section.model_fields.items()}
 
 
 def _path(error: ErrorDetails, data: Any) -> Key:
-    """The error's location without the labels that pydantic adds for the members of a union."""
+    """Return the keys that lead to the error in `data`, without the tags that pydantic adds for unions."""
     path: list[str | int] = []
     tagged = False
     for index, item in enumerate(error["loc"]):
@@ -117,7 +118,7 @@ def explain(failure: ValidationError, root: type[BaseModel], data: Any) -> Confi
     first = located[0][0]
     path = max((path for path, _ in located if path[: len(first)] == first), key=len)
     errors = [error for other, error in located if other == path]
-    # Of a union's members, those that took the value's type know best what is wrong with it.
+    # Each member of a union gives an error. Prefer those of members that accept the value's type.
     errors = [error for error in errors if error["type"] not in _EXPECTED] or errors
     error, key, context = errors[0], dotted(path), errors[0].get("ctx", {})
     if isinstance(cause := context.get("error"), ConfigError):

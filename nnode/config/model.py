@@ -1,4 +1,4 @@
-"""Settings of the three model families.
+"""The `model` section for the three families: feedforward network, residual network and Neural ODE.
 
 A setting left at None is the task's to choose, through `with_defaults`.
 """
@@ -39,7 +39,7 @@ def _checked_method(method: str) -> str:
 
 
 class SolverSettings(Settings):
-    """How a flow is integrated."""
+    """How the model's ODE is integrated."""
 
     method: Annotated[str, AfterValidator(_checked_method)] | None = None
     """Fixed steps: euler, midpoint, heun2, heun3, rk4. Adaptive: tsit5, dopri5, bosh3, stiff and others."""
@@ -79,9 +79,11 @@ class NetworkSettings(Settings):
     width: Annotated[Count, Field(le=MAX_WIDTH)] | None = None
     """Units in each hidden layer."""
     depth: Annotated[Count, Field(le=MAX_DEPTH)] | None = None
-    """Affine maps in an MLP or a field; blocks in a ResNet."""
+    """The number of affine maps in an MLP or in a Neural ODE's vector field, or of blocks in a ResNet."""
     activation: Annotated[str | dict | list | None, BeforeValidator(_checked_activations)] = None
-    """A name, a name with parameters such as `{name: sigmoid, slope: 2}`, or a list, one a layer."""
+    """A name, a name with parameters such as `{name: sigmoid, slope: 2}`, or a list with one for each hidden
+    layer.
+    """
     output_activation: Annotated[str | dict | None, BeforeValidator(_checked_activation)] = None
     """An activation after the last affine map. The default is none."""
 
@@ -125,9 +127,11 @@ class FlowSettings(NetworkSettings):
     """What a ResNet and a Neural ODE share."""
 
     time_dependent: bool | None = None
-    """Whether the field also reads the time."""
+    """Whether the vector field has the time as a further input."""
     augment: Annotated[Whole, Field(le=MAX_WIDTH)] | None = None
-    """Pad the inputs with this many zeros to make the state. Unset, an affine map lifts them to `width`."""
+    """Make the state by appending this many zeros to the inputs. By default an affine map of the inputs gives
+    a state of `width` numbers.
+    """
     solver: SolverSettings = Field(default_factory=SolverSettings)
     """How the state is integrated through the field: the method, with its tolerances or its number of steps.
     A ResNet takes only `method`, which must have fixed steps.
@@ -212,4 +216,4 @@ class CustomSettings(Settings):
 
 Family = MLPSettings | ResNetSettings | NeuralODESettings
 MapSettings = Annotated[Family | CustomSettings, Field(discriminator="kind")]
-"""The models of a task that asks only for a map."""
+"""The `model` section of a task that needs only a function from input vectors to output vectors."""

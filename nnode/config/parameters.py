@@ -1,4 +1,4 @@
-"""A named number of a formula that is fitted to data."""
+"""The settings of a parameter of a formula, such as a rate constant, that is fitted to data."""
 
 from typing import Annotated, Self
 

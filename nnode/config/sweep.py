@@ -13,7 +13,7 @@ class Range(Settings):
     """An interval to search. Give one of the three."""
 
     log: Annotated[list[Positive], Pair] | None = None
-    """Numbers between two bounds, uniform in their logarithm. A count gets whole ones."""
+    """Numbers between two bounds, uniform in their logarithm. They are integers if the setting is one."""
     uniform: Annotated[list[float], Pair] | None = None
     """Numbers between two bounds."""
     integers: Annotated[list[int], Pair] | None = None

@@ -1,7 +1,7 @@
-"""The seam between what is learned (a `Task` and its `Stage`s) and how it is optimised and stored."""
+"""The interface between what is learned (a `Task` and its `Stage`s) and how it is optimised and stored."""
 
 from nnode.contract.draw import Draw
-from nnode.contract.results import Arrows, Band, Heatmap, Plot, Portable, Results, Series
+from nnode.contract.results import Arrows, Band, Heatmap, Plot, Portable, Results, Series, reported_part
 from nnode.contract.stage import Loss, NetworkStage, Stage
 from nnode.contract.task import Task
 
@@ -18,4 +18,5 @@ __all__ = [
     "Series",
     "Stage",
     "Task",
+    "reported_part",
 ]

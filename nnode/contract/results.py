@@ -1,6 +1,6 @@
-"""What a trained task reports: numbers, words and plot data. Others draw and store them."""
+"""What a trained task reports: scores, a verdict and plot data. `nnode.runs` draws and stores them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -81,6 +81,11 @@ class Results:
     plots: list[Plot] = field(default_factory=list)
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
     """Further tables for the run folder, each written as NAME.csv."""
+
+
+def reported_part(parts: Container[str]) -> str:
+    """Return the part that a verdict is about: the first of test, validation and train that is in `parts`."""
+    return next(name for name in ("test", "validation", "train") if name in parts)
 
 
 @dataclass(frozen=True)

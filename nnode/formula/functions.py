@@ -54,29 +54,28 @@ def _table(library: ModuleType) -> dict[str, Function]:
     """Return the table for `library`. Each entry needs at least one array among its arguments."""
 
     def compare(relation: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
-        # 1 or 0 in the operands' dtype, and missing where an operand is.
+        # The result is 1 or 0 in the operands' dtype, and NaN where an operand is NaN.
         zero = library.clip(a - b, 0.0, 0.0)
         return library.where(relation(a, b), zero + 1.0, zero)
 
     def where(condition: Any, a: Any, b: Any) -> Any:
         if isinstance(condition, float):
             return a if condition else b
-        zero = condition * 0.0
+        zero = condition * 0.0  # Gives floats the condition's dtype and shape, and passes its NaN on.
         return library.where(condition != 0.0, zero + a, zero + b)
 
-    def larger(a: Any, b: Any) -> Any:
+    def extreme(
+        loses: Callable[[Any, Any], Any], of_arrays: Callable[[Any, Any], Any], a: Any, b: Any
+    ) -> Any:
+        """Return the maximum or the minimum of a and b. `loses(a, b)` says whether that is b."""
+        if isinstance(a, float) and isinstance(b, float):
+            return b if loses(a, b) else a
         a, b = (b, a) if isinstance(a, float) else (a, b)
-        if isinstance(a, float):
-            return max(a, b)
-        # At a tie with a number, `clip` would pass no gradient on, and a parameter that starts there would
-        # stay.
-        return library.where(a < b, b, a) if isinstance(b, float) else library.maximum(a, b)
+        # With a float, `clip` would pass no gradient at a tie, and a parameter that starts there would stay.
+        return library.where(loses(a, b), b, a) if isinstance(b, float) else of_arrays(a, b)
 
-    def smaller(a: Any, b: Any) -> Any:
-        a, b = (b, a) if isinstance(a, float) else (a, b)
-        if isinstance(a, float):
-            return min(a, b)
-        return library.where(a > b, b, a) if isinstance(b, float) else library.minimum(a, b)
+    larger = partial(extreme, operator.lt, library.maximum)
+    smaller = partial(extreme, operator.gt, library.minimum)
 
     def softplus(x: Any) -> Any:
         # Both sides are written out so that the derivative at 0 is ½, and neither overflows.

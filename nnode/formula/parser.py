@@ -70,7 +70,7 @@ def _tokens(text: str) -> Iterator[Token]:
 
 
 class _Parser:
-    """Reads tokens with one of lookahead, `next`, and appends instructions to `program` in postfix order."""
+    """Reads tokens, looking one ahead at `next`, and appends instructions to `program` in postfix order."""
 
     def __init__(self, text: str) -> None:
         self.text = text

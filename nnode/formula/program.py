@@ -11,6 +11,7 @@ CONSTANTS = {"pi": math.pi, "e": math.e}
 """Known everywhere, unless the caller has a value of the same name."""
 
 _CONTEXT = 40
+"""The characters that an error shows on each side of its position."""
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,9 @@ class Function:
 
 @dataclass(frozen=True)
 class Literal:
-    """An instruction that pushes a known value on the stack."""
+    """An instruction that pushes a number on the stack."""
 
-    value: Any
+    value: float
 
 
 @dataclass(frozen=True)
@@ -102,24 +103,16 @@ class Formula:
                 them as floats.
         """
         self.check(values, functions)
-        (result,) = self.bind(CONSTANTS | dict(values), functions).program
-        assert isinstance(result, Literal)
-        return result.value
-
-    def bind(self, values: Mapping[str, Any], functions: Mapping[str, Function]) -> Formula:
-        """Return the formula with `values` substituted, and each part that needs no others evaluated."""
-        program: list[Instruction] = []
+        stack: list[Any] = []
         for item in self.program:
-            if isinstance(item, Name) and item.name in values:
-                item = Literal(values[item.name])
-            elif isinstance(item, Call):
-                first = len(program) - item.arguments
-                known = [operand.value for operand in program[first:] if isinstance(operand, Literal)]
-                if len(known) == item.arguments:
-                    del program[first:]
-                    item = Literal(self._apply(item, functions[item.name], known))
-            program.append(item)
-        return Formula(self.text, tuple(program))
+            if isinstance(item, Call):
+                first = len(stack) - item.arguments
+                stack[first:] = [self._apply(item, functions[item.name], stack[first:])]
+            elif isinstance(item, Name):
+                stack.append(values[item.name] if item.name in values else CONSTANTS[item.name])
+            else:
+                stack.append(item.value)
+        return stack[0]
 
     def _apply(self, call: Call, function: Function, arguments: list[Any]) -> Any:
         try:

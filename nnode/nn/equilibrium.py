@@ -22,7 +22,10 @@ def _max_norm(z: Tensor) -> Tensor:
 
 
 def _iterate(update: Map, start: Tensor, tolerance: float, max_iterations: int, what: str) -> Tensor:
-    """Repeat `update` until each sample's change is within `tolerance` of its size."""
+    """Iterate z ← update(z) from `start` until each sample's change is within `tolerance` of its size.
+
+    Raise `SolverError` otherwise. Its message calls z `what`: "state" or "gradient".
+    """
     z = checked_shape(update(start), start)
     if not z.numel():
         return z
@@ -40,7 +43,7 @@ def _iterate(update: Map, start: Tensor, tolerance: float, max_iterations: int, 
     )
 
 
-class _Implicit(torch.autograd.Function):
+class _ImplicitGradient(torch.autograd.Function):
     """The identity, whose backward pass turns a cotangent g into the fixed point of u = g + uᵀ∂f/∂z."""
 
     @staticmethod
@@ -64,12 +67,12 @@ class _Implicit(torch.autograd.Function):
 
 
 def _fixed_point(f: Map, start: Tensor, tolerance: float | None = None, max_iterations: int = 1000) -> Tensor:
-    """Return the z with z = f(z). Only one last call of f is in the graph, and `_Implicit` does the rest."""
+    """Return the z with z = f(z). Only one last call of f is in the autograd graph."""
     tolerance = tolerance or torch.finfo(start.dtype).eps ** 0.75
     with torch.no_grad():
         z = _iterate(f, start, tolerance, max_iterations, "state")
     z = f(z)
-    return _Implicit.apply(z, f, tolerance, max_iterations) if z.requires_grad else z
+    return _ImplicitGradient.apply(z, f, tolerance, max_iterations) if z.requires_grad else z
 
 
 class Equilibrium(nn.Module):

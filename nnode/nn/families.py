@@ -45,13 +45,17 @@ def resolved[AnySettings: NetworkSettings](settings: AnySettings) -> AnySettings
     """
     depth = 2 if isinstance(settings, NeuralODESettings) else 3
     settings = settings.with_defaults(width=64, depth=depth, activation="silu")
-    if (weights := _hidden_weights(settings)) > MAX_WEIGHTS:
+    check_weight_count(_hidden_weights(settings), "Lower model.width or model.depth.")
+    return settings
+
+
+def check_weight_count(weights: int, advice: str) -> None:
+    """Raise a `ConfigError` that ends on `advice` if a model would have over `MAX_WEIGHTS` `weights`."""
+    if weights > MAX_WEIGHTS:
         raise ConfigError(
-            f"This model would have about {weights:,} weights, and the limit is {MAX_WEIGHTS:,}. "
-            "Lower model.width or model.depth.",
+            f"This model would have about {weights:,} weights, and the limit is {MAX_WEIGHTS:,}. {advice}",
             "model.width",
         )
-    return settings
 
 
 def _dense(settings: NetworkSettings, inputs: int, outputs: int, last: str | dict | None = None) -> MLP:

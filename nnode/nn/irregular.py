@@ -20,7 +20,7 @@ def checked_times(x: Tensor, t: Tensor | None, channels: int) -> Tensor:
             f"x must be real numbers [batch, length, {channels}], not {x.dtype} {list(x.shape)}."
         )
     t = torch.arange(x.shape[1], device=x.device) if t is None else t
-    if t.shape != x.shape[2 - min(t.ndim, 2) : 2] or not t.ndim:
+    if t.shape not in (x.shape[:2], x.shape[1:2]):
         raise ModelError(f"t must be {list(x.shape[:2])} or [{x.shape[1]}], not {list(t.shape)}.")
     # The subtraction comes before the cast, so that timestamps keep their digits.
     elapsed = (t - t[..., :1]).to(x).expand(x.shape[:2])

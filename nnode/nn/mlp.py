@@ -88,7 +88,7 @@ class MLP(nn.Module):
             raise ModelError(
                 f"An MLP of sizes {self.sizes} takes [..., {first.in_features}], not {list(x.shape)}."
             )
-        # The constructions of the theory are in float64, and torch makes float32 points by default.
+        # `nnode.theory` builds float64 networks, and torch makes float32 points by default.
         if x.dtype == torch.float32 and first.weight.dtype == torch.float64:
             x = x.double()
         for layer, activation in pairs:

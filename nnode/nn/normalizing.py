@@ -36,14 +36,13 @@ def _probed_trace(weights: list[Tensor], probes: Sequence[Tensor]) -> Trace:
     ends = [(probe @ weights[0].T, probe @ weights[-1]) for probe in probes]
 
     def trace(derivatives: list[Tensor]) -> Tensor:
-        total = None
+        terms = []
         for forward_tangent, cotangent in ends:
             tangent = derivatives[0] * forward_tangent
             for weight, derivative in zip(weights[1:-1], derivatives[1:], strict=True):
                 tangent = derivative * F.linear(tangent, weight)
-            total = tangent * cotangent if total is None else total + tangent * cotangent
-        assert total is not None
-        return total.sum(1, keepdim=True)
+            terms.append(tangent * cotangent)
+        return sum(terms[1:], terms[0]).sum(1, keepdim=True)
 
     return trace
 
@@ -135,7 +134,7 @@ class NormalizingFlow(nn.Module):
         self.fields: Any = nn.ModuleList(fields)
         self.solver = checked_options(solver)
 
-    def _advance(self, field: Field, state: Tensor, solver: dict[str, Any]) -> Tensor:
+    def _solve(self, field: Field, state: Tensor, solver: dict[str, Any]) -> Tensor:
         return ode.solve(field, state, state.new_tensor([0.0, 1.0]), **self.solver | solver).ys[-1]
 
     def forward(self, x: Tensor, probe: Tensor | None = None, **solver: Any) -> tuple[Tensor, Tensor]:
@@ -148,13 +147,13 @@ class NormalizingFlow(nn.Module):
             raise ModelError(f"This flow takes points of shape [batch, {self.size}], not {list(x.shape)}.")
         state = F.pad(x, (0, 1))
         for network in self.fields:
-            state = self._advance(_with_divergence(network, probe), state, solver)
+            state = self._solve(_with_divergence(network, probe), state, solver)
         return state[:, :-1], state[:, -1]
 
     def inverse(self, z: Tensor, **solver: Any) -> Tensor:
         """Return the points x [batch, size] that the flow maps to z [batch, size]."""
         for network in reversed(self.fields):
-            z = self._advance(_reversed(network), z, solver)
+            z = self._solve(_reversed(network), z, solver)
         return z
 
     def log_density(self, x: Tensor, probe: Tensor | None = None, **solver: Any) -> Tensor:

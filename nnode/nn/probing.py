@@ -8,15 +8,19 @@ from torch import Tensor, nn
 from nnode.nn.fields import TimeInput, column_shape
 from nnode.ode.ambient import Ambient
 
-_found: WeakKeyDictionary[nn.Module, dict[bool, bool]] = WeakKeyDictionary()
+_cache: WeakKeyDictionary[nn.Module, dict[bool, bool]] = WeakKeyDictionary()
+"""Each field's answers, by whether the batch had several rows."""
 
 
 def needs_scalar_time(field: nn.Module, x: Tensor, span: tuple[float, float]) -> bool:
-    """Whether field(t, x) works with one number t, and fails or answers otherwise with a column of them."""
+    """Return whether field(t, x) needs t as one number, and fails or is wrong with one for each row.
+
+    The field is tried on x [batch, ...] at times within `span`, and the answer is cached.
+    """
     if isinstance(field, TimeInput):
         return False
-    known = _found.setdefault(field, {})
-    # Tracing for export has no numbers to try.
+    known = _cache.setdefault(field, {})
+    # While tracing for export, tensors have no values to compare.
     if torch.compiler.is_exporting():
         return any(known.values())
     # A column of one row passes for a number, and so says nothing about longer ones.
@@ -33,7 +37,7 @@ def _probe(field: nn.Module, x: Tensor, span: tuple[float, float]) -> bool:
         with Ambient(x.device).restored(field.buffers()):
             try:
                 result = field(t.clone(), x.clone())
-            except Exception:  # The solve meets a true fault again, and reports it.
+            except Exception:  # If the field is faulty, the solve itself will raise the same error.
                 return None
         return result if isinstance(result, Tensor) and result.shape == x.shape else None
 

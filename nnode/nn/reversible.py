@@ -1,7 +1,6 @@
 """Residual networks that can be run backwards, and so need not store their activations."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,40 +10,44 @@ from nnode.errors import ModelError
 from nnode.nn.activations import Activation, ActivationLike
 from nnode.nn.fields import Fields, as_list, checked_depth, checked_shape, field_per_block
 from nnode.nn.variants import apply_kernel, random_kernel, transposed
+from nnode.ode.ambient import Ambient, random_state, set_random_state
 
 
-class _Shear(NamedTuple):
-    """An additive coupling: half number `half` of the state gains scale·field(the other half)."""
+class _Coupling(NamedTuple):
+    """An additive coupling: scale·field(one half of the state) is added to the other, number `half`."""
 
     half: int
     field: nn.Module
     scale: float
 
 
-def _apply(shears: Sequence[_Shear], x: Tensor) -> Tensor:
+def _apply(couplings: Sequence[_Coupling], x: Tensor) -> Tensor:
+    """Return x [batch, features, ...] after the `couplings`, in order."""
     halves = list(x.tensor_split(2, dim=1))
-    for half, field, scale in shears:
+    for half, field, scale in couplings:
         halves[half] = halves[half] + scale * checked_shape(field(halves[1 - half]), halves[half])
     return torch.cat(halves, dim=1)
 
 
-def _gradients(output: Tensor, inputs: Sequence[Tensor], cotangent: Tensor, graph: bool = False) -> list:
+def _vjp(output: Tensor, inputs: Sequence[Tensor], cotangent: Tensor, graph: bool = False) -> list:
     """Return the vector-Jacobian product in each input, or None for one that requires no gradient."""
     wanted = [tensor for tensor in inputs if tensor.requires_grad]
     found = iter(torch.autograd.grad(output, wanted, cotangent, create_graph=graph, materialize_grads=True))
     return [next(found) if tensor.requires_grad else None for tensor in inputs]
 
 
-def _reverse_pass(shears: Sequence[_Shear], y: Tensor, cotangent: Tensor) -> tuple[Tensor, Tensor, dict]:
-    """Undo the shears one by one. Returns the rebuilt input, its gradient, and that of each weight."""
+def _reverse_pass(
+    couplings: Sequence[_Coupling], y: Tensor, cotangent: Tensor
+) -> tuple[Tensor, Tensor, dict]:
+    """Undo the couplings one by one. Returns the rebuilt input, its gradient, and that of each weight."""
     halves, cotangents = list(y.detach().tensor_split(2, dim=1)), list(cotangent.tensor_split(2, dim=1))
     totals: dict[Tensor, Tensor] = {}
-    for half, field, scale in reversed(shears):
+    for half, field, scale in reversed(couplings):
         weights = [weight for weight in field.parameters() if weight.requires_grad]
         other = halves[1 - half].detach().requires_grad_()
         with torch.enable_grad():
             change = scale * field(other)
-        other_gradient, *weight_gradients = _gradients(change, [other, *weights], cotangents[half])
+        other_gradient, *weight_gradients = _vjp(change, [other, *weights], cotangents[half])
         halves[half] = halves[half] - change
         cotangents[1 - half] = cotangents[1 - half] + other_gradient
         for weight, gradient in zip(weights, weight_gradients, strict=True):
@@ -52,40 +55,13 @@ def _reverse_pass(shears: Sequence[_Shear], y: Tensor, cotangent: Tensor) -> tup
     return torch.cat(halves, dim=1), torch.cat(cotangents, dim=1), totals
 
 
-def _random_state(device: torch.device) -> Tensor:
-    return (
-        torch.get_rng_state()
-        if device.type == "cpu"
-        else torch.get_device_module(device).get_rng_state(device)
-    )
-
-
-def _set_random_state(device: torch.device, state: Tensor) -> None:
-    if device.type == "cpu":
-        torch.set_rng_state(state)
-    else:
-        torch.get_device_module(device).set_rng_state(state, device)
-
-
-@contextmanager
-def _preserving_state(network: nn.Module, device: torch.device) -> Iterator[None]:
-    """Restore the random state and the network's buffers, so that a recomputation changes neither."""
-    state, buffers = _random_state(device), [buffer.clone() for buffer in network.buffers()]
-    try:
-        yield
-    finally:
-        _set_random_state(device, state)
-        for buffer, before in zip(network.buffers(), buffers, strict=True):
-            buffer.data.copy_(before)
-
-
 class _ReversibleBackprop(torch.autograd.Function):
     """Stores only the network's input and output. The backward pass rebuilds the states between them."""
 
     @staticmethod
     def forward(ctx: Any, network: ReversibleResNet, x: Tensor, *weights: Tensor) -> Tensor:
-        ctx.network, ctx.shears, ctx.random_state = network, network.shears(), _random_state(x.device)
-        y = _apply(ctx.shears, x)
+        ctx.network, ctx.couplings, ctx.random_state = network, network.couplings(), random_state(x.device)
+        y = _apply(ctx.couplings, x)
         ctx.save_for_backward(x, y, *weights)
         # The next layer may work in place, and the backward pass needs y as it is now.
         return y.clone()
@@ -94,16 +70,17 @@ class _ReversibleBackprop(torch.autograd.Function):
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         x, y, *weights = ctx.saved_tensors
         higher_order = torch.is_grad_enabled()
-        with _preserving_state(ctx.network, x.device):
+        # Running the fields again must change neither the random state nor buffers such as BatchNorm's.
+        with Ambient(x.device).restored(ctx.network.buffers()):
             if not higher_order:
-                rebuilt, x_gradient, totals = _reverse_pass(ctx.shears, y, cotangent)
+                rebuilt, x_gradient, totals = _reverse_pass(ctx.couplings, y, cotangent)
                 if (rebuilt - x).norm() <= torch.finfo(x.dtype).eps ** (2 / 3) * x.norm():
                     return None, x_gradient, *(totals.get(weight) for weight in weights)
             # Second derivatives are wanted, or the rebuilt input is wrong because of dropout or amplified
             # rounding. Recompute the forward pass from the stored input, and use ordinary autograd.
-            _set_random_state(x.device, ctx.random_state)
+            set_random_state(x.device, ctx.random_state)
             with torch.enable_grad():
-                return None, *_gradients(_apply(ctx.shears, x), [x, *weights], cotangent, higher_order)
+                return None, *_vjp(_apply(ctx.couplings, x), [x, *weights], cotangent, higher_order)
 
 
 class ReversibleResNet(nn.Module):
@@ -128,13 +105,13 @@ class ReversibleResNet(nn.Module):
             raise ModelError(f"Each block needs an F and a G, but there are {len(self.f)} and {len(self.g)}.")
         self.depth, self.step = checked_depth(depth, len(self.f)), step
 
-    def shears(self) -> list[_Shear]:
+    def couplings(self) -> list[_Coupling]:
         """Return the network as a list of additive couplings, first to last."""
         blocks = zip(field_per_block(self.f, self.depth), field_per_block(self.g, self.depth), strict=True)
-        return [shear for f, g in blocks for shear in self._block(f, g)]
+        return [coupling for f, g in blocks for coupling in self._block(f, g)]
 
-    def _block(self, f: nn.Module, g: nn.Module) -> list[_Shear]:
-        return [_Shear(0, f, self.step), _Shear(1, g, self.step)]
+    def _block(self, f: nn.Module, g: nn.Module) -> list[_Coupling]:
+        return [_Coupling(0, f, self.step), _Coupling(1, g, self.step)]
 
     def forward(self, x: Tensor) -> Tensor:
         """Return the state after the last block, in the shape of x [batch, features, ...]."""
@@ -146,12 +123,14 @@ class ReversibleResNet(nn.Module):
             isinstance(weight, nn.Parameter) for weight in weights
         )
         if functional or not torch.is_grad_enabled():
-            return _apply(self.shears(), x)
+            return _apply(self.couplings(), x)
         return _ReversibleBackprop.apply(self, x, *weights)
 
     def inverse(self, y: Tensor) -> Tensor:
         """Return the input that gives the output y, exactly up to rounding."""
-        return _apply([shear._replace(scale=-shear.scale) for shear in reversed(self.shears())], y)
+        return _apply(
+            [coupling._replace(scale=-coupling.scale) for coupling in reversed(self.couplings())], y
+        )
 
 
 class _EnergyGradient(nn.Module):
@@ -205,6 +184,7 @@ class HamiltonianResNet(ReversibleResNet):
         super().__init__(kinetic, potential, depth)
         self.step = duration / depth
 
-    def _block(self, f: nn.Module, g: nn.Module) -> list[_Shear]:
-        kick = _Shear(1, g, -self.step / 2)
-        return [kick, _Shear(0, f, self.step), kick]
+    def _block(self, f: nn.Module, g: nn.Module) -> list[_Coupling]:
+        """Return one step: half a step of p under V, a whole one of q under T, and the other half of p."""
+        kick = _Coupling(1, g, -self.step / 2)
+        return [kick, _Coupling(0, f, self.step), kick]

@@ -25,7 +25,7 @@ def _fixed_steps(field: DrivenField, state: Tensor, u: Tensor, method: str, step
     return state
 
 
-def _driven(field: DrivenField, state: Tensor, inputs: Tensor, options: dict[str, Any]) -> Tensor:
+def _solve_piecewise(field: DrivenField, state: Tensor, inputs: Tensor, options: dict[str, Any]) -> Tensor:
     """Apply each of the `inputs` [batch, count, channels] for one unit of time, in one solve.
 
     Return the state at the start and after each, [batch, count + 1, width]. `options` are those of `solve`.
@@ -115,7 +115,9 @@ class NeuralCDE(SequenceLayer):
         path = torch.cat([gaps(t).cumsum(1)[..., None], interpolated(x, t)], 2)
         # The solution does not depend on how fast the path is traversed. So every segment takes one unit of
         # the solver's time, whatever its duration, and padding is a segment of length zero.
-        return _driven(self._derivative, self.lift(path[:, 0]), path[:, 1:] - path[:, :-1], self.options)
+        return _solve_piecewise(
+            self._derivative, self.lift(path[:, 0]), path[:, 1:] - path[:, :-1], self.options
+        )
 
     def _derivative(self, z: Tensor, increment: Tensor) -> Tensor:
         # The product sums over the channels. Dividing by their number keeps what one training step does to
@@ -179,13 +181,13 @@ class ODERNN(SequenceLayer):
         options = self.options | {"method": "euler", "steps": 1}
         if options.get("gradient") == "continuous":
             raise ModelError("An ODERNN with fixed steps has no continuous adjoint. Use an adaptive method.")
-        return _driven(lambda h, u: self._next_state(h, u) - h, states[0], samples, options)[:, 1:]
+        return _solve_piecewise(lambda h, u: self._next_state(h, u) - h, states[0], samples, options)[:, 1:]
 
     def _next_state(self, h: Tensor, sample: Tensor) -> Tensor:
         """Return the state after a `sample` [batch, 2 + inputs]: its gap, 1 or in padding 0, and x."""
         gap, is_real, x = sample[:, :1], sample[:, 1:2], sample[:, 2:]
         if self.is_adaptive:
-            h = _driven(self._derivative, h, gap[:, None], self.options)[:, 1]
+            h = _solve_piecewise(self._derivative, h, gap[:, None], self.options)[:, 1]
         else:
             h = _fixed_steps(self._derivative, h, gap, self.options["method"], self.options.get("steps") or 1)
         return h + is_real * (self.cell(x, h) - h)

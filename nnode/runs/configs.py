@@ -40,6 +40,7 @@ def task_class(task: Code | str) -> type[Task]:
 
 
 def _config_class(draft: Draft, allow_code: bool) -> type[RunConfig]:
+    """Return the settings class of the task that `draft` names. The user's own task is imported."""
     task = draft.data.get("task")
     if isinstance(task, str) and task in tasks.names():
         return tasks.config_class(task)
@@ -51,7 +52,7 @@ def _config_class(draft: Draft, allow_code: bool) -> type[RunConfig]:
     raise ConfigError(f"task {problem}. {did_you_mean(task or '', tasks.names())}", "task")
 
 
-def _default_kind(draft: Draft, section: type[RunConfig]) -> None:
+def _fill_default_kind(draft: Draft, section: type[RunConfig]) -> None:
     """Give a `model` section without a `kind` that of the task's default model."""
     model, field = draft.data.get("model"), section.model_fields.get("model")
     kind = field and getattr(field.get_default(call_default_factory=True), "kind", None)
@@ -67,7 +68,7 @@ def validate(draft: Draft, allow_code: bool, trains: bool = True) -> RunConfig:
     """
     with draft.locating():
         section = _config_class(draft, allow_code)
-        _default_kind(draft, section)
+        _fill_default_kind(draft, section)
         config = draft.validate(section)
         for key, value in leaves(config):
             if isinstance(value, Code) and (trains or key.split(".")[:2] != ["train", "callbacks"]):
@@ -78,6 +79,7 @@ def validate(draft: Draft, allow_code: bool, trains: bool = True) -> RunConfig:
 
 
 def _check_source(key: str, value: Any) -> None:
+    """Raise a `ConfigError` if the setting `key` names a missing file, or a DataFrame that was not passed."""
     if isinstance(value, str) and value == IN_MEMORY:
         raise ConfigError(f"{key} was a DataFrame. Pass it again from Python, as {{{key!r}: frame}}.", key)
     if isinstance(value, Path) and not value.exists():
@@ -108,4 +110,4 @@ def may_change(key: str, config: RunConfig) -> bool:
 
     A table's path may, since the data hash guards its contents.
     """
-    return any(within(key, other) for other in RESUMABLE) or key in tables(config)
+    return within(key, *RESUMABLE) or key in tables(config)

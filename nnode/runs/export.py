@@ -10,15 +10,18 @@ from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
 
 from nnode.errors import RunError
+from nnode.methods import METHODS
+from nnode.nn import ODEBlock
 from nnode.runs import storage
+from nnode.runs.notes import silenced
 from nnode.runs.run import Run, load
-
-if TYPE_CHECKING:
-    from torch import Tensor, nn
-    from torch.export import ExportedProgram
 
 FIXED_STEPS = (1, 2, 4, 8, 16, 32)
 DEVIATION = 1e-4
@@ -79,48 +82,45 @@ def export(run: str | Path | Run, out: str | Path, *, allow_code: bool = False) 
     if out.suffix == ".onnx" and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise RunError('ONNX export needs more packages: pip install "nnode[onnx]". A .pt2 file needs none.')
     run = load(run, allow_code=allow_code)
-    import torch
-
     with torch.no_grad():
         portable = run.model.eval().portable()
         original, example = copy.deepcopy(portable.module).cpu().eval(), portable.example.cpu()
         truth = (original(example) if portable.exact is None else portable.exact(portable.example)).cpu()
-        module, steps = _in_fixed_steps(original, example, truth)
+        module, steps = _with_fixed_steps(original, example, truth)
         names = {"inputs": json.dumps(portable.inputs), "outputs": json.dumps(portable.outputs)}
         with _silenced_exporter():
             program = _trace(module, example)
             content, call = (_as_onnx if out.suffix == ".onnx" else _as_pt2)(program, names)
         expected, found = module(example), call(example)
         # A second batch size shows that none was traced into the file.
-        if max(_relative(found, expected), _relative(call(example[:1]), expected[:1], expected)) > PARITY:
+        if (
+            max(_relative_error(found, expected), _relative_error(call(example[:1]), expected[:1], expected))
+            > PARITY
+        ):
             raise RunError(f"The exported model does not give the run's results, so {out} was not written.")
     with storage.replacing(out) as file:
         file.write_bytes(content)
-    deviation = _largest(found - truth) if steps or portable.exact else None
-    return Exported(out, portable.inputs, portable.outputs, _largest(found - expected), deviation, steps)
+    deviation = _max_abs(found - truth) if steps or portable.exact else None
+    return Exported(out, portable.inputs, portable.outputs, _max_abs(found - expected), deviation, steps)
 
 
-def _largest(difference: Tensor) -> float:
+def _max_abs(difference: Tensor) -> float:
     return difference.abs().max().item()
 
 
-def _relative(found: Tensor, expected: Tensor, sample: Tensor | None = None) -> float:
+def _relative_error(found: Tensor, expected: Tensor, sample: Tensor | None = None) -> float:
     """Return the largest |found − expected|, relative to each output's standard deviation in `sample`.
 
     `sample` is by default `expected`. A floor allows for rounding in outputs that hardly vary.
     """
     sample = expected if sample is None else sample
     size = sample.std(0) + 0.01 * sample.abs().amax(0) + 1e-4 * sample.abs().max() + 1e-30
-    return _largest(((found - expected) / size).nan_to_num(float("inf")))
+    return _max_abs(((found - expected) / size).nan_to_num(float("inf")))
 
 
-def _in_fixed_steps(module: nn.Module, example: Tensor, truth: Tensor) -> tuple[nn.Module, int | None]:
+def _with_fixed_steps(module: nn.Module, example: Tensor, truth: Tensor) -> tuple[nn.Module, int | None]:
     """Return `module` with its ODE blocks as ResNets, and the RK4 steps that replace an adaptive solve."""
-    from torch import nn
-
-    from nnode.methods import METHODS
-    from nnode.nn import ODEBlock
-
+    # The holder lets `module` be replaced too, if it is itself an ODE block.
     holder = nn.Sequential(module)
     blocks = {name: block for name, block in holder.named_modules() if isinstance(block, ODEBlock)}
     adaptive = {name for name, block in blocks.items() if METHODS[block.method].adaptive}
@@ -130,7 +130,7 @@ def _in_fixed_steps(module: nn.Module, example: Tensor, truth: Tensor) -> tuple[
         for name, block in blocks.items():
             scheme = (steps * len(block.fields), "rk4") if name in adaptive else ()
             holder.set_submodule(name, block.to_resnet(*scheme))
-        return _relative(holder(example), truth)
+        return _relative_error(holder(example), truth)
 
     deviations = {steps: deviation(steps) for steps in (FIXED_STEPS if adaptive else [1])}
     # No number of steps comes closer than the adaptive solve's own error.
@@ -143,33 +143,30 @@ def _in_fixed_steps(module: nn.Module, example: Tensor, truth: Tensor) -> tuple[
 @contextmanager
 def _silenced_exporter() -> Iterator[None]:
     """Hide the exporters' warnings about torch's internals, and turn a failure into one message."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+        with (
+            silenced(logging.CRITICAL),
+            warnings.catch_warnings(action="ignore"),
+            redirect_stderr(io.StringIO()),
+        ):
             yield
     except Exception as error:
         cause = str(error.__cause__ or error).strip().splitlines()[0][:200]
         raise RunError(f"This model cannot be exported: {cause} Use nnode.load to run it.") from error
-    finally:
-        logging.disable(disabled)
 
 
 def _trace(module: nn.Module, example: Tensor) -> ExportedProgram:
-    import torch
-
+    """Return `module` as a `torch.export` program that takes any batch size."""
     program = torch.export.export(module, (example,), dynamic_shapes=({0: torch.export.Dim("batch")},))
     for node in program.graph.nodes:
-        # It would carry this machine's paths into the file.
+        # A stack trace would carry this machine's paths into the file.
         node.meta.pop("stack_trace", None)
     return program
 
 
 def _as_pt2(program: ExportedProgram, names: dict[str, str]) -> tuple[bytes, Callable]:
     """Return the file's content, and a function that runs it. `names` is stored as its metadata."""
-    import torch
-
-    # They would be stored as a pickle.
+    # The example inputs would be stored as a pickle.
     program.example_inputs = None
     torch.export.save(program, file := io.BytesIO(), extra_files=names)
     return file.getvalue(), torch.export.load(io.BytesIO(file.getvalue())).module()
@@ -178,7 +175,6 @@ def _as_pt2(program: ExportedProgram, names: dict[str, str]) -> tuple[bytes, Cal
 def _as_onnx(program: ExportedProgram, names: dict[str, str]) -> tuple[bytes, Callable]:
     """Return the file's content, and a function that runs it. `names` is stored as its metadata."""
     import onnxruntime
-    import torch
 
     converted: Any = torch.onnx.export(program, input_names=["input"], output_names=["output"], verbose=False)
     converted.model.metadata_props.update(names)

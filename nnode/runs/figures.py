@@ -27,7 +27,7 @@ STYLE = {
 }
 
 
-def curve(history: list[dict[str, float]]) -> Plot:
+def learning_curve(history: list[dict[str, float]]) -> Plot:
     """Return the learning curve of the logged `history`."""
     layers: list[Series | Band | Heatmap | Arrows] = []
     for label, name in (("training", "train/loss"), ("validation", "validation/loss")):
@@ -47,8 +47,8 @@ def draw(plot: Plot) -> bytes:
         figure = Figure(figsize=(6.4, 4), dpi=100)
         # Fixed margins: an automatic layout draws everything twice.
         figure.subplots_adjust(left=0.13, right=0.96, bottom=0.13, top=0.92)
-        axes = figure.add_subplot(xlabel=_short(plot.x_label, 80), ylabel=_short(plot.y_label, 50))
-        axes.set_title(_short(plot.title, 70), y=1.0)
+        axes = figure.add_subplot(xlabel=_truncated(plot.x_label, 80), ylabel=_truncated(plot.y_label, 50))
+        axes.set_title(_truncated(plot.title, 70), y=1.0)
         colours: dict[str, str] = {}
         legend: dict[str, Any] = {}
         for layer in plot.layers:
@@ -69,6 +69,7 @@ def draw(plot: Plot) -> bytes:
         if plot.log_y:
             axes.set_yscale("log")
             axes.yaxis.set_major_formatter("{x:g}")
+            # The narrower the range, the more of the ticks between powers of ten get a label.
             low, high = axes.get_ylim()
             digits = "23456789" if high < 5 * low else "25" if high < 100 * low else ""
             axes.yaxis.set_minor_formatter(lambda y, _: f"{y:g}" if f"{y:.0e}"[0] in digits else "")
@@ -81,8 +82,9 @@ def draw(plot: Plot) -> bytes:
 
 
 def _legend(figure: Figure, handles: dict[str, Any]) -> None:
-    """Below the axes, where it hides no data."""
-    labels = [_short(label, 36) for label in handles]
+    """Add a legend with these labels and artists below the axes, where it hides no data."""
+    labels = [_truncated(label, 36) for label in handles]
+    # The figure is about 88 characters wide, and an entry's symbol takes 8.
     columns = 88 // (max(map(len, labels)) + 8)
     figure.subplots_adjust(bottom=figure.subplotpars.bottom + 0.01 + 0.046 * math.ceil(len(labels) / columns))
     figure.legend(
@@ -90,16 +92,19 @@ def _legend(figure: Figure, handles: dict[str, Any]) -> None:
     )
 
 
-def _short(text: object, length: int) -> str:
+def _truncated(text: object, length: int) -> str:
     text = str(text)
     return text if len(text) <= length else text[: length - 1] + "…"
 
 
 def _series(axes: Axes, series: Series, colour: str) -> object:
+    """Draw a line, points or bars, and return the artist for the legend."""
     x, y = np.asarray(series.x), np.asarray(series.y)
     if series.style == "bars":
         if x.dtype.kind in "OUS":
-            axes.set_xticks(range(len(x)), [_short(name, 12) for name in x], rotation=20 if len(x) > 6 else 0)
+            axes.set_xticks(
+                range(len(x)), [_truncated(name, 12) for name in x], rotation=20 if len(x) > 6 else 0
+            )
             return axes.bar(range(len(x)), y, color=colour)
         return axes.bar(x, y, width=0.9 * np.diff(x).min() if len(x) > 1 else 0.9, color=colour, alpha=0.8)
     if series.style == "points":
@@ -112,6 +117,7 @@ def _series(axes: Axes, series: Series, colour: str) -> object:
 
 
 def _heatmap(figure: Figure, axes: Axes, heatmap: Heatmap) -> None:
+    """Draw a heat map over numeric axes, or a matrix with named rows and columns that shows its values."""
     values, x, y = np.asarray(heatmap.values, dtype=float), np.asarray(heatmap.x), np.asarray(heatmap.y)
     if x.dtype.kind not in "OUS":
         figure.colorbar(axes.pcolormesh(x, y, values, shading="nearest"), label=heatmap.label)
@@ -119,8 +125,8 @@ def _heatmap(figure: Figure, axes: Axes, heatmap: Heatmap) -> None:
     figure.subplots_adjust(left=0.2, bottom=0.2)
     figure.colorbar(axes.imshow(values, cmap="Blues", aspect="auto"), label=heatmap.label)
     if values.size <= MAX_NUMBERED_CELLS:
-        axes.set_xticks(range(len(x)), [_short(name, 12) for name in x], rotation=30 if len(x) > 5 else 0)
-        axes.set_yticks(range(len(y)), [_short(name, 12) for name in y])
+        axes.set_xticks(range(len(x)), [_truncated(name, 12) for name in x], rotation=30 if len(x) > 5 else 0)
+        axes.set_yticks(range(len(y)), [_truncated(name, 12) for name in y])
         for (row, column), value in np.ndenumerate(values):
             colour = "white" if value > 0.6 * np.nanmax(values) else "black"
             axes.text(

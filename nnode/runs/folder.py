@@ -20,7 +20,7 @@ def is_free(path: Path) -> bool:
 
 
 def check_free(path: Path, advice: str = "") -> None:
-    """Raise a `RunError` unless `path` is free. `advice` is a further sentence for its message."""
+    """Raise a `RunError`, whose message ends on `advice`, unless `path` is an empty folder or absent."""
     if not is_free(path):
         message = f"{path} already exists, and is never overwritten. Choose another --out. {advice}"
         raise RunError(message.rstrip())
@@ -29,14 +29,11 @@ def check_free(path: Path, advice: str = "") -> None:
 def new_folder(name: str) -> Path:
     """Make and return a new folder `runs/NAME-DATE-TIME`, with a number appended if that exists."""
     stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    Path("runs").mkdir(exist_ok=True)
     for attempt in itertools.count(1):
         path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
-        try:
-            path.mkdir()
-        except FileExistsError:
-            continue
-        break
+        with suppress(FileExistsError):
+            path.mkdir(parents=True)
+            break
     return path
 
 
@@ -52,7 +49,7 @@ def discard(path: Path, made: bool) -> None:
 
 
 class RunFolder:
-    """The paths of the files of the run in `path`."""
+    """The paths of the files of the run in `path`. `about` is run.json, the run's status and metadata."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)

@@ -29,10 +29,11 @@ def command(config: RunConfig, *words: object) -> str:
     return " ".join(["nnode", *map(quoted, words), *["--allow-code"] * names_code])
 
 
-def resume_instead(path: Path, draft: Draft, config: RunConfig) -> str:
-    """Return a sentence with the resume command that brings the run in `path` to the settings of `config`.
+def resume_advice(path: Path, draft: Draft, config: RunConfig) -> str:
+    """Return advice for a user who trains `config` into `path`, where there is a run already.
 
-    `draft` is what `config` was validated from. The result is "" if no resume can do that.
+    It is a sentence with the `nnode resume` command that brings that run to these settings, or "" if no
+    resume can. `draft` is what `config` was validated from.
     """
     folder = RunFolder(path)
     try:
@@ -42,7 +43,7 @@ def resume_instead(path: Path, draft: Draft, config: RunConfig) -> str:
     given = config.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude={"sweep"})
     before = dict(leaves(stored))
     changed = [key for key, value in leaves(given) if value is not None and before.get(key) != value]
-    if not all(any(within(key, other) for other in RESUMABLE) for key in changed):
+    if not all(within(key, *RESUMABLE) for key in changed):
         return ""
     overrides = {
         key: value

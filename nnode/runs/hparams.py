@@ -27,8 +27,8 @@ def row(
     Args:
         config: The settings as plain data.
         as_text: The dotted keys whose values become text, from `text_columns`. Default: none.
-        rows: The number of training rows. It stands for `train.batch_size: all`, so that this column holds
-            numbers in runs that know nothing of each other. The default, None, leaves that cell empty.
+        rows: The number of training rows, which is written in place of `train.batch_size: all`. That column
+            then holds numbers in every run. The default, None, leaves the cell empty.
     """
     cells = {key: str(value) if key in as_text else value for key, value in _flattened(config).items()}
     if cells.get("train.batch_size") == "all" and "train.batch_size" not in as_text:
@@ -37,7 +37,7 @@ def row(
 
 
 def text_columns(space: Mapping[str, Any]) -> list[str]:
-    """Return the dotted keys to which a sweep's `space` gives other values than only numbers or booleans."""
+    """Return the dotted keys whose choices in a sweep's `space` are not all numbers or all booleans."""
     types: dict[str, set[type]] = {}
     for searched, axis in space.items():
         for choice in axis if isinstance(axis, list) else ():

@@ -26,7 +26,7 @@ def _sha256(value: Any) -> str:
 def _settings_hash(data: dict[str, Any], config: RunConfig) -> str:
     """Return a SHA-256 over those settings in `data`, a stored config, that may not change on resume."""
     free = [*RESUMABLE, *tables(config)]
-    fixed = {key: value for key, value in leaves(data) if not any(within(key, other) for other in free)}
+    fixed = {key: value for key, value in leaves(data) if not within(key, *free)}
     # A section that is null is written, but not read back.
     return _sha256({key: fixed[key] for key in sorted(fixed) if fixed[key] is not None})
 

@@ -44,8 +44,8 @@ def _frame_digest(frame: Any) -> bytes:
     return repr(list(frame.columns)).encode() + rows.to_numpy().tobytes()
 
 
-def _from_data(config: RunConfig, stored: Collection[str]) -> Task:
-    """Seed torch, import the code that the config names, and build its task."""
+def _build_task(config: RunConfig, stored: Collection[str]) -> Task:
+    """Seed torch, import the code that the config names, and build its task. `stored` is as for `Job`."""
     torch.manual_seed(config.seed)
     for key, value in leaves(config):
         if isinstance(value, Code):
@@ -55,14 +55,18 @@ def _from_data(config: RunConfig, stored: Collection[str]) -> Task:
 
 
 class Job:
-    """The `task`, its resolved `config` and its training `loop`.
+    """A `task`, its `config` with all defaults filled in, and its training `loop`.
 
-    Building one seeds torch's global generator. On resume, `stored` has the names in the checkpoint's state
-    dict.
+    Building one reads the data, and seeds torch's global generator.
+
+    Args:
+        config: The validated settings.
+        processes: The processes that train together.
+        stored: On resume, the names in the checkpoint's state dict. By default the run is new.
     """
 
     def __init__(self, config: RunConfig, processes: Processes, stored: Collection[str] = ()) -> None:
-        self.task = task = build_on_device(partial(_from_data, stored=stored), config, processes)
+        self.task = task = build_on_device(partial(_build_task, stored=stored), config, processes)
         defaults = task.defaults() | {"dtype": str(task.dtype).removeprefix("torch.")}
         train = resolve(config.train, defaults, task.rows)
         self.config = task.config = task.config.model_copy(update={"train": train})
@@ -70,14 +74,14 @@ class Job:
         self.loop = Loop(task, phases, train, config.seed, processes)
         self.data_hash = data_hash(config)
         # Processes exchange floats, in which 48 bits of the hash are exact.
-        mark = float(int(self.data_hash[:12], 16))
-        if processes.broadcast([mark]) != [mark]:
+        prefix = float(int(self.data_hash[:12], 16))
+        if processes.broadcast([prefix]) != [prefix]:
             raise DataError(
                 f"Process {processes.rank} reads other data than process 0. Give them the same files."
             )
 
     def description(self) -> str:
-        """Return a phrase on what is trained, which counts the config's named parameters separately."""
+        """Return the start of the first log line, such as "Training 62 weights" or "Fitting 6 parameters"."""
         named = {name for part in self.task.modules() if isinstance(part, Bounded) for name in part.unknowns}
         others = self.summary()["weights"] - len(named)
         if not named:

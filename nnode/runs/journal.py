@@ -36,6 +36,7 @@ class Journal(BaseJournalBackend):
         path.touch()
 
     def _whole_lines(self) -> list[bytes]:
+        """Return the file's lines, without any incomplete records at its end."""
         lines = self.path.read_bytes().split(b"\n")[:-1]
         while lines and _record(lines[-1]) is None:
             lines.pop()

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 
 class _Collector(logging.Handler):
+    """Adds each new warning of the creating thread to `notes`. With `echo`, it prints them to stderr too."""
+
     def __init__(self, notes: list[str], echo: bool) -> None:
         super().__init__(logging.WARNING)
         self.notes, self.echo, self.thread = notes, echo, threading.get_ident()
@@ -16,6 +18,17 @@ class _Collector(logging.Handler):
             self.notes.append(record.getMessage())
             if self.echo and logging.lastResort:
                 logging.lastResort.handle(record)
+
+
+@contextmanager
+def silenced(level: int) -> Iterator[None]:
+    """Within the block, drop every log message up to and including this `level`."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, level))
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
 @contextmanager

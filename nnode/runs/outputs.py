@@ -1,4 +1,4 @@
-"""What a trained task leaves in its run folder."""
+"""Writing a trained task's model, scores, predictions and report into its run folder."""
 
 import io
 import json
@@ -39,7 +39,10 @@ def _without_empty(config: dict[str, Any]) -> dict[str, Any]:
 def write_results(
     job: Job, folder: RunFolder, writer: TensorBoardWriter, about: dict[str, Any], notes: list[str]
 ) -> None:
-    """Write the model, scores, predictions, figures and report, and add to `about` what run.json gains."""
+    """Write the model, scores, predictions, figures and report.
+
+    `about`, the contents of run.json, gains the model's hashes, the verdict and the warnings `notes`.
+    """
     with evaluating(job.task):
         results = job.task.results()
     write_model(job.task, folder, about)
@@ -55,8 +58,10 @@ def write_results(
         storage.write(folder.path / f"{name}.csv", table.to_csv(index=False, lineterminator="\n"))
 
     record, config = job.loop.record, as_data(job.config)
-    pictures = [(plot.title, figures.draw(plot)) for plot in [*results.plots, figures.curve(record.history)]]
-    for title, png in pictures[:-1]:
+    pictures = [
+        (plot.title, figures.draw(plot)) for plot in [*results.plots, figures.learning_curve(record.history)]
+    ]
+    for title, png in pictures[:-1]:  # TensorBoard draws the learning curve itself.
         writer.image(f"figures/{title}", png, record.steps)
     scores = {
         f"final/{part}_{name}": value for part in PARTS for name, value in (metrics.get(part) or {}).items()

@@ -6,6 +6,7 @@ from typing import Any
 
 from nnode.config.run import RunConfig
 from nnode.contract import Task
+from nnode.runs.notes import silenced
 from nnode.training.devices import automatic_device
 from nnode.training.processes import Processes
 
@@ -25,11 +26,7 @@ def build_on_device(build: Callable[[Any], Task], config: RunConfig, processes: 
     if config.train.device == "auto" and automatic_device(task, processes) == "cuda":
         del task
         # The first build has given the same warnings.
-        disabled = logging.root.manager.disable
-        logging.disable(max(disabled, logging.WARNING))
-        try:
+        with silenced(logging.WARNING):
             task = build(with_device(config, "cuda"))
-        finally:
-            logging.disable(disabled)
         task.config = with_device(task.config, "auto")
     return task.to(task.device)

@@ -1,4 +1,4 @@
-"""report.html: one page that needs no network, and on which the user's text stays text."""
+"""report.html: one page that needs no network. All text from the user's files is HTML-escaped."""
 
 import base64
 from importlib.resources import files

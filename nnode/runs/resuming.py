@@ -46,7 +46,7 @@ def resume(run: str | Path | Run, overrides: Overrides = None, *, allow_code: bo
             refused.
     """
     folder = RunFolder(run.path if isinstance(run, Run) else run)
-    folder.read_about()
+    folder.read_about()  # Refuses a folder that is no run, before the lock writes into it.
     with folder.locked() if is_main_process() else nullcontext():
         about, stored = folder.read_about(), Draft(folder.config)
         draft = stored.with_overrides(overrides)
@@ -59,14 +59,16 @@ def resume(run: str | Path | Run, overrides: Overrides = None, *, allow_code: bo
             return Run(folder.path, config)
         trainable = configs.validate(draft, allow_code)
         snapshot = _read_checkpoint(folder, about, trainable)
-        with prepared(draft, trainable, snapshot.part("model") if snapshot else ()) as (job, noted):
+        with prepared(draft, trainable, snapshot.part("model") if snapshot else ()) as (job, warnings):
             from nnode.runs import session
 
             if about["status"] == "finished" and job.config.train.steps == before.train.steps:
-                idle = f"{folder.path} is finished, so {next(iter(changes))} would change nothing."
-                raise ConfigError(f"{idle} Raise train.steps.")
+                raise ConfigError(
+                    f"{folder.path} is finished, so {next(iter(changes))} would change nothing. "
+                    "Raise train.steps."
+                )
             _restore(job, folder, about, snapshot)
-            _check_effect(job, list(changes))
+            _check_lr_is_used(job, list(changes))
             if not job.loop.processes.leads:
                 job.loop.run()
                 return Run(folder.path, job.config, job.task)
@@ -74,18 +76,18 @@ def resume(run: str | Path | Run, overrides: Overrides = None, *, allow_code: bo
             log.info(f"Resuming {folder.path} at step {step}")
             about["resumes"] = [*about.get("resumes", []), {"step": step, "overrides": changes}]
             session.write_start(job, folder, about)
-            session.train_and_write(job, folder, noted)
+            session.train_and_write(job, folder, warnings)
     return Run(folder.path, job.config, job.task)
 
 
-def _check_effect(job: Job, changed: list[str]) -> None:
+def _check_lr_is_used(job: Job, changed: list[str]) -> None:
     """Refuse a change of `train.lr` that no remaining phase would use."""
     specs = [phase.optimizer for phase in job.loop.phases[job.loop.record.phase :]]
     if "train.lr" in changed and all(spec.second_order or spec.lr for spec in specs):
         raise ConfigError("train.lr would change nothing, as no optimiser that is still to run reads it.")
 
 
-def _start_again(folder: RunFolder, config: RunConfig) -> str:
+def _restart_advice(folder: RunFolder, config: RunConfig) -> str:
     return f"To start again: {hints.command(config, 'train', folder.config)}"
 
 
@@ -98,7 +100,7 @@ def _read_checkpoint(folder: RunFolder, about: dict[str, Any], config: RunConfig
     try:
         tensors, state = storage.read_tensors(folder.checkpoint)
     except RunError as error:
-        raise RunError(f"{error} {_start_again(folder, config)}") from error
+        raise RunError(f"{error} {_restart_advice(folder, config)}") from error
     return Snapshot(state, tensors)
 
 
@@ -107,7 +109,7 @@ def _restore(job: Job, folder: RunFolder, about: dict[str, Any], snapshot: Snaps
     if job.data_hash != about["data_hash"]:
         raise DataError(f"The data has changed since {folder.path} began. Restore it, or train a new run.")
     if snapshot is not None:
-        again = _start_again(folder, job.config)
+        again = _restart_advice(folder, job.config)
         try:
             job.loop.restore(snapshot)
         except NnodeError:

@@ -98,6 +98,7 @@ class Run:
             return self.model.eval().sample(count, seed)
 
     def _restore(self) -> Task:
+        """Rebuild the task from model.json and load its weights, after checking both files' hashes."""
         import torch
 
         from nnode.runs.placement import build_on_device, with_device
@@ -129,6 +130,7 @@ class Run:
 
 
 def _source(data: Any) -> Any:
+    """Return the user's `data` as tasks take it: a DataFrame, `builtin:NAME`, or a `Path`."""
     if is_frame(data) or (isinstance(data, str) and data.startswith("builtin:")):
         return data
     if not isinstance(data, str | Path):

@@ -9,8 +9,10 @@ from nnode.config.code import IMPORT_PATH
 
 
 class _ForEditors(GenerateJsonSchema):
+    """pydantic's schema generator, without field titles, and accepting a model that leaves out its `kind`."""
+
     def tagged_union_schema(self, schema: Any) -> dict[str, Any]:
-        """`anyOf`, since a model without its `kind` matches several."""
+        """Return `anyOf` in place of `oneOf`, since a model without its `kind` matches several members."""
         return {"anyOf": super().tagged_union_schema(schema)["oneOf"]}
 
     def field_title_should_be_set(self, schema: Any) -> bool:

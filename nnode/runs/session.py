@@ -41,13 +41,13 @@ def initial_about(job: Job) -> dict[str, Any]:
 def _deferring_signals(loop: Loop) -> Iterator[None]:
     """Make Ctrl-C and SIGTERM wait for the current step and a checkpoint. A second signal acts at once."""
 
-    def ask(number: int, frame: object) -> None:
+    def defer(number: int, frame: object) -> None:
         if loop.interruption:
             raise loop.interruption
         loop.interruption = KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
 
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, ask) for number in numbers}
+    before = {number: signal.signal(number, defer) for number in numbers}
     try:
         yield
     finally:
@@ -116,7 +116,7 @@ def train_and_write(job: Job, folder: RunFolder, notes: list[str]) -> None:
             if not folder.metrics.exists():
                 outputs.write_model(job.task, folder, about)
             raise TrainingError(f"{error} The best weights so far are in {folder.path}.") from error
-        # A run that failed before its first step is deleted.
+        # There is nothing to continue after a failure before the first step: the caller deletes that folder.
         if status == "interrupted" or (isinstance(error, OSError | RunError) and loop.record.steps):
             log.info(f"To continue, run: {hints.command(job.config, 'resume', folder.path)}")
         raise

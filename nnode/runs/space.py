@@ -21,7 +21,10 @@ MAX_GRID = 2000
 MAX_ATTEMPTS = 100
 
 Point = dict[str, Any]
-"""A number for each interval, and the place of the choice for each list, since Optuna stores only scalars."""
+"""A trial's settings by dotted key: a number for an interval, or the index of a choice in its list.
+
+Optuna stores only scalars, and a choice may be a list or a mapping.
+"""
 
 
 def _extremes(axis: list[Any] | Range) -> Sequence[float]:
@@ -30,7 +33,15 @@ def _extremes(axis: list[Any] | Range) -> Sequence[float]:
 
 
 class Space:
-    """The `sweep.space` of a config. Building it refuses a key or a value that no trial could use."""
+    """The `sweep.space` of a config. Building it refuses a key or a value that no trial could use.
+
+    Attributes:
+        axes: Each searched key's list of choices or interval.
+        distributions: The same, as Optuna's distributions over a `Point`.
+        grid: Every distinct valid point, or None if they cannot be listed.
+        trials: How many settings to try.
+        example: The validated config at one valid point.
+    """
 
     def __init__(self, draft: Draft, allow_code: bool) -> None:
         self.draft, self.allow_code = draft, allow_code
@@ -71,6 +82,7 @@ class Space:
                 if "model.kind" not in self.axes or not within(key, "model") or not isinstance(model, dict):
                     raise
                 if not isinstance(error, UnknownSetting):
+                    # A ResNet has a `solver` too, but refuses the settings that are meant for a Neural ODE.
                     if model["kind"] != "resnet" or "solver" not in model:
                         raise
                     key = "model.solver"
@@ -116,6 +128,7 @@ class Space:
         raise errors[0]
 
     def _distribution(self, key: str) -> BaseDistribution:
+        """Return Optuna's distribution for `key`. An interval gives integers if the setting is one."""
         axis = self.axes[key]
         if isinstance(axis, list):
             return CategoricalDistribution(range(len(axis)))
@@ -125,7 +138,7 @@ class Space:
             return IntDistribution(int(low), int(high), log=bool(axis.log))
         return FloatDistribution(low, high, log=bool(axis.log))
 
-    def _identity(self, point: Point) -> str | None:
+    def _config_key(self, point: Point) -> str | None:
         """Return a text that points with the same effective config share, or None if it is invalid."""
         try:
             return repr(configs.as_data(self.at(point)[1]))
@@ -143,18 +156,18 @@ class Space:
             raise ConfigError(f"sweep.space has {size:,} combinations. Set sweep.trials.", "sweep.space")
         distinct: dict[str | None, Point] = {}
         for point in self._corners():
-            distinct.setdefault(self._identity(point), point)
-        return [point for identity, point in distinct.items() if identity]
+            distinct.setdefault(self._config_key(point), point)
+        return [point for config_key, point in distinct.items() if config_key]
 
     def propose(self, earlier: list[FrozenTrial]) -> Point | None:
         """Return a valid point that is not among the `earlier` trials, or None.
 
         The result depends only on those trials and the seed.
         """
-        seen = {None, *(self._identity(trial.params) for trial in earlier)}
+        seen = {None, *(self._config_key(trial.params) for trial in earlier)}
         suggestions = () if self.grid and self.trials == len(self.grid) else self._suggestions(earlier)
         points = itertools.chain(suggestions, self.grid or ())
-        point = next((point for point in points if self._identity(point) not in seen), None)
+        point = next((point for point in points if self._config_key(point) not in seen), None)
         return point if point is not None or earlier else self._first_valid("", self._corners())
 
     def _suggestions(self, earlier: list[FrozenTrial]) -> Iterator[Point]:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turn a failure to write into a `RunError` that names `path`, as the error of a full disk does not."""
+    """Turn an `OSError` into a `RunError` that names `path`. A full disk's error names no file."""
     try:
         yield
     except BrokenPipeError:
@@ -55,7 +55,7 @@ def replacing(out: Path) -> Iterator[Path]:
     """Yield a path to write to, which replaces the user's file `out` only once it is whole.
 
     As with a plain write, a link is followed, the file keeps its permissions, and a read-only file is
-    refused. A pipe or a device has nothing to lose, and is yielded itself.
+    refused. If `out` is a pipe or a device, it is yielded itself.
     """
     with writing(out):
         if out.exists() and not out.is_file():

@@ -64,7 +64,7 @@ def grid(low: float, high: float, points: int) -> Tensor:
     return torch.linspace(low, high, points, dtype=torch.float64)
 
 
-def _evaluated(function: Function, x: Tensor) -> Any:
+def _call_any_signature(function: Function, x: Tensor) -> Any:
     """Call the function on all of x, else with an argument for each input, else on one point at a time."""
     if isinstance(function, nn.Module):
         with torch.no_grad():
@@ -78,12 +78,12 @@ def _evaluated(function: Function, x: Tensor) -> Any:
     causes = []
     for form in forms:
         try:
-            # NumPy warns when its functions are given tensors, and then answers rightly.
+            # NumPy warns when its functions are given tensors, but its results are right.
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
                 return form()
         except (TypeError, ValueError, RuntimeError, ArithmeticError) as error:
             causes.append(error)
-    # A TypeError mostly says only that the function has another form.
+    # A TypeError usually means only that the function has another signature, so report any other error.
     cause = next((error for error in reversed(causes) if not isinstance(error, TypeError)), causes[0])
     raise ModelError(f"The function cannot be evaluated on its domain: {cause}.") from cause
 
@@ -94,7 +94,7 @@ def values_of(function: Function, x: Tensor) -> Tensor:
     It may take all of x, an argument for each input, or one point at a time, as `math.sin` does. Raise
     `ModelError` if none of these works, or if a value is not finite.
     """
-    values = _evaluated(function, x)
+    values = _call_any_signature(function, x)
     y = torch.as_tensor(values, dtype=torch.float64).detach()
     if y.ndim and y.numel() != len(x):
         raise ModelError(

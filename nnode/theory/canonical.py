@@ -39,6 +39,7 @@ def _drop_dead_units(layers: list[Layer], index: int, tolerance: float) -> None:
     constant = ~weight.any(1)
     rectified = ("relu", "relu3")
     if index and activation.name in rectified and layers[index - 1].activation.name in rectified:
+        # The inputs are not negative, so a unit with no positive weight or bias is always 0.
         constant |= (weight <= 0).all(1) & (bias <= 0)
     _add_to_bias(after, after.weight[:, constant] * activation(bias[constant]), tolerance)
     alive = ~constant & after.weight.any(0)
@@ -60,7 +61,8 @@ def _normalise_units(layers: list[Layer], index: int, tolerance: float) -> None:
         after.weight.mul_(norms ** DEGREES[activation.name])
     if mirror := reflection(activation):
         shift, sign, constant = mirror
-        # The largest entry would be tied in a row such as (1, −1), and the first may be rounding noise.
+        # The sign is that of the first entry above 1/π of the largest. The largest itself would be tied in a
+        # row such as (1, −1), and the very first may be rounding noise. An irrational threshold avoids ties.
         large = weight.abs() > weight.abs().amax(1, keepdim=True) / torch.pi
         flipped = weight.gather(1, large.int().argmax(1, keepdim=True))[:, 0] < 0
         weight[flipped] *= -1
@@ -91,7 +93,7 @@ def _canonical(network: MLP, tolerance: float) -> list[Layer]:
     layers = [Layer(w.cpu().double(), b.cpu().double(), a) for w, b, a in layers_of(network)]
     if not all(_rows(layer).isfinite().all() for layer in layers):
         raise ModelError("A network with infinite or NaN weights has no canonical form.")
-    # Removing a unit can leave one of the layer before unread, so sweep until the weights stop vanishing.
+    # Removing a unit can leave one in the layer before with no outgoing weights, so repeat until none goes.
     before = None
     while before != (counts := [(len(w), int(w.count_nonzero())) for w, _, _ in layers]):
         before = counts

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nnode.errors import ModelError
+from nnode.theory.plotting import loglog_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -33,24 +34,16 @@ class Convergence:
     predicted_linear_rate: float
     """The theory's bound on that factor, (1 − lr·μ)², where μ is the Hessian's least eigenvalue."""
     plateau_ratio: float
-    """The level at which SGD stalls, over that with half the step. It tends to 2 as the step shrinks."""
+    """The gap at which SGD levels off, divided by that at half the step. It tends to 2 for small steps."""
     decay_exponent: float
     """The slope of ln(gap) against ln(k) under the falling step. It tends to −1."""
 
     def plot(self, path: str | Path | None = None) -> Figure:
         """Return a figure of the gaps against the step, and save it to `path` if one is given."""
-        from matplotlib.figure import Figure
-
-        figure = Figure(figsize=(5.5, 3.5), layout="constrained")
-        axes = figure.subplots()
-        for label, gaps in self.gaps.items():
-            axes.loglog(np.arange(1, len(gaps) + 1), gaps, label=label)
+        curves = {label: (np.arange(1, len(gaps) + 1), gaps) for label, gaps in self.gaps.items()}
         falling = self.gaps["falling step"]
-        axes.set(xlabel="step", ylabel="cost above its minimum", ylim=(falling.min() / 30, falling.max() * 3))
-        axes.legend()
-        if path is not None:
-            figure.savefig(path)
-        return figure
+        limits = (falling.min() / 30, falling.max() * 3)
+        return loglog_figure(curves, "-", path, xlabel="step", ylabel="cost above its minimum", ylim=limits)
 
 
 def _sgd(
@@ -92,32 +85,36 @@ def measure_convergence(
         raise ModelError("This needs finite x of shape [samples, inputs], and one y for each sample.")
     features, target = np.column_stack([inputs, np.ones(len(inputs))]), target.ravel()
     curvatures, directions = np.linalg.eigh(features.T @ features / len(features))
-    least = curvatures[0]
-    if least <= 1e-10 * curvatures[-1]:
+    mu = curvatures[0]
+    if mu <= 1e-10 * curvatures[-1]:
         raise ModelError("The inputs are linearly dependent or constant, so the cost is not strongly convex.")
-    safe = 1 / np.square(features).sum(1).max()
-    lr = safe / 2 if lr is None else lr
-    if not 0 < lr < 2 * safe:
-        raise ModelError(f"lr must lie between 0 and {2 * safe:.3g}, or the step on some sample is unstable.")
-    steps = round(100 / (lr * least)) if steps is None else steps
+    stable_lr = 1 / np.square(features).sum(1).max()
+    lr = stable_lr / 2 if lr is None else lr
+    if not 0 < lr < 2 * stable_lr:
+        raise ModelError(
+            f"lr must lie between 0 and {2 * stable_lr:.3g}, or the step on some sample is unstable."
+        )
+    steps = round(100 / (lr * mu)) if steps is None else steps
     if not 20 <= steps <= MAX_STEPS or runs < 1:
         raise ModelError(
             f"This takes 20 to {MAX_STEPS:,} steps and at least one run, not {steps:,} and {runs}. "
             "Standardised inputs need fewer steps."
         )
-    best = np.linalg.lstsq(features, target)[0]
-    noise = target - features @ best
-    if not np.abs(noise).max() > 1e-6 * np.abs(target).max() or not best.any():
+    minimiser = np.linalg.lstsq(features, target)[0]
+    noise = target - features @ minimiser
+    if not np.abs(noise).max() > 1e-6 * np.abs(target).max() or not minimiser.any():
         raise ModelError("The rates need both a trend and noise in y: on an exact fit, SGD never stalls.")
 
     k = np.arange(steps)
-    descent, offset = np.empty(steps), -best @ directions
+    # In the Hessian's eigenbasis, gradient descent scales each coordinate of the error separately.
+    descent, offset = np.empty(steps), -minimiser @ directions
     for step in k:
         descent[step] = curvatures @ offset**2 / 2
         offset -= lr * curvatures * offset
-    rates = np.column_stack([np.full(steps, lr), np.full(steps, lr / 2), lr / (1 + lr * least * k / 2)])
-    constant, halved, falling = _sgd(features, noise, -best, rates, runs, np.random.default_rng(seed))
+    rates = np.column_stack([np.full(steps, lr), np.full(steps, lr / 2), lr / (1 + lr * mu * k / 2)])
+    constant, halved, falling = _sgd(features, noise, -minimiser, rates, runs, np.random.default_rng(seed))
 
+    # The rate is read at the last step before the gap underflows.
     last = max(int(np.count_nonzero(descent > 1e-250)) - 1, 1)
     late, tail = k[steps // 2 :], k[steps // 5 :]
     return Convergence(
@@ -129,7 +126,7 @@ def measure_convergence(
         },
         lr=float(lr),
         linear_rate=float(descent[last] / descent[last - 1]),
-        predicted_linear_rate=float((1 - lr * least) ** 2),
+        predicted_linear_rate=float((1 - lr * mu) ** 2),
         plateau_ratio=float(constant[late].mean() / halved[late].mean()),
         decay_exponent=float(np.polyfit(np.log(tail), np.log(falling[tail]), 1)[0]),
     )

@@ -21,7 +21,7 @@ from nnode.theory.calculus import compose, linear_combination, pad, parallel
 from nnode.theory.layers import relu_network
 
 MAX_LEVELS = 23
-"""The error of 23 levels is 16 roundings of float64."""
+"""A level is a hidden layer of the squaring network. With 23 the error is 16 times float64's precision."""
 MAX_DEGREE = 100
 
 
@@ -31,7 +31,7 @@ def _square_error(levels: int) -> float:
 
 
 def _levels_for(error: float, scale: float = 1.0, rounding: float = 0.0) -> int:
-    """The fewest levels m with scale·2^(−2m−2) + rounding ≤ error."""
+    """Return the fewest levels m with scale·2^(−2m−2) + rounding ≤ error."""
     least = scale * _square_error(MAX_LEVELS) + rounding
     if checked_error(error) < least:
         raise ModelError(f"An error of {error:g} is too small to build: float64 holds this to {least:.2g}.")
@@ -47,9 +47,9 @@ def _square(levels: int) -> MLP:
     """
     if levels == 0:
         return relu_network(([[1.0]], [0.0]))
-    tooth, biases = [2.0, -4.0, 2.0, 0.0], [0.0, -0.5, -1.0, 0.0]
+    hat, biases = [2.0, -4.0, 2.0, 0.0], [0.0, -0.5, -1.0, 0.0]
     sums = [[-2 / 4**s, 4 / 4**s, -2 / 4**s, 1.0] for s in range(1, levels + 1)]
-    middle = [([tooth, tooth, tooth, total], biases) for total in sums[:-1]]
+    middle = [([hat, hat, hat, total], biases) for total in sums[:-1]]
     return relu_network(([[1.0]] * 4, biases), *middle, ([sums[-1]], [0.0]))
 
 
@@ -79,7 +79,10 @@ def _affine(*rows: Sequence[float], bias: float = 0.0) -> MLP:
 
 
 def _product(levels: int) -> MLP:
-    """xy = |(x + y)/2|² − |(x − y)/2|² on [−1, 1]². Both squares err upwards, so their errors do not add."""
+    """Return the network for xy = |(x + y)/2|² − |(x − y)/2|² on [−1, 1]².
+
+    Both squares are overestimated, so the error of their difference is at most that of one.
+    """
     halves = [[0.5, 0.5], [-0.5, -0.5], [0.5, -0.5], [-0.5, 0.5]]
     absolute = relu_network((halves, [0.0] * 4), ([[1, 1, 0, 0], [0, 0, 1, 1]], [0.0] * 2))
     return compose(linear_combination([_square(levels)] * 2, [1, -1], shared_input=False), absolute)
@@ -114,7 +117,7 @@ def polynomial(
     # In u = (x − middle)/radius every power stays within [−1, 1], where the product is good.
     constant, linear, *higher = [*map(float, Polynomial(given)(Polynomial([middle, radius])).coef), 0.0]
     higher = higher[:-1]
-    # Each product adds one error to that of the power before.
+    # The power uᵏ⁺¹ has passed through k products, so it has up to k times the error of one.
     scale = sum(products * abs(a) for products, a in enumerate(higher, start=1))
     size = float(Polynomial(np.abs(given))(max(abs(low), abs(high))))
     rounding = 32 * EPSILON * (len(given) * size + scale)
@@ -125,10 +128,10 @@ def polynomial(
     # The state is (u, the latest power, the sum so far).
     multiply = compose(_product(levels), _affine([1, 0, 0], [0, 1, 0]))
     carry_u, carry_sum = (pad(_affine(row), multiply.depth) for row in ([1, 0, 0], [0, 0, 1]))
-    stage = parallel([carry_u, multiply, carry_sum])
+    next_power = parallel([carry_u, multiply, carry_sum])
     chain = [_affine([1 / radius], bias=-middle / radius), _affine([1], [1], [linear])]
     for a in higher:
-        chain += [stage, _affine([1, 0, 0], [0, 1, 0], [0, a, 1])]
+        chain += [next_power, _affine([1, 0, 0], [0, 1, 0], [0, a, 1])]
     network = compose(_affine([0, 0, 1], bias=constant), *reversed(chain))
     x = grid(low, high, 4001)
     y = torch.from_numpy(Polynomial(given)(x.numpy()))

@@ -37,6 +37,6 @@ def assemble(layers: Sequence[Layer]) -> MLP:
 
 
 def relu_network(*maps: tuple[Sequence[Sequence[float]], Sequence[float]]) -> MLP:
-    """The float64 ReLU network with these (matrix, bias) pairs."""
+    """Return the float64 ReLU network with these (matrix, bias) pairs."""
     weights = [torch.tensor(weight, dtype=torch.float64) for weight, _ in maps]
     return MLP.from_weights(weights, [torch.tensor(bias, dtype=torch.float64) for _, bias in maps])

@@ -36,7 +36,7 @@ def _interpolant(knots: Tensor, values: Tensor) -> MLP:
 
 
 def _staircase(knots: Tensor, values: Tensor) -> MLP:
-    """A steep sigmoid between each two knots adds the function's rise.
+    """Return the sigmoid network in which a steep unit between each two knots adds the function's rise.
 
     The output is the mean of f at the knot nearest to x + ξ, for logistic noise ξ. At steepness c the mean of
     |ξ| is 2·ln 2/c, which is h/10 here, so the error is at most Lip·(h/2 + h/10).
@@ -82,16 +82,16 @@ def approximate(
         )
     length, x = high - low, grid(low, high, _SAMPLES)
     y = values_of(function, x)
-    smooth = activation == "relu"
-    estimated = lipschitz is None and (curvature is None or not smooth)
+    is_relu = activation == "relu"
+    estimated = lipschitz is None and (curvature is None or not is_relu)
     if estimated:
-        # Differences see a derivative's mean over a cell, a little below its peak.
+        # A finite difference is the derivative's mean between samples, so 1% is added to cover its peak.
         lipschitz, curvature = (
             1.01 * y.diff(n=order).abs().max().item() / (length / (_SAMPLES - 1)) ** order for order in (1, 2)
         )
     # At n pieces the error is at most first/n, and at most second/n².
-    first = inf if lipschitz is None else (0.5 if smooth else 0.6) * lipschitz * length
-    second = inf if curvature is None or not smooth else curvature * length**2 / 8
+    first = inf if lipschitz is None else (0.5 if is_relu else 0.6) * lipschitz * length
+    second = inf if curvature is None or not is_relu else curvature * length**2 / 8
 
     steepest = y.diff().abs().max().item() * (_SAMPLES - 1) / length
     rounding = 64 * EPSILON * (y.abs().max().item() + steepest * max(abs(low), abs(high)))
@@ -110,7 +110,7 @@ def approximate(
     bound = min(first / units, second / units**2) + rounding
     knots = grid(low, high, units + 1)
     values = values_of(function, knots)
-    network = _interpolant(knots, values) if smooth else _staircase(knots, values)
+    network = _interpolant(knots, values) if is_relu else _staircase(knots, values)
 
     # Evaluating the network at every sample would take minutes. Take evenly spaced ones, and those at which
     # linear interpolation is worst.

@@ -20,6 +20,7 @@ from nnode.theory.approximation import (
     values_of,
 )
 from nnode.theory.deep import polynomial
+from nnode.theory.plotting import loglog_figure
 from nnode.theory.shallow import approximate
 
 if TYPE_CHECKING:
@@ -39,18 +40,11 @@ class Study:
 
     def plot(self, path: str | Path | None = None) -> Figure:
         """Return a figure of measured error against connectivity, and save it to `path` if one is given."""
-        from matplotlib.figure import Figure
-
-        figure = Figure(figsize=(5.5, 3.5), layout="constrained")
-        axes = figure.subplots()
-        for label, results in (("shallow", self.shallow), ("deep", self.deep)):
-            sizes = [result.network.connectivity for result in results]
-            axes.loglog(sizes, [result.error for result in results], "o-", label=label)
-        axes.set(xlabel="nonzero weights and biases", ylabel="supremum error")
-        axes.legend()
-        if path is not None:
-            figure.savefig(path)
-        return figure
+        curves = {
+            label: ([one.network.connectivity for one in results], [one.error for one in results])
+            for label, results in (("shallow", self.shallow), ("deep", self.deep))
+        }
+        return loglog_figure(curves, "o-", path, xlabel="nonzero weights and biases", ylabel="supremum error")
 
 
 def _deep(function: Function, error: float, interval: Sequence[float]) -> Approximation:
@@ -95,6 +89,7 @@ def error_against_size(
         interval: its two ends, (0, 1) by default.
         errors: the largest errors allowed; by default 1e-1, 1e-2, ..., 1e-8.
     """
+    # A faulty function or interval raises here. In the loop it would only be listed under `skipped`.
     values_of(function, grid(*checked_interval(interval), 4001))
     study = Study([], [], [])
     for error in map(checked_error, errors):

@@ -104,12 +104,6 @@ def test_limits():
         assert len(str(caught.value)) < 250
 
 
-def test_binding_works_out_what_is_known():
-    bound = parse("-a/b*x + sin(b)").bind({"a": 1.0, "b": 4.0}, NUMPY)
-    assert [call.name for call in bound.calls] == ["*", "+"]
-    assert bound.evaluate({"x": 2.0}, NUMPY) == -0.5 + math.sin(4)
-
-
 @pytest.mark.parametrize(
     ("text", "truth"),
     [

@@ -12,7 +12,7 @@ MAX_CENTRES = 4096
 BLOCK_ROWS = 512
 
 
-def _kernel(centres: Tensor, x: Tensor, bandwidths: Tensor) -> Tensor:
+def _kernel_log_density(centres: Tensor, x: Tensor, bandwidths: Tensor) -> Tensor:
     """Return the log-density [bandwidths, rows] at x of Gaussian kernel estimates on these centres."""
     sums = x.new_empty(len(bandwidths), len(x))
     for start in range(0, len(x), BLOCK_ROWS):
@@ -36,8 +36,11 @@ def baselines(train: Tensor, x: Tensor) -> dict[str, np.ndarray]:
     centres = train[torch.randperm(len(train), generator=torch.Generator().manual_seed(0))[:MAX_CENTRES]]
     held = min(max(len(centres) // 5, 1), BLOCK_ROWS)
     bandwidths = torch.logspace(-2, 0.3, 16, dtype=torch.float64)
-    best = bandwidths[_kernel(centres[held:], centres[:held], bandwidths).mean(1).argmax()]
-    return {"gaussian": log_normal(x).numpy(), "kernel": _kernel(centres, x, best[None])[0].numpy()}
+    best = bandwidths[_kernel_log_density(centres[held:], centres[:held], bandwidths).mean(1).argmax()]
+    return {
+        "gaussian": log_normal(x).numpy(),
+        "kernel": _kernel_log_density(centres, x, best[None])[0].numpy(),
+    }
 
 
 def verdict(model_logs: np.ndarray, baseline_logs: dict[str, np.ndarray], part: str) -> str:
@@ -50,13 +53,13 @@ def verdict(model_logs: np.ndarray, baseline_logs: dict[str, np.ndarray], part: 
     gains = model_logs - baseline_logs[best]
     noise = max(2 * gains.std() / len(gains) ** 0.5, 0.005)
     if gains.mean() > noise:
-        standing = "better than every baseline; the closest is"
+        comparison = "better than every baseline; the closest is"
     elif gains.mean() >= -noise:
-        standing = "no better than"
+        comparison = "no better than"
     else:
-        standing = "no better than a simple rule: it is worse than"
+        comparison = "no better than a simple rule: it is worse than"
     caution = " These rows trained the model, so new data may score worse." if part == "train" else ""
     return (
         f"The {part} NLL is {-model_logs.mean():.4g} nats. "
-        f"The model is {standing} the {best} baseline ({-baseline_logs[best].mean():.4g}).{caution}"
+        f"The model is {comparison} the {best} baseline ({-baseline_logs[best].mean():.4g}).{caution}"
     )

@@ -18,7 +18,10 @@ MIN_RESIDUAL_SPREAD = 1e-5
 
 
 def chosen_columns(train: Table, roles: list[str | None]) -> list[str]:
-    """Return the columns of numbers that vary and are no IDs, other than those in `roles`. Note the rest."""
+    """Return the numeric columns that vary and are not IDs, and warn of those left out.
+
+    `roles` names the group and time columns, which are left out without a warning.
+    """
     names, reasons = [], []
     for name in (name for name in train.names if name not in roles):
         if train.kind(name) != "number":
@@ -38,12 +41,13 @@ def chosen_columns(train: Table, roles: list[str | None]) -> list[str]:
 
 
 def identifying_columns(table: Table, names: list[str]) -> list[str]:
-    """Return the numeric columns among `names`, if rows that agree in all of them must be duplicates.
+    """Return the columns by which the split is to recognise duplicate rows: the numeric ones among `names`.
 
-    The split keeps duplicates together. If rows often agree by chance, as counts do, return no columns: the
+    The split keeps duplicates in one part. If rows may agree by chance, as counts do, return no columns: the
     test part would otherwise hold only values that training never saw.
     """
     names = [name for name in names if table.kind(name) == "number" and not is_id(table, name)]
+    # The expected number of other rows that equal a given one, if the columns were independent.
     chance_matches = float(len(table))
     for name in names:
         counts = np.unique(table.values(name, missing=True), return_counts=True)[1]
@@ -102,6 +106,7 @@ class Whitening(BaseModel, frozen=True):
                 "so the points have no density. Leave it out with data.drop or data.features."
             )
         spacing = np.array([_rounding_step(column) for column in points.T])
+        # Uniform noise of width s has variance s²/12.
         covariance = standard.T @ standard / len(points) + np.diag((spacing / scaler.scale) ** 2 / 12)
         variances, axes = np.linalg.eigh(covariance)
         root = axes * np.sqrt(variances) @ axes.T

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from nnode.config.activations import parse_activation
 from nnode.config.base import Count
-from nnode.config.data import DataSettings, Name, Names
+from nnode.config.data import DataSettings, Name, Names, check_one_role_each
 from nnode.config.model import NeuralODESettings
 from nnode.config.run import RunConfig
 from nnode.errors import ConfigError
@@ -24,8 +24,7 @@ class DensityData(DataSettings):
 
     @model_validator(mode="after")
     def _each_column_once(self) -> Self:
-        if self.features and len(set(self.features)) < len(self.features):
-            raise ConfigError("data.features names a column twice. Keep one.", "data.features")
+        check_one_role_each(self, "features")
         return self
 
 
@@ -41,7 +40,7 @@ class DensityModel(NeuralODESettings):
     """
 
     @model_validator(mode="after")
-    def _keeps_probability(self) -> Self:
+    def _is_a_valid_flow(self) -> Self:
         activations = self.activation if isinstance(self.activation, list) else [self.activation or "tanh"]
         faults = {
             "augment": (self.augment, "A density's flow keeps the dimension"),

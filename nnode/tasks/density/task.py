@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nnode.config.train import Train
-from nnode.contract import Draw, Loss, Portable, Results, Stage, Task
+from nnode.contract import Draw, Loss, Portable, Results, Stage, Task, reported_part
 from nnode.data import Table, read_table, split
 from nnode.errors import ConfigError, DataError
 from nnode.methods import METHODS
@@ -73,7 +73,7 @@ class Density(Task):
         compared = identifying_columns(table, data.features or table.names)
         parts = split(table, data, time=data.time, group=data.group, features=compared)
         names = data.features or chosen_columns(parts.train, [data.group, data.time])
-        tables = {part: complete_rows(rows, names, part) for part, rows in vars(parts).items() if len(rows)}
+        tables = {part: complete_rows(rows, names, part) for part, rows in parts.nonempty().items()}
         whitening = Whitening.fit(tables["train"], names)
         resolved = {
             "data": data.model_copy(update=table.reading),
@@ -86,7 +86,7 @@ class Density(Task):
     def defaults(self) -> dict[str, Any]:
         """Return the training defaults, which depend on the numbers of rows and columns and on the width."""
         rows, model, given = len(self.tables["train"]), self.config.model, self.config.train
-        if all(spec.second_order for spec in given.chain):
+        if given.only_second_order:
             return {"steps": 200}
         steps = int(np.clip(round(1200 * (rows / 5000) ** 0.3, -2), 800, 3000))
         # In two dimensions the rows are dense, and weight decay only blurs the fit. With more dimensions or
@@ -140,9 +140,9 @@ class Density(Task):
         return pd.DataFrame(self.whitening.inverse(points), columns=self.names)
 
     def results(self) -> Results:
-        """Return the NLL of each part, with the baselines' on the test rows, or else the next best part."""
+        """Return the NLL of each part, and that of the baselines on the part that is reported."""
         points = {part: table.numbers(self.names) for part, table in self.tables.items()}
-        part = next(part for part in ("test", "validation", "train") if part in points)
+        part = reported_part(points)
         logs = {
             name: self.log_density(rows if name == part else _subsampled(rows))
             for name, rows in points.items()
@@ -190,6 +190,7 @@ def _subsampled(points: np.ndarray) -> np.ndarray:
 
 
 def _scores(logs: np.ndarray) -> dict[str, Any]:
+    """Return the negative log-likelihood and its standard error, from each row's log-density."""
     with np.errstate(invalid="ignore"):
         return {"nll": -float(logs.mean()), "nll_std_error": float(logs.std() / len(logs) ** 0.5)}
 
@@ -200,6 +201,7 @@ class LikelihoodStage(Stage):
     def __init__(self, task: Density) -> None:
         self.task, whitening = task, task.whitening
         self.points = task.whitened(task.tables["train"].numbers(task.names))
+        # Each row is one column's rounding step in whitened coordinates.
         self.rounding_cell = self.points.new_tensor(np.array(whitening.spacing)[:, None] * whitening.matrix)
         self.validation_points = None
         if (table := task.tables.get("validation")) is not None:
@@ -228,7 +230,7 @@ class LikelihoodStage(Stage):
         return Loss(-self.task.model(*batch, **self.task.solver).mean() - self.task.whitening.log_determinant)
 
     def validate(self) -> dict[str, float]:
-        """Return the same on the validation rows, from the accurate solve."""
+        """Return the negative log-likelihood of the validation rows, solved at the scoring tolerance."""
         if self.validation_points is None:
             return {}
         logs = self.task.log_density(self.validation_points)

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from nnode.config.model import MAX_WEIGHTS
-from nnode.errors import ConfigError
 from nnode.nn import ODERNN, NeuralCDE
+from nnode.nn.families import check_weight_count
 from nnode.nn.irregular import gaps, interpolated
 from nnode.tasks.sequences.settings import ModelSettings, NeuralCDESettings, RNNSettings
 
@@ -15,7 +14,7 @@ LAST_ROW_WEIGHT = 0.5
 
 
 class TimedGRU(nn.Module):
-    """A GRU with the call of `NeuralCDE`. Beside each sample it reads the time since the one before."""
+    """A GRU that is called like `NeuralCDE`. Beside each sample it reads the time since the one before."""
 
     def __init__(self, inputs: int, width: int, depth: int) -> None:
         super().__init__()
@@ -30,12 +29,8 @@ def _sequence_layer(model: ModelSettings, inputs: int) -> nn.Module:
     assert model.width and model.depth
     if isinstance(model, RNNSettings):
         return TimedGRU(inputs, model.width, model.depth)
-    if isinstance(model, NeuralCDESettings) and (weights := model.width**2 * inputs) > MAX_WEIGHTS:
-        raise ConfigError(
-            f"This model would have about {weights:,} weights, and the limit is {MAX_WEIGHTS:,}. "
-            "Lower model.width, or choose fewer data.features.",
-            "model.width",
-        )
+    if isinstance(model, NeuralCDESettings):
+        check_weight_count(model.width**2 * inputs, "Lower model.width, or choose fewer data.features.")
     layer = NeuralCDE if isinstance(model, NeuralCDESettings) else ODERNN
     assert model.activation is not None
     return layer(
@@ -70,7 +65,7 @@ class SequenceNetwork(nn.Module):
         t, x = (records[..., 0] - records[:, :1, 0]) / self.time_unit, records[..., 1:]
         is_real, steps = ~t.isnan(), gaps(t)
         duration = steps.sum(1, keepdim=True)
-        # Standardised as a uniform distribution on [0, 1].
+        # The share of the record's duration that has passed, standardised as if uniform on [0, 1].
         progress = (steps.cumsum(1) / torch.where(duration > 0, duration, 1) - 0.5) * 12**0.5
         features = self.features(self.layer(torch.cat([progress[..., None], x], 2), t)).relu()
         # The trapezoidal rule, in which `roll` brings the first gap, 0, to the end. Rows that all have one

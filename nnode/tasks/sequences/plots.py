@@ -12,7 +12,7 @@ RECORDS_PER_GROUP = 4
 
 
 def record_plots(records: Records, groups: np.ndarray, encoder: Encoder, time_label: str) -> list[Plot]:
-    """Plot the first feature of numbers against the time, for a few records of each of the first `groups`.
+    """Plot the first numeric feature against the time, for a few records of each of the first `groups`.
 
     `groups` [records] holds the text of each record's entry in the legend.
     """

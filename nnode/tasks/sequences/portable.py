@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from nnode.data import Encoder
-from nnode.tasks.sequences.records import keeping_gaps
+from nnode.tasks.sequences.records import without_imputation
 from nnode.tasks.supervised.portable import Encoding, example_rows
 
 EXAMPLE_RECORDS = 16
@@ -15,7 +15,7 @@ class RecordEncoding(nn.Module):
 
     def __init__(self, encoder: Encoder, dtype: torch.dtype) -> None:
         super().__init__()
-        self.encoding = Encoding(keeping_gaps(encoder), dtype)
+        self.encoding = Encoding(without_imputation(encoder), dtype)
 
     def forward(self, records: Tensor) -> Tensor:
         encoded = self.encoding(records[..., 1:].flatten(0, 1)).unflatten(0, (-1, records.shape[1]))

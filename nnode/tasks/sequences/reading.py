@@ -21,13 +21,13 @@ MAX_DURATION_RATIO = 10
 """Records that are typically this many times longer or shorter than in training suggest another unit."""
 
 
-def target_kind(heads: Table, data: SequenceData) -> str:
+def target_kind(record_rows: Table, data: SequenceData) -> str:
     """Return `data.target_kind`, or else what the target looks like in a table with a row for each record."""
     if data.target_kind:
         return data.target_kind
-    if not holds_labels(heads, data.target):
+    if not holds_labels(record_rows, data.target):
         return "number"
-    if heads.kind(data.target) == "number" and (count := len(heads.codes(data.target)[1])) > 2:
+    if record_rows.kind(data.target) == "number" and (count := len(record_rows.codes(data.target)[1])) > 2:
         log.warning(
             f"The {count} values of {data.target} are read as labels. To predict a number instead, set "
             "data.target_kind: number."
@@ -82,7 +82,7 @@ def checked_records(table: Table, data: SequenceData, encoder: Encoder, *, dated
     return Records.encode(table, data, encoder)
 
 
-def warn_of_novelty(table: Table, records: Records, encoder: Encoder, duration: float) -> None:
+def warn_if_unlike_training(table: Table, records: Records, encoder: Encoder, duration: float) -> None:
     """Warn if the `records` of `table` are unlike those of training, whose median duration is `duration`."""
     found = records.typical_duration()
     if found and not 1 / MAX_DURATION_RATIO < found / duration < MAX_DURATION_RATIO:

@@ -1,4 +1,7 @@
-"""From a long table to records: one target for each, a split that keeps them whole, and padded batches."""
+"""From a long table to records: one target for each, a split that keeps them whole, and padded batches.
+
+A record is one example: the rows that share a value in the column `data.group`.
+"""
 
 import logging
 from dataclasses import dataclass, replace
@@ -36,6 +39,7 @@ def with_record_targets(table: Table, data: SequenceData) -> Table:
     if not len(given):
         raise DataError(f"{table.source} has no value of {data.target}.")
     labelled, firsts = np.unique(records[given], return_index=True)
+    # For each row, the first row of its record that has a target, or -1.
     source = np.full(len(names), -1)
     source[labelled] = given[firsts]
     source = source[records]
@@ -59,7 +63,7 @@ def with_record_targets(table: Table, data: SequenceData) -> Table:
     filled = replace(
         column, values=column.values[cells], cells=None if column.cells is None else column.cells[cells]
     )
-    return replace(table, columns={**table.columns, data.target: filled})
+    return table.with_columns({data.target: filled})
 
 
 def split_records(table: Table, data: SequenceData) -> dict[str, Table]:
@@ -67,8 +71,7 @@ def split_records(table: Table, data: SequenceData) -> dict[str, Table]:
     if len(first_rows(table, data.group)) < 2:
         raise DataError(f"{table.source} has only one record in column {data.group}. Training needs several.")
     stratify = data.target if data.target_kind == "label" else None
-    found = split(table, data, time=data.time, group=data.group, stratify=stratify)
-    parts = {name: part for name, part in vars(found).items() if len(part)}
+    parts = split(table, data, time=data.time, group=data.group, stratify=stratify).nonempty()
     # Another file may number its records from the start again, so only this file's parts are compared.
     rest = {name: part for name, part in parts.items() if part.columns is table.columns}
     for name in ("test", "validation"):
@@ -93,7 +96,7 @@ def observed_rows(table: Table, features: list[str]) -> np.ndarray:
     return np.any([table.present(name) for name in features], axis=0)
 
 
-def keeping_gaps(encoder: Encoder) -> Encoder:
+def without_imputation(encoder: Encoder) -> Encoder:
     """Return an encoder that leaves an empty cell of numbers as NaN, for the network to interpolate."""
     return Encoder(
         features=[
@@ -107,7 +110,7 @@ def keeping_gaps(encoder: Encoder) -> Encoder:
 class Records:
     """Encoded records, one after another. Only batches are padded, so one long record wastes no memory."""
 
-    heads: Table
+    record_rows: Table
     """The first row of each record, which has its name and its target."""
     samples: np.ndarray
     """[all rows, 1 + channels]: the time since the record's first row, then the encoded features."""
@@ -122,21 +125,21 @@ class Records:
         records = table.codes(data.group)[0]
         times = table.values(data.time) if data.time else np.zeros(len(table))
         order = np.lexsort((times, records))
-        heads, table, records = first_rows(table, data.group), table.take(order), records[order]
+        record_rows, table, records = first_rows(table, data.group), table.take(order), records[order]
         times = times[order] if data.time else np.arange(len(table), dtype=float)
         kept = observed_rows(table, encoder.names)
         empty = np.flatnonzero(np.bincount(records, kept) == 0)
         if len(empty):
             log.warning(
-                f"{heads.where(empty[0])}: this record has no value of any feature, and is read as an "
+                f"{record_rows.where(empty[0])}: this record has no value of any feature, and is read as an "
                 f"average one. Such records: {len(empty):,}."
             )
             kept[np.searchsorted(records, empty)] = True
         table, records, times = table.take(kept), records[kept], times[kept]
         lengths = np.bincount(records)
         starts = np.cumsum(lengths) - lengths
-        x = keeping_gaps(encoder).transform(table, np.float64)
-        return cls(heads, np.column_stack([times - times[starts][records], x]), starts, lengths)
+        x = without_imputation(encoder).transform(table, np.float64)
+        return cls(record_rows, np.column_stack([times - times[starts][records], x]), starts, lengths)
 
     def __len__(self) -> int:
         return len(self.lengths)

@@ -5,10 +5,9 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from nnode.config.base import Count, Fraction, NonNegative, Settings
-from nnode.config.data import DataSettings, Holdout, Name, Names
+from nnode.config.data import DataSettings, Holdout, Name, Names, check_one_role_each
 from nnode.config.model import NetworkSettings, SolverSettings
 from nnode.config.run import RunConfig
-from nnode.errors import ConfigError
 
 MAX_STATE = 2048
 SOLVER = {"method": "midpoint", "rtol": 1e-3, "atol": 1e-4}
@@ -29,7 +28,7 @@ class SequenceData(DataSettings):
     features: Annotated[Names, Field(min_length=1)] | None = None
     """The columns to predict from. The default is every other one that is not an ID."""
     validation: Holdout = 0.1
-    """The validation records, in the same forms as `test`. A fraction is one of those that are not tested."""
+    """The validation records, in the same forms as `test`. A fraction is taken of those left after it."""
     noise: NonNegative | None = None
     """The standard deviation of the noise that training adds to each standardised number. By default it
     is 0 if the target is a number, and for a label at most 0.5, less with more records for each feature."""
@@ -39,15 +38,7 @@ class SequenceData(DataSettings):
 
     @model_validator(mode="after")
     def _one_role_each(self) -> Self:
-        roles = [("group", self.group), ("time", self.time), ("target", self.target)]
-        seen: dict[str | None, str] = {}
-        for key, name in roles + [("features", name) for name in self.features or []]:
-            if name is not None and name in seen:
-                where = (
-                    f"twice in data.{key}" if seen[name] == key else f"in data.{seen[name]} and data.{key}"
-                )
-                raise ConfigError(f"Column {name} is named {where}. Keep one.", f"data.{key}")
-            seen[name] = key
+        check_one_role_each(self, "group", "time", "target", "features")
         return self
 
 

@@ -43,7 +43,7 @@ class Target(ABC):
     """The name of each output of the network, once it has been decoded."""
 
     @abstractmethod
-    def truth(self, heads: Table) -> np.ndarray:
+    def truth(self, record_rows: Table) -> np.ndarray:
         """Return the truth of a table with a row for each record."""
 
     @abstractmethod
@@ -80,19 +80,19 @@ class Label(Target):
         self.classes, self.name = classes, classes.target
         self.outputs = [f"probability_{label}" for label in classes.labels]
 
-    def truth(self, heads: Table) -> np.ndarray:
+    def truth(self, record_rows: Table) -> np.ndarray:
         """Return the class indices. Labels that training lacked follow the known classes."""
-        indices, unknown = self.classes.indices(heads)
+        indices, unknown = self.classes.indices(record_rows)
         if unknown:
-            self.classes.check_spelling(heads)
-            place = heads.where(int(np.argmax(indices >= len(self.outputs))), self.name)
+            self.classes.check_spelling(record_rows)
+            place = record_rows.where(int(np.argmax(indices >= len(self.outputs))), self.name)
             log.warning(
                 f"{place}: {unknown[0]!r} is not a class of the training records, so it counts as a mistake."
             )
         return indices
 
     def objective(self, loss: losses.Loss, truth: np.ndarray) -> Objective:
-        """A loss of differences compares probabilities with one-hot rows. The user's own gets the logits."""
+        """A loss such as `mse` compares probabilities with one-hot rows. The user's own gets the logits."""
         if loss is losses.log_mse:
             raise ConfigError("train.loss: log_mse needs positive numbers. Use cross_entropy.", "train.loss")
         smoothing = min(SMOOTHING_RECORDS / len(truth), MAX_SMOOTHING)
@@ -139,11 +139,11 @@ class Number(Target):
     def __init__(self, name: str, scaler: Scaler) -> None:
         self.name, self.scaler, self.outputs = name, scaler, [name]
 
-    def truth(self, heads: Table) -> np.ndarray:
-        return heads.numbers([self.name])[:, 0]
+    def truth(self, record_rows: Table) -> np.ndarray:
+        return record_rows.numbers([self.name])[:, 0]
 
     def objective(self, loss: losses.Loss, truth: np.ndarray) -> Objective:
-        """A loss of differences gets standardised values. Any other gets the user's units."""
+        """A loss of the error alone, such as `mse`, gets standardised values, and others the user's units."""
         if loss in (losses.cross_entropy, losses.kl):
             raise ConfigError(
                 f"train.loss: {loss.__name__} compares probabilities. Use mse, or data.target_kind: label.",
@@ -180,19 +180,22 @@ class Number(Target):
         return fit_plots(truth, predictions[:, 0], self.name, part)
 
 
-def fit_target(heads: Table, name: str, kind: str) -> dict[str, Any]:
+def fit_target(record_rows: Table, name: str, kind: str) -> dict[str, Any]:
     """Return what `restore_target` needs, learned from a row of each training record."""
     if kind == "number":
-        if heads.kind(name) == "text":
-            raise DataError(f"{heads.where(0, name)}: the target holds labels. Leave out data.target_kind.")
-        return {"scaler": Scaler.fit(heads.numbers([name])).model_dump()}
-    labels = len(heads.codes(name)[1])
-    if labels > max(20, len(heads) / 2):
+        if record_rows.kind(name) == "text":
+            raise DataError(
+                f"{record_rows.where(0, name)}: the target holds labels. Leave out data.target_kind."
+            )
+        return {"scaler": Scaler.fit(record_rows.numbers([name])).model_dump()}
+    labels = len(record_rows.codes(name)[1])
+    if labels > max(20, len(record_rows) / 2):
         raise DataError(
-            f"{heads.source}, column {name} has {labels:,} different values in {len(heads):,} training "
-            "records, which is too many classes. To predict a number, set data.target_kind: number."
+            f"{record_rows.source}, column {name} has {labels:,} different values in "
+            f"{len(record_rows):,} training records, which is too many classes. To predict a number, set "
+            "data.target_kind: number."
         )
-    return {"classes": Classes.fit(heads, name).model_dump()}
+    return {"classes": Classes.fit(record_rows, name).model_dump()}
 
 
 def restore_target(name: str, fitted: dict[str, Any]) -> Target:

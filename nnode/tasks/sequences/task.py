@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from nnode.config.train import Train
-from nnode.contract import Draw, Loss, Portable, Results, Stage, Task
+from nnode.contract import Draw, Loss, Portable, Results, Stage, Task, reported_part
 from nnode.data import Encoder, read_table
 from nnode.data.encoding import NumberFeature
 from nnode.errors import ConfigError, DataError, RunError
@@ -20,7 +20,13 @@ from nnode.tasks.sequences.baselines import standardised_summaries
 from nnode.tasks.sequences.network import SequenceNetwork
 from nnode.tasks.sequences.plots import record_plots
 from nnode.tasks.sequences.portable import RecordEncoding, example_records
-from nnode.tasks.sequences.reading import checked_records, fit_encoder, is_dated, target_kind, warn_of_novelty
+from nnode.tasks.sequences.reading import (
+    checked_records,
+    fit_encoder,
+    is_dated,
+    target_kind,
+    warn_if_unlike_training,
+)
 from nnode.tasks.sequences.records import (
     Records,
     first_rows,
@@ -61,6 +67,7 @@ class Sequences(Task):
 
     @classmethod
     def from_data(cls, config: Any) -> Self:
+        """Read the table, split it by record, and fit the encodings of the features and the target."""
         table = read_table(config.data.file, config.data)
         data = config.data.model_copy(update=table.reading)
         table = with_record_targets(table, data)
@@ -76,7 +83,8 @@ class Sequences(Task):
                 f"In {table.source}, every {data.group} has one row. Check data.group, or use "
                 "task: classification or regression."
             )
-        # Noise would bias a number towards its mean, and a row that is left out may be what it measures.
+        # Only labels are augmented by default. Noise would bias a predicted number towards its mean, and a
+        # dropped row may be the one that the number depends on, such as a peak.
         defaults = default_augmentation(len(train), len(encoder.names))
         data = data.model_copy(
             update={
@@ -85,7 +93,7 @@ class Sequences(Task):
                 if getattr(data, key) is None
             }
         )
-        fitted = fit_target(train.heads, data.target, data.target_kind) | {
+        fitted = fit_target(train.record_rows, data.target, data.target_kind) | {
             "encoder": encoder.model_dump(),
             "dated": dated,
             "duration": train.typical_duration() or 1.0,
@@ -95,12 +103,12 @@ class Sequences(Task):
         model = model if isinstance(model, RNNSettings) else model.with_defaults(**MODEL_DEFAULTS)
         task = cls(config.model_copy(update={"data": data, "model": model}), fitted)
         task.parts, task.rows = parts, len(train)
-        task.truths = {name: task.target.truth(part.heads) for name, part in parts.items()}
+        task.truths = {name: task.target.truth(part.record_rows) for name, part in parts.items()}
         return task
 
     def defaults(self) -> dict[str, Any]:
         given, loss = self.config.train, self.target.default_loss
-        if all(optimizer.second_order for optimizer in given.chain):
+        if given.only_second_order:
             return {"loss": loss, "steps": SECOND_ORDER_STEPS}
         steps = STEPS_PER_ROOT_RECORD * len(self.parts["train"]) ** 0.5
         is_plain_sgd = "sgd" in optimizer_names(given)
@@ -138,20 +146,20 @@ class Sequences(Task):
         return self.target.decoder()(outputs.cpu().double()).numpy()
 
     def results(self) -> Results:
-        """Score each part, and compare the model with the baselines on the most held-out one."""
+        """Score each part, and compare the model with the baselines on the part that is reported."""
         target = self.target
         predictions = {name: self.decode(self.outputs_for(part)) for name, part in self.parts.items()}
         metrics = {name: target.scores(self.truths[name], found) for name, found in predictions.items()}
-        name = next(name for name in ("test", "validation", "train") if name in self.parts)
+        name = reported_part(self.parts)
         part, truth = self.parts[name], self.truths[name]
         train_x, x = standardised_summaries(self.parts["train"], part)
         baselines = target.baselines(train_x, self.truths["train"], x)
         metrics["baselines"] = {key: target.scores(truth, found) for key, found in baselines.items()}
         frame = self._frame(part, predictions[name])
         is_label = isinstance(target, Label)
-        frame.insert(1, f"{target.name}_true", part.heads.labels(target.name) if is_label else truth)
+        frame.insert(1, f"{target.name}_true", part.record_rows.labels(target.name) if is_label else truth)
         groups = (
-            part.heads.labels(target.name)
+            part.record_rows.labels(target.name)
             if is_label
             else np.where(truth > np.median(truth), f"high {target.name}", f"low {target.name}")
         )
@@ -171,7 +179,9 @@ class Sequences(Task):
     def evaluate(self, source: Any) -> dict[str, Any]:
         """Return the scores on those records of a file or DataFrame that have a target."""
         records = self._read(source, labelled=True)
-        return self.target.scores(self.target.truth(records.heads), self.decode(self.outputs_for(records)))
+        return self.target.scores(
+            self.target.truth(records.record_rows), self.decode(self.outputs_for(records))
+        )
 
     def portable(self) -> Portable:
         """Return the model for records of as many rows as the longest in training, padded with NaN."""
@@ -188,17 +198,18 @@ class Sequences(Task):
         return Portable(module.to(self.device), example.to(self.device), inputs, self.target.outputs)
 
     def _read(self, source: Any, *, labelled: bool) -> Records:
+        """Return the encoded records of a file or DataFrame. With `labelled`, only those with a target."""
         data = self.config.data
         names = [data.group, data.target, *filter(None, [data.time]), *self.encoder.names]
         table = read_table(source, data, original=False).matching(names)
         table = with_record_targets(table, data) if labelled else table
         records = checked_records(table, data, self.encoder, dated=self.fitted["dated"])
-        warn_of_novelty(table, records, self.encoder, self.fitted["duration"])
+        warn_if_unlike_training(table, records, self.encoder, self.fitted["duration"])
         return records
 
     def _frame(self, records: Records, predictions: np.ndarray) -> pd.DataFrame:
         frame, group = self.target.frame(predictions), self.config.data.group
-        frame.insert(0, group, original_labels(list(records.heads.labels(group))))
+        frame.insert(0, group, original_labels(list(records.record_rows.labels(group))))
         return frame
 
 

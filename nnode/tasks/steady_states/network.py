@@ -19,12 +19,14 @@ from torch import Tensor, nn
 from nnode.nn.families import build_map
 
 ETA = 0.01
+"""η in the formula above."""
 MIN_WIDTH, MAX_WIDTH = 0.001, 0.2
 """The limits of δ, in the unit box."""
 STENCIL_POINTS = 48
 """The points around a peak at which one mean-shift step evaluates Φ."""
 MEAN_SHIFT_STEPS = 4
 SEARCH_ENTRIES = 2**22
+"""The search takes as many points at once as keep its arrays to about this many numbers."""
 
 
 def bump_widths(states: np.ndarray) -> np.ndarray:
@@ -49,7 +51,7 @@ class SolutionNetwork(nn.Module):
 
     Args:
         config: the task's config.
-        most: the largest number of states at one point.
+        max_states: the largest number of states at one point.
         landmarks: the number of starting points for the search.
     """
 
@@ -58,13 +60,13 @@ class SolutionNetwork(nn.Module):
     stencil: Tensor
     """Offsets that fill a ball of radius 2, [STENCIL_POINTS, size]."""
 
-    def __init__(self, config: Any, most: int, landmarks: int) -> None:
+    def __init__(self, config: Any, max_states: int, landmarks: int) -> None:
         super().__init__()
         parameters, states, rank = len(config.data.parameters), len(config.data.states), config.solution.rank
-        self.cut, self.most = config.solution.cut, most
+        self.cut, self.max_states = config.solution.cut, max_states
         self.of_parameters = build_map(config.model, parameters, 2 * rank + 1)
         self.of_states = build_map(config.model, states, 2 * rank)
-        self.counter = build_map(config.model, parameters, most + 1)
+        self.counter = build_map(config.model, parameters, max_states + 1)
         self.register_buffer("landmarks", torch.zeros(landmarks, states))
         # Points that fill a ball of radius 2 evenly, in opposite pairs so that their mean is zero.
         directions = torch.nn.functional.normalize(torch.randn(STENCIL_POINTS // 2, states), dim=1)
@@ -96,13 +98,16 @@ class SolutionNetwork(nn.Module):
         return torch.cat(states), torch.cat(stable)
 
     def _find(self, parameters: Tensor, landmarks: Tensor) -> tuple[Tensor, Tensor]:
-        """For each predicted state, take the highest landmark, refine it, and mask those around it."""
+        """Do what `find` does for one block of points. `landmarks` is S at the landmarks, [rank, landmarks].
+
+        For each predicted state, take the landmark where Φ is highest, refine it, and exclude those near it.
+        """
         counts = self.counter(parameters).argmax(1)
         features, log_widths = self.parameter_features(parameters)
         width = log_widths.exp().clamp(MIN_WIDTH, MAX_WIDTH)
         y = features[:, 0] @ landmarks
-        states = y.new_full((len(y), self.most, self.landmarks.shape[1]), math.nan)
-        stable = y.new_full((len(y), self.most), math.nan)
+        states = y.new_full((len(y), self.max_states, self.landmarks.shape[1]), math.nan)
+        stable = y.new_full((len(y), self.max_states), math.nan)
         for slot in range(int(counts.max())):
             rows = counts > slot
             peaks = self.landmarks[y[rows].argmax(1)]

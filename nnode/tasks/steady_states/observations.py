@@ -1,10 +1,10 @@
 """Converting between a table of steady states and sets of states, one for each setting of the parameters.
 
-Such a setting is called a point.
+Such a setting is called a point. Arrays have as many slots for each point as the most states at any.
 """
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -151,15 +151,14 @@ def state_sets(table: Table, data: Any) -> StateSets:
 def split_points(table: Table, data: Any) -> dict[str, Table]:
     """Return the non-empty training, validation and test tables by name. Each point's rows stay together."""
     for name in data.output_columns():
-        table.column(name)
+        table.column(name)  # raises if there is no such column
     codes, _ = points_of(table, data.parameters)
     if codes.max() < 3:
         raise DataError(
             f"{table.source} has {codes.max() + 1} settings of the parameters, too few to learn from."
         )
-    table = replace(
-        table, columns={**table.columns, POINT_COLUMN: Column("number", codes.astype(np.float64))}
-    )
+    table = table.with_columns({POINT_COLUMN: Column("number", codes.astype(np.float64))})
+    # A held-out file is read here and not by `split`, since it has no column of point numbers.
     files = [
         name for name in ("test", "validation") if getattr(getattr(data, name), "file", None) is not None
     ]

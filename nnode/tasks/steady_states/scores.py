@@ -5,10 +5,6 @@ import numpy as np
 from nnode.tasks.steady_states.observations import StateSets
 
 
-def _mean(values: list[float]) -> float | None:
-    return float(np.mean(values)) if values else None
-
-
 def set_scores(truth: StateSets, found: StateSets, span: np.ndarray) -> dict[str, float]:
     """Return the metrics of `found` against `truth`, after pairing each point's states by least distance.
 
@@ -32,14 +28,14 @@ def set_scores(truth: StateSets, found: StateSets, span: np.ndarray) -> dict[str
             agree = (stable == found.stable[point, columns])[~np.isnan(stable)].tolist()
             agreements += agree
             where_none_is_stable += agree if (stable == 0).all() else []
-    scores = {
-        "count_accuracy": float(np.mean(truth.counts == found.counts)),
-        "position_error": _mean(distances),
-        "stability_accuracy": _mean(agreements),
-        "stability_accuracy_none_stable": _mean(where_none_is_stable),
-        "set_error": _mean(errors),
+    samples = {
+        "count_accuracy": truth.counts == found.counts,
+        "position_error": distances,
+        "stability_accuracy": agreements,
+        "stability_accuracy_none_stable": where_none_is_stable,
+        "set_error": errors,
     }
-    return {name: value for name, value in scores.items() if value is not None}
+    return {name: float(np.mean(values)) for name, values in samples.items() if len(values)}
 
 
 def nearest(train: StateSets, parameters: np.ndarray, scale: np.ndarray) -> StateSets:

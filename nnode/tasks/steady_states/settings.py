@@ -5,10 +5,9 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from nnode.config.base import Count, Settings
-from nnode.config.data import DataSettings, Holdout, Name, Names
+from nnode.config.data import DataSettings, Holdout, Name, Names, check_one_role_each
 from nnode.config.model import MapSettings, MLPSettings
 from nnode.config.run import RunConfig
-from nnode.errors import ConfigError
 
 
 class StateData(DataSettings):
@@ -31,9 +30,7 @@ class StateData(DataSettings):
 
     @model_validator(mode="after")
     def _one_role_each(self) -> Self:
-        names = [*self.parameters, *self.output_columns()]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise ConfigError(f"Column {twice[0]} is named twice in data. Keep one.", "data.states")
+        check_one_role_each(self, "parameters", "states", "stable")
         return self
 
 
@@ -41,7 +38,7 @@ class Solution(Settings):
     """The solution function of parameters θ and state U, which is built on ⟨P(θ), S(U)⟩."""
 
     rank: Annotated[Count, Field(le=1024)] = 16
-    """The outputs of P and of S."""
+    """The number of outputs of each of the networks P and S."""
     cut: Annotated[float, Field(gt=0, lt=1)] = 0.5
     """A state is the centre of the points where the function exceeds this share of its peak."""
 

@@ -1,4 +1,8 @@
-"""The two training stages: the number of states, and then the solution function."""
+"""The two training stages: the number of states, and then the solution function.
+
+A point is one setting of the parameters θ. The solution function Φ(θ, U) is fitted to a sum of Gaussian
+bumps, one at each steady state U. It is built on the inner product of two networks, P(θ) and S(U).
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,7 +17,7 @@ from nnode.tasks.steady_states.network import SolutionNetwork, solution_function
 NEAR_SAMPLES = 12
 """States drawn near a point's own steady states, at which the loss compares Φ with its bumps."""
 SHARED_SAMPLES = 256
-"""Landmarks drawn for the whole batch, at which it does the same. They teach Φ to vanish elsewhere."""
+"""States drawn from all over the data for the whole batch. They teach Φ to vanish away from its bumps."""
 VALIDATION_POINTS = 2048
 NOISE_PATTERNS = 251
 """Random offsets are drawn for this many rows, and a row takes those at its index modulo this prime."""
@@ -100,7 +104,8 @@ class SolutionStage(Stage):
         states, width = points.states[rows], points.bump_widths[rows]
 
         def bumps(samples: Tensor) -> Tensor:
-            """[points, samples, slots]. The floor keeps exp away from slow subnormal numbers."""
+            """Return each state's bump at `samples`, [points, samples, slots]."""
+            # The floor keeps exp away from subnormal numbers, which are slow.
             distances = torch.cdist(samples, states, compute_mode="donot_use_mm_for_euclid_dist")
             return (-(distances / width[:, None, None]).square()).clamp(min=-40).exp()
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from nnode.config.train import Train
-from nnode.contract import Portable, Results, Stage, Task
+from nnode.contract import Portable, Results, Stage, Task, reported_part
 from nnode.data import Scaler, read_table
 from nnode.errors import ConfigError, DataError
 from nnode.nn.standardize import Standardize
@@ -39,7 +39,10 @@ FAR_AWAY = 100.0
 
 
 class SteadyStates(Task):
-    """Predicts the steady states at given parameters. `scaler` scales parameters, and `box` states."""
+    """Predicts the steady states at given parameters.
+
+    `scaler` standardises the parameters, and `box` maps the training states to the unit box.
+    """
 
     score = "set_error"
 
@@ -127,9 +130,9 @@ class SteadyStates(Task):
         data, train = self.config.data, self.parts["train"]
         found = {name: self.find(sets.parameters) for name, sets in self.parts.items()}
         metrics: dict[str, Any] = {name: self._scores(sets, found[name]) for name, sets in self.parts.items()}
-        part = next(name for name in ("test", "validation", "train") if name in self.parts)
+        part = reported_part(self.parts)
         truth, scores = self.parts[part], metrics[part]
-        # On the training points themselves, the nearest one is the answer.
+        # On the training points this baseline would be exact, so it is left out there.
         baselines = (
             {}
             if part == "train"
@@ -148,7 +151,7 @@ class SteadyStates(Task):
         )
 
     def _side_by_side(self, truth: StateSets, found: StateSets) -> pd.DataFrame:
-        """Each point's true states beside those found, both in increasing order."""
+        """Return a table of each point's true states beside those found, both in increasing order."""
         data = self.config.data
         frames = [self._frame(sets).sort_values(data.states[0], kind="stable") for sets in (truth, found)]
         keys = [
@@ -176,7 +179,7 @@ class SteadyStates(Task):
         parameters = self.scaler.inverse(rng.uniform(-1, 1, (32, len(data.parameters))))
         states = self.box.inverse(self.network.landmarks[:32].cpu().numpy())
         outputs = ["solution function", "probability of stability"]
-        outputs += [f"probability of {count} states" for count in range(self.network.most + 1)]
+        outputs += [f"probability of {count} states" for count in range(self.network.max_states + 1)]
         example = self._tensor(np.hstack([parameters, states]))
         return Portable(SolutionFunction(self), example, [*data.parameters, *data.states], outputs)
 
@@ -200,7 +203,11 @@ class SolutionFunction(nn.Module):
 
 
 def _landmarks(states: np.ndarray, filled: np.ndarray) -> np.ndarray:
-    """Return random observed states, moved by up to a few bump widths. A grid would be too large."""
+    """Return the starting points [LANDMARKS, size] of the search for peaks. A grid would be too large.
+
+    They are random ones of the training `states` [points, slots, size], each moved by up to a few widths δ
+    of its peak. `filled` [points, slots] marks the slots that hold a state.
+    """
     rng = np.random.default_rng(0)
     points, slots = rng.choice(np.argwhere(filled), LANDMARKS).T
     spread = (bump_widths(states)[points] + 0.02) * rng.uniform(0, 2, LANDMARKS) / states.shape[2] ** 0.5

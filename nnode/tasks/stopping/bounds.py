@@ -21,12 +21,14 @@ FIRST_INNER = 64
 SIGNIFICANCE = 4.0
 """Inner paths are added until the continuation value is this many standard errors from the reward."""
 OUTER_ENTRIES = 2**20
+"""Outer paths are simulated in blocks of about this many numbers over 256, to bound the memory."""
 
 
 def mean_and_error(blocks: Iterable[np.ndarray]) -> tuple[float, float]:
     """Return the mean of the values in all `blocks` and its standard error, which is NaN for one value."""
     count, total, squares, origin = 0, 0.0, 0.0, 0.0
     for block in blocks:
+        # Sums are taken about the first value, so that a large mean costs the variance no digits.
         origin = origin if count else float(block[0])
         shifted = block - origin
         count, total, squares = count + len(block), total + shifted.sum(), squares + shifted @ shifted
@@ -64,7 +66,7 @@ def lower_bound(rule: Rule, process: Process, count: int, seed: int, purpose: in
     return mean_and_error(blocks())
 
 
-def _margins(
+def _stopping_advantages(
     rule: Rule,
     process: Process,
     date: int,
@@ -76,26 +78,26 @@ def _margins(
     """Return the discounted reward less the rule's continuation value, in each of `states`.
 
     The continuation value is the mean of at most `most` inner paths. Its precision matters only where the
-    margin is small or the rule decides wrongly, so paths are added only while the margin's sign is uncertain.
+    result is small or the rule decides wrongly, so paths are added only while the result's sign is uncertain.
     """
     counts, totals, squares = np.zeros((3, len(states)))
     undecided, count = np.arange(len(states)), 0
     while len(undecided) and count < most:
         more = min(max(count, FIRST_INNER), most - count)
         for at in range(0, len(undecided) * more, process.block):
-            owners = undecided[np.arange(at, min(at + process.block, len(undecided) * more)) // more]
+            state_rows = undecided[np.arange(at, min(at + process.block, len(undecided) * more)) // more]
             later = simulate_rewards(
-                rule, process, date + 1, process.step(date, states.take(owners, 0), rng), rng
+                rule, process, date + 1, process.step(date, states.take(state_rows, 0), rng), rng
             )
-            totals += np.bincount(owners, rewards[owners] - later, len(states))
-            squares += np.bincount(owners, (rewards[owners] - later) ** 2, len(states))
+            totals += np.bincount(state_rows, rewards[state_rows] - later, len(states))
+            squares += np.bincount(state_rows, (rewards[state_rows] - later) ** 2, len(states))
         counts[undecided] = count = count + more
         means = totals[undecided] / count
         undecided = undecided[count * means**2 < SIGNIFICANCE**2 * (squares[undecided] / count - means**2)]
     return totals / counts
 
 
-def _gaps(rule: Rule, process: Process, count: int, inner: int, rng: Generator) -> np.ndarray:
+def _path_gaps(rule: Rule, process: Process, count: int, inner: int, rng: Generator) -> np.ndarray:
     """Return max_n (g_n − M_n) less the rule's value, on each of `count` new paths."""
     gaps, forgone = np.zeros((2, count))
     for date, states in enumerate(process.simulate(process.starts(count), rng)):
@@ -103,11 +105,11 @@ def _gaps(rule: Rule, process: Process, count: int, inner: int, rng: Generator) 
         if date == rule.last:
             return np.maximum(gaps, forgone)
         rows = rule.features.decision_rows(rewards)
-        margins = _margins(rule, process, date, states[rows], rewards[rows], inner, rng)
-        gaps[rows] = np.maximum(gaps[rows], forgone[rows] + np.where(stops[rows], 0, margins))
+        advantages = _stopping_advantages(rule, process, date, states[rows], rewards[rows], inner, rng)
+        gaps[rows] = np.maximum(gaps[rows], forgone[rows] + np.where(stops[rows], 0, advantages))
         # `forgone` is the rule's value process less M, relative to time 0. It changes only where the rule
         # stops, by the continuation value less the reward.
-        forgone[rows] -= np.where(stops[rows], margins, 0)
+        forgone[rows] -= np.where(stops[rows], advantages, 0)
     return gaps
 
 
@@ -118,6 +120,6 @@ def duality_gap(rule: Rule, process: Process, outer: int, inner: int, seed: int)
     """
     size = max(OUTER_ENTRIES // len(process.start) // 256, 1)
     return mean_and_error(
-        _gaps(rule, process, min(size, outer - at), inner, random_stream(seed, UPPER, block))
+        _path_gaps(rule, process, min(size, outer - at), inner, random_stream(seed, UPPER, block))
         for block, at in enumerate(range(0, outer, size))
     )

@@ -13,7 +13,10 @@ SOLVER = {"method": "rk4", "steps": 1, "rtol": 1e-3, "atol": 1e-4}
 
 
 def _steps(dates: int) -> int:
-    """Return the default steps over all dates. They grow slowly, as each network starts from the next one."""
+    """Return the default steps over all dates.
+
+    They grow only as the square root of `dates`, since each network starts from the next date's weights.
+    """
     return int(round(3000 * dates**0.5, -2))
 
 

@@ -22,10 +22,10 @@ def _reduce(reduction: Callable[..., Any], vector: Any) -> Any:
 
 @cache
 def _functions(library: ModuleType) -> dict[str, Function]:
-    """The standard functions, and reductions over the states: `max(S)` beside `max(a, b)`."""
+    """Return the standard functions, and reductions over the states: `max(S)` beside `max(a, b)`."""
     table = elementwise(library)
 
-    def either(reduction: Callable[..., Any], pairwise: Function) -> Function:
+    def reducing_or_pairwise(reduction: Callable[..., Any], pairwise: Function) -> Function:
         def apply(*values: Any) -> Any:
             return _reduce(reduction, *values) if len(values) == 1 else pairwise.apply(*values)
 
@@ -36,7 +36,10 @@ def _functions(library: ModuleType) -> dict[str, Function]:
         | {name: Function(partial(_reduce, getattr(library, name))) for name in ("sum", "mean")}
         # The product of twenty prices leaves the range of single precision.
         | {"prod": Function(partial(_reduce, partial(library.prod, dtype=library.float64)))}
-        | {"max": either(library.amax, table["max"]), "min": either(library.amin, table["min"])}
+        | {
+            "max": reducing_or_pairwise(library.amax, table["max"]),
+            "min": reducing_or_pairwise(library.amin, table["min"]),
+        }
     )
 
 

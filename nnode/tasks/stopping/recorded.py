@@ -1,5 +1,6 @@
 """Reading paths from a table, and reading the dates of the rows that are given to `predict`."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -48,11 +49,11 @@ def paths_in(table: Table, group: str | None, time: str | None, columns: list[st
         raise DataError(
             f"{table.where(order[1:].flat[steps.argmin()], time)}: this path has that time twice."
         )
-    if (odd := np.abs(times - times[:, :1]) > SAME_TIME * steps.min()).any():
+    if (misplaced := np.abs(times - times[:, :1]) > SAME_TIME * steps.min()).any():
         raise DataError(
-            f"{table.where(order.flat[odd.argmax()], time)}: path {labels[0]} has no row that long after its "
-            "start. Paths must share their times. To space the rows equally, drop this column and set "
-            "problem.maturity."
+            f"{table.where(order.flat[misplaced.argmax()], time)}: path {labels[0]} has no row that long "
+            "after its start. Paths must share their times. To space the rows equally, drop this column and "
+            "set problem.maturity."
         )
     return states, times[:, 0]
 
@@ -87,10 +88,8 @@ def read_paths(config: Any) -> tuple[Any, np.ndarray, dict[str, np.ndarray]]:
         _check_is_wide(table, columns)
     elif len(table.codes(data.group)[1]) < 2:
         raise DataError(f"{table.source} has one path in column {data.group}. A rule is learned from many.")
-    parts = vars(split(table, data, group=data.group, features=[]))
-    found = {
-        name: paths_in(part, data.group, data.time, columns) for name, part in parts.items() if len(part)
-    }
+    parts = split(table, data, group=data.group, features=[]).nonempty()
+    found = {name: paths_in(part, data.group, data.time, columns) for name, part in parts.items()}
     paths, times = found["train"]
     if not 1 < len(paths) <= MAX_DATES + 1:
         raise DataError(
@@ -114,9 +113,7 @@ def read_paths(config: Any) -> tuple[Any, np.ndarray, dict[str, np.ndarray]]:
 def _check_is_wide(table: Table, columns: list[str]) -> None:
     """Refuse to read each row as a path if a column's name suggests a row for each path and date."""
     for name in columns:
-        if name.lower() in ("path", "id", "t", "time", "date", "scenario") or name.lower().startswith(
-            "unnamed"
-        ):
+        if re.fullmatch("path|id|t|time|date|scenario|unnamed.*", name.lower()):
             raise ConfigError(
                 f"Each row of {table.source} would be a path, with column {name} as one of its dates. "
                 "Name the column of paths in data.group, or list this one in data.drop.",
@@ -128,7 +125,7 @@ def dates_in(table: Table, times: np.ndarray, time: str | None) -> np.ndarray:
     """Return the index of each row's date among `times`.
 
     It is read from the column named `time`, else from `t` or `time`, else from `date`, which holds the
-    numbers themselves. A value that is on none of the dates raises `DataError`.
+    indices themselves. A value that is on none of the dates raises `DataError`.
     """
     names = filter(None, (time, "t", "time", "date"))
     name = next((name for name in names if name in table and table.kind(name) != "date"), None)
@@ -140,8 +137,8 @@ def dates_in(table: Table, times: np.ndarray, time: str | None) -> np.ndarray:
     allowed = np.arange(len(times)) if name == "date" != time else times
     values = table.values(name)
     dates = np.searchsorted((allowed[1:] + allowed[:-1]) / 2, values)
-    if (odd := np.abs(values - allowed[dates]) > 5 * SAME_TIME * np.diff(allowed).min()).any():
-        row = int(odd.argmax())
+    if (misplaced := np.abs(values - allowed[dates]) > 5 * SAME_TIME * np.diff(allowed).min()).any():
+        row = int(misplaced.argmax())
         raise DataError(
             f"{table.where(row, name)}: {values[row]:g} is not one of the dates on which the process can be "
             f"stopped. The nearest is {allowed[dates[row]]:g}."

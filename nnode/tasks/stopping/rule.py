@@ -1,4 +1,7 @@
-"""Stopping rules. At each date but the last, a rule gives a state a score, and stops where it is positive."""
+"""Stopping rules. At each date but the last, a rule gives a state a score, and stops where it is positive.
+
+A date is the index, from 0, of a time at which the process may be stopped. The state has `size` components.
+"""
 
 from abc import ABC, abstractmethod
 from typing import Self
@@ -13,6 +16,7 @@ from nnode.nn.standardize import Standardize
 from nnode.tasks.stopping.payoff import Payoff
 
 NETWORK_ROWS = 2048
+"""How many rows go through a network at once."""
 
 
 class Features(BaseModel, frozen=True):

@@ -102,7 +102,7 @@ class Problem(Settings):
 
 
 class PathData(DataSettings):
-    """Recorded paths: a row for each path and date or, for one state, a row a path and a column a date."""
+    """Recorded paths, with a row for each path and date. A single state may have a column for each date."""
 
     group: Name | None = None
     """The column that names each row's path. Without it, each row is a path."""

@@ -1,4 +1,7 @@
-"""Training the network of one date, given the decisions of all later ones."""
+"""Training the network of one date, given the decisions of all later ones.
+
+A path's gain is its discounted reward for stopping now, less what the later decisions earn on it.
+"""
 
 from collections.abc import Callable, Iterable
 
@@ -13,10 +16,10 @@ from nnode.tasks.stopping.simulation import BackwardInduction
 SECOND_ORDER_PATHS = 2**16
 """The most paths in the fixed batch of a second-order optimiser."""
 FIRST_SHARE = 3.0
-"""How many times the steps of the others the first stage gets, since only it starts from random weights."""
+"""The first stage gets this many times the steps of each other one: only it starts from random weights."""
 
 LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    # The paper's objective: the expected reward, less what no decision can change.
+    # The objective of Becker, Cheridito and Jentzen, as the reward lost against deciding with hindsight.
     "reward": lambda scores, gains: (gains.relu() - gains * scores.sigmoid()).mean(),
     # Cross-entropy weighted by |gain|. It is convex, and its minimiser has the sign of the expected gain.
     "cross_entropy": lambda scores, gains: (gains.abs() * F.softplus(scores) - gains.relu() * scores).mean(),

@@ -11,7 +11,7 @@ from torch import nn
 
 from nnode.config.data import Reading
 from nnode.config.train import Train
-from nnode.contract import Portable, Results, Stage, Task
+from nnode.contract import Portable, Results, Stage, Task, reported_part
 from nnode.data import Table, read_table
 from nnode.errors import ConfigError, RunError
 from nnode.nn.families import build_map
@@ -34,6 +34,7 @@ from nnode.tasks.stopping.simulation import (
 from nnode.tasks.stopping.stages import LOSSES, DateStage, TrainingData
 
 SAMPLE_ENTRIES = 2**21
+"""About how many numbers are in the sample of paths that fits the input scaling, or that is plotted."""
 
 
 def _process(problem: Any, times: np.ndarray) -> Process | None:
@@ -132,7 +133,7 @@ class Stopping(Task):
             metrics: dict[str, Any] = {
                 name: _path_metrics(self.rule, paths) for name, paths in self.recorded.items()
             }
-            part = next(name for name in ("test", "validation", "train") if name in metrics)
+            part = reported_part(metrics)
             paths = self.recorded[part]
             baseline = _path_metrics(baseline_rule, paths)
         else:
@@ -177,7 +178,7 @@ class Stopping(Task):
         return table, self.names
 
     def predict(self, source: Any) -> pd.DataFrame:
-        """Return `decision` and the undiscounted `payoff` for each row of a time or date, and states."""
+        """Return `decision` and the undiscounted `payoff` for each row, which has a time and the states."""
         table, names = self._read(source)
         dates = recorded.dates_in(table, self.times, self.config.data and self.config.data.time)
         states = table.numbers(names)
@@ -220,7 +221,7 @@ def _path_metrics(rule: Rule, paths: np.ndarray) -> dict[str, float]:
 
 
 def _verdict(scores: dict[str, float], baseline: dict[str, float], part: str) -> str:
-    """Return the report's summary. The rule differs from the baseline if by two standard errors or more."""
+    """Return the report's summary. A difference from the baseline counts if over two standard errors."""
 
     def shown(values: dict[str, float], name: str) -> str:
         return f"{values[name]:.5g} ± {values[f'{name}_std_error']:.2g}"
@@ -230,9 +231,9 @@ def _verdict(scores: dict[str, float], baseline: dict[str, float], part: str) ->
         opening += f", and no rule can earn more than {shown(scores, 'upper')}"
     lead = scores["lower"] - baseline["lower"]
     clear = abs(lead) > 2 * math.hypot(scores["lower_std_error"], baseline["lower_std_error"])
-    standing = "within sampling error of" if not clear else "better than" if lead > 0 else "worse than"
+    comparison = "within sampling error of" if not clear else "better than" if lead > 0 else "worse than"
     caution = " These paths trained it, so new ones may earn less." if part == "train" else ""
-    return f"{opening}. It is {standing} Longstaff-Schwartz ({shown(baseline, 'lower')}).{caution}"
+    return f"{opening}. It is {comparison} Longstaff-Schwartz ({shown(baseline, 'lower')}).{caution}"
 
 
 TASK = Stopping
