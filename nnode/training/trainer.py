@@ -37,7 +37,7 @@ class Supervised(NetworkStage):
         self.network, self.function = model, get_loss(loss)
         self.divisor_of = DIVISORS.get(self.function) if isinstance(loss, str) else None
         self.least_squares = self.divisor_of is not None
-        self.first_weight = next(model.parameters())
+        self.like = next(model.parameters())  # The data gets its dtype and device.
         # The user's own loss may give NaN a meaning.
         self.refuses_nan = isinstance(loss, str)
         self.data = self._source(data)
@@ -69,10 +69,7 @@ class Supervised(NetworkStage):
             raise DataError(
                 f"The inputs and targets need the same number of rows, at least one, but have {lengths}."
             )
-        return tuple(
-            t.to(self.first_weight) if t.is_floating_point() else t.to(self.first_weight.device)
-            for t in tensors
-        )
+        return tuple(t.to(self.like) if t.is_floating_point() else t.to(self.like.device) for t in tensors)
 
     def _cycle(self) -> Iterator[Batch]:
         """Yield a DataLoader's batches, epoch after epoch."""
