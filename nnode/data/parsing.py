@@ -38,7 +38,7 @@ HEAD_RECORDS, HEAD_CHARACTERS = 2000, 200_000
 """The limits on the start of a file, from which its separator and header are found."""
 INSPECTED_ROWS = 100
 """The data rows that show the decimal mark and the columns of text."""
-BLOCK_CHARACTERS = 2_000_000
+BLOCK_CHARACTERS = 1_000_000
 """About how much text pandas parses at once."""
 MAX_FOOTER_ROWS = 30
 _NO_DECIMAL_MARK = "\x1e"
