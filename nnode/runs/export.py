@@ -100,11 +100,12 @@ def export(run: str | Path | Run, out: str | Path, *, allow_code: bool = False) 
             raise RunError(f"The exported model does not give the run's results, so {out} was not written.")
     with storage.replacing(out) as file:
         file.write_bytes(content)
-    deviation = _max_abs(found - truth) if steps or portable.exact else None
-    return Exported(out, portable.inputs, portable.outputs, _max_abs(found - expected), deviation, steps)
+    deviation = _largest(found - truth) if steps or portable.exact else None
+    return Exported(out, portable.inputs, portable.outputs, _largest(found - expected), deviation, steps)
 
 
-def _max_abs(difference: Tensor) -> float:
+def _largest(difference: Tensor) -> float:
+    """Return the largest absolute entry."""
     return difference.abs().max().item()
 
 
@@ -115,7 +116,7 @@ def _relative_error(found: Tensor, expected: Tensor, sample: Tensor | None = Non
     """
     sample = expected if sample is None else sample
     size = sample.std(0) + 0.01 * sample.abs().amax(0) + 1e-4 * sample.abs().max() + 1e-30
-    return _max_abs(((found - expected) / size).nan_to_num(float("inf")))
+    return _largest(((found - expected) / size).nan_to_num(float("inf")))
 
 
 def _with_fixed_steps(module: nn.Module, example: Tensor, truth: Tensor) -> tuple[nn.Module, int | None]:
