@@ -95,7 +95,8 @@ def _may_have_effects(code: CodeType) -> bool:
 
 
 def _is_source(item: Any) -> bool:
-    return item is random or item is np.random or _is_source_type(type(item))
+    kind: Any = type(item)
+    return item is random or item is np.random or _is_source_type(kind)
 
 
 @lru_cache(1024)
