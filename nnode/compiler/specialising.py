@@ -135,7 +135,7 @@ class Specialiser:
 
         It calls the function again unless the call's key is known.
         """
-        key = call.key, tuple(differentiated)
+        key = call.key, tuple(differentiated), bool(self.variables)
         known = _shortcuts.get(key)
         if isinstance(known, Unsupported):
             raise _without_frames(known)

@@ -15,8 +15,8 @@ from nnode.compiler import internals
 from nnode.compiler.specialising import Specialiser
 from nnode.compiler.tracing.calls import Call, are_equal, name_of
 from nnode.compiler.tracing.counters import Counters
-from nnode.compiler.transfer import on_host
 from nnode.errors import SolverError
+from nnode.ode import aliasing
 from nnode.ode.ambient import Ambient
 from nnode.ode.problem import Problem
 from nnode.ode.terms import Term
@@ -29,8 +29,6 @@ _KINKED = re.compile(
     "relu|threshold|abs|clamp|clip|hard|where|maskedfill|(?<!soft)(max|min)(?!us)|(?<!g)elu|shrink|sort|topk|median"
     "|fmod|remainder|frac|gridsampl|sign"
 )
-_PERIODIC = {"sin", "sin_", "cos", "cos_", "tan", "sinc", "polar", "fmod", "remainder", "__mod__", "frac"}
-_FAINT_AMPLITUDE, _FEW_CONSTANTS = 1e-4, 8
 
 
 def are_smooth(names: Iterable[str]) -> bool:
@@ -191,16 +189,8 @@ class Inspection:
         return are_smooth(name_of(record[0]) for record in self.call.records)
 
     def may_alias(self) -> bool:
-        """Whether the field may have a periodic term whose learned amplitude is next to zero.
-
-        That is so if it uses a periodic function, or reads numbers that it may pass to one, and has such a
-        parameter: a whole tensor, or an entry of one so small that it may hold separate constants.
-        """
-        if not (self.reads_numbers() or any(name_of(record[0]) in _PERIODIC for record in self.call.records)):
-            return False
-        sizes = [x.detach().abs() for x in self.parameters if x.numel() and x.layout == torch.strided]
-        amplitudes = [x.min() if x.numel() <= _FEW_CONSTANTS else x.max() for x in sizes]
-        return any(x < _FAINT_AMPLITUDE for x in on_host(amplitudes))
+        """See `aliasing.has_hidden_term`."""
+        return aliasing.has_hidden_term(self.call, self.parameters, self.reads_time())
 
     def again(self) -> AbstractContextManager[None]:
         """A context for calls that must leave no trace: they draw the solve's random numbers, and change

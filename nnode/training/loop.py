@@ -214,7 +214,8 @@ class Loop:
             if validates or state.step % log_every == 0:
                 self._log(runner.scalars() | (runner.validate() if validates else {}), runner)
                 if self.train.callbacks and not runner.over:
-                    runner.weights.check_frozen()
+                    runner.weights.check_unchanged(runner.phase.stage.parameters())
+                    runner.weights.attach()
                 if self.train.callbacks and runner.objective.fusing:
                     runner.objective.fusing.refresh()
             if self._checkpoint_due():

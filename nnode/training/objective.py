@@ -94,6 +94,7 @@ class Objective:
                 value, self.terms, self.residuals = loss.total.item(), loss.terms, loss.residuals
                 count = count if loss.count is None else float(loss.count)
                 if backward and not fused and math.isfinite(value) and loss.total.requires_grad:
+                    self.weights.attach()  # the model or the loss may have called `zero_grad`
                     loss.total.backward(inputs=self.weights.parameters)
         except SolverError as error:
             value, cause = math.inf, str(error)

@@ -15,8 +15,7 @@ class FlatWeights:
     """
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
-        self._all = list(dict.fromkeys(parameters))
-        self.parameters = [parameter for parameter in self._all if parameter.requires_grad]
+        self.parameters = [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
         if not self.parameters:
             raise ModelError("The model has no weights to train.")
         kinds = {(parameter.dtype, parameter.device) for parameter in self.parameters}
@@ -27,15 +26,24 @@ class FlatWeights:
         self.gradient = torch.zeros_like(self.values)
         sizes = [parameter.numel() for parameter in self.parameters]
         parts = zip(self.parameters, self.values.split(sizes), self.gradient.split(sizes), strict=True)
-        for parameter, values, gradient in parts:
-            parameter.data = values.view(parameter.shape)
-            parameter.grad = gradient.view(parameter.shape)
+        self._views = [(values.view(x.shape), gradient.view(x.shape)) for x, values, gradient in parts]
+        self.attach()
 
-    def check_frozen(self) -> None:
-        """Raise a `ModelError` if a parameter was frozen or unfrozen, which the optimiser cannot follow."""
-        if [id(x) for x in self._all if x.requires_grad] != list(map(id, self.parameters)):
+    def attach(self) -> None:
+        """Make the parameters views again, as after `zero_grad`. Values that were put in `.data` stay."""
+        for parameter, (values, gradient) in zip(self.parameters, self._views, strict=True):
+            if parameter.data_ptr() != values.data_ptr():
+                parameter.data = values.copy_(parameter.detach())
+            if parameter.grad is not gradient:
+                parameter.grad = gradient
+
+    def check_unchanged(self, parameters: Iterable[Tensor]) -> None:
+        """Raise a `ModelError` unless the same ones are to be trained now, since no optimiser can follow."""
+        trained = {id(x): (x.shape, x.dtype, x.device) for x in parameters if x.requires_grad}
+        pairs = zip(self.parameters, self._views, strict=True)
+        if trained != {id(x): (view.shape, view.dtype, view.device) for x, (view, _) in pairs}:
             raise ModelError(
-                "A callback changed requires_grad of a weight. Change it between two calls of fit instead."
+                "A callback replaced a weight, or changed its requires_grad. Do that between two fits."
             )
 
     def matrix_mask(self) -> Tensor:

@@ -75,3 +75,37 @@ def test_the_gradient_by_a_zero_amplitude_is_not_aliased_while_the_state_moves(m
         rate = complex(0.3, frequency)
         expected = (math.exp(-0.9) * (cmath.exp(3 * rate) - 1) / rate).imag
         assert grad(ys[-1].sum(), amplitude)[0].item() == pytest.approx(expected, abs=0.01 / frequency)
+
+
+@pytest.mark.parametrize(
+    ("feature", "integral"),
+    [
+        (lambda t: torch.exp(-(((t - 6.3) / 0.3) ** 2)), 0.3 * math.sqrt(math.pi)),
+        (lambda t: t - t.floor(), 5),
+    ],
+)
+def test_a_zero_amplitude_gets_the_gradient_of_any_function_of_time(feature, integral):
+    amplitude = torch.zeros((), requires_grad=True)
+    ys = nnode.odeint(lambda t, y: amplitude * feature(t) + 0 * y, torch.ones(1), torch.tensor([0.0, 10]))
+    assert grad(ys[-1].sum(), amplitude)[0].item() == pytest.approx(integral, rel=1e-3)
+
+
+@pytest.mark.parametrize("amplitude", [1e-6, 1e-5])
+def test_a_faint_oscillation_under_stiff_has_its_gradient(amplitude):
+    a, y0 = torch.tensor([[-0.1, 50], [-50, -0.1]]), torch.tensor([[amplitude, 0]], requires_grad=True)
+    ys = nnode.solve(lambda t, y: y @ a.T, y0, [0, 1], method="stiff").ys
+    torch.testing.assert_close(grad(ys[-1, 0, 0], y0)[0][0], torch.matrix_exp(a)[0], rtol=0, atol=0.01)
+
+
+@pytest.mark.parametrize("rate", [1e5, 1e8])
+def test_a_fast_equilibrium_in_float32_has_the_gradient_by_its_rates(rate):
+    k = torch.tensor([rate, 2 * rate], dtype=torch.float32, requires_grad=True)
+
+    def field(t, y):
+        a, b, c = y.unbind(1)
+        return torch.stack([-k[0] * a + k[1] * b, k[0] * a - k[1] * b, a - c], 1)
+
+    ys = nnode.solve(field, torch.tensor([[2, 1, 2]], dtype=torch.float32), [0, 1], method="stiff").ys
+    assert ys.dtype == torch.float32
+    expected = 2 / 3 * (1 - math.exp(-1))  # a = 3·k₁/(k₀ + k₁) at once, and c follows it
+    assert (k * grad(ys[-1, 0, 2], k)[0]).tolist() == pytest.approx([-expected, expected], rel=1e-3)

@@ -187,3 +187,28 @@ def test_a_callback_may_change_a_fused_network():
         progress.model.table.mul_(0.9)
 
     assert both(Scaled("attribute"), callbacks=anneal) == both(Scaled("buffer"), callbacks=anneal) == "fused"
+
+
+def replace_data(progress):
+    for weight in progress.model.parameters():
+        weight.data = weight.data.clone()
+
+
+@pytest.mark.parametrize("executor", ["torch", "auto"])
+@pytest.mark.parametrize("callback", [lambda progress: progress.model.zero_grad(), replace_data])
+def test_a_callback_that_resets_gradients_or_data_does_not_stop_training(callback, executor):
+    x, ends = torch.linspace(-1, 1, 40)[:, None], []
+    for callbacks in ([], [callback]):
+        torch.manual_seed(0)
+        model = MLP([1, 5, 1], "tanh")
+        Trainer(steps=30, executor=executor, callbacks=callbacks, progress=False).fit(model, (x, x.sin()))
+        ends.append(model.state_dict())
+    torch.testing.assert_close(*ends)
+
+
+def test_a_callback_that_replaces_a_weight_is_refused():
+    def replace(progress):
+        progress.model.bias = nn.Parameter(torch.zeros(1))
+
+    with pytest.raises(ModelError, match="replaced a weight"):
+        Trainer(steps=5, callbacks=[replace], progress=False).fit(nn.Linear(1, 1), (torch.ones(4, 1),) * 2)

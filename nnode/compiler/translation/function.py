@@ -23,6 +23,8 @@ class Rows:
     """For each argument, whether it has no row axis. Each row then gets a copy, which may differ."""
     dtype: torch.dtype
     """Of the program."""
+    widens: bool = False
+    """Whether a float64 program stands for a float32 function, and is more exact than that."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ def _translate(branches: Sequence[Branch], rows: Rows, splits_constants: bool) -
             graph.input(math.prod(window.shape) // (1 if shared else rows.count), window.has_gradient)
         )
         codes = torch.from_numpy(builder.codes_of(inputs[-1], shared and rows.count > 1)).view(window.shape)
-        arguments.append(codes if window.dtype == rows.dtype else None)
+        arguments.append(codes if window.dtype == (torch.float32 if rows.widens else rows.dtype) else None)
 
     translators, results, first_number = [], [], starts[-1]
     for branch in branches:
@@ -74,7 +76,9 @@ def _translate(branches: Sequence[Branch], rows: Rows, splits_constants: bool) -
         numbers = builder.constants(first_number, [signature.number_count]).unbind()
         first_number += signature.number_count
         translators.append(
-            Translator(builder, signature, rows.dtype, arguments, captured, numbers, len(branches) > 1)
+            Translator(
+                builder, signature, rows.dtype, arguments, captured, numbers, len(branches) > 1, rows.widens
+            )
         )
         results.append([builder.row_ids(x.codes) for x in translators[-1].read(signature.results)])
 

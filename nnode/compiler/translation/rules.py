@@ -163,6 +163,7 @@ RULES: dict[str, Rule] = {
     "div": _divide,
     "floor_divide": lambda x, other: _divide(x, other, "floor"),
     "remainder": _remainder,
+    "frac": lambda x: x - x.op("trunc"),
     "pow": _power,
     "sinh": lambda x: (x.op("expm1") - (-x).op("expm1")) / 2,
     "cosh": lambda x: (x.op("exp") + (-x).op("exp")) / 2,

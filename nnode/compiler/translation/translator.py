@@ -33,6 +33,7 @@ class Translator:
         arguments: The codes of the call's arguments, or None for one of another dtype.
         captured, numbers: The codes of its captured tensors and of its Python numbers.
         is_branch: Whether the graph holds other branches of the function too. Default False.
+        widens: Whether float32 arithmetic is done in the program's float64, without rounding. Default False.
 
     Attributes:
         guards: For each value that the call read into Python, numbers that are all 1 while it is the same.
@@ -47,6 +48,7 @@ class Translator:
         captured: Sequence[Tensor],
         numbers: Sequence[Tensor],
         is_branch: bool = False,
+        widens: bool = False,
     ) -> None:
         if sum(signature.storage_sizes) > 8 * MAX_CODES:
             raise Unsupported("its tensors are so large that torch is as fast")
@@ -57,7 +59,7 @@ class Translator:
         self.storages = [torch.zeros(size, dtype=torch.int64) for size in signature.storage_sizes]
         self.storage_dtypes: dict[int, torch.dtype] = {}
         self.guards: list[Ids] = []
-        self.is_branch = is_branch
+        self.is_branch, self.widens = is_branch, widens
         self._unanimous: dict[int, tuple[bool, Symbolic]] = {}
         """By storage, for `any` and `all` over a whole tensor: the result that needs every number to agree,
         and which numbers do."""
@@ -205,7 +207,7 @@ class Translator:
     def _rounded(self, x: Symbolic, dtype: torch.dtype) -> Symbolic:
         if dtype == torch.bool:
             return x.ne(0)
-        return x.op("round_to_float32") if dtype == torch.float32 != self.dtype else x
+        return x.op("round_to_float32") if dtype == torch.float32 != self.dtype and not self.widens else x
 
     def _converted(self, x: Symbolic, source: torch.dtype | None, target: torch.dtype) -> Symbolic:
         """`source` is None for a Python number."""
@@ -253,8 +255,9 @@ class Translator:
             for x in trace.captured
         ]
         numbers = [self.builder.lift(n).codes for n in trace.numbers]
+        codes = [self.read(x).codes for x in given]
         inner = Translator(
-            self.builder, trace.signature, self.dtype, [self.read(x).codes for x in given], literals, numbers
+            self.builder, trace.signature, self.dtype, codes, literals, numbers, widens=self.widens
         )
         results = iter(inner.read(trace.signature.results))
         return [next(results) if present else None for present in wanted]

@@ -23,6 +23,9 @@ from nnode.ode.stepping.rows import Row
 from nnode.ode.stepping.scheme import ATOL, PHASE_LIMIT, POINT, RTOL, TOTAL, ZERO, Y, point_cotangent
 from nnode.ode.stepping.stepper import advance, start
 
+_LEAST_IMPLICIT_RTOL = 10
+"""In units of the dtype's precision."""
+
 
 class Evaluation(NamedTuple):
     """One call of the field, with its graph."""
@@ -80,6 +83,10 @@ class Eager:
         self.slots: list[Any] = [None] * point_cotangent(self.scheme.stages)
         """None stands for zeros."""
         self.slots[RTOL] = settings.rtol
+        if self.scheme.tableau.diagonal:  # Newton's method cannot converge to within the state's rounding
+            least = _LEAST_IMPLICIT_RTOL * torch.finfo(y0.dtype).eps
+            rtol = settings.rtol
+            self.slots[RTOL] = max(rtol, least) if isinstance(rtol, float) else rtol.clamp(min=least)
         self.slots[ATOL] = settings.atol + torch.finfo(y0.dtype).tiny
         self.slots[PHASE_LIMIT] = settings.phase_limit() if self.scheme.tableau.diagonal else 0.0
         self.slots[Y] = self.final = self.y0 = y0.detach()

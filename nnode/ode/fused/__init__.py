@@ -2,7 +2,8 @@
 
 | Module | Job |
 |---|---|
-| `running` | Compiles the field, follows its branches, and checks the solve against it |
+| `running` | Compiles the field, and follows its branches |
+| `checking` | Checks the finished solve against the real field |
 | `launch` | Hands one problem to the compiled code, forwards and backwards |
 | `job`, `layout` | Lay out the memory, and share the tiles of rows among threads |
 | `passes` | One tile's solve and reverse sweep, with its tape |

@@ -4,6 +4,7 @@ Tiles are grouped into chunks, each with a gradient of its own, and those are ad
 the result does not depend on the number of threads.
 """
 
+import math
 from ctypes import sizeof
 from pathlib import Path
 from typing import Annotated, Any
@@ -260,7 +261,7 @@ class Job(Layout):
                 largest = max(largest, abs(theirs))
                 error = max(error, abs(ours - theirs))
             elif ours - ours == 0 or theirs - theirs == 0:  # only one of them is finite
-                return 1.0
+                return math.inf
         return error / largest if error else 0.0
 
     @entry

@@ -20,7 +20,7 @@ from nnode.ode.failures import gradient_over_budget
 from nnode.ode.fused import arenas
 from nnode.ode.fused.job import Job
 from nnode.ode.fused.layout import TIME_INPUT, PathArrays
-from nnode.ode.problem import ROW, Outcome, Problem
+from nnode.ode.problem import EPSILON, ROW, Outcome, Problem
 from nnode.ode.stepping.clock import BINS
 from nnode.ode.stepping.controller import Controller
 from nnode.ode.stepping.rows import NOT_FINITE
@@ -126,8 +126,10 @@ class Launch:
         inputs = [x.detach() for x in problem.inputs()]
         tensors = on_host([*inputs, *captured])
         self.flat = flat_constants(tensors[len(inputs) :], numbers, executable.dtype)
-        self.y0 = tensors[0].contiguous()
-        self.impulses = None if problem.impulses is None else tensors[1].contiguous()
+        self.widens = executable.dtype != problem.y0.dtype
+        tensors = [self._widened(x) for x in tensors[: len(inputs)]]
+        self.y0 = tensors[0]
+        self.impulses = None if problem.impulses is None else tensors[1]
         job.team = ctypes.addressof(self.team)
         job.flat = self.flat.data_ptr()
         job.y0 = self.y0.data_ptr()
@@ -139,7 +141,11 @@ class Launch:
         self._set_tolerances()
         self.coefficients: list[Tensor] = []
         if problem.term.paths:
-            self._set_paths(tensors[len(inputs) - len(problem.term.paths) : len(inputs)])
+            self._set_paths(tensors[-len(problem.term.paths) :])
+
+    def _widened(self, x: Tensor) -> Tensor:
+        """Contiguous, and in the program's dtype."""
+        return (x.to(self.executable.dtype) if self.widens else x).contiguous()
 
     def _set_tolerances(self) -> None:
         settings, job, y0 = self.problem.settings, self.job, self.y0
@@ -176,7 +182,7 @@ class Launch:
             **{name: _address(x) if type(x) is np.ndarray else x for name, x in self.fields.items()}
         )
         controller.needs_stage_times = self.reads_time or controller.has_event
-        controller.keeps_stages = self.keeps_stages
+        controller.keeps_stages, controller.epsilon = self.keeps_stages, EPSILON[self.y0.dtype]
         if self.keeps_stages and controller.adaptive:
             tolerances = problem.settings.derivative_tolerances(self.y0.dtype, self.executable.smooth)
             controller.cotangent_rtol, controller.cotangent_atol, controller.cotangent_floor = tolerances
@@ -209,6 +215,8 @@ class Launch:
             job.in_lockstep = False
             return self.forward(sample_times)
         template.steps = job.steps
+        if self.widens:
+            ys, final = ys.float(), final.float()
         return Outcome(ys, final, self.rows, status)
 
     def missed_branch(self) -> bool:
@@ -227,13 +235,14 @@ class Launch:
         ):
             values = self.samples[first:end]
             values = values.reshape(rows, -1)[row] if is_shared else values
-            is_sampled = x.dtype == self.y0.dtype
+            values = values.astype(np.float32) if self.widens else values
+            is_sampled = x.dtype == self.problem.y0.dtype
             arguments.append(torch.from_numpy(values.reshape(x.shape)) if is_sampled else x.detach())
         return arguments if self.problem.y0.is_cpu else transferred(arguments, [x.device for x in like])
 
     def sampled_slope_error(self, slope: Tensor) -> float:
         """The largest difference from the slopes of those evaluations, relative to the largest of `slope`."""
-        values = slope.detach().cpu().contiguous()
+        values = self._widened(slope.detach().cpu())
         return self.native.sampled_slope_error(self.address, values.data_ptr())
 
     def backward(
@@ -242,7 +251,7 @@ class Launch:
         """Pull back the cotangents of `ys` and `final`, to the problem's inputs and then the captured
         tensors."""
         job, inputs = self.job, self.problem.inputs()
-        cotangents = [None if x is None else x.contiguous() for x in on_host([by_outputs, by_final])]
+        cotangents = [None if x is None else self._widened(x) for x in on_host([by_outputs, by_final])]
         job.ys_cotangent, job.final_cotangent = map(_pointer, cotangents)
         given = [self.y0, *([] if self.impulses is None else [self.impulses]), *self.coefficients]
         gradients: list[Any] = [
@@ -262,7 +271,10 @@ class Launch:
         for n, path in enumerate(self.problem.term.paths, first_path):
             gradients[n] = gradients[n].sum(2) if path.shared and gradients[n] is not None else gradients[n]
         gradients += internals.split_like(flat_gradient, self.captured) if self.captured else ()
-        return transferred(gradients, [x.device for x in (*inputs, *self.captured)])
+        sources = (*inputs, *self.captured)
+        if self.widens:
+            gradients = [g if g is None else g.to(x.dtype) for g, x in zip(gradients, sources, strict=True)]
+        return transferred(gradients, [x.device for x in sources])
 
     @property
     def evaluations(self) -> int:

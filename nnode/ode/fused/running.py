@@ -1,8 +1,7 @@
 """A whole solve on the fused executor: compile the field, follow its branches, and check the result
 against it."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
@@ -11,20 +10,22 @@ import torch
 from torch import Tensor
 
 from nnode.compiler.backend.program import Program
-from nnode.compiler.errors import CHANGING, MixesRows, Unsupported
+from nnode.compiler.errors import MixesRows, Unsupported
 from nnode.compiler.native import threads
 from nnode.compiler.specialising import Binding, Cache
-from nnode.compiler.tracing.calls import Call
 from nnode.compiler.translation.function import Rows
+from nnode.ode.fused.checking import check_against_field
 from nnode.ode.fused.launch import Launch
 from nnode.ode.inspection import Inspection
-from nnode.ode.problem import EPSILON, Outcome, Problem
+from nnode.ode.problem import Outcome, Problem
 from nnode.ode.resting import denser_sample_times
 from nnode.ode.stats import Stats
 
 _MAX_COUPLED = 2048
 """Rows that mix become one row, up to so many numbers. Past that, torch is as fast."""
 _MAX_STIFF_STATES = 128
+_MAX_RATES = 64
+"""A parameter of up to so many numbers is taken to hold rate constants."""
 _MAX_BRANCHES = 8
 _ENOUGH_ROWS = 16
 _MAX_TRANSFERRED = 2**18
@@ -83,13 +84,27 @@ def _host_is_faster(program: Program, launches: int) -> bool:
     return work <= _WORK_OF_A_LAUNCH * (launches + _LAUNCHES_OF_A_STAGE)
 
 
+def _widens(problem: Problem) -> bool:
+    """Whether a float32 problem runs in float64, as a stiff one does.
+
+    Its fast rates multiply the rounding of the state, and their gradients are differences of nearly equal
+    cotangents, so in float32 both can lose every digit.
+    """
+    return problem.y0.dtype == torch.float32 and bool(problem.scheme.tableau.diagonal)
+
+
+def _rows(problem: Problem, inspection: Inspection, count: int) -> Rows:
+    widens = _widens(problem)
+    return Rows(count, inspection.shared_arguments(), torch.float64 if widens else problem.y0.dtype, widens)
+
+
 def _launch(problem: Problem, inspection: Inspection, bindings: list[Binding]) -> Launch:
     is_implicit = bool(problem.scheme.tableau.diagonal)
     differentiated = inspection.differentiated()
     for count, groups in _divisions(problem):
         if is_implicit and sum(groups) > _MAX_STIFF_STATES:
             raise Unsupported("its Jacobian is so large that torch is faster")
-        rows = Rows(count, inspection.shared_arguments(), problem.y0.dtype)
+        rows = _rows(problem, inspection, count)
         try:
             compiled = inspection.specialiser.executable(bindings, rows, differentiated, is_implicit)
         except MixesRows:
@@ -125,51 +140,6 @@ def _solve_all_branches(
         launch = _launch(problem, inspection, bindings)
 
 
-def _spied_call(
-    inspection: Inspection, launch: Launch, binding: Binding, arguments: Sequence[Tensor]
-) -> Call:
-    """Call the real field with its counters as they are at the end of the solve. It leaves no side effect."""
-    pairs = zip(arguments, inspection.call.argument_kinds, strict=True)
-    given = [x.detach().requires_grad_() if kind[-1] else x for x, kind in pairs]
-    try:
-        return inspection.counters.spy_on(
-            lambda: Call(inspection.term, given, undoes=True), launch.evaluations - 1
-        )
-    finally:
-        binding.count(-1)
-
-
-def _check(inspection: Inspection, launch: Launch, bindings: list[Binding]) -> None:
-    """Call the real field at each row's last evaluation, and in each branch that the solve took.
-
-    At the last it must do what was compiled, with the same tensors and numbers, and give the slope that the
-    program did.
-    """
-    specialiser = inspection.specialiser
-    first = inspection.call
-    shared = inspection.shared_arguments()
-    arguments = launch.sampled_arguments(first.arguments, shared)
-    late = _spied_call(inspection, launch, bindings[0], arguments)
-    # Each branch must count as the first call did, and change nothing else.
-    for binding in bindings if len(bindings) > 1 else ():
-        if [(id(x), n) for x, n in binding.counters] != [(id(x), n) for x, n in bindings[0].counters]:
-            raise Unsupported(CHANGING)
-        _spied_call(inspection, launch, binding, binding.arguments)
-    inspection.late = arguments, late.results[0].detach()
-    is_close = launch.sampled_slope_error(late.results[0]) <= math.sqrt(EPSILON[launch.y0.dtype])
-    if is_close and bindings[0].is_determined and late.repeats(first):
-        return
-    # Near a steady state the slope is mostly rounding, so a difference there calls for the check op by op.
-    differentiated = inspection.differentiated()
-    binding = (
-        specialiser.bind(late, differentiated) if is_close else specialiser.trace(arguments, differentiated)
-    )
-    if not any(map(binding.agrees_with, bindings)):
-        raise Unsupported(CHANGING)
-    if not is_close:
-        specialiser.verify(binding, Rows(launch.executable.program.rows, shared, launch.y0.dtype))
-
-
 @dataclass
 class _Failure:
     """A field that keeps failing after it was traced is tried ever less often, so as to waste few solves."""
@@ -194,13 +164,19 @@ def solve_fused(problem: Problem, inspection: Inspection, stats: Stats) -> tuple
     if failure and failure.solves_to_skip:
         failure.solves_to_skip -= 1
         raise Unsupported(failure.reason)
+    if _widens(
+        problem
+    ):  # arithmetic on rate constants is then compiled too, and not left to torch in float32
+        inspection.specialiser.variables = [x for x in inspection.parameters if x.numel() <= _MAX_RATES]
     calls, is_launched = 1, False
     try:
         bindings = [inspection.specialiser.bind(inspection.call, inspection.differentiated())]
         launch, is_launched = _launch(problem, inspection, bindings), True
         launch, outcome = _solve_all_branches(launch, inspection, bindings)
         if launch.evaluations > 1:  # else the first call was the only one
-            _check(inspection, launch, bindings)
+            check_against_field(
+                inspection, launch, bindings, _rows(problem, inspection, launch.executable.program.rows)
+            )
         calls = launch.evaluations
     except Unsupported as refusal:
         if is_launched:

@@ -20,7 +20,6 @@ from nnode.ode.stepping.scheme import (
     HAS_PHASE,
     NEW_COTANGENT,
     PHASE_LIMIT,
-    PHASE_MOTION,
     PHASE_SLOPE,
     POINT,
     RESIDUAL,
@@ -145,18 +144,23 @@ def _try_pullback(executor: SweepExecutor, controller: Controller, fraction: flo
 
 
 def _find_rows_with_phase(executor: SweepExecutor, last_stage: int) -> None:
-    """Set `PHASE_SLOPE` to the slope at the step's end, and `HAS_PHASE`.
+    """Set `PHASE_SLOPE` to the slope at the step's end, and `HAS_PHASE` to `formulas.phase_margin`.
 
     A slope is only known to within the tolerance divided by the step size. Near rest that is all there is to
-    it, and to match its product with the cotangent would feed noise into the gradient. So a row has a phase
-    only if the step moves it by many tolerances, in the features that the cotangent weighs.
+    it, and to match its product with the cotangent would feed noise into the gradient.
     """
     executor.load_slope(PHASE_SLOPE, last_stage)
-    executor.load_point(TEMP2, last_stage)
-    executor.apply(formulas.tolerance, TEMP2, TEMP2, TEMP2, RTOL, ATOL)
-    executor.combine(TEMP3, ZERO, PHASE_MOTION)
-    executor.apply(formulas.weighted_excess, HAS_PHASE, TEMP3, PHASE_LIMIT, TEMP2, BY_END)
+    executor.load_point(HAS_PHASE, last_stage)
+    executor.apply(formulas.tolerance, HAS_PHASE, HAS_PHASE, HAS_PHASE, RTOL, ATOL)
+    executor.apply(formulas.product_size, HAS_PHASE, HAS_PHASE, BY_END, ZERO, ZERO)
     executor.sum_features(HAS_PHASE)
+    executor.copy(TEMP, PHASE_SLOPE)
+    executor.combine(TEMP2, ZERO, DIAGONAL)
+    executor.apply(formulas.product, TEMP, TEMP2, BY_END, ZERO, ZERO)
+    executor.apply(formulas.product_size, TEMP2, TEMP2, BY_END, ZERO, ZERO)
+    executor.sum_features(TEMP)
+    executor.sum_features(TEMP2)
+    executor.apply(formulas.phase_margin, HAS_PHASE, TEMP, TEMP2, HAS_PHASE, PHASE_LIMIT)
 
 
 def _match_phase(executor: SweepExecutor, cotangent: int, stage: int, previous: int) -> None:

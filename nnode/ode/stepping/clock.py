@@ -78,7 +78,7 @@ class Clock(Struct):
     """Whether autograd will differentiate the executor's own operations."""
     conserves_phase: int
     may_alias: int
-    """Whether the gradient may have a periodic term that the solution does not show. See `first_substep`."""
+    """Whether the gradient may have a fast term that the solution does not show. See `first_substep`."""
     cotangent_rtol: float
     cotangent_atol: float
     """Relative to a row's largest cotangent so far. With both at 0, the reverse sweep has no error

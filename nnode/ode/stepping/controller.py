@@ -111,13 +111,16 @@ class Controller(StepControl):
     def first_substep(self, error: float) -> float:
         """The fraction of the recorded step to pull back first, given its error. 1 accepts it as it is.
 
-        A periodic term with an amplitude of zero leaves the solution alone, so the steps may span many of its
+        A fast term with an amplitude of zero leaves the solution alone, so the steps may span many of its
         periods. The gradient by that amplitude is then aliased, and its error estimate is often small all the
         same. So with `may_alias` the sweep starts with a short substep, and none is over twice the one
         before.
         """
         length = self.recorded_length()
-        if self.may_alias and error and self.substep_limit < length:
+        has_cotangent = False
+        for index in range(self.count):
+            has_cotangent |= self.largest_cotangents[index] > 0
+        if self.may_alias and has_cotangent and self.substep_limit < length:
             return self.substep_limit / length or _CAUTIOUS_START
         return 1.0 if error <= 1 else self.next_substep(1.0, error)
 

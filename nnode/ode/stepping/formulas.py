@@ -41,9 +41,19 @@ def magnitude(a: Any, _: Any, __: Any, ___: Any) -> Any:
     return abs(a)
 
 
-def weighted_excess(x: Any, factor: Any, threshold: Any, weight: Any) -> Any:
-    """By how much |x|·factor exceeds the threshold, times |weight|."""
-    return abs(weight) * (abs(x) * factor - threshold)
+def product_size(a: Any, b: Any, _: Any, __: Any) -> Any:
+    return abs(a * b)
+
+
+def phase_margin(product: Any, size: Any, noise: Any, limit: Any) -> Any:
+    """Positive if a step's motion is accurate enough to correct the cotangent by.
+
+    `product` is that of the motion with the cotangent, and `size` the sum of its terms' magnitudes. `noise`
+    is that sum with the tolerance in place of the motion. The relative noise must be below the `limit` of a
+    correction. Where the terms nearly cancel, the gradient is lost without one, so a hundred times more will
+    do.
+    """
+    return size * limit * (1 + 99 * (10 * abs(product) < size)) - noise
 
 
 def bounded_quotient(a: Any, b: Any, limit: Any, applies: Any) -> Any:

@@ -15,9 +15,6 @@ from nnode.methods import METHODS, Tableau, hermite
 DEGREE = 4
 """Of the polynomial that gives the solution within a step."""
 MAX_STAGES = 14
-_PHASE_MARGIN = 25.0
-"""With this, a step has a phase if it moves the state by 4e-5 of its size. At a third of it, gradients of the
-van der Pol oscillator lose digits; at three times it, those of linear systems near rest do."""
 
 # The slots.
 ZERO = 0
@@ -45,8 +42,7 @@ SLOPE_CHANGE = 4  # the second slope less the first
 LAST_SLOPES = 5  # the difference of the last two slopes, and
 LAST_POINTS = 6  # that of the states that they were taken at
 DIAGONAL = 7  # γ·TEMP, for an implicit method
-PHASE_MOTION = 8  # `_PHASE_MARGIN`·PHASE_SLOPE
-POLYNOMIAL = 9  # one for each of the coefficients of x, x², ...
+POLYNOMIAL = 8  # one for each of the coefficients of x, x², ...
 STAGE = POLYNOMIAL + DEGREE  # one for each stage: its point
 TRANSPOSED = STAGE + MAX_STAGES  # one for each stage: the cotangent of its slope
 TRANSPOSED_ERROR = TRANSPOSED + MAX_STAGES  # the same, for BY_START as a cotangent of ERROR
@@ -159,7 +155,6 @@ def scheme_named(name: str, end_slope: bool = False) -> Scheme:
     table = {ERROR: of_slopes(error), SOLUTION: of_slopes(b), FIRST_SLOPE: of_slopes(unit[0])}
     table |= {
         DIAGONAL: {TEMP: tableau.diagonal},
-        PHASE_MOTION: {PHASE_SLOPE: _PHASE_MARGIN},
         TOTAL: of_cotangents(np.ones(stages)),
         RESIDUAL: of_cotangents(residual),
     }
