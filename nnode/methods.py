@@ -1,4 +1,4 @@
-"""Integration methods as tables of numbers. A new explicit method is one entry of `METHODS`."""
+"""The Butcher tableaus of the Runge-Kutta methods. A new explicit method is one entry of `METHODS`."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +11,8 @@ Row = tuple[float, ...]
 class Tableau:
     """A Runge-Kutta method whose first stage is explicit.
 
-    Stage s is the field at y + h·(Σ a[s-1][q]·k[q] + diagonal·k[s]), and a step ends at y + h·Σ b[q]·k[q].
+    Stage k[0] is the field at y, so `a` has no row for it. A later stage k[s] is the field at
+    y + h·(Σ a[s-1][q]·k[q] + diagonal·k[s]), and a step ends at y + h·Σ b[q]·k[q].
     """
 
     order: int
@@ -41,7 +42,7 @@ class Tableau:
 
     @cached_property
     def reuses_last_stage(self) -> bool:
-        """Whether the last stage is explicit and lies at the step's end, and so the next step's first."""
+        """Whether the last stage is the field at the step's result: "first same as last" (FSAL)."""
         return bool(self.a) and (*self.a[-1], 0.0) == self.b
 
     @property
@@ -55,7 +56,13 @@ def _minus(b: Row, embedded: Row) -> Row:
 
 
 def hermite(b: Row, bulge: Row | None = None) -> tuple[Row, ...]:
-    """The cubic through both ends of a step and the derivatives there, plus x²(1 − x)²·`bulge`."""
+    """Return `Tableau.dense` for cubic Hermite interpolation between the two ends of a step.
+
+    Args:
+        b: The weights of a method whose first and last stages are the derivatives at those ends.
+        bulge: For each stage, a multiple of x²(1 − x)² to add to its weight; by default 0. That quartic term
+            changes neither the values nor the derivatives at the ends, and can raise the order to 4.
+    """
     rows = []
     for q, (weight, extra) in enumerate(zip(b, bulge or [0.0] * len(b), strict=True)):
         first, last = float(q == 0), float(q == len(b) - 1)
@@ -65,7 +72,7 @@ def hermite(b: Row, bulge: Row | None = None) -> tuple[Row, ...]:
 
 
 def _pair(order: int, a: tuple[Row, ...], embedded: Row, bulge: Row | None = None) -> Tableau:
-    """An embedded pair that reuses its last stage."""
+    """Return an embedded FSAL pair, whose weights are the last row of `a`. `bulge` is as in `hermite`."""
     b = (*a[-1], 0.0)
     return Tableau(order, a, b, _minus(b, embedded), hermite(b, bulge))
 

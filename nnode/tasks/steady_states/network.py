@@ -58,7 +58,7 @@ class SolutionNetwork(nn.Module):
     landmarks: Tensor
     """Points among and around the observed states, from which the search starts."""
     stencil: Tensor
-    """Offsets that fill a ball of radius 2, [STENCIL_POINTS, size]."""
+    """Offsets within a ball of radius 2, [STENCIL_POINTS, size]. Mean shift scales them by δ/2."""
 
     def __init__(self, config: Any, max_states: int, landmarks: int) -> None:
         super().__init__()
@@ -68,7 +68,8 @@ class SolutionNetwork(nn.Module):
         self.of_states = build_map(config.model, states, 2 * rank)
         self.counter = build_map(config.model, parameters, max_states + 1)
         self.register_buffer("landmarks", torch.zeros(landmarks, states))
-        # Points that fill a ball of radius 2 evenly, in opposite pairs so that their mean is zero.
+        # The points come in opposite pairs, so that their mean is zero. They fill the ball evenly in one or
+        # two dimensions, and are denser near its centre in more.
         directions = torch.nn.functional.normalize(torch.randn(STENCIL_POINTS // 2, states), dim=1)
         half = 2 * directions * torch.linspace(0, 1, STENCIL_POINTS // 2)[:, None] ** (1 / min(states, 2))
         self.register_buffer("stencil", torch.cat([half, -half]))
@@ -80,6 +81,7 @@ class SolutionNetwork(nn.Module):
 
     def state_features(self, states: Tensor) -> Tensor:
         """Return S [..., 2, rank] for `states` [..., size]."""
+        # The network gets the unit box as [−2, 2], which is about the range of a standardised input.
         features = self.of_states((states.reshape(-1, states.shape[-1]) - 0.5) * 4)
         return features.reshape(*states.shape[:-1], 2, -1)
 
@@ -124,7 +126,11 @@ class SolutionNetwork(nn.Module):
         return states, stable
 
     def _mean_shift(self, features: Tensor, centres: Tensor, width: Tensor) -> Tensor:
-        """Move each of `centres` to the centroid of the nearby points where Φ is above `cut` of its peak."""
+        """Return `centres` [points, size], moved to the peaks of Φ, given P and δ (`width`, [points]).
+
+        Each step goes to a weighted mean of the stencil's points, which lie within δ of the centre. A point's
+        weight is the amount by which sigmoid(y), as a share of its largest value among them, exceeds `cut`.
+        """
         for _ in range(MEAN_SHIFT_STEPS):
             around = centres[:, None] + width[:, None, None] / 2 * self.stencil
             logs = torch.nn.functional.logsigmoid(self.inner_products(features, around)[..., 0])

@@ -99,7 +99,10 @@ class Payoff:
         return rewards
 
     def is_symmetric(self, paths: np.ndarray) -> bool:
-        """Return whether permuting the states leaves the reward unchanged on `paths` [dates, paths, size]."""
+        """Return whether the reward seems not to depend on the order of the states.
+
+        It tries two permutations, sorting and a cyclic shift, on `paths` [dates, paths, size].
+        """
         return all(
             np.allclose(
                 self(date, states), self(date, reordered), rtol=1e-4, atol=1e-5 * np.abs(states).mean()

@@ -10,7 +10,7 @@ LEGEND = "1 = stop, 0 = continue"
 
 
 def _axis(values: np.ndarray) -> np.ndarray:
-    """Return `CELLS` evenly spaced points that span `values`, without outliers."""
+    """Return `CELLS` evenly spaced points from the 0.2% to the 99.8% quantile of `values`."""
     low, high = np.quantile(values, [0.002, 0.998])
     return np.linspace(low, high, CELLS) if high > low else low + np.linspace(-1, 1, CELLS)
 
@@ -19,7 +19,7 @@ def exercise_regions(rule: Rule, paths: np.ndarray) -> list[Plot]:
     """Return heat maps of where the rule stops, over the range of `paths` [dates, paths, size].
 
     One state is drawn against time. Of several, the first two are drawn at the middle date and at the last
-    with a choice, with the others at their medians.
+    date before maturity, with the others at their medians.
     """
     names, times = rule.payoff.names, rule.payoff.times
     if len(names) == 1:
