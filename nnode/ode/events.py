@@ -47,7 +47,11 @@ def event_function(problem: Problem, event: Callable[..., Any], rows: int) -> Ca
 
 
 class _Last(torch.autograd.Function):
-    """Passes on a derivative of the delay, which is right only to first order, and so has none itself."""
+    """The identity on a first derivative of the event's time.
+
+    Differentiating it raises, since `delay`, the Newton correction −event/(d event/dt), is right only
+    to first order.
+    """
 
     generate_vmap_rule = True
 

@@ -1,8 +1,11 @@
 """Methods for dy = f·dt + g·dW, as fields that the fixed-step Runge-Kutta methods can take.
 
-Within a step of size h, the Brownian motion is an input that holds the rate ξ = ΔW/h. Euler-Maruyama, and the
-Stratonovich midpoint and Heun methods, are then the ordinary methods for the field f + g·ξ. Any other method
-is Euler's for the field Δy/h. So the stepper, both executors and the exact adjoint serve them all unchanged.
+Within a step of size h, the Brownian motion is an input that holds the rate ξ = ΔW/h. Euler-Maruyama,
+and the Stratonovich midpoint and Heun methods, are then the ordinary methods for the field f + g·ξ. Any
+other method is Euler's for the field Δy/h. So the stepper, both executors and the exact adjoint serve
+them all unchanged.
+
+A stop is a time at which a step begins or ends.
 """
 
 from collections.abc import Callable, Sequence
@@ -178,7 +181,7 @@ class Method:
     takes_general_noise: bool = True
 
     def paths(self, samples: Sequence[Tensor], h: Tensor) -> tuple[Path, ...]:
-        """The field's inputs.
+        """The field's inputs, each constant within a step: the samples, then h unless the field is f + g·ξ.
 
         Args:
             samples: [stops, rows, ...]: the rate ΔW/h after each stop, and then the area if it needs one.

@@ -131,6 +131,7 @@ def tangent_system(base: System, smooth: bool) -> System:
 
         settings, y0 = problem.settings, problem.y0
         rtol, atol = (_TANGENT_AIM * x for x in settings.derivative_tolerances(y0.dtype, smooth)[:2])
+        # The tangent is linear in the directions, so its atol scales with their largest entry.
         size = torch.stack([x.detach().abs().max().to(y0) for x in directions if x.numel()]).max()
         tolerances = (settings.rtol, rtol), (settings.atol, max(atol, rtol / 1000) * size.where(size > 0, 1))
         each = [packing.pack([x + torch.zeros_like(y0) for x in pair]) for pair in tolerances]
@@ -165,7 +166,7 @@ def batched_system(base: System, size: int, is_mapped: Sequence[bool]) -> System
     """The base for `size` entries at once. Its results, and the tensors that are mapped, have a new first
     axis.
 
-    If the field gets one time for all rows, each entry becomes a row. Otherwise each of its rows does.
+    If each row has its own time, the batch has size·rows rows. Otherwise each entry's whole state is one row.
     """
     dims = tuple(0 if mapped else None for mapped in is_mapped)
 

@@ -47,7 +47,10 @@ class Objective:
         self.cause = ""
 
     def draw(self, draw: Draw) -> None:
-        """Take the next step's batch from the stage."""
+        """Take the next step's batch from the stage.
+
+        Keep this process's fraction of the batch, which weights its loss if that has no `count`.
+        """
         self.batch = self.stage.batch(draw)
         self._rows = draw.weight
 

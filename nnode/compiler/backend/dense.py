@@ -1,7 +1,9 @@
 """The matrix products of a linear layer, and of its gradient.
 
-A tile of many rows keeps each feature as one vector, and multiplies it by single weights. A tile of one row
-keeps its features side by side, and multiplies each by a vector of weights.
+A tile of many rows keeps each feature as one vector, and multiplies it by single weights. A tile of one
+row keeps its features side by side, and multiplies each by a vector of weights.
+
+`width` is the number of reals in a vector. `lanes` is the number of rows in the tile: 1 or `width`.
 """
 
 import numpy as np
@@ -21,7 +23,11 @@ def packed(matrix: np.ndarray, width: int, padding: int) -> np.ndarray:
 
 
 def gradient_order(matrix: np.ndarray, width: int, lanes: int) -> np.ndarray:
-    """The entries of a matrix [outputs, inputs] in the order that `outer` sums them, padded with -1."""
+    """The entries of a matrix [outputs, inputs] in the order that `outer` sums them, padded with -1.
+
+    `matrix` holds each weight's index among the constants. A thin matrix has one partial sum for each
+    lane.
+    """
     return matrix.T.repeat(width) if lanes > 1 and min(matrix.shape) <= THIN else packed(matrix.T, width, -1)
 
 
@@ -41,7 +47,10 @@ def product(
     outputs: Value,
     lanes: Value,
 ) -> None:
-    """out = bias + matrix·x, for a matrix that is `packed`."""
+    """out = bias + matrix·x, for a matrix that is `packed`.
+
+    `x` is [inputs, lanes], and `out` and `bias` are [outputs, lanes].
+    """
     width = code.lanes
     for rows in code.cases(lanes, (1, width)):
         count = (outputs + (width - 1)) / width if rows == 1 else outputs
@@ -81,6 +90,7 @@ def outer(
     """Add g·xᵀ, summed over the tile's rows, to `sums`, which is in `gradient_order`."""
     width = code.lanes
     thin = (lanes > 1) & ((inputs <= THIN) | (outputs <= THIN))
+    # Case 0 is a thin matrix on a full tile: see `THIN`. The others are the tile's number of rows.
     for rows in code.cases(thin.select(code.integer(0), lanes), (0, 1, width)):
         for k in code.loop(inputs, width if rows else 1):
             block = sums + k * outputs * (1 if rows else width)

@@ -52,8 +52,10 @@ def entries(cls: type[Struct]) -> dict[str, Callable[..., Any]]:
 
 @cache
 def interpreted(cls: type[Struct]) -> type:
-    """A plain Python class with the struct's methods. Its fields start at zero, and hold any sequence in
-    place of a pointer."""
+    """A plain Python class that runs the struct's methods without compiling them.
+
+    Its fields start at zero, and hold any sequence in place of a pointer.
+    """
     methods = dict(getmembers(cls, isfunction))
     return type(
         cls.__name__, (), {name: 0.0 if x is float else 0 for name, x in fields(cls).items()} | methods

@@ -37,6 +37,7 @@ class Value:
         self.element = getattr(value.type, "element", value.type)
 
     def like(self, other: Any) -> Any:
+        """Return `other` as an LLVM operand. A Python number becomes a constant of this value's type."""
         if isinstance(other, Value):
             return other.value
         count = getattr(self.value.type, "count", None)

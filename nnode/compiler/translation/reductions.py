@@ -131,8 +131,11 @@ def _layer_norm_backward(
     bias: Any,
     wanted: Any,
 ) -> Any:
-    """The statistics come without gradients, but torch's derivative of this op counts their dependence on
-    x."""
+    """Return the gradient by x.
+
+    `reciprocal` arrives as a constant, but second derivatives need its dependence on x. So it is
+    rewritten as 1/√(variance + eps), which has the same value.
+    """
     axes = range(-len(shape), 0)
     centred = x - x.mean(axes, True)
     variance = centred.op("square").mean(axes, True)

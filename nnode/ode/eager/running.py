@@ -92,6 +92,7 @@ def _controller_rows(problem: Problem, inspection: Inspection) -> int:
 
 
 def _needs_unrolling(problem: Problem, inspection: Inspection) -> bool:
+    """Whether autograd should record every step, in place of the solver's own reverse sweep."""
     settings, scheme = problem.settings, problem.scheme
     if settings.unrolls or internals.func_transform_is_active() or torch.jit.is_tracing():
         return True
@@ -108,7 +109,11 @@ def _needs_unrolling(problem: Problem, inspection: Inspection) -> bool:
 
 
 def solve_on_torch(problem: Problem, inspection: Inspection, stats: Stats) -> tuple[Outcome, Swept | None]:
-    """Returns the outcome, and the executor that can pull it back if autograd's own graph does not."""
+    """Returns the outcome, and the executor that can pull it back if autograd's own graph does not.
+
+    If a row at rest may have stepped over an input, solve again with more times at which it must
+    evaluate the field.
+    """
     count = _controller_rows(problem, inspection)
     if problem.scheme.tableau.diagonal:
         linear.check_size(problem.y0.numel() // count)
@@ -133,6 +138,11 @@ def _solve(
     stats: Stats,
     is_first: bool,
 ) -> tuple[Eager, Outcome]:
+    """Run one forward solve with `count` step size controllers.
+
+    Rows at rest step to each of `sample_times`. Only the first solve accounts for the inspection's call
+    of the field.
+    """
     needs_graph = inspection.needs_gradient or internals.func_transform_is_active()
     executor: Eager
     if needs_graph and not _needs_unrolling(problem, inspection):

@@ -56,8 +56,10 @@ def obstacle(problem: Problem) -> str | None:
 
 
 def _divisions(problem: Problem) -> Iterator[tuple[int, tuple[int, ...]]]:
-    """The ways to divide the state into rows, best first: their number, and a row's groups for the error
-    norm."""
+    """Yield the ways to split the state into rows, best first, as (rows, group sizes).
+
+    A row's error is the largest among its groups of features.
+    """
     packing, term, y0 = problem.packing, problem.term, problem.y0
     groups = tuple(width for count, width in packing.groups for _ in range(count))
     if not (term.event and not term.time_shape and packing.rows > 1):  # one event for all rows couples them
@@ -99,6 +101,7 @@ def _rows(problem: Problem, inspection: Inspection, count: int) -> Rows:
 
 
 def _launch(problem: Problem, inspection: Inspection, bindings: list[Binding]) -> Launch:
+    """Compile the field for the first split whose rows it does not mix, and return the solve, not yet run."""
     is_implicit = bool(problem.scheme.tableau.diagonal)
     differentiated = inspection.differentiated()
     for count, groups in _divisions(problem):
@@ -119,8 +122,11 @@ def _launch(problem: Problem, inspection: Inspection, bindings: list[Binding]) -
 def _solve_all_branches(
     launch: Launch, inspection: Inspection, bindings: list[Binding]
 ) -> tuple[Launch, Outcome]:
-    """Whenever a guard fails, trace the field at that state, add that branch to `bindings`, and begin
-    again."""
+    """Solve. If a guard fails, trace the field at that state, add that branch to `bindings`, and begin
+    again.
+
+    It also begins again, once, if a row at rest may have stepped over an input.
+    """
     problem = launch.problem
     sample_times = launch.problem.schedule.outputs
     is_dense = False
