@@ -85,6 +85,11 @@ class Task(nn.Module, ABC):
         """Read, check and split the data, fit scalers on the training part, and keep it all for training."""
 
     @classmethod
+    def sweep_score(cls, config: Any) -> str:
+        """Return the entry of `metrics["validation"]` that a sweep minimises. The default is `score`."""
+        return cls.score
+
+    @classmethod
     def for_checkpoint(cls, config: Any, names: Collection[str]) -> Self:
         """Build the task that a checkpoint continues, given the `names` in its state dict.
 

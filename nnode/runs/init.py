@@ -18,8 +18,10 @@ from nnode.data.survey import Remark, describe, find_calendar, find_timeline, re
 from nnode.data.timestamps import completed_dates
 from nnode.errors import ConfigError, DataError, counted, not_one_of
 from nnode.runs.init_dynamics import guess_timeline, plain_roles, recognise_layout
+from nnode.tasks.forecast.settings import ForecastData
 
 TABLE_TASKS = ("classification", "dynamics", "forecast", "regression", "sequences")
+FORECAST_KEYS = ("horizon", "known")
 MAX_LISTED = 40
 MAX_NUMBERED_CLASSES = 12
 
@@ -30,8 +32,8 @@ def init(data: Any, target: str | None = None, overrides: Mapping[str, Any] | No
     Args:
         data: A path, `builtin:NAME` or a DataFrame.
         target: The column to predict. By default the last usable one.
-        overrides: Reading settings for what the file leaves ambiguous, such as `{"data.decimal": ","}`,
-            and `task`, which is otherwise guessed.
+        overrides: Reading settings for what the file leaves ambiguous, such as `{"data.decimal": ","}`;
+            `task`, which is otherwise guessed; and `data.horizon` and `data.known`, which ask for a forecast.
     """
     given = {key.removeprefix("data."): value for key, value in (overrides or {}).items()}
     asked = given.pop("task", None)
@@ -39,6 +41,10 @@ def init(data: Any, target: str | None = None, overrides: Mapping[str, Any] | No
         raise ConfigError(
             f"task: {not_one_of(str(asked), 'a task that init can set up', TABLE_TASKS)}", "task"
         )
+    forecast = {key: given.pop(key) for key in FORECAST_KEYS if key in given}
+    if forecast and (asked := asked or "forecast") != "forecast":
+        key = f"data.{next(iter(forecast))}"
+        raise ConfigError(f"{key} is a setting of task forecast, not of {asked}.", key)
     table = read_table(data, validated(Reading, given), quiet=True).matching([target] if target else [])
     if asked in (None, "dynamics") and is_nonmem(table):
         table = read_table(data, validated(NonmemReading, given), quiet=True).matching(table.names)
@@ -63,6 +69,12 @@ def init(data: Any, target: str | None = None, overrides: Mapping[str, Any] | No
         IN_MEMORY if is_frame(data) else str(data if str(data).startswith(BUILTIN) else Path(data).absolute())
     )
     settings = {"file": source, **roles, "missing": _missing(table, found), "drop": dropped}
+    if forecast:
+        checked = validated(ForecastData, {"file": data, "target": roles["target"], **forecast})
+        for name in checked.known:
+            table.column(name)
+        settings |= {key: getattr(checked, key) for key in forecast}
+        settings["drop"] = [name for name in dropped if name not in checked.known]
     for key, value in given.items():
         earlier = settings.get(key)
         settings[key] = [*value, *earlier] if isinstance(value, list) and isinstance(earlier, list) else value

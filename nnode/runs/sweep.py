@@ -21,7 +21,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from nnode.config import launch
 from nnode.config.code import Code
-from nnode.config.loading import ConfigSource, Draft, leaves
+from nnode.config.loading import ConfigSource, Draft, leaves, within
 from nnode.errors import ConfigError, NnodeError, RunError
 from nnode.runs import configs, hints, hparams, storage, sweep_results
 from nnode.runs.folder import FORMAT, RunFolder, check_free, discard, new_folder
@@ -98,7 +98,10 @@ class _Worker:
     def __init__(self, space: Space, path: Path) -> None:
         self.space, self.path = space, path
         self.first_error: NnodeError | None = None
-        self.score = configs.task_class(space.example.task).score
+        task = configs.task_class(space.example.task)
+        # Trials with different losses can be compared only by the task's usual score.
+        compares_losses = any(within("train.loss", key) or within(key, "train.loss") for key in space.axes)
+        self.score = task.score if compares_losses else task.sweep_score(space.example)
         self.as_text = hparams.text_columns(space.axes)
         if not (path / "optuna").is_dir():
             check_free(path)

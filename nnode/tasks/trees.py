@@ -26,6 +26,7 @@ def fit_trees(
     class_weights: np.ndarray | None = None,
     share: float = 1.0,
     max_iterations: int = MAX_ITERATIONS,
+    refit: bool = False,
 ) -> Callable[[np.ndarray], np.ndarray] | None:
     """Fit boosted trees, and return the function from features to `[rows]` numbers or `[rows, classes]`.
 
@@ -37,6 +38,8 @@ def fit_trees(
         class_weights: A weight for each class, if the target holds class indices. Default: it is a number.
         share: This fit's share of `MAX_WORK`, where there are several. Default: 1.
         max_iterations: A further bound, for a caller that has many rows to predict. Default: 500.
+        refit: Whether a regression is fitted again on both parts, with the number of trees that validated
+            best. Default: False.
     """
     from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
@@ -67,6 +70,9 @@ def fit_trees(
         if stopping:
             stopping["y_val"] = (stopping["y_val"] - mean) / scale
         regressor = HistGradientBoostingRegressor(**settings).fit(x, (y - mean) / scale, **stopping)
+        if refit and stopping:
+            regressor.set_params(early_stopping=False, max_iter=max(regressor.validation_score_.argmax(), 1))
+            regressor.fit(np.vstack([x, stopping["X_val"]]), np.append((y - mean) / scale, stopping["y_val"]))
         return lambda rows: regressor.predict(rows) * scale + mean
     weights = class_weights[y.astype(int)] if np.ptp(class_weights) else None
     if stopping and weights is not None:

@@ -6,9 +6,11 @@ window, so one matrix of second moments fits them all, and their average is line
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import product
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,38 +27,83 @@ SCORE_MULTIPLICATIONS = 1e8
 Offset = Callable[[Inputs], Tensor]
 
 
-def fit_autoregression(
-    shape: WindowShape, train: Windows, validation: Windows, offset: Offset | None = None
-) -> tuple[Tensor, float]:
-    """Return the coefficients `[linear_inputs + 1, outputs]` and the best candidate's validation MSE.
+class RidgePath(NamedTuple):
+    """One ridge regression at every penalty, in the eigenbasis of its regressors' correlation matrix."""
 
-    The constant is the last row. Without `validation` windows, the last fifth of `train` weighs the
-    candidates. `offset` gives what is already explained of the future, `[windows, horizon, targets]`.
+    prior: Tensor
+    """`[inputs, outputs]`: the coefficients at an infinite penalty."""
+    basis: Tensor
+    eigenvalues: Tensor
+    projected: Tensor
+
+    def average(self, shares: Tensor) -> Tensor:
+        """Return the sum of the coefficients at the `PENALTIES`, each times its entry of `shares`."""
+        gains = (shares / (self.eigenvalues[:, None] + self.prior.new_tensor(PENALTIES))).sum(1, keepdim=True)
+        return shares.sum() * self.prior + self.basis @ (self.projected * gains)
+
+
+class Autoregression:
+    """The candidates, fitted to `train` and weighted on `validation`.
+
+    Args:
+        shape: The sizes of a window.
+        train: The windows to fit.
+        validation: The windows that weigh the candidates.
+        offset: Gives what is already explained of the future, `[windows, horizon, targets]`. Default: none.
+
+    Attributes:
+        weights: The average's coefficients, `[linear_inputs + 1, outputs]`, with the constant last.
+        error: The best candidate's validation MSE.
     """
-    samples, inputs = shape.targets if shape.separate else 1, shape.linear_inputs + 1
-    train = train.complete().sample(
-        max(FIT_MULTIPLICATIONS / (inputs * (inputs + shape.outputs)), 30 * inputs)
-    )
-    fitted = train
-    if not len(validation):
-        cut = len(train) - max(len(train) // 5, 1)
-        fitted, validation = train.take(slice(cut)), train.take(slice(cut, None))
-    # The errors of overlapping forecasts are correlated, so a horizon's worth counts as one observation.
-    effective_size = max(len(validation) / shape.horizon, 2)
-    max_windows = min(
-        max(SCORE_MULTIPLICATIONS / (inputs * shape.outputs), 2000) / samples, 5e6 / validation.cells
-    )
-    x, y, mask = (part.float() for part in _design_matrix(shape, validation.sample(max_windows), offset))
-    moments = _moments(shape, fitted, offset)
-    errors = torch.stack(
-        [((x @ weights.float() - y) * mask).square().sum() for weights in _candidates(shape, moments)]
-    )
-    errors = (errors.double() / mask.sum()).nan_to_num(1e100, 1e100).clamp(min=1e-100)
-    # Each candidate's Gaussian likelihood on the validation windows, with the variance profiled out.
-    model_weights = torch.softmax(-effective_size / 2 * errors.log(), 0)
-    candidates = _candidates(shape, moments if fitted is train else _moments(shape, train, offset))
-    mean = sum(share * weights for share, weights in zip(model_weights, candidates, strict=True))
-    return torch.as_tensor(mean), float(errors.min())
+
+    def __init__(
+        self, shape: WindowShape, train: Windows, validation: Windows, offset: Offset | None = None
+    ) -> None:
+        self.shape, self.offset, self.candidates = shape, offset, _candidates(shape)
+        samples, inputs = shape.targets if shape.separate else 1, shape.linear_inputs + 1
+        self.max_windows = max(FIT_MULTIPLICATIONS / (inputs * (inputs + shape.outputs)), 30 * inputs)
+        scored = min(
+            max(SCORE_MULTIPLICATIONS / (inputs * shape.outputs), 2000) / samples, 5e6 / validation.cells
+        )
+        x, y, mask = (part.float() for part in _design_matrix(shape, validation.sample(scored), offset))
+        moments = _moments(shape, train.complete().sample(self.max_windows), offset)
+        paths = [_ridge_path(shape, moments, *candidate) for candidate in self.candidates]
+        each_penalty = torch.eye(len(PENALTIES), dtype=torch.float64)
+        fits = (path.average(shares).float() for path in paths for shares in each_penalty)
+        errors = torch.stack([((x @ weights - y) * mask).square().sum() for weights in fits])
+        errors = (errors.double() / mask.sum()).nan_to_num(1e100, 1e100).clamp(min=1e-100)
+        # The errors of overlapping forecasts are correlated, so a horizon's worth counts as one observation.
+        effective_size = max(len(validation) / shape.horizon, 2)
+        # Each candidate's Gaussian likelihood on the validation windows, with the variance profiled out.
+        self.shares = torch.softmax(-effective_size / 2 * errors.log(), 0).view(len(paths), -1)
+        self.weights = sum(map(RidgePath.average, paths, self.shares, strict=True), torch.zeros(()))
+        self.error = float(errors.min())
+
+    def refit(
+        self, windows: Windows, block_of: Callable[[Windows], np.ndarray]
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """Return the average's coefficients on all `windows`, and by block those that leave that block out.
+
+        `block_of` gives the number of each window's block.
+        """
+        windows = windows.complete().sample(self.max_windows)
+        blocks = block_of(windows)
+        parts = {
+            int(k): _moments(self.shape, windows.take(blocks == k), self.offset) for k in np.unique(blocks)
+        }
+        total = torch.stack(list(parts.values())).sum(0)
+        paths = [_ridge_path(self.shape, total, *candidate) for candidate in self.candidates]
+        weights = sum(map(RidgePath.average, paths, self.shares, strict=True), torch.zeros(()))
+        # A path costs the cube of the inputs, so the effect of leaving a block out is measured on the
+        # likeliest one alone.
+        best = int(self.shares.sum(1).argmax())
+        shares = self.shares[best] / self.shares[best].sum()
+        rest = weights - paths[best].average(shares)
+        return weights, {
+            k: rest + _ridge_path(self.shape, total - part, *self.candidates[best]).average(shares)
+            for k, part in parts.items()
+            if len(parts) > 1
+        }
 
 
 def _design_matrix(
@@ -71,7 +118,7 @@ def _design_matrix(
 
 
 def _moments(shape: WindowShape, windows: Windows, offset: Offset | None) -> Tensor:
-    """Return the mean of xᵀ[x y] over the samples, where x ends in a 1."""
+    """Return the sums of xᵀ[x y], where x ends in a 1: over the complete samples, and over the others."""
     inputs = shape.linear_inputs + 1
     sums = torch.zeros(2, inputs, inputs + shape.outputs, dtype=torch.float64)
     for block in windows.blocks():
@@ -79,41 +126,44 @@ def _moments(shape: WindowShape, windows: Windows, offset: Offset | None) -> Ten
         rows, is_complete = torch.cat([x, y], 1).double(), mask.all(1)
         for total, part in zip(sums, (rows[is_complete], rows[~is_complete]), strict=True):
             total.addmm_(part[:, :inputs].T, part)
+    return sums
+
+
+def _candidates(shape: WindowShape) -> list[tuple[Tensor, int]]:
+    """Return the anchor of each candidate regression, and the number of leading regressors that it reads.
+
+    An anchor weighs a target's lags into the forecast to shrink towards: zero, the last value or the mean.
+    """
+    lags = shape.linear_lags[0]
+    target_inputs = lags * shape.read_targets
+    newest = torch.eye(lags, dtype=torch.float64)[-1]
+    anchors = [0 * newest, newest, torch.full_like(newest, 1 / lags)]
+    sizes = sorted({target_inputs, target_inputs + shape.calendar, shape.linear_inputs})
+    return list(product(anchors[: min(lags + 1, 3) if target_inputs else 1], sizes))
+
+
+def _ridge_path(shape: WindowShape, sums: Tensor, anchor: Tensor, used_inputs: int) -> RidgePath:
+    """Fit one of the `_candidates` to what `_moments` returns."""
+    inputs, lags = shape.linear_inputs + 1, shape.linear_lags[0]
+    target_inputs = lags * shape.read_targets
     # Forward-filled targets are poor labels, so they are used only if under a fifth of windows is complete.
     complete_count, gapped_count = sums[:, -1, inputs - 1]
     total = sums[0] if 4 * complete_count >= gapped_count else sums.sum(0)
-    return total / total[-1, inputs - 1]
-
-
-def _candidates(shape: WindowShape, moments: Tensor) -> Iterator[Tensor]:
-    """Yield the coefficients of each candidate regression, from what `_moments` returns."""
-    inputs, lags = shape.linear_inputs + 1, shape.linear_lags[0]
-    target_inputs = lags * shape.read_targets
-    xx, xy = moments[:, :inputs], moments[:, inputs:]
-    newest = torch.eye(lags, dtype=torch.float64)[-1]
-    # An anchor weighs a target's lags into the forecast to shrink towards: zero, the last value or the mean.
-    anchors = [0 * newest, newest, torch.full_like(newest, 1 / lags)]
-    distinct_anchors = anchors[: min(lags + 1, 3) if target_inputs else 1]
-    for anchor, used_inputs in product(
-        distinct_anchors, sorted({target_inputs, target_inputs + shape.calendar, inputs - 1})
-    ):
-        # `level` maps a window to each target's anchor, which is then taken off inputs and outputs alike.
-        level = torch.zeros(inputs, shape.read_targets, dtype=torch.float64)
-        level[:target_inputs] = torch.kron(anchor[:, None], torch.eye(shape.read_targets))
-        prior = torch.zeros(inputs, shape.outputs // shape.horizon, dtype=torch.float64)
-        prior[:, [0] if shape.separate else list(shape.seen)] = level
-        prior = prior.repeat(1, shape.horizon)
-        basis = torch.eye(inputs, dtype=torch.float64)[:, :used_inputs].clone()
-        basis[:, :target_inputs] -= level.repeat(1, lags)
-        basis[-1] -= xx[-1] @ basis
-        prior[-1] += xy[-1] - xx[-1] @ prior
-        # `basis` maps a window to its centred regressors, and `prior` is the fit at an infinite penalty.
-        # In the eigenbasis of the regressors' correlation matrix, each penalty is then one division.
-        covariance = basis.T @ xx @ basis
-        variances = covariance.diagonal()
-        scale = torch.where(variances > 1e-13, variances, math.inf).rsqrt()
-        eigenvalues, eigenvectors = torch.linalg.eigh(covariance * scale * scale[:, None])
-        basis = (basis * scale) @ eigenvectors
-        projected = basis.T @ (xy - xx @ prior)
-        for penalty in PENALTIES:
-            yield prior + basis @ (projected / (eigenvalues.clamp(min=0) + penalty)[:, None])
+    xx, xy = (total / total[-1, inputs - 1]).tensor_split([inputs], 1)
+    # `level` maps a window to each target's anchor, which is then taken off inputs and outputs alike.
+    level = torch.zeros(inputs, shape.read_targets, dtype=torch.float64)
+    level[:target_inputs] = torch.kron(anchor[:, None], torch.eye(shape.read_targets))
+    prior = torch.zeros(inputs, shape.outputs // shape.horizon, dtype=torch.float64)
+    prior[:, [0] if shape.separate else list(shape.seen)] = level
+    prior = prior.repeat(1, shape.horizon)
+    # `basis` maps a window to its centred regressors.
+    basis = torch.eye(inputs, dtype=torch.float64)[:, :used_inputs].clone()
+    basis[:, :target_inputs] -= level.repeat(1, lags)
+    basis[-1] -= xx[-1] @ basis
+    prior[-1] += xy[-1] - xx[-1] @ prior
+    covariance = basis.T @ xx @ basis
+    variances = covariance.diagonal()
+    scale = torch.where(variances > 1e-13, variances, math.inf).rsqrt()
+    eigenvalues, eigenvectors = torch.linalg.eigh(covariance * scale * scale[:, None])
+    basis = (basis * scale) @ eigenvectors
+    return RidgePath(prior, basis, eigenvalues.clamp(min=0), basis.T @ (xy - xx @ prior))

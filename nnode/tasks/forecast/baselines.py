@@ -65,11 +65,11 @@ def historical_mean(train: Windows) -> Baseline:
 
 
 def boosted_trees(
-    model: Forecaster, train: Windows, validation: Windows, values: int, share: float
+    model: Forecaster, train: Windows, validation: Windows, values: int, share: float, refit: bool
 ) -> Baseline | None:
     """Fit one model of boosted trees for all steps and targets, on what `model` may see.
 
-    `values` is how many values it will forecast, and `share` its share of the budget, as in `fit_trees`.
+    `values` is how many values it will forecast. `share` and `refit` are as in `fit_trees`.
     """
 
     def rows(windows: Windows, count: float) -> Rows:
@@ -91,6 +91,7 @@ def boosted_trees(
         rows(validation, TREE_ROWS / 4) if len(validation) else None,
         share=share,
         max_iterations=max(int(share * TREE_VISITS / max(values, 1)), MIN_ITERATIONS),
+        refit=refit,
     )
 
     def forecast(windows: Windows) -> np.ndarray:
@@ -118,6 +119,14 @@ def _tree_inputs(model: Forecaster, windows: Windows, steps: np.ndarray) -> tupl
     relative = (own - centre) / deviation
     phases = model.steps.same_phase.cpu()[torch.from_numpy(steps)]
     seasonal = relative[torch.arange(len(own))[:, None, None], phases]
+    # Trees cannot add inputs up, so they get means: of the same phase, and of the latest season's values and
+    # their changes since the season before.
+    period = min(model.design.period or 1, (shape.lags + 1) // 2)
+    changes = relative - relative.roll(period, 1)
+    summaries = [
+        x.mean(1, keepdim=True) for x in (relative[:, -period:], changes[:, -period:], changes[:, -1:])
+    ]
+    seasonal = torch.cat([seasonal, seasonal.sum(2, keepdim=True)], 2)
     latest = torch.cat([own[:, -1, list(shape.seen)], past[:, -1, shape.targets :]], 1)[:, :TREE_CHANNELS]
     times = windows.series.timeline.local(np.take_along_axis(windows.ahead()[0], steps, 1))
     days = (times // DAY).astype("datetime64[D]")
@@ -130,7 +139,7 @@ def _tree_inputs(model: Forecaster, windows: Windows, steps: np.ndarray) -> tupl
     # Each part broadcasts to [windows, n, targets, features].
     parts = [
         seasonal.transpose(2, 3).numpy(),
-        torch.cat([relative[:, -TREE_LAGS:], centre], 1).transpose(1, 2)[:, None].numpy(),
+        torch.cat([relative[:, -TREE_LAGS:], centre, *summaries], 1).transpose(1, 2)[:, None].numpy(),
         latest[:, None, None].numpy(),
         np.take_along_axis(known.numpy(), steps[..., None], 1)[:, :, None],
         np.stack([steps, *calendar], 2)[:, :, None],

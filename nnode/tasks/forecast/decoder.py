@@ -22,16 +22,24 @@ class StepDecoder(nn.Module):
         measured: The inputs that are measurements, which are clamped to their training range.
         bounded: The inputs that are of order 1 already, such as the calendar.
         targets: The number of corrections.
+        members: The networks of the ensemble, each of which has a decoder of its own.
     """
 
-    def __init__(self, measured: int, bounded: int, targets: int) -> None:
+    def __init__(self, measured: int, bounded: int, targets: int, members: int) -> None:
         super().__init__()
         self.measured = ClampedStandardize(measured)
-        self.network = MLP([measured + bounded + targets + CODE, WIDTH, WIDTH, targets], "silu")
-        for parameter in self.network.layers[-1].parameters():
-            nn.init.zeros_(parameter)
+        sizes = [measured + bounded + targets + CODE, WIDTH, WIDTH, targets]
+        networks = [MLP(sizes, "relu") for _ in range(members)]
+        for network in networks:
+            for parameter in network.layers[-1].parameters():
+                nn.init.zeros_(parameter)
+        self.networks = nn.ModuleList(networks)
 
-    def forward(self, measured: Tensor, bounded: Tensor, forecast: Tensor, code: Tensor) -> Tensor:
+    def inputs(self, measured: Tensor, bounded: Tensor) -> Tensor:
+        """Return the inputs that all members share. They and the arguments are `[samples, steps, ...]`."""
+        return torch.cat([self.measured(measured), bounded], 2)
+
+    def forward(self, member: int, inputs: Tensor, forecast: Tensor, code: Tensor) -> Tensor:
         """Return `forecast` corrected. `code` is `[samples, CODE]`, the others `[samples, steps, ...]`."""
         code = code.unsqueeze(1).expand(-1, forecast.shape[1], -1)
-        return forecast + self.network(torch.cat([self.measured(measured), bounded, forecast, code], 2))
+        return forecast + self.networks[member](torch.cat([inputs, forecast, code], 2))

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nnode.tasks.forecast.autoregression import fit_autoregression
+from nnode.tasks.forecast.autoregression import Autoregression
 from nnode.tasks.forecast.model import Forecaster
 from nnode.tasks.forecast.steps import KNOWN_VIEWS
 from nnode.tasks.forecast.windows import Inputs, Windows
@@ -16,29 +16,35 @@ MAX_CELLS = 2_000_000
 """Bounds the steps that are fitted, times their inputs."""
 
 
-def fit_effects(model: Forecaster, train: Windows, validation: Windows) -> None:
-    """Fit `model.effects`, given an autoregression in `model.weights` that ignored them, and refit that too.
+def fit_effects(
+    model: Forecaster, first: Autoregression, train: Windows, validation: Windows
+) -> Autoregression:
+    """Fit `model.effects`, given the `first` autoregression, which ignored them. Return one that does not.
 
     This is one round of backfitting. The first autoregression had the effects in its noise, so the second
     is more exact.
     """
     if not model.steps.known:
-        return
+        return first
 
     def explained(inputs: Inputs) -> Tensor:
         views = model.steps.known_views(*(x.to(model.effects.device) for x in (inputs.past, inputs.known)))
         return (views @ model.effects[:-1] + model.effects[-1]).cpu()
 
-    _fit_to_residuals(model, train, validation)
-    model.weights.copy_(fit_autoregression(model.shape, train, validation, explained)[0])
-    _fit_to_residuals(model, train, validation)
+    _fit_to_residuals(model, first, train, validation)
+    second = Autoregression(model.shape, train, validation, explained)
+    _fit_to_residuals(model, second, train, validation)
+    return second
 
 
-def _fit_to_residuals(model: Forecaster, train: Windows, validation: Windows) -> None:
+def _fit_to_residuals(
+    model: Forecaster, autoregression: Autoregression, train: Windows, validation: Windows
+) -> None:
     """Regress the autoregression's residuals on the known columns, with the penalty that validates best."""
+    model.weights.copy_(autoregression.weights)
     model.effects.zero_()
     x, y = _residuals(model, train)
-    held_x, held_y = _residuals(model, validation) if len(validation) else (x, y)
+    held_x, held_y = _residuals(model, validation)
     fits = (fit_linear(x, y, penalty) for penalty in PENALTIES)
     best = min(fits, key=lambda fit: np.nansum(np.square(fit(held_x) - held_y)))
     model.effects.copy_(torch.from_numpy(np.vstack([best.weights, best.intercept])))

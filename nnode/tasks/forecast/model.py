@@ -1,4 +1,4 @@
-"""The forecaster: a linear forecast, plus a network that learns its residuals."""
+"""The forecaster: a linear forecast, plus an ensemble of networks that learn its residuals."""
 
 import torch
 from pydantic import BaseModel
@@ -32,12 +32,26 @@ class Design(BaseModel, frozen=True):
     """The rows in the shortest season that a window holds, or 0."""
 
 
+def _network(settings: Model, inputs: int, outputs: int) -> nn.Module:
+    """Return one member's network on the window. Unless it is the user's own, its outputs start at zero."""
+    network = (
+        Recurrent(inputs, settings.width, outputs, settings.cell, settings.depth)
+        if isinstance(settings, ForecastRNN)
+        else build_map(settings, inputs, outputs)
+    )
+    if settings.kind != "custom":
+        readout = [layer for layer in network.modules() if isinstance(layer, nn.Linear)][-1]
+        for parameter in readout.parameters():
+            nn.init.zeros_(parameter)
+    return network
+
+
 class Forecaster(nn.Module):
     """Maps `Inputs` to standardised forecasts `[windows, horizon, targets]`.
 
-    The forecast is `linear(inputs) + trust * spread * unit * networks(inputs)`, where `unit` is the
-    window's standard deviation to the power `exponent`. The first term is left out if
-    `settings.linear` is false.
+    The forecast is `linear(inputs) + trust * spread * unit * networks(inputs)`, where `networks` is the mean
+    of the ensemble's members, and `unit` is the window's standard deviation to the power `exponent`. The
+    first term is left out if `settings.linear` is false.
     """
 
     weights: Tensor
@@ -66,31 +80,24 @@ class Forecaster(nn.Module):
         # The distant past of other columns adds many weights, and seldom anything else.
         recent = max(MAX_OTHER_INPUTS // max(shape.others, 1), 2)
         self.other_lags = min(recent, shape.lags) if design.normalised else shape.lags
-        self.network: nn.Module
         if isinstance(settings, ForecastRNN):
             # A long window is read in patches of several rows, which bounds the sequential steps.
             self.patch = -(-shape.lags // MAX_RECURRENT_STEPS)
             inputs = self.patch * channels + context
-            self.network = Recurrent(inputs, settings.width, self.outputs, settings.cell, settings.depth)
         else:
             inputs = shape.lags * shape.read_targets + self.other_lags * shape.others + context
-            self.network = build_map(settings, inputs, self.outputs)
-        if settings.kind != "custom":
-            # Training starts from the linear forecast itself.
-            readout = [layer for layer in self.network.modules() if isinstance(layer, nn.Linear)][-1]
-            for parameter in readout.parameters():
-                nn.init.zeros_(parameter)
+        self.members = [_network(settings, inputs, self.outputs) for _ in range(settings.members or 1)]
+        self.network = nn.ModuleList(self.members) if len(self.members) > 1 else self.members[0]
         self.decoder: StepDecoder | None = None
         if design.decoder:
             targets = shape.outputs // shape.horizon
             own_past = shape.read_targets * (steps.seasons + min(RECENT_ROWS, shape.lags))
             measured = targets + own_past + known + shape.others
-            self.decoder = StepDecoder(measured, 2 + steps.week_inputs.shape[1], targets)
+            self.decoder = StepDecoder(measured, 2 + steps.week_inputs.shape[1], targets, len(self.members))
 
-    def fit_scales(self, inputs: Inputs, future: Tensor, mask: Tensor) -> None:
-        """Fit the scales of the networks' inputs and outputs to training windows, after the linear part."""
+    def fit_scales(self, inputs: Inputs, linear: Tensor, future: Tensor, mask: Tensor) -> None:
+        """Fit the networks' input and output scales to training windows and their `linear` forecast."""
         target_past, _, others = self.shape.samples(inputs.past, inputs.calendar)
-        linear = self.linear(inputs)
         errors = (future - self.has_linear * linear) * mask
         if len(self.shape.seen) == self.shape.targets:
             self.exponent.fill_(error_exponent(inputs.past[..., : self.shape.targets], errors, mask))
@@ -105,29 +112,60 @@ class Forecaster(nn.Module):
         """Return the unit of each window's correction, `[windows, 1, targets]`, from all channels' `past`."""
         return window_statistics(past[..., : self.shape.targets])[1] ** self.exponent
 
-    def linear(self, inputs: Inputs, steps: Tensor | None = None) -> Tensor:
-        """Return the linear forecast alone. The arguments and the result are those of `forward`."""
+    def linear(self, inputs: Inputs, weights: Tensor | None = None) -> Tensor:
+        """Return the linear forecast alone, `[..., windows, horizon, targets]`.
+
+        `weights`, `[..., linear_inputs + 1, outputs]`, are coefficients in place of the default, its own.
+        """
+        weights = self.weights if weights is None else weights
         regressors = self.shape.regressors(*self.shape.samples(inputs.past, inputs.calendar))
         # Under mixed precision, eight bits would be too few for a level that barely moves.
         with torch.autocast(regressors.device.type, enabled=False):
-            forecasts = self.shape.join(torch.addmm(self.weights[-1], regressors, self.weights[:-1]))
+            forecasts = self.shape.join(regressors @ weights[..., :-1, :] + weights[..., -1:, :])
+            if weights.ndim > 2:
+                forecasts = forecasts.unflatten(0, (len(weights), -1))
             if self.steps.known:
                 views = self.steps.known_views(inputs.past, inputs.known)
-                forecasts = forecasts + views @ self.effects[:-1] + self.effects[-1]
-        return pick(forecasts, steps)
+                forecasts = forecasts + (views @ self.effects[:-1] + self.effects[-1])
+        return forecasts
 
-    def forward(self, inputs: Inputs, steps: Tensor | None = None) -> Tensor:
-        """Return `[windows, n, targets]` for each window's `steps`, `[windows, n]`. By default n is all."""
-        shape, linear = self.shape, self.linear(inputs, steps)
-        outputs = self._encode(*shape.samples(inputs.past, inputs.calendar))
-        correction = pick(shape.join(outputs[:, : shape.outputs]), steps)
+    def forward(self, inputs: Inputs) -> Tensor:
+        """Return the ensemble's forecasts, `[windows, horizon, targets]`."""
+        return self.member_forecasts(inputs, self.linear(inputs)).mean(1)
+
+    def member_forecasts(
+        self, inputs: Inputs, linear: Tensor, steps: Tensor | None = None, members: slice = slice(None)
+    ) -> Tensor:
+        """Return the forecasts of each member, `[windows, members, n, targets]`.
+
+        Args:
+            inputs: The windows.
+            linear: The linear forecast to correct, `[windows, n, targets]`.
+            steps: The steps of each window that are forecast, `[windows, n]`. Default: all.
+            members: Which members forecast. Default: all.
+        """
+        shape, corrections = self.shape, []
+        encoded = self._encode(*shape.samples(inputs.past, inputs.calendar))
         if self.decoder is not None:
-            per_step = self._step_inputs(inputs, linear, self._all_steps(linear) if steps is None else steps)
-            code = outputs[:, shape.outputs :]
-            correction = shape.by_window(self.decoder(*per_step, shape.by_sample(correction), code))
-        spread = self.spread if steps is None else self.spread[steps]
-        correction = correction * (self.trust * spread * self.unit(inputs.past))
-        return linear + correction if self.has_linear else correction
+            per_step = self.decoder.inputs(
+                *self._step_inputs(inputs, linear, self._all_steps(linear) if steps is None else steps)
+            )
+        for member in range(len(self.members))[members]:
+            outputs = self.members[member](encoded)
+            if outputs.shape[1:] != (self.outputs,):
+                raise ModelError(
+                    f"The model must return {self.outputs} outputs, not {list(outputs.shape[1:])}."
+                )
+            correction = pick(shape.join(outputs[:, : shape.outputs]), steps)
+            if self.decoder is not None:
+                code = outputs[:, shape.outputs :]
+                correction = shape.by_window(
+                    self.decoder(member, per_step, shape.by_sample(correction), code)
+                )
+            corrections.append(correction)
+        scale = self.trust * (self.spread if steps is None else self.spread[steps]) * self.unit(inputs.past)
+        scaled = torch.stack(corrections, 1) * scale.unsqueeze(1)
+        return linear.unsqueeze(1) + scaled if self.has_linear else scaled
 
     def _all_steps(self, forecasts: Tensor) -> Tensor:
         return torch.arange(self.shape.horizon, device=forecasts.device).expand(forecasts.shape[0], -1)
@@ -137,7 +175,7 @@ class Forecaster(nn.Module):
         return (target_past - target_past[:, -1:]) / window_statistics(target_past)[1] ** self.exponent
 
     def _encode(self, target_past: Tensor, calendar: Tensor, others: Tensor) -> Tensor:
-        """Return the outputs of the window's network, `[samples, outputs]`, from what `samples` returns."""
+        """Return the inputs of the window's networks, a row for each sample, from what `samples` returns."""
         shape, changes = self.shape, self._changes(target_past)
         context = torch.cat([self.levels(target_past[:, -1]), calendar], 1)
         if self.patch:
@@ -145,15 +183,11 @@ class Forecaster(nn.Module):
                 self.changes(torch.cat([changes, others], 2)), (0, 0, -shape.lags % self.patch, 0)
             )
             steps = window.unflatten(1, (-(-shape.lags // self.patch), self.patch)).flatten(2)
-            outputs = self.network(torch.cat([steps, context.unsqueeze(1).expand(-1, steps.shape[1], -1)], 2))
-        else:
-            cut = shape.lags - self.other_lags
-            distant = self.changes(changes[:, :cut], slice(shape.read_targets))
-            recent = self.changes(torch.cat([changes[:, cut:], others[:, cut:]], 2))
-            outputs = self.network(torch.cat([distant.flatten(1), recent.flatten(1), context], 1))
-        if outputs.shape[1:] != (self.outputs,):
-            raise ModelError(f"The model must return {self.outputs} outputs, not {list(outputs.shape[1:])}.")
-        return outputs
+            return torch.cat([steps, context.unsqueeze(1).expand(-1, steps.shape[1], -1)], 2)
+        cut = shape.lags - self.other_lags
+        distant = self.changes(changes[:, :cut], slice(shape.read_targets))
+        recent = self.changes(torch.cat([changes[:, cut:], others[:, cut:]], 2))
+        return torch.cat([distant.flatten(1), recent.flatten(1), context], 1)
 
     def _step_inputs(self, inputs: Inputs, linear: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
         """Return the decoder's measured and bounded inputs, each `[samples, n, inputs]`.

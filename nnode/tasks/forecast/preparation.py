@@ -1,7 +1,7 @@
 """From the file to training, validation and test windows. Test rows affect nothing that is learned."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -36,6 +36,8 @@ class Fold:
     train: Windows
     validation: Windows
     test: Windows
+    fitted: Windows
+    """Those over the training and validation rows together. A separate validation file is not among them."""
     number: int = 0
 
 
@@ -95,7 +97,9 @@ def prepare(
             return Windows.over(test_series, roles == TEST, data, reach)
         return Windows.over(series, roles[rows] == role, data, reach)
 
-    first = Fold(windows(TRAIN), windows(VALIDATION), windows(TEST))
+    first = Fold(
+        windows(TRAIN), windows(VALIDATION), windows(TEST), Windows.over(series, fitted[rows], data, reach)
+    )
     _check_sizes(first, data, reach, int((roles == TRAIN).sum()))
     return data, preprocessing, _walk_forward(first, data, reach) if data.refits else [first]
 
@@ -308,12 +312,12 @@ def _walk_forward(first: Fold, data: ForecastData, reach: int) -> list[Fold]:
         )
     cuts = [block[0] for block in np.array_split(start_times, data.refits + 1)]
     test_block = np.searchsorted(cuts, first_times, side="right") - 1
-    folds = [Fold(first.train, first.validation, test.take(test_block == 0))]
+    folds = [replace(first, test=test.take(test_block == 0))]
     for number, cut in enumerate(cuts[1:], 1):
         earlier = np.unique(series.times[series.times < cut])
         # Validation keeps its length as it moves on, so that it never holds a row that was trained on.
         is_train = series.times < np.append(earlier, cut)[-1 - len(np.unique(fitted[1]))]
-        masks = (is_train, ~is_train & (series.times < cut))
-        train, validation = (Windows.over(series, mask, data, reach) for mask in masks)
-        folds.append(Fold(train, validation, test.take(test_block == number), number))
+        masks = (is_train, ~is_train & (series.times < cut), series.times < cut)
+        train, validation, both = (Windows.over(series, mask, data, reach) for mask in masks)
+        folds.append(Fold(train, validation, test.take(test_block == number), both, number))
     return folds

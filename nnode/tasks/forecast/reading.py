@@ -8,6 +8,7 @@ import numpy as np
 from nnode.data import Table, read_table
 from nnode.data.encoding import NumberFeature
 from nnode.errors import DataError, counted
+from nnode.tasks.extrapolation import note_outside
 from nnode.tasks.forecast.derive import DerivedColumns
 from nnode.tasks.forecast.series import Preprocessing, Series, positions_in_runs, sorted_by_series
 from nnode.tasks.forecast.settings import ForecastData
@@ -124,7 +125,10 @@ def _check_known(
     )
     # An empty label is a label like any other, as in a column that names holidays.
     for feature in features:
-        if isinstance(feature, NumberFeature) and not (present := future.present(feature.name)).all():
+        if not isinstance(feature, NumberFeature):
+            continue
+        note_outside(future, feature)
+        if not (present := future.present(feature.name)).all():
             place = f"{future.where(present.argmin(), feature.name)}: a row to forecast has no value"
             if not feature.flagged:
                 raise DataError(f"{place}. Fill it in, since the column is in data.known.")

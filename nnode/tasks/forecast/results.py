@@ -11,13 +11,17 @@ import numpy as np
 from nnode.contract import Results
 from nnode.tasks.forecast import plots, scoring
 from nnode.tasks.forecast.baselines import Baseline, boosted_trees, historical_mean, seasonal_naive
+from nnode.tasks.forecast.cross_validation import CrossValidation
+from nnode.tasks.forecast.importance import column_importance
 from nnode.tasks.forecast.model import Forecaster
 from nnode.tasks.forecast.preparation import Fold
 from nnode.tasks.forecast.settings import ForecastData
 from nnode.tasks.forecast.uncertainty import bounds
 from nnode.tasks.forecast.windows import Windows
+from nnode.tasks.importance import importance_plot
 from nnode.tasks.intervals import REPORTED_LEVEL, Intervals, coverage
 from nnode.tasks.own_loss import OwnLoss
+from nnode.tasks.verdict import metric_name
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +37,8 @@ class Scorer:
 
     data: ForecastData
     own_loss: OwnLoss | None
+    columns: dict[str, slice]
+    """The channels of each feature."""
 
     def selected(self, windows: Windows, cells: float = MAX_SCORED_CELLS, warn: bool = False) -> Windows:
         """Return the complete windows, subsampled to at most `cells` forecast values."""
@@ -68,10 +74,10 @@ class Scorer:
         return scores | coverage(truth, lower, upper), forecasts, (lower, upper)
 
     def results(
-        self, folds: list[Fold], models: list[Forecaster], intervals: list[Intervals | None]
+        self, folds: list[Fold], splits: list[CrossValidation], intervals: list[Intervals | None]
     ) -> Results:
         """Score each part, and compare the models with the baselines on the most held-out one."""
-        data = self.data
+        data, models = self.data, [split.model for split in splits]
         parts = {
             "train": [self.selected(folds[0].train, MAX_SCORED_CELLS / 8)],
             "validation": [self.selected(folds[0].validation, MAX_SCORED_CELLS / 2)],
@@ -79,15 +85,21 @@ class Scorer:
         }
         metrics: dict[str, Any] = {}
         for name, blocks in parts.items():
-            if len(blocks[0]):
-                # The other parts have fitted the intervals, so their coverage would say nothing.
+            if not len(blocks[0]):
+                continue
+            part, limits = name, tuple[np.ndarray, ...]()
+            if name == "validation":
+                # The whole model has learned from these rows, so its parts that left them out are scored.
+                forecasts = blocks[0].forecasts(splits[0].validation_forecast, models[0].weights.device)
+                metrics[name] = self.scores(blocks[0], blocks[0].truth(), forecasts)
+            else:
+                # The training rows have fitted the intervals, so their coverage would say nothing.
                 metrics[name], forecasts, limits = self.evaluate(blocks, models, intervals * (name == "test"))
-                part = name
         blocks, windows = parts[part], _joined(parts[part])
         truth, is_pooled = windows.truth(), len(data.target) > 1 or len(windows.series.levels.labels) > 1
         unit = windows.units()[1] if is_pooled else 1.0
         metrics["baselines"], errors = {}, {"model": plots.step_errors(truth, forecasts, unit)}
-        for name, predicted in self._baseline_forecasts(blocks, folds, models):
+        for name, predicted in self._baseline_forecasts(blocks, folds, splits, part == "test"):
             metrics["baselines"][name] = self.scores(windows, truth, predicted)
             errors[name] = plots.step_errors(truth, predicted, unit)
         means = [historical_mean(fold.train)(block) for fold, block in zip(folds, blocks, strict=False)]
@@ -98,6 +110,11 @@ class Scorer:
         if len(metrics[part].get("per_series", {})) > 1:
             pictures.append(plots.series_plot(metrics[part]["per_series"], part))
         metric = self.own_loss.metric if self.own_loss else "standardized_mse" if is_pooled else "rmse"
+        if importance := column_importance(
+            models[0], blocks[0], self.columns, lambda *forecast: self.scores(*forecast).get(metric, np.nan)
+        ):
+            metrics["importance"] = importance
+            pictures.append(importance_plot(importance, metric_name(metric), part))
         return Results(
             metrics,
             scoring.forecast_verdict(metrics, part, data.target, metric),
@@ -106,12 +123,12 @@ class Scorer:
         )
 
     def _baseline_forecasts(
-        self, blocks: list[Windows], folds: list[Fold], models: list[Forecaster]
+        self, blocks: list[Windows], folds: list[Fold], splits: list[CrossValidation], is_test: bool
     ) -> Iterator[tuple[str, np.ndarray]]:
         """Yield each baseline's name and its forecasts for all `blocks`, each with its own fold's fit."""
         fits = [
-            self._baselines(block, fold, model, 1 / len(blocks))
-            for block, fold, model in zip(blocks, folds, models, strict=False)
+            self._baselines(block, fold, split, 1 / len(blocks), is_test)
+            for block, fold, split in zip(blocks, folds, splits, strict=False)
         ]
         for name in fits[0]:
             if all(name in fit for fit in fits):
@@ -120,15 +137,22 @@ class Scorer:
                     np.concatenate([fit[name](block) for fit, block in zip(fits, blocks, strict=True)]),
                 )
 
-    def _baselines(self, block: Windows, fold: Fold, model: Forecaster, share: float) -> dict[str, Baseline]:
-        """Return by name the baselines that are fitted to `fold`, to forecast `block`."""
+    def _baselines(
+        self, block: Windows, fold: Fold, split: CrossValidation, share: float, is_test: bool
+    ) -> dict[str, Baseline]:
+        """Return by name the baselines that are fitted to `fold`, to forecast `block`.
+
+        For test rows, the linear forecast and the trees learn from the validation rows, as the model does.
+        """
+        model = split.model
+        linear = model.linear if is_test or not len(fold.validation) else split.validation_linear
         values = len(block) * block.horizon * len(self.data.target)
         baselines: dict[str, Baseline | None] = {
             "mean": historical_mean(fold.train),
             "last_value": partial(seasonal_naive, season=1),
             "seasonal": partial(seasonal_naive, season=self.data.season) if self.data.season else None,
-            "linear": lambda windows: windows.forecasts(model.linear, model.weights.device),
-            "trees": boosted_trees(model, fold.train, fold.validation, values, share),
+            "linear": lambda windows: windows.forecasts(linear, model.weights.device),
+            "trees": boosted_trees(model, split.train, split.validation, values, share, is_test),
         }
         held_out = self.selected(fold.validation if len(fold.validation) else fold.train, MAX_SHIFT_CELLS)
         return {name: self._adapted(one, held_out) for name, one in baselines.items() if one}

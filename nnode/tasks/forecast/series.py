@@ -1,6 +1,7 @@
 """A table as standardised channels in order of time, held once however many lags read them."""
 
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Self, cast
 
 import numpy as np
@@ -80,6 +81,16 @@ class Preprocessing(BaseModel, frozen=True):
         """Return the positions of the channels that encode `data.known`."""
         columns = [feature.name for feature in self.others.features for _ in feature.outputs]
         return [k for k, name in enumerate(columns, len(data.target)) if name in data.known]
+
+    def columns(self, data: ForecastData) -> dict[str, slice]:
+        """Return the channels of each feature, by its name."""
+        widths = dict.fromkeys(data.target, 1) | {one.name: len(one.outputs) for one in self.others.features}
+        edges = pairwise(accumulate(widths.values(), initial=0))
+        return {
+            name: slice(*ends)
+            for name, ends in zip(widths, edges, strict=True)
+            if name in (data.features or [])
+        }
 
     def levels_in(self, table: Table, data: ForecastData, history: int | None) -> Levels:
         """Return the levels of the series in a sorted table.

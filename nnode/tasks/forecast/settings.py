@@ -73,7 +73,11 @@ class ForecasterSettings(Settings):
     linear: bool = True
     """Whether the network corrects a linear forecast. If not, it forecasts alone."""
     channels: Literal["joint", "separate"] | None = None
-    """With several targets: one forecast of all from all, or the same model on each target's own past."""
+    """With several targets, `joint` forecasts each from the past of all, and `separate` runs one shared model
+    on each target's own past. By default the linear forecast's validation error decides."""
+    members: Annotated[Count, Field(le=100)] | None = None
+    """How many networks are trained side by side and averaged, each leaving out another block of time. The
+    default is 4; 2 for `neural_ode` and `rnn`; and 1 for `custom` or a second-order optimiser."""
 
 
 class ForecastMLP(ForecasterSettings, MLPSettings):

@@ -1,7 +1,8 @@
-"""Training the network of one forecaster on the windows of one fold."""
+"""Training the networks of one forecaster on the windows of one fold."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +11,8 @@ from torch import Tensor
 
 from nnode.contract import Draw, Loss, Stage
 from nnode.nn import losses
-from nnode.tasks.forecast.autoregression import fit_autoregression
-from nnode.tasks.forecast.effects import fit_effects
+from nnode.tasks.forecast.cross_validation import BLOCKS, CrossValidation
 from nnode.tasks.forecast.model import Forecaster
-from nnode.tasks.forecast.preparation import Fold
 from nnode.tasks.forecast.steps import pick
 from nnode.tasks.forecast.windows import Inputs, Windows
 from nnode.tasks.training import DIFFERENCE_LOSSES
@@ -22,7 +21,8 @@ MAX_WINDOWS, MAX_CELLS = 20_000, 4_000_000
 """Bound the memory of windows that are gathered at once: for validation, scaling or a second-order step."""
 MAX_SCALED_VALUES = 50_000
 """The forecast values from which the networks' scales are measured."""
-DECODED_STEPS = 8
+MAX_VALIDATION_WINDOWS = 5000
+DECODED_STEPS = 4
 """The step decoder's cost grows with the horizon, so it trains on this many steps of each window."""
 PHASE_STRIDE = 40_503
 """2¹⁶ over the golden ratio. Its multiples spread neighbouring windows' steps, and follow no season."""
@@ -30,8 +30,6 @@ REFIT_SHARE = 0.3
 """The steps of a refit, as a share of the first fit's. It starts from trained weights."""
 VALIDATION_BLOCKS = 10
 """Neighbouring forecast errors are correlated, so a standard error is taken over this many blocks in time."""
-FALLBACK_VALIDATION = 0.15
-"""With `data.validation: 0`, the share of the latest training windows that serves for early stopping."""
 
 
 class Batch(NamedTuple):
@@ -42,8 +40,11 @@ class Batch(NamedTuple):
     known: Tensor
     steps: Tensor
     """`[windows, n]`"""
+    blocks: Tensor
+    """`[windows, n]`: the cross-validation block of each step."""
+    linear: Tensor
+    """`[windows, n, targets]`, as are `future` and `mask`: the cross-fitted linear forecast, standardised."""
     future: Tensor
-    """`[windows, n, targets]`, standardised."""
     mask: Tensor
     mean: Tensor
     """`[windows, 1, targets]`, as is `scale`: they give the user's units."""
@@ -54,63 +55,44 @@ class Batch(NamedTuple):
         return Inputs(self.past, self.calendar, self.known)
 
 
-def early_stopping_split(fold: Fold, has_linear: bool) -> tuple[Windows, Windows]:
-    """Return the windows that train the network, and those that validate it."""
-    train = fold.train
-    if len(fold.validation) or not has_linear:
-        return train, fold.validation
-    # Without early stopping, the network memorises the linear forecast's errors and spoils it.
-    cut = len(train) - max(round(FALLBACK_VALIDATION * len(train)), 1)
-    overlap = min(train.horizon - 1, cut // 2)
-    return train.take(slice(cut - overlap)), train.take(slice(cut, None))
-
-
 class ForecastStage(Stage):
-    """Trains `model` on `fold`.
+    """Trains all members of a forecaster on the same batches, each but for the block that it leaves out.
 
     Args:
-        model: The forecaster to train.
-        fold: Its training and validation windows.
+        split: The forecaster and the blocks of its fold.
         loss: A function of (forecast, truth).
+        number: The number of the fold.
         previous: For a refit, the forecaster of the fold before, from whose weights it starts.
     """
 
     rowwise = True
 
     def __init__(
-        self,
-        model: Forecaster,
-        fold: Fold,
-        loss: losses.Loss,
-        previous: Forecaster | None = None,
+        self, split: CrossValidation, loss: losses.Loss, number: int, previous: Forecaster | None
     ) -> None:
-        self.model, self.fold, self.loss_function = model, fold, loss
-        self.previous = previous
+        self.model, self.split, self.loss_function, self.previous = split.model, split, loss, previous
         self.least_squares = loss is losses.mse
-        self.starts_fitted = model.has_linear
+        self.starts_fitted = self.model.has_linear
         if previous is not None:
-            self.name, self.share = f"refit {fold.number}", REFIT_SHARE
-        self.train, validation = early_stopping_split(fold, model.has_linear)
-        self.validation = _subsample(validation)
+            self.name, self.share = f"refit {number}", REFIT_SHARE
+        self.train = split.fitted if len(self.model.members) > 1 else split.train
 
     def parameters(self) -> Iterable[Tensor]:
         return self.model.parameters()
 
     def begin(self) -> None:
-        """Fit the network's scales or, for a refit, copy the previous model and fit its linear part anew."""
+        """Fit the networks' scales or, for a refit, copy all of the previous model but its linear part."""
+        model = self.model
         if self.previous is None:
             # The decoder's inputs are some dozens of numbers for each step.
-            windows = _subsample(self.fold.train, MAX_CELLS // 4)
-            values = windows.horizon * self.model.shape.targets
+            windows = _subsample(self.train, MAX_CELLS // 4)
+            values = windows.horizon * model.shape.targets
             batch = self._gather(windows.sample(max(MAX_SCALED_VALUES / values, 50)), None)
-            self.model.fit_scales(batch.inputs, batch.future, batch.mask)
+            model.fit_scales(batch.inputs, batch.linear, batch.future, batch.mask)
             return
-        self.model.load_state_dict(self.previous.state_dict())
-        self.model.trust.fill_(1)
-        self.model.weights.copy_(
-            fit_autoregression(self.model.shape, self.fold.train, self.fold.validation)[0]
-        )
-        fit_effects(self.model, self.fold.train, self.fold.validation)
+        own = ("weights", "effects", "trust")
+        state = {name: value for name, value in self.previous.state_dict().items() if name not in own}
+        model.load_state_dict(state, strict=False)
 
     def batch(self, draw: Draw) -> Batch:
         windows = _subsample(self.train) if draw.second_order else self.train
@@ -122,13 +104,20 @@ class ForecastStage(Stage):
 
     def loss(self, batch: Batch) -> Loss:
         batch = Batch(*batch)
-        return self._loss(self.model(batch.inputs, batch.steps), *batch[-4:])
+        forecasts = self.model.member_forecasts(batch.inputs, batch.linear, batch.steps)
+        members = forecasts.shape[1]
+        future, mask, mean, scale = (x.repeat_interleave(members, 0) for x in batch[-4:])
+        forecasts = forecasts.flatten(0, 1)
+        if members == 1:
+            return self._loss(forecasts, future, mask, mean, scale)
+        left_out = torch.arange(members, device=mask.device)[:, None] % BLOCKS
+        is_kept = (batch.blocks[:, None] != left_out).flatten(0, 1)
+        rows = is_kept.any(1)
+        return self._loss(*(x[rows] for x in (forecasts, future, mask & is_kept[..., None], mean, scale)))
 
     def validate(self) -> dict[str, float]:
-        """Return the `loss` and the `rmse` in the user's units on the validation windows, if any."""
-        if not len(self.validation):
-            return {}
-        forecasts, future, mask, mean, scale = self._on_validation(self.model)
+        """Return the `loss`, and the `rmse` in the user's units, of each member on its left-out block."""
+        forecasts, _, future, mask, mean, scale = self._out_of_block()
         errors = ((forecasts - future).double() * scale)[mask]
         loss = self._loss(forecasts, future, mask, mean, scale).total
         return {"loss": loss.item(), "rmse": errors.square().mean().sqrt().item()}
@@ -141,23 +130,41 @@ class ForecastStage(Stage):
         t² / (t² + 4r), where r is the ratio of the two losses. So a small gain with t = 2 keeps half of it,
         and a large gain keeps nearly all.
         """
-        if not self.model.has_linear or len(self.validation) < VALIDATION_BLOCKS:
+        forecasts, uncorrected, *truth = self._out_of_block()
+        vars(self).pop("_held_out")
+        if not self.model.has_linear or len(forecasts) < VALIDATION_BLOCKS:
             return
-        linear, corrected = self._block_losses(self.model.linear), self._block_losses(self.model)
+        linear, corrected = (self._block_losses(one, *truth) for one in (uncorrected, forecasts))
         gains = linear - corrected
         signal = VALIDATION_BLOCKS * gains.mean().clamp(min=0).square()
         noise = 4 * gains.var() * (corrected.mean() / linear.mean()).abs()
         self.model.trust.copy_((signal / (signal + noise)).nan_to_num(1.0))
 
-    def _block_losses(self, model: Callable[[Inputs, Tensor], Tensor]) -> Tensor:
-        """Return the loss of `model` on each of `VALIDATION_BLOCKS` consecutive blocks of windows."""
-        parts = (tensor.tensor_split(VALIDATION_BLOCKS) for tensor in self._on_validation(model))
+    def _block_losses(self, *tensors: Tensor) -> Tensor:
+        """Return `_loss(*tensors)` on each of `VALIDATION_BLOCKS` consecutive blocks of windows."""
+        parts = (tensor.tensor_split(VALIDATION_BLOCKS) for tensor in tensors)
         return torch.stack([self._loss(*block).total for block in zip(*parts, strict=True)])
 
-    def _on_validation(self, model: Callable[[Inputs, Tensor], Tensor]) -> list[Tensor]:
-        """Return the forecasts, and the last four fields of a `Batch`, for all validation windows."""
-        batches = (self._gather(block, 0) for block in self.validation.blocks())
-        rows = [(model(batch.inputs, batch.steps), *batch[-4:]) for batch in batches]
+    @cached_property
+    def _held_out(self) -> list[tuple[int, Batch]]:
+        """Batches of the block that each member leaves out, with the member's number."""
+        members, batches = len(self.model.members), []
+        for member in range(members):
+            windows = _subsample(self.split.held_out(member), MAX_CELLS // members)
+            for part in windows.sample(MAX_VALIDATION_WINDOWS / members).blocks():
+                batch = self._gather(part, 0)
+                # The end of a window's horizon may lie in the next block, on which the member trains.
+                is_unseen = batch.blocks[..., None] == member % BLOCKS
+                batches.append((member, batch._replace(mask=batch.mask & is_unseen)))
+        return batches
+
+    def _out_of_block(self) -> list[Tensor]:
+        """Return each member's forecasts for its left-out block, and the last five fields of a `Batch`."""
+        forecast = self.model.member_forecasts
+        rows = [
+            (forecast(batch.inputs, batch.linear, batch.steps, slice(k, k + 1))[:, 0], *batch[-5:])
+            for k, batch in self._held_out
+        ]
         return [torch.cat(part) for part in zip(*rows, strict=True)]
 
     def _loss(self, forecasts: Tensor, future: Tensor, mask: Tensor, mean: Tensor, scale: Tensor) -> Loss:
@@ -181,9 +188,11 @@ class ForecastStage(Stage):
             )
         first = ((seed or 0) + windows.origins * PHASE_STRIDE % 2**16 * horizon // 2**16) * (count < horizon)
         steps = torch.from_numpy((first[:, None] + np.arange(count) * horizon // count) % horizon)
-        future, mask = (pick(x, steps) for x in windows.future())
-        fields = (*windows.inputs(), steps, future, mask, *map(torch.from_numpy, windows.units()))
-        return Batch(*(x.to(self.model.weights.device) for x in fields))
+        device, blocks = self.model.weights.device, torch.from_numpy(self.split.blocks(windows)).long()
+        inputs, steps, blocks = windows.inputs().to(device), steps.to(device), blocks.to(device)
+        by_step = (blocks, self.split.linear(inputs, blocks[:, 0]), *windows.future())
+        units = (torch.from_numpy(x).to(device) for x in windows.units())
+        return Batch(*inputs, steps, *(pick(x.to(device), steps) for x in by_step), *units)
 
 
 def _subsample(windows: Windows, cells: int = MAX_CELLS) -> Windows:

@@ -5,6 +5,7 @@ from typing import Any, Self, cast
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import nn
 
 from nnode.config.train import Train
@@ -12,8 +13,8 @@ from nnode.contract import Portable, Results, Stage, Task
 from nnode.errors import ConfigError, DataError, counted
 from nnode.nn import losses
 from nnode.tasks.forecast import scoring, uncertainty
-from nnode.tasks.forecast.autoregression import fit_autoregression
-from nnode.tasks.forecast.effects import fit_effects
+from nnode.tasks.forecast.autoregression import Autoregression
+from nnode.tasks.forecast.cross_validation import CrossValidation, validation_split
 from nnode.tasks.forecast.frequency import CYCLE_INPUTS
 from nnode.tasks.forecast.model import Design, Forecaster
 from nnode.tasks.forecast.portable import portable
@@ -23,7 +24,7 @@ from nnode.tasks.forecast.results import Scorer
 from nnode.tasks.forecast.series import Preprocessing
 from nnode.tasks.forecast.settings import ForecastData
 from nnode.tasks.forecast.shape import MAX_TARGET_REGRESSORS, WindowShape
-from nnode.tasks.forecast.stage import REFIT_SHARE, ForecastStage, early_stopping_split
+from nnode.tasks.forecast.stage import REFIT_SHARE, ForecastStage
 from nnode.tasks.forecast.steps import StepInputs
 from nnode.tasks.intervals import Intervals, uncalibrated, with_bounds
 from nnode.tasks.own_loss import OwnLoss
@@ -31,6 +32,13 @@ from nnode.tasks.training import chosen_loss, default_weight_decay, optimizer_na
 
 SEPARATE_GAIN = 0.95
 """Separate channels hide the targets from each other, so they must lower the linear error to this part."""
+MEMBERS = {"mlp": 4, "resnet": 4, "neural_ode": 2, "rnn": 2}
+"""The default size of the ensemble. A Neural ODE or a recurrent network costs several times an MLP."""
+
+
+def _is_plain(config: Any) -> bool:
+    """Return whether to train one plain network: the user's own module, or under a second-order optimiser."""
+    return config.model.kind == "custom" or bool(optimizer_names(config.train) & {"lbfgs", "lm"})
 
 
 def _window_shape(data: ForecastData, preprocessing: Preprocessing, channels: str) -> WindowShape:
@@ -65,11 +73,9 @@ def _design(config: Any, data: ForecastData, preprocessing: Preprocessing) -> De
     """Return the parts of a new forecaster."""
     assert data.lags and data.season is not None
     seasons = [*preprocessing.clock.seasons(), data.season] if data.season else []
-    # The user's own module is not to be changed, and a second-order step cannot afford more weights.
-    is_plain = config.model.kind == "custom" or optimizer_names(config.train) & {"lbfgs", "lm"}
     return Design(
         normalised=True,
-        decoder=bool(preprocessing.known_channels(data) or (data.horizon > 1 and not is_plain)),
+        decoder=bool(preprocessing.known_channels(data) or (data.horizon > 1 and not _is_plain(config))),
         period=min((rows for rows in seasons if 1 < rows <= data.lags), default=0),
     )
 
@@ -93,6 +99,7 @@ class Forecast(Task):
         )
         self.models.to(self.dtype)
         self.folds: list[Fold] = []
+        self.splits: list[CrossValidation] = []
 
     def forecaster(self, number: int) -> Forecaster:
         """Return the model of fold `number`; -1 is the last."""
@@ -118,27 +125,42 @@ class Forecast(Task):
             else _channel_choices(_window_shape(data, preprocessing, "joint"))
         )
         fits = {
-            name: fit_autoregression(_window_shape(data, preprocessing, name), first.train, first.validation)
+            name: Autoregression(_window_shape(data, preprocessing, name), *validation_split(first))
             for name in choices
         }
-        channels = min(fits, key=lambda name: fits[name][1] * (SEPARATE_GAIN if name == "joint" else 1))
+        channels = min(fits, key=lambda name: fits[name].error * (SEPARATE_GAIN if name == "joint" else 1))
         is_flow = config.model.kind == "neural_ode"
+        # A second-order optimiser needs a smooth network.
         model = config.model.with_defaults(
-            width=64, depth=2 if is_flow else 3, activation="silu", solver={"method": "rk4", "steps": 2}
+            width=64,
+            depth=2 if is_flow else 3,
+            activation="silu" if _is_plain(config) else "relu",
+            solver={"method": "rk4", "steps": 2},
         )
+        members = model.members or (1 if is_first_release or _is_plain(config) else MEMBERS[model.kind])
         config = config.model_copy(
-            update={"data": data, "model": model.model_copy(update={"channels": channels})}
+            update={
+                "data": data,
+                "model": model.model_copy(update={"channels": channels, "members": members}),
+            }
         )
         design = Design() if is_first_release else _design(config, data, preprocessing)
         task = cls(config, {"layout": preprocessing.model_dump(), "design": design.model_dump()})
-        task.forecaster(0).weights.copy_(fits[channels][0])
-        fit_effects(task.forecaster(0), first.train, first.validation)
+        task.splits = [
+            CrossValidation(task.forecaster(k), fold, None if k else fits[channels])
+            for k, fold in enumerate(folds)
+        ]
         task.folds, task.rows = folds, len(first.train)
         return task
 
+    @classmethod
+    def sweep_score(cls, config: Any) -> str:
+        return own.metric if (own := OwnLoss.of(config.train, torch.float64)) else cls.score
+
     def network_size(self) -> int:
-        """Return the number of weights of one fold's forecaster."""
-        return sum(parameter.numel() for parameter in self.forecaster(0).parameters())
+        """Return the number of weights of one member of one fold's forecaster."""
+        model = self.forecaster(0)
+        return sum(parameter.numel() for parameter in model.parameters()) // len(model.members)
 
     def defaults(self) -> dict[str, Any]:
         given, fits = self.config.train, 1 + REFIT_SHARE * self.data.refits
@@ -146,20 +168,20 @@ class Forecast(Task):
             return {"loss": "mse", "steps": round(200 * fits)}
         batch_size = 64 if self.forecaster(0).shape.separate else 128
         # 200 epochs, within bounds.
-        steps = int(np.clip(200 * len(self.folds[0].train) / batch_size, 500, 3000))
+        steps = int(np.clip(200 * len(self.folds[0].train) / batch_size, 500, 1500))
         length = given.steps or (given.epochs or 0) * -(-len(self.folds[0].train) // batch_size) or steps
         return {
             "loss": "mse",
             "optimizer": "adamw",
             "steps": round(steps * fits),
             "batch_size": batch_size,
-            "lr": 3e-3,
+            "lr": 6e-3,
             "weight_decay": default_weight_decay(given, 1.0 if self.forecaster(0).decoder else 0.1),
             "warmup": 0.05,
             "clip": 1.0,
             "average": 0.99,
-            "validate_every": max(length // 60, 1),
-            "patience": 20,
+            "validate_every": max(length // 40, 1),
+            "patience": 12,
         }
 
     def stages(self, train: Train) -> list[Stage]:
@@ -173,20 +195,16 @@ class Forecast(Task):
         ):
             raise ConfigError("train.loss: log_mse needs targets above zero. Use mse.", "train.loss")
         return [
-            ForecastStage(self.forecaster(k), fold, loss, self.forecaster(k - 1) if k else None)
-            for k, fold in enumerate(self.folds)
+            ForecastStage(split, loss, k, self.forecaster(k - 1) if k else None)
+            for k, split in enumerate(self.splits)
         ]
 
     def results(self) -> Results:
         """Calibrate the intervals, score each part, and compare the model with the baselines."""
-        models = [self.forecaster(k) for k in range(len(self.folds))]
-        intervals = [
-            uncertainty.calibrate(model, *early_stopping_split(fold, model.has_linear))
-            for model, fold in zip(models, self.folds, strict=True)
-        ]
+        intervals = [uncertainty.calibrate(split) for split in self.splits]
         if intervals[-1]:
             self.fitted["intervals"] = intervals[-1].model_dump()
-        return self._scorer.results(self.folds, models, intervals)
+        return self._scorer.results(self.folds, self.splits, intervals)
 
     def predict(self, source: Any) -> pd.DataFrame:
         """Forecast each series in a file or DataFrame: its last rows without a target, or else a horizon."""
@@ -212,7 +230,9 @@ class Forecast(Task):
 
     @property
     def _scorer(self) -> Scorer:
-        return Scorer(self.data, OwnLoss.of(self.config.train, self.dtype))
+        return Scorer(
+            self.data, OwnLoss.of(self.config.train, self.dtype), self.preprocessing.columns(self.data)
+        )
 
     @property
     def _intervals(self) -> Intervals | None:

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from nnode.tasks.forecast.cross_validation import CrossValidation
 from nnode.tasks.forecast.model import Forecaster
 from nnode.tasks.forecast.scaling import window_statistics
 from nnode.tasks.forecast.windows import Windows
@@ -16,21 +17,22 @@ FLOOR = 0.02
 """Added to a standardised size before its logarithm is taken."""
 
 
-def calibrate(model: Forecaster, train: Windows, validation: Windows) -> Intervals | None:
-    """Return the intervals of `model`, or None if there are no `validation` windows."""
+def calibrate(split: CrossValidation) -> Intervals | None:
+    """Return the intervals of a fold's forecaster, from the errors of the parts that left out block 0."""
+    model = split.model
 
     def errors(windows: Windows) -> Errors:
         values = windows.horizon * model.shape.targets
         windows = windows.sample(max(MAX_VALUES / values, MIN_WINDOWS))
         share, generator, parts = MAX_VALUES / (values * len(windows)), np.random.default_rng(0), []
         for block in windows.blocks():
-            forecasts = block.forecasts(model, model.weights.device)
+            forecasts = block.forecasts(split.validation_forecast, model.weights.device)
             features, unit = _features(model, block, forecasts)
             kept = generator.random(forecasts.shape) < share
             parts.append((features[kept], (np.abs(forecasts - block.truth()) / unit)[kept]))
         return np.concatenate([x for x, _ in parts]), np.concatenate([sizes for _, sizes in parts])
 
-    return Intervals.fit(errors(train), errors(validation)) if len(validation) else None
+    return Intervals.fit(errors(split.train), errors(split.validation))
 
 
 def bounds(

@@ -16,8 +16,8 @@ class RegressionData(SupervisedData):
     target: Annotated[Names, Field(min_length=1)]
     """The column of numbers to predict, or a list of them."""
     validation: Holdout = 0.1
-    """The validation rows, in the same forms as `test`. A fraction is one of the rows that are not test rows.
-    """
+    """The rows that decide when to stop and calibrate the intervals, in the same forms as `test`. A fraction
+    is taken of the rows that remain after the test rows."""
 
 
 class Config(RunConfig):

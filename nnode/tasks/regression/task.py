@@ -89,6 +89,10 @@ class Regression(Supervised):
         return ColumnInputs.prepare(*read_training_table(config), stratified=False)
 
     @classmethod
+    def sweep_score(cls, config: Any) -> str:
+        return own.metric if (own := OwnLoss.of(config.train, torch.float64)) else cls.score
+
+    @classmethod
     def fit_targets(cls, train: Table, config: Any) -> dict[str, Any]:
         """Return the `scaler` of the targets, fitted to the training rows."""
         for name in config.data.target:

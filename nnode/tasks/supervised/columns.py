@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from nnode.config.model import CustomSettings, FlowSettings
 from nnode.data import Encoder, Table, read_table, split
-from nnode.data.encoding import CategoryFeature, NumberFeature
+from nnode.data.encoding import CategoryFeature
 from nnode.data.survey import is_named_as_id
 from nnode.data.table import normalized
 from nnode.errors import ConfigError, DataError
 from nnode.nn.families import build_map
+from nnode.tasks.extrapolation import note_outside
 from nnode.tasks.supervised.ensemble import RESOLUTIONS, Ensemble, PeriodicEmbedding, Resolution
 from nnode.tasks.supervised.identifiers import is_id, keeping_ids, without_dropped
 from nnode.tasks.supervised.inputs import Examples, Inputs, Prepared, TrainingDefaults, labelled_rows
@@ -112,7 +113,7 @@ class ColumnInputs(Inputs):
             if isinstance(feature, CategoryFeature):
                 _note_unseen(table, feature)
             else:
-                _note_outside(table, feature)
+                note_outside(table, feature)
         with np.errstate(over="ignore"):
             return Examples(table, self.encoder.transform(table, self.config.train.dtype))
 
@@ -248,15 +249,3 @@ def _note_unseen(table: Table, feature: CategoryFeature) -> None:
             f"in training{f', as were {others}' if others else ''}. "
             f"Such cells ({len(rows):,}) are read as missing."
         )
-
-
-def _note_outside(table: Table, feature: NumberFeature) -> None:
-    """Warn of values that exceed the training range by over a tenth of it, which chance does not explain."""
-    if feature.span and feature.kind == "number":
-        (low, high), values = feature.span, table.values(feature.name, missing=True)
-        rows = np.flatnonzero(abs(values - (low + high) / 2) > 0.6 * (high - low))
-        if len(rows):
-            log.warning(
-                f"{table.where(rows[0], feature.name)}: {values[rows[0]]:g} is far outside the training "
-                f"range, {low:g} to {high:g}. Predictions for such rows ({len(rows):,}) are extrapolations."
-            )

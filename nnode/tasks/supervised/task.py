@@ -16,10 +16,10 @@ from nnode.contract import Plot, Portable, Results, Stage, Task
 from nnode.data import Table
 from nnode.errors import DataError, ModelError
 from nnode.nn.losses import Loss as LossFunction
+from nnode.tasks.importance import importance_plot, permutation_importance
 from nnode.tasks.intervals import coverage_sentence, unused
 from nnode.tasks.supervised.ensemble import Ensemble
 from nnode.tasks.supervised.identifiers import id_frame
-from nnode.tasks.supervised.importance import importance_plot, permutation_importance
 from nnode.tasks.supervised.inputs import Examples, Inputs, Prepared, is_second_order
 from nnode.tasks.supervised.stage import SupervisedStage, TargetLoss
 from nnode.tasks.training import chosen_loss, default_weight_decay, optimizer_names

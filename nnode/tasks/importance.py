@@ -15,13 +15,18 @@ MAX_SHOWN = 12
 
 
 def permutation_importance(
-    x: Tensor, truth: np.ndarray, columns: dict[str, slice], error: Callable[[Tensor, np.ndarray], float]
+    x: Tensor,
+    truth: np.ndarray,
+    columns: dict[str, slice],
+    error: Callable[[Tensor, np.ndarray], float],
+    max_rows: int = MAX_ROWS,
 ) -> dict[str, float]:
     """Return by column, largest first, the rise in `error(x, truth)` when that column is shuffled.
 
-    `columns` gives each one's place in the encoded inputs `x`, `[rows, inputs]`.
+    `columns` gives each one's place in the encoded inputs `x`, `[rows, inputs, ...]`. At most `max_rows`
+    rows are scored, by default 2,000.
     """
-    count = min(MAX_ROWS, MAX_PREDICTIONS // max(len(columns), 1))
+    count = min(max_rows, MAX_ROWS, MAX_PREDICTIONS // max(len(columns), 1))
     if len(columns) < 2 or count < MIN_ROWS:
         return {}
     generator = np.random.default_rng(0)
