@@ -42,10 +42,12 @@ ROWS_PER_RAMPED_COLUMN = 50
 """Ramps add several inputs for each column, so they are used only with few columns and enough rows."""
 MAX_ROWS_FOR_ALL_MEMBERS = 50_000
 """Beyond this, and for a Neural ODE, each member takes so long that the default ensemble has two."""
+MIN_STEPS, MAX_STEPS = 2000, 20_000
+"""The steps of each network. Fewer underfit even a small table, and early stopping prevents too many."""
 ENSEMBLE_DECAY = 2
 """Multiplies the weight decay of an ensemble, whose finer encodings overfit sooner."""
-SMALL_MEMBER_STEPS = 1200
-"""The steps of each member on a small table, where they make over a hundred passes through the rows."""
+MAX_WEIGHT_DECAY = 0.2
+"""The decay grows as the table shrinks, but beyond this it underfits."""
 GROUP_LASSO = 0.15
 """The group lasso shrinks an input's weights as fast as weight decay shrinks weights of this size."""
 
@@ -146,11 +148,9 @@ class ColumnInputs(Inputs):
     def training_defaults(self, rows: int) -> TrainingDefaults:
         # Empirical laws: more rows get more steps, and need less regularisation.
         batch_size = 128 if rows <= 1500 else 256 if rows <= 100_000 else 512
-        steps = np.clip(2000 * (rows / 2000) ** 0.37, 2000, 20_000)
-        weight_decay = min(0.85 * (batch_size / rows) ** 0.5, 0.2)
-        if self.members > 1:
-            weight_decay *= ENSEMBLE_DECAY
-            steps = SMALL_MEMBER_STEPS if batch_size == 128 else steps
+        steps = np.clip(2000 * (rows / 2000) ** 0.37, MIN_STEPS, MAX_STEPS)
+        factor = ENSEMBLE_DECAY if self.members > 1 else 1
+        weight_decay = min(factor * 0.85 * (batch_size / rows) ** 0.5, MAX_WEIGHT_DECAY)
         model = self.config.model
         lr = (
             3e-3 if isinstance(model, CustomSettings) else min(LR_TIMES_WIDTH[model.kind] / model.width, 1e-2)
