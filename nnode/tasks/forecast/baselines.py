@@ -119,7 +119,7 @@ def _tree_inputs(model: Forecaster, windows: Windows, steps: np.ndarray) -> tupl
     relative = (own - centre) / deviation
     phases = model.steps.same_phase.cpu()[torch.from_numpy(steps)]
     seasonal = relative[torch.arange(len(own))[:, None, None], phases]
-    # Trees cannot add inputs up, so they get means: of the same phase, and of the latest season's values and
+    # Trees cannot add inputs up, so they get sums: of the same phase, and of the latest season's values and
     # their changes since the season before.
     period = min(model.design.period or 1, (shape.lags + 1) // 2)
     changes = relative - relative.roll(period, 1)

@@ -130,7 +130,9 @@ class ForecastStage(Stage):
         t² / (t² + 4r), where r is the ratio of the two losses. So a small gain with t = 2 keeps half of it,
         and a large gain keeps nearly all.
         """
-        forecasts, uncorrected, *truth = self._out_of_block()
+        tensors = self._out_of_block()
+        is_scored = tensors[-3].flatten(1).any(1)
+        forecasts, uncorrected, *truth = (x[is_scored] for x in tensors)
         vars(self).pop("_held_out")
         if not self.model.has_linear or len(forecasts) < VALIDATION_BLOCKS:
             return

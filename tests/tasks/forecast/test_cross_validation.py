@@ -15,14 +15,35 @@ from tests.tasks.forecast.test_future import shop, to_forecast
 
 
 def test_the_validation_rows_are_learned_but_scored_as_unseen(fit):
-    t = np.arange(400.0)
-    run = fit(pd.DataFrame({"y": np.where(t < 255, np.sin(t), np.sin(2.5 * t))}), lags=4)
-    # Four lags hold a recurrence that fits both frequencies, but only the validation rows show the second.
-    assert run.metrics["baselines"]["linear"]["rmse"] < 0.8 * run.metrics["validation"]["rmse"]
+    noise, y = np.random.default_rng(0).normal(size=4000), np.zeros(4000)
+    for t in range(1, 4000):
+        y[t] = (-0.5 if t < 1500 else -0.9) * y[t - 1] + noise[t]
+    run = fit(pd.DataFrame({"y": y}), lags=1, validation=0.5)
+    early, whole = (np.polyfit(y[: end - 1], y[1:end], 1) for end in (1500, 3000))
+    assert float(run.model.forecaster(0).weights[0]) == pytest.approx(whole[0], abs=0.01)
+    errors = np.polyval(early, y[1499:2999]) - y[1500:3000]
+    assert run.metrics["validation"]["rmse"] == pytest.approx(np.sqrt(np.mean(errors**2)), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"validation": {"file": shop(60)}},
+        {"validation": {"rows": "30:60"}, "horizon": 3},
+        {"validation": 0, "test": 0, "horizon": 90, "lags": 7},
+        {"test": 0, "horizon": 20},
+    ],
+)
+def test_any_split_can_be_cross_validated_with_trees(fit, data):
+    run = fit(shop(100), **data)
+    assert np.isfinite(run.predict(shop(100)).y).all()
+    assert np.isfinite(run.metrics["baselines"]["linear"]["rmse"])
 
 
 def test_a_member_gets_no_gradient_from_the_block_that_it_leaves_out():
-    config = Config.model_validate({"task": "forecast", "data": {"file": shop(), "target": "y", "horizon": 3}})
+    config = Config.model_validate(
+        {"task": "forecast", "data": {"file": shop(), "target": "y", "horizon": 3}}
+    )
     task = Forecast.from_data(config)
     (stage,) = task.stages(config.train)
     with torch.no_grad():
