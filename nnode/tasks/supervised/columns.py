@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from nnode.config.model import CustomSettings, FlowSettings
 from nnode.data import Encoder, Table, read_table, split
-from nnode.data.encoding import CategoryFeature, NumberFeature
+from nnode.data.encoding import CategoryFeature
 from nnode.data.survey import is_named_as_id
 from nnode.data.table import normalized
 from nnode.errors import ConfigError, DataError
 from nnode.nn.families import build_map
+from nnode.tasks.extrapolation import note_outside
 from nnode.tasks.supervised.ensemble import RESOLUTIONS, Ensemble, PeriodicEmbedding, Resolution
 from nnode.tasks.supervised.identifiers import is_id, keeping_ids, without_dropped
 from nnode.tasks.supervised.inputs import Examples, Inputs, Prepared, TrainingDefaults, labelled_rows
@@ -41,10 +42,12 @@ ROWS_PER_RAMPED_COLUMN = 50
 """Ramps add several inputs for each column, so they are used only with few columns and enough rows."""
 MAX_ROWS_FOR_ALL_MEMBERS = 50_000
 """Beyond this, and for a Neural ODE, each member takes so long that the default ensemble has two."""
+MIN_STEPS, MAX_STEPS = 2000, 20_000
+"""The steps of each network. Fewer underfit even a small table, and early stopping prevents too many."""
 ENSEMBLE_DECAY = 2
 """Multiplies the weight decay of an ensemble, whose finer encodings overfit sooner."""
-SMALL_MEMBER_STEPS = 1200
-"""The steps of each member on a small table, where they make over a hundred passes through the rows."""
+MAX_WEIGHT_DECAY = 0.2
+"""The decay grows as the table shrinks, but beyond this it underfits."""
 GROUP_LASSO = 0.15
 """The group lasso shrinks an input's weights as fast as weight decay shrinks weights of this size."""
 
@@ -112,7 +115,7 @@ class ColumnInputs(Inputs):
             if isinstance(feature, CategoryFeature):
                 _note_unseen(table, feature)
             else:
-                _note_outside(table, feature)
+                note_outside(table, feature)
         with np.errstate(over="ignore"):
             return Examples(table, self.encoder.transform(table, self.config.train.dtype))
 
@@ -145,11 +148,9 @@ class ColumnInputs(Inputs):
     def training_defaults(self, rows: int) -> TrainingDefaults:
         # Empirical laws: more rows get more steps, and need less regularisation.
         batch_size = 128 if rows <= 1500 else 256 if rows <= 100_000 else 512
-        steps = np.clip(2000 * (rows / 2000) ** 0.37, 2000, 20_000)
-        weight_decay = min(0.85 * (batch_size / rows) ** 0.5, 0.2)
-        if self.members > 1:
-            weight_decay *= ENSEMBLE_DECAY
-            steps = SMALL_MEMBER_STEPS if batch_size == 128 else steps
+        steps = np.clip(2000 * (rows / 2000) ** 0.37, MIN_STEPS, MAX_STEPS)
+        factor = ENSEMBLE_DECAY if self.members > 1 else 1
+        weight_decay = min(factor * 0.85 * (batch_size / rows) ** 0.5, MAX_WEIGHT_DECAY)
         model = self.config.model
         lr = (
             3e-3 if isinstance(model, CustomSettings) else min(LR_TIMES_WIDTH[model.kind] / model.width, 1e-2)
@@ -248,15 +249,3 @@ def _note_unseen(table: Table, feature: CategoryFeature) -> None:
             f"in training{f', as were {others}' if others else ''}. "
             f"Such cells ({len(rows):,}) are read as missing."
         )
-
-
-def _note_outside(table: Table, feature: NumberFeature) -> None:
-    """Warn of values that exceed the training range by over a tenth of it, which chance does not explain."""
-    if feature.span and feature.kind == "number":
-        (low, high), values = feature.span, table.values(feature.name, missing=True)
-        rows = np.flatnonzero(abs(values - (low + high) / 2) > 0.6 * (high - low))
-        if len(rows):
-            log.warning(
-                f"{table.where(rows[0], feature.name)}: {values[rows[0]]:g} is far outside the training "
-                f"range, {low:g} to {high:g}. Predictions for such rows ({len(rows):,}) are extrapolations."
-            )
