@@ -54,6 +54,14 @@ def predator_prey(rng: Generator) -> dict:
     return {"year": np.arange(2000, 2030), "prey": prey, "predators": predators}
 
 
+def double_well(rng: Generator) -> dict:
+    """dx = (x - x³)dt + 0.7 dW, which hops between the wells at ±1, with noise of 0.05 on each sample."""
+    x, path, dt = 1.0, [], 0.01
+    for kick in rng.normal(0, 0.7 * dt**0.5, 40_000):
+        path.append(x := x + dt * (x - x**3) + kick)
+    return {"t": np.arange(2000) / 5, "x": np.array(path[::20]) + rng.normal(0, 0.05, 2000)}
+
+
 def doses(rng: Generator) -> dict:
     """Injections into 24 subjects: one compartment, clearance 0.1 and volume 0.8 per unit of weight."""
     records = []
@@ -174,6 +182,7 @@ SIMULATIONS = {
         pendulum,
         tanks,
         predator_prey,
+        double_well,
         doses,
         spirals,
         projectiles,

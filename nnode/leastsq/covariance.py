@@ -65,7 +65,7 @@ def jackknife_root(
     root: Tensor,
     prior: Tensor,
     conservative: bool,
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     """Return a root of the covariance that is the jackknife's, or that of `root` where this is larger.
 
     Each group of residuals is left out in turn, and all unknowns take one Gauss-Newton step. The spread of
@@ -80,6 +80,10 @@ def jackknife_root(
         prior: [rows, weights], the Jacobian of any further residuals, which are never left out either.
         conservative: Whether to take the plain jackknife's larger steps, as groups that are few, unequal in
             their influence or not quite independent call for.
+
+    Returns:
+        The root [weights, k], and the degrees of freedom [weights] of each weight's variance. By
+        Satterthwaite's rule they are few if a few groups hold most of the information on that weight.
     """
     known = prior.double() @ root
     curvature, gradient = (known.T @ known).repeat(count + 1, 1, 1), root.new_zeros(count + 1, root.shape[1])
@@ -101,4 +105,6 @@ def jackknife_root(
         @ (gradient[:-1] - gradient[-1])[..., None]
     )[..., 0]
     variances, directions = torch.linalg.eigh(steps.T @ steps)
-    return root @ directions * variances.clamp(min=1).sqrt()
+    shares = ((root @ (curvature[-1] - curvature[:-1])) * root).sum(2)
+    freedom = (shares.sum(0).square() / shares.square().sum(0)).nan_to_num(count).clamp(1, count - 1)
+    return root @ directions * variances.clamp(min=1).sqrt(), freedom

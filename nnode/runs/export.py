@@ -7,7 +7,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 FIXED_STEPS = (1, 2, 4, 8, 16, 32)
 DEVIATION = 1e-4
 """An adaptive solve becomes the fewest RK4 steps that stay this close, relative to each output's size."""
+MAX_LISTED = 12
+"""With more outputs than this, the summary gives only the largest deviation."""
 PARITY = 1e-3
 """The largest difference between the file and the model, relative to an output's size, that is accepted."""
 
@@ -37,6 +39,7 @@ class Exported:
         outputs: What each column of the output holds.
         parity: The difference between the file, read back and run, and the module that was written.
         deviation: The difference between the file and the run's adaptive model. None for a fixed-step model.
+        deviations: The same for each output, by name. Empty for a fixed-step model.
         steps: The number of RK4 steps that replaced an adaptive layer, or None.
     """
 
@@ -46,6 +49,7 @@ class Exported:
     parity: float
     deviation: float | None
     steps: int | None
+    deviations: dict[str, float] = field(default_factory=dict)
 
     def __str__(self) -> str:
         lines = [
@@ -56,9 +60,9 @@ class Exported:
         ]
         if self.deviation is not None:
             steps = f"{self.steps} fixed RK4 steps" if self.steps else "fixed steps"
-            lines.append(
-                f"The adaptive solve became {steps}, with a measured deviation of {self.deviation:.2g}."
-            )
+            each = ", ".join(f"{size:.2g} in {name}" for name, size in self.deviations.items())
+            sizes = each if 1 < len(self.deviations) <= MAX_LISTED else f"{self.deviation:.2g}"
+            lines.append(f"The adaptive solve became {steps}, with a measured deviation of {sizes}.")
         return "\n".join(lines)
 
 
@@ -97,7 +101,9 @@ def export(run: str | Path | Run, out: str | Path, *, allow_code: bool = False) 
     with storage.replacing(out) as file:
         file.write_bytes(content)
     deviation = _largest(found - truth) if steps or portable.exact else None
-    return Exported(out, portable.inputs, portable.outputs, _largest(found - expected), deviation, steps)
+    sizes = [] if deviation is None else map(_largest, (found - truth).unbind(1))
+    each, parity = dict(zip(portable.outputs, sizes, strict=False)), _largest(found - expected)
+    return Exported(out, portable.inputs, portable.outputs, parity, deviation, steps, each)
 
 
 def _largest(difference: Tensor) -> float:

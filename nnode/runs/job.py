@@ -14,6 +14,7 @@ from nnode.config.loading import leaves
 from nnode.config.run import RunConfig
 from nnode.contract import Task
 from nnode.errors import DataError, counted
+from nnode.nn import MLP
 from nnode.runs.configs import task_class
 from nnode.runs.placement import build_on_device
 from nnode.tasks.parameters import Bounded
@@ -79,10 +80,12 @@ class Job:
     def description(self) -> str:
         """Return a phrase on what is trained, which counts the config's named parameters separately."""
         named = {name for part in self.task.modules() if isinstance(part, Bounded) for name in part.unknowns}
-        others = self.summary()["weights"] - len(named)
         if not named:
-            return f"Training {counted(others, 'weight')}"
-        rest = f" and {counted(others, 'further unknown')} (states or network weights)" if others else ""
+            return f"Training {counted(self.summary()['weights'], 'weight')}"
+        # What else is fitted, such as sizes of the noise or scales, has no name that the user would know.
+        networks = [part for part in self.task.modules() if isinstance(part, MLP)]
+        weights = sum(one.numel() for network in networks for one in network.parameters())
+        rest = f" and {counted(weights, 'network weight')}" if weights else ""
         return f"Fitting {counted(len(named), 'parameter')}{rest}"
 
     def summary(self) -> dict[str, Any]:

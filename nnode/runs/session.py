@@ -17,11 +17,13 @@ from nnode.runs import hints, integrity, outputs, storage
 from nnode.runs.configs import as_data
 from nnode.runs.folder import FORMAT, RunFolder
 from nnode.runs.job import Job
-from nnode.training.loop import Loop
+from nnode.training.loop import Loop, Snapshot
 from nnode.training.progress_bar import ProgressBar
 from nnode.training.tensorboard_writer import TensorBoardWriter
 
 log = logging.getLogger(__name__)
+
+SIGNAL_GRACE_SECONDS = 1.0
 
 
 def initial_about(job: Job) -> dict[str, Any]:
@@ -39,18 +41,33 @@ def initial_about(job: Job) -> dict[str, Any]:
 
 @contextmanager
 def _deferring_signals(loop: Loop) -> Iterator[None]:
-    """Make Ctrl-C and SIGTERM wait for the current step and a checkpoint. A second signal acts at once."""
+    """Make Ctrl-C and SIGTERM wait for the current step and a checkpoint. A second signal acts at once.
+
+    A step that outlasts `SIGNAL_GRACE_SECONDS` is abandoned, and the run can resume from the checkpoint before.
+    """
+    save, timer = loop.save, threading.Timer(SIGNAL_GRACE_SECONDS, signal.raise_signal, [signal.SIGTERM])
+
+    def save_undisturbed(snapshot: Snapshot) -> None:
+        if loop.interruption:
+            timer.cancel()
+        if save:
+            save(snapshot)
 
     def ask(number: int, frame: object) -> None:
         if loop.interruption:
             raise loop.interruption
         loop.interruption = KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+        # Several processes must stop at the same step.
+        if loop.processes.count == 1:
+            timer.start()
 
+    loop.save = save and save_undisturbed
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, ask) for number in numbers}
     try:
         yield
     finally:
+        timer.cancel()
         for number, handler in before.items():
             signal.signal(number, handler)
     if loop.interruption:

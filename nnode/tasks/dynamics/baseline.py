@@ -1,6 +1,7 @@
 """Fitting the linear state-space model: a regression on derivatives, refined by multiple shooting."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -12,11 +13,12 @@ from nnode.tasks.dynamics.records import Records
 from nnode.tasks.dynamics.residuals import ErrorModel
 from nnode.tasks.dynamics.shooting import Shooting
 from nnode.tasks.dynamics.systems.statespace import Linear
-from nnode.tasks.dynamics.windows import Windows
 from nnode.tasks.linear import fit_linear
 
 MAX_POINTS = 4096
-"""The points that are fitted, and the longest window."""
+"""The points that are fitted."""
+LONG_WINDOW = 32
+"""The longest window spans this many time scales, or `MAX_POINTS` if that is more."""
 MAX_STEPS, MIN_DECREASE = 12, 5e-3
 """At each horizon: the most steps, and the part of the loss that a step must remove for another to follow."""
 
@@ -26,20 +28,20 @@ def fit_linear_system(linear: Linear, records: Records, horizons: list[int]) -> 
 
     The baseline must not depend on `train.optimizer`, so it does not go through the trainer.
     """
-    _regress(linear, records)
+    regress(linear, records)
     error_model = ErrorModel.standardised(linear.scales)
-    for horizon in [*horizons, MAX_POINTS]:
+    for horizon in [*horizons, max(MAX_POINTS, LONG_WINDOW * linear.scales.rows)]:
         # A mode that grows may help in short windows and ruin a free run. Only long ones can tell.
         if horizon > horizons[-1]:
             rates = torch.linalg.eigvals(linear.linear.weight[:, : linear.size]).real
             if rates.max() <= 0 or np.diff(records.edges).max() <= horizons[-1]:
                 break
-        windows = Windows.cover(records, horizon, MAX_POINTS, linear.centre)
-        nodes = _refine(Shooting(linear, windows, error_model, node_prior=0.1 * float(linear.noise)))
-    linear.centre.copy_(nodes[windows.at_origin[0, :, 0]].mean(0).nan_to_num(0.0))
+        shooting = Shooting.covering(linear, records, error_model, horizon, MAX_POINTS)
+        nodes = _refine(replace(shooting, node_prior=0.1 * float(linear.noise)))
+    linear.centre.copy_(nodes[shooting.windows.at_origin[0, :, 0]].mean(0).nan_to_num(0.0))
 
 
-def _regress(linear: Linear, records: Records) -> None:
+def regress(linear: Linear, records: Records) -> None:
     """Set the weights by a ridge regression of the states' finite differences on the states and inputs.
 
     The first hidden states stand for the outputs' derivatives, and any others for lags of the first states.

@@ -11,6 +11,7 @@ from nnode.tasks.dynamics.systems.base import System
 from nnode.tasks.dynamics.systems.encoded import LatentSystem, RecurrentSystem
 from nnode.tasks.dynamics.systems.equations import EquationSystem
 from nnode.tasks.dynamics.systems.statespace import Linear, Neural
+from nnode.tasks.dynamics.systems.stochastic import StochasticNeural
 from nnode.tasks.dynamics.systems.universal import UNIVERSAL
 
 # Solver defaults: for standard errors, for networks under least squares, and under noisy gradients.
@@ -20,7 +21,12 @@ ROUGH = {"method": "tsit5", "rtol": 1e-3, "atol": 1e-4}
 MAX_HIDDEN_LINEAR = 4
 """The most hidden states of the linear baseline."""
 MANY_ROWS = 4000
-"""With more training rows than this, the default network is twice as wide."""
+"""With more training rows than this, the default network is twice as wide, and has a polynomial beside it. On
+fewer rows the polynomial makes free runs blow up, unless process noise has spread the states."""
+SDE_PENALTY = 0.1
+"""A stronger prior shrinks a new network to zero before it has lowered the loss."""
+MAX_CUBIC_STATES = 3
+"""A cubic in three states has 48 coefficients, and one in four has 120."""
 
 
 def default_states(data: Data) -> int:
@@ -64,8 +70,13 @@ def with_defaults(model: Model, data: Data, rows: int) -> Model:
             states = default_states(data) if augment is None else outputs + augment
             width = min(4 * max(model.states or states, 2) * (2 if rows > MANY_ROWS else 1), 64)
             depth = 4 if isinstance(model, settings.ResNet) else 2
+            size, stochastic = model.states or states, isinstance(model, settings.NeuralSDE)
             model = model.with_defaults(
-                width=width, depth=depth, activation="silu", solver=USUAL, states=states, restarts=2
+                width=width, depth=depth, activation="silu", solver=USUAL, states=states,
+                restarts=0 if stochastic else 2,
+                penalty=SDE_PENALTY if stochastic else None,
+ degree=3 if (stochastic or rows > MANY_ROWS) and size <= MAX_CUBIC_STATES else 1,
+                feedthrough=bool(data.inputs) and size > outputs and not stochastic,
             )
     if (model.states or 0) < outputs:
         message = f"model.states is {model.states}, and must be at least the number of outputs, {outputs}."
@@ -84,6 +95,8 @@ def build_system(model: Model, data: Data, scales: Scales, encoding: ColumnEncod
             return LatentSystem(data, scales, model)
         case settings.Universal():
             return UNIVERSAL[model.kind](data, scales, model)
+        case settings.NeuralSDE():
+            return StochasticNeural(data, scales, model)
     return Neural(data, scales, model)
 
 

@@ -16,6 +16,7 @@ from nnode.tasks.dynamics.records import Records
 from nnode.tasks.dynamics.residuals import LEAST_SQUARES
 from nnode.tasks.dynamics.schedule import StagePlan, growing_horizons, schedule
 from nnode.tasks.dynamics.shooting import Shooting
+from nnode.tasks.dynamics.simulation import simulate
 from nnode.tasks.dynamics.state import Candidate
 from nnode.tasks.dynamics.systems.base import shared
 from nnode.tasks.dynamics.systems.equations import EquationSystem
@@ -35,6 +36,8 @@ TRACKING_ERROR, BOUNDED_ERROR = 0.25, 5.0
 their phase but keeps their size, as a right model of a chaotic system does: such a run scores about 2."""
 MIN_IMPROVEMENT = 0.999
 """A candidate must beat the best by this factor. Of equal fits, that from the user's own guess then stays."""
+SAME_NETWORK_FIT = 0.05
+"""Attempts of a flexible model agree if their errors differ by less than this part. They never match exactly."""
 RESTARTS_PER_AGREEMENT = 3
 """So raising `model.restarts` makes the search longer even where the first attempts agree."""
 POOR_FIT = 0.05
@@ -85,7 +88,7 @@ class ShootingFit(Fit):
     @property
     def horizon_limit(self) -> int:
         """The horizon of the final stage."""
-        default = EQUATION_HORIZON if self.mechanistic else max(NETWORK_HORIZON, 4 * self.shortest_horizon)
+        default = max(EQUATION_HORIZON if self.mechanistic else NETWORK_HORIZON, 4 * self.shortest_horizon)
         return self.config.model.horizon or default
 
     @property
@@ -129,8 +132,7 @@ class ShootingFit(Fit):
 
     def shooting(self, records: Records, horizon: int, max_points: int = ATTEMPT_POINTS) -> Shooting:
         """Return the least-squares problem on windows of `records`, with no prior on the nodes."""
-        windows = Windows.cover(records, horizon, max_points, self.system.centre)
-        return Shooting(self.system, windows, self.error_model)
+        return Shooting.covering(self.system, records, self.error_model, horizon, max_points)
 
     def guess_nodes(self, records: Records, windows: Windows) -> Tensor:
         """Return [windows, states]: the attempt's latest estimates of the state where the windows start."""
@@ -141,8 +143,10 @@ class ShootingFit(Fit):
 
         The system of `shooting` may be a smaller one, whose states are the first of the fitted system's.
         """
-        system, windows, row_states = shooting.system, shooting.windows, self.state.attempt.row_states
-        states = shooting.simulate(nodes).states
+        system, points, row_states = shooting.system, shooting.windows.points, self.state.attempt.row_states
+        # The windows may be decimated, so they are cut again with every point.
+        windows = Windows.cut(records, points[0].cpu().numpy(), points[-1].cpu().numpy() + 1, nodes)
+        states = simulate(system, windows, nodes).states
         if system.data.impulses:
             states = states - system.jump(shared, windows.doses)
         alive = ~states[..., 0].isnan()
@@ -155,8 +159,13 @@ class ShootingFit(Fit):
         error = training_error + TRACKING_ERROR * state.attempt.chaotic
         if self.flexible and self.has_validation:
             error = self.validation_error()
-        if error < MIN_IMPROVEMENT * (state.best.error if state.best else np.inf):
+        least = state.best.error if state.best else np.inf
+        tolerance = SAME_NETWORK_FIT if self.flexible else 1 - MIN_IMPROVEMENT
+        if abs(error - least) <= tolerance * error + MIN_NOISE**2:
+            state.agreements += restarted
+        elif error < least:
             state.agreements = 0
+        if error < MIN_IMPROVEMENT * least:
             state.best = Candidate(
                 attempt=deepcopy(state.attempt),
                 weights=self.flat_weights(),
@@ -165,8 +174,6 @@ class ShootingFit(Fit):
                 penalty=penalty,
                 error=error,
             )
-        elif state.best and restarted and not self.flexible:
-            state.agreements += MIN_IMPROVEMENT * error <= state.best.error + MIN_NOISE**2
 
     def restore_best(self) -> None:
         """Put the best candidate back into the system, and make it the current attempt."""
@@ -183,7 +190,7 @@ class ShootingFit(Fit):
         """Return the validation records, led by enough training rows to determine their hidden states."""
         attempt, lead = self.state.attempt, max(self.config.data.warmup, 2 * self.shortest_horizon)
         if self.mechanistic:
-            lead = attempt.horizon if attempt.chaotic else EQUATION_HORIZON
+            lead = attempt.horizon if attempt.chaotic else self.horizon_limit
         return self.splits.validation(lead)
 
     def validation_error(self) -> float:

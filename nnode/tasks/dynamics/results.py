@@ -73,9 +73,10 @@ def results(fit: Fit, simulator: Simulator) -> Results:
         metrics["parameters"] = parameter_estimates(system.unknowns, uncertainty)
     if isinstance(fit, LikelihoodFit):
         metrics["train"]["minus_2_log_likelihood"], metrics["noise"] = fit.likelihood(), fit.noise_sizes()
-        for name, spread in fit.spreads().items():
-            metrics["parameters"][name]["spread"] = spread
-        tables = {"individuals": fit.individuals()} if fit.spreads() else {}
+        if fit.variability.varying:
+            for name, spread in fit.spreads().items():
+                metrics["parameters"][name]["spread"] = spread
+            tables = {"individuals": fit.individuals()}
 
     warn_of_failures(records, run)
     if part == "test":

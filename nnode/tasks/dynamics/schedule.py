@@ -120,5 +120,5 @@ def schedule(
         plans += [replace(stages[0], initialises=True), *stages[1:]]
     if tries_held_inputs:
         plans.append(replace(candidate, role=Role.HELD_INPUTS))
-    share, tolerance = (3, 1e-4) if flexible else (10, 1e-7)
+    share, tolerance = (3, 1e-3) if flexible else (10, 1e-7)
     return [*plans, StagePlan(Role.FINAL, final_horizon, share=share, tolerance=tolerance)]

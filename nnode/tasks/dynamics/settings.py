@@ -1,13 +1,13 @@
 """The settings of `task: dynamics`."""
 
 from collections.abc import Iterator
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from nnode.config.base import OR_NUMBER, Count, NonNegative, Positive, Settings, Whole
 from nnode.config.data import DataSettings, Name, Names
-from nnode.config.model import MLPSettings, NetworkSettings, NeuralODESettings, ResNetSettings, SolverSettings
+from nnode.config.model import FlowSettings, MLPSettings, NetworkSettings, NeuralODESettings, ResNetSettings, SolverSettings
 from nnode.config.parameters import Unknown, bare_number
 from nnode.config.run import RunConfig
 from nnode.formula import parse
@@ -23,6 +23,7 @@ def _parsed(text: str) -> str:
 
 
 FormulaText = Annotated[str, OR_NUMBER, AfterValidator(_parsed)]
+NoiseKind = Literal["additive", "proportional", "combined", "log", "none"]
 States = Annotated[Count, Field(le=MAX_STATES)]
 
 
@@ -114,23 +115,52 @@ class StateSpace(Fitting):
     """The size of the state. Those beyond the outputs are hidden."""
 
 
-class NeuralODE(NeuralODESettings, StateSpace):
-    """x' = Ax + Bu + c + network(x, u)."""
+class NeuralField(StateSpace):
+    """A black box whose field has a network."""
+
+    degree: Annotated[Count, Field(le=5)] | None = None
+    """The degree of a polynomial in the states that is added to the network. 1 leaves it out. The default is
+    3 for up to three states, in a `neural_sde` or with over 4,000 training rows, and otherwise 1.
+    """
+    feedthrough: bool | None = None
+    """Whether a multiple of the inputs is added to the outputs. By default it is if a state is hidden."""
 
 
-class ResNet(ResNetSettings, StateSpace):
+class NeuralODE(NeuralODESettings, NeuralField):
+    """x' = Ax + Bu + c + polynomial(x) + network(x, u)."""
+
+
+class NeuralSDE(FlowSettings, NeuralField):
+    """dx = f(x, u)·dt + g(x, u)·dW, with the field of `neural_ode` as f and a second network as g."""
+
+    kind: Literal["neural_sde"]
+    noise: dict[Name, NoiseKind] = Field(default_factory=dict)
+    """For an output, the kind of its measurement noise, whose size is fitted. The default is additive."""
+
+    def solve_options(self) -> dict[str, Any]:
+        """Return the keyword arguments with which `nnode.solve` integrates the mean and the covariance."""
+        return self.solver.options()
+
+
+class ResNet(ResNetSettings, NeuralField):
     """The same field, integrated from row to row in `depth` blocks that share their weights."""
 
 
-class Stepper(MLPSettings, StateSpace):
+class Stepper(MLPSettings, NeuralField):
     """A network from the state at one row to the state at the next."""
 
 
 class Universal(StateSpace):
-    """An algebraic field with no network, read out by an affine map. More states fit more."""
+    """A black box whose equation is a closed formula with fitted coefficients, and holds no network.
+
+    `lotka_volterra` is xᵢ' = xᵢ(λ + Ax + Bu)ᵢ, `riccati` is quadratic in x and u, and `s_system` is a
+    difference of two products of powers. The outputs are a fitted affine function of the states. With enough
+    `states`, each kind can approximate any trajectory.
+    """
 
     kind: Literal["lotka_volterra", "riccati", "s_system"]
     solver: SolverSettings = Field(default_factory=SolverSettings)
+    """How the differential equation is integrated: the method, with its tolerances or its number of steps."""
 
 
 class Encoded(Settings):
@@ -141,6 +171,7 @@ class Encoded(Settings):
     horizon: Annotated[Count, Field(ge=2)] | None = None
     """The rows after the warm-up in the longest training window."""
     solver: SolverSettings = Field(default_factory=SolverSettings)
+    """How the differential equation is integrated: the method, with its tolerances or its number of steps."""
 
 
 class Recurrent(Encoded):
@@ -175,7 +206,6 @@ class Parameter(Unknown):
 ParameterOrNumber = Annotated[
     Parameter, BeforeValidator(bare_number, json_schema_input_type=Parameter | float)
 ]
-NoiseKind = Literal["additive", "proportional", "combined", "log", "none"]
 
 
 class Guess(Settings):
@@ -212,6 +242,7 @@ class Equations(Fitting):
     diffusion: dict[Name, FormulaText] = Field(default_factory=dict)
     """For a state, the factor g on its own Brownian motion, as in dx = f·dt + g·dW."""
     solver: SolverSettings = Field(default_factory=SolverSettings)
+    """How the differential equation is integrated: the method, with its tolerances or its number of steps."""
 
     @property
     def by_likelihood(self) -> bool:
@@ -226,7 +257,7 @@ class Equations(Fitting):
                     yield section, name, text
 
 
-Model = NeuralODE | ResNet | Stepper | Universal | Recurrent | LatentODE | Equations
+Model = NeuralODE | NeuralSDE | ResNet | Stepper | Universal | Recurrent | LatentODE | Equations
 
 
 class Config(RunConfig):

@@ -9,10 +9,13 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nnode.leastsq import BlockJacobian, minimise_blocks
+from nnode.methods import METHODS
+from nnode.tasks.dynamics.records import Records
 from nnode.tasks.dynamics.residuals import FAILED, ErrorModel
 from nnode.tasks.dynamics.simulation import Trajectory, sensitivities, simulate
 from nnode.tasks.dynamics.systems.base import System
@@ -22,6 +25,8 @@ CHUNK_CELLS = 2**20
 """Entries of the Jacobian that are built at once."""
 MIN_DECREASE = 1e-9
 """The part of a window's loss that a step of its node must remove. Less could be the solver's error."""
+POINTS_PER_TIME_SCALE = 100
+"""Decimation leaves about this many, so that motions much faster than the outputs' are still resolved."""
 TINY = 1e-22
 
 
@@ -43,6 +48,23 @@ class Shooting:
     error_model: ErrorModel
     node_prior: float = 0.0
     cache: deque[tuple[Tensor, Trajectory]] = field(default_factory=lambda: deque(maxlen=3))
+
+    @classmethod
+    def covering(
+        cls, system: System, records: Records, error_model: ErrorModel, horizon: int, max_points: int
+    ) -> Shooting:
+        """Return the problem on windows of `horizon` observed points, with about `max_points` at most in all.
+
+        Records with more points are decimated if they are sampled far faster than they change, since a few
+        whole windows of those would show only a small part of the system's behaviour.
+        """
+        scales, stride = system.scales, 1
+        complete = scales.regular and not (system.data.impulses or np.isnan(records.outputs).any())
+        # A fixed-step model is trained for its own step alone.
+        if complete and METHODS[system.options["method"]].adaptive:
+            stride = min(len(records.time) // max_points, scales.rows // POINTS_PER_TIME_SCALE) | 1
+        windows = Windows.cover(records, horizon, stride * max_points, system.centre)
+        return cls(system, windows.decimated(stride, bool(system.holds)), error_model)
 
     @property
     def count(self) -> int:

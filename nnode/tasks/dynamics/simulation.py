@@ -1,5 +1,6 @@
 """Running a system over windows, and the exact derivatives of such a run."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,6 +81,7 @@ def integrate(
     signal: Tensor,
     jumps: Tensor | None = None,
     effort: int = 1,
+    noise: dict[str, Any] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Solve the system's equation for several rows, each with its own times.
 
@@ -91,6 +93,8 @@ def integrate(
         signal: [points, rows, features], what the field reads beside the state.
         jumps: [points, rows, states], added to the state at each time but the first. Default: none.
         effort: A factor on the steps that a solve in training may take. Default: 1.
+        noise: To draw a path, the `diffusion`, a map like `field`, with the `method`, `steps` and `seed` of
+            `nnode.solve`. Default: none.
 
     Returns:
         The states [points, rows, states], NaN after a failure, and a mask [rows] of the stiff rows.
@@ -115,19 +119,23 @@ def integrate(
     # The solver inspects all that `f` can reach on every call, so `f` holds no reference to the system.
     reads_time, rate = system.time_dependent, system.time_feature_rate
 
-    def f(t: Tensor, x: Tensor, u: Tensor | None = None) -> Tensor:
-        if u is None:
-            return field(x)
-        if not reads_time:
-            return field(torch.cat([x, u], 1))
-        now = u[:, -1:] + rate * t.to(u.dtype)
-        return field(torch.cat([x, u[:, :-1], now] if u.shape[1] > 1 else [x, now], 1))
+    def of_time(function: Field) -> Callable[..., Tensor]:
+        def f(t: Tensor, x: Tensor, u: Tensor | None = None) -> Tensor:
+            if u is None:
+                return function(x)
+            if not reads_time:
+                return function(torch.cat([x, u], 1))
+            now = u[:, -1:] + rate * t.to(u.dtype)
+            return function(torch.cat([x, u[:, :-1], now] if u.shape[1] > 1 else [x, now], 1))
 
+        return f
+
+    extras |= noise | {"diffusion": of_time(noise["diffusion"])} if noise else system.options
     longest = 1 + int(system.scales.gaps[1] / system.scales.time)
     limit = system.steps_per_time_scale * longest * (effort if system.training else PREDICTION_STEPS_FACTOR)
     try:
         solution = ode.solve(
-            f, x, solver_times, on_failure="flag", max_steps=limit, **extras, **system.options
+            of_time(field), x, solver_times, on_failure="flag", max_steps=limit, **extras
         )
     except SolverError:
         if system.options.get("backend") != "torchdiffeq":
@@ -194,7 +202,8 @@ def _differences(
     """Return what `sensitivities` does, by central differences that are rows of one solve.
 
     For equations with a few parameters this is several times faster than a backward pass for each state, and
-    a fast mode at rest costs it nothing extra. Where one side fails, the difference is one-sided.
+    a fast mode at rest costs it nothing extra. Where one side fails, the difference is one-sided. So are
+    those of the optimiser's steps, which need only the four digits that this gives for half of the work.
     """
     size, weights = system.size, [parameter.detach().flatten() for parameter in parameters]
     centre = torch.cat([nodes, *(weight.expand(len(nodes), -1) for weight in weights)], 1)
@@ -206,11 +215,12 @@ def _differences(
     if not axes:
         return jacobian
     moves = torch.eye(centre.shape[1]).to(centre)[axes, None] * steps
-    moved = (centre + torch.cat([moves, -moves])).flatten(0, 1)
-    copies = windows.take(torch.arange(len(nodes), device=nodes.device).repeat(2 * len(axes)))
+    signs = system.constant([1] if system.training else [1, -1])
+    moved = (centre + signs[:, None, None, None] * moves).flatten(0, 2)
+    copies = windows.take(torch.arange(len(nodes), device=nodes.device).repeat(len(signs) * len(axes)))
     outputs = simulate(system, copies, moved[:, :size], RowWeights(parameters, moved[:, size:])).outputs
-    ahead, behind = outputs.unflatten(1, (2, len(axes), -1)).permute(1, 0, 3, 4, 2)
-    sides = torch.stack([ahead - run.outputs[..., None], run.outputs[..., None] - behind])
+    changes = outputs.unflatten(1, (len(signs), len(axes), -1)).permute(1, 0, 3, 4, 2) - run.outputs[..., None]
+    sides = signs[:, None, None, None, None] * changes
     jacobian[..., axes] = (sides.nanmean(0) / steps[:, None, axes]).nan_to_num(0.0, 0.0, 0.0)
     return jacobian
 

@@ -29,8 +29,10 @@ from nnode.tasks.dynamics.multistart import (
 from nnode.tasks.dynamics.residuals import FAILED
 from nnode.tasks.dynamics.schedule import Role, StagePlan
 from nnode.tasks.dynamics.shooting import Shooting
+from nnode.tasks.dynamics.stability import MAX_STATES, ExpansionPrior
 from nnode.tasks.dynamics.state import EMPTY, NodeUpdate
 from nnode.tasks.dynamics.systems.equations import EquationSystem
+from nnode.tasks.dynamics.systems.statespace import Neural
 
 log = logging.getLogger(__name__)
 
@@ -234,11 +236,21 @@ class ShootingStage(Stage):
         factor = self._penalty**0.5 * self.fit.state.attempt.prior_scale
         return torch.cat([w.new_full((w.numel(),), factor * (id(w) in penalised)) for w in self.fit.weights])
 
+    def _expansion_prior(self) -> ExpansionPrior | None:
+        """Return the prior against instability, if the model is a penalised black box with few states."""
+        system, attempt, shooting = self.system, self.fit.state.attempt, self.shooting
+        if not (isinstance(system, Neural) and system.size <= MAX_STATES and self._penalty):
+            return None
+        states = attempt.row_states[self.records.file_rows(shooting.windows.points)]
+        return ExpansionPrior.along(system, shooting.windows, states, attempt.prior_scale / shooting.count**0.5)
+
     def loss(self, batch: Tensor | None) -> Loss:
         """Return the loss on the windows with the indices `batch`, or on all for None."""
         whole, nodes = self.shooting, self._current_nodes()
         shooting, nodes = (whole, nodes) if batch is None else (whole.take(batch), nodes[batch])
         prior = self._prior_factors() * self.fit.flat_weights() / whole.count**0.5
+        if expansion := self._expansion_prior():
+            prior = torch.cat([prior, expansion.residuals()])
         if self.fit.loss_function:
             error = self.fit.apply_loss_function(shooting.simulate(nodes).outputs, shooting.windows.outputs)
             return Loss(error + prior.square().sum(), count=shooting.count)
@@ -261,6 +273,8 @@ class ShootingStage(Stage):
             weights=weights, sensitivity=torch.cat(sensitivities), step=torch.cat(steps)
         )
         yield factors * weights * scale, factors.diag() * scale
+        if expansion := self._expansion_prior():
+            yield expansion.linearise(fit.weights)
         if isinstance(system, EquationSystem):
             # The named parameters come first among the weights, before any network's.
             limits = [MAX_LOG_STEP if bounded else math.inf for bounded in system.unknowns.bounded]

@@ -1,6 +1,7 @@
 """`task: dynamics`: fit a system to records, and score it by free runs."""
 
 import logging
+from collections.abc import Collection
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +19,8 @@ from nnode.tasks.dynamics.diagnostics import warn_of_failures, warn_of_ranges, w
 from nnode.tasks.dynamics.free_run import FreeRun
 from nnode.tasks.dynamics.intervals import Calibration
 from nnode.tasks.dynamics.layouts import Dosing, Reshaping, with_columns_named
+from nnode.tasks.dynamics.likelihood.black_box import NeuralSDEFit
+from nnode.tasks.dynamics.likelihood.paths import PathPredictor
 from nnode.tasks.dynamics.likelihood.fit import LikelihoodFit
 from nnode.tasks.dynamics.likelihood.prediction import Predictor
 from nnode.tasks.dynamics.likelihood.stage import likelihood_stages
@@ -28,12 +31,11 @@ from nnode.tasks.dynamics.records import ColumnEncoding, Records, check_clock, r
 from nnode.tasks.dynamics.residuals import ErrorModel
 from nnode.tasks.dynamics.results import results, row_keys, scores
 from nnode.tasks.dynamics.scales import Scales, inputs_are_switched
-from nnode.tasks.dynamics.settings import Config, Encoded
+from nnode.tasks.dynamics.settings import Config, Encoded, Equations, NeuralField, NeuralSDE
 from nnode.tasks.dynamics.simulator import Simulator
 from nnode.tasks.dynamics.splits import Splits, check_scorable, check_training
 from nnode.tasks.dynamics.stage import shooting_stages
 from nnode.tasks.dynamics.state import FitState
-from nnode.tasks.dynamics.systems.equations import EquationSystem
 
 log = logging.getLogger(__name__)
 
@@ -59,11 +61,11 @@ class Dynamics(Task):
             spread[:] = np.sqrt(np.mean(spread**2))
         logarithmic = config.train.loss == "log_mse"
         self.variability, predictor = None, None
-        if isinstance(self.system, EquationSystem) and self.system.model.by_likelihood:
+        if isinstance(model, NeuralSDE) or (isinstance(model, Equations) and model.by_likelihood):
             if self.dtype != torch.float64:
                 raise ConfigError("A fit by likelihood needs train.dtype: float64.", "train.dtype")
-            self.variability = Variability(self.system, "log" if logarithmic else "additive").double()
-            predictor = Predictor(self.system, self.variability)
+            self.variability = Variability(model, self.data.outputs, "log" if logarithmic else "additive").double()
+            predictor = (PathPredictor if isinstance(model, NeuralSDE) else Predictor)(self.system, self.variability)
             logarithmic = set(self.variability.kinds) == {"log"}
         self.error_model = ErrorModel(tuple(spread.tolist()), logarithmic)
         calibration = Calibration(**fitted["intervals"]) if "intervals" in fitted else None
@@ -103,12 +105,20 @@ class Dynamics(Task):
         task = cls(config, {name: part.model_dump() for name, part in fitted.items()})
         arguments = config, task.system, task.linear, task.error_model, splits, train
         if predictor := task.simulator.predictor:
-            task.fit = LikelihoodFit(predictor, *arguments)
+            task.fit = (NeuralSDEFit if isinstance(config.model, NeuralSDE) else LikelihoodFit)(predictor, *arguments)
         else:
             task.fit = (AmortisedFit if isinstance(config.model, Encoded) else ShootingFit)(*arguments)
         task.rows = len(parts.train)
         task._check_parts()
         return task
+
+    @classmethod
+    def for_checkpoint(cls, config: Config, names: Collection[str]) -> Self:
+        """Release 0.1.0 had no polynomial and no feedthrough, so its checkpoints go on without them."""
+        if isinstance(config.model, NeuralField) and config.model.degree is None:
+            model = config.model.model_copy(update={"degree": 1, "feedthrough": False})
+            config = config.model_copy(update={"model": model})
+        return cls.from_data(config)
 
     def _check_parts(self) -> None:
         """Refuse, before training, any split that could not be fitted or scored."""

@@ -38,6 +38,8 @@ class Uncertainty(NamedTuple):
     """The degrees of freedom of the estimated noise."""
     freedom: float
     """Those of the covariance."""
+    own_freedom: Tensor | None = None
+    """[weights], those of each weight's variance, where they differ from `freedom`."""
 
 
 def _lagged_products(residuals: Tensor, lag: int) -> list[np.ndarray]:
@@ -95,8 +97,8 @@ def allow_for_correlation(
             (np.cumsum(records.observed)[points] - 1) * STRETCHES // records.observed.sum(),
         )
     cells = torch.from_numpy(groups).to(prior.device).repeat_interleave(windows.outputs[0, 0].numel(), 1)
-    root = jackknife_root(jacobians(cells), count, plain.root, prior, conservative=len(fitted) < MIN_RECORDS)
-    return plain._replace(root=root, freedom=min(count - 1, plain.freedom))
+    root, own = jackknife_root(jacobians(cells), count, plain.root, prior, conservative=len(fitted) < MIN_RECORDS)
+    return plain._replace(root=root, freedom=min(count - 1, plain.freedom), own_freedom=own.clamp(max=plain.freedom))
 
 
 def least_squares_uncertainty(
@@ -157,11 +159,14 @@ def parameter_estimates(unknowns: Bounded, uncertainty: Uncertainty) -> dict[str
         values = torch.cat(list(unknowns().values()))
         (derivatives,) = torch.autograd.grad(values.sum(), raw)
     raw_errors = uncertainty.root[: len(raw)].norm(dim=1).to(raw)
-    quantile = float(stats.t.isf((1 - LEVEL) / 2, uncertainty.freedom))
-    ends = unknowns(raw + quantile * torch.stack([-raw_errors, raw_errors]))
+    own = uncertainty.own_freedom
+    freedom = [uncertainty.freedom] * len(raw) if own is None else own[: len(raw)].tolist()
+    quantiles = stats.t.isf((1 - LEVEL) / 2, freedom).tolist()
+    ends = unknowns(raw + raw.new_tensor(quantiles) * torch.stack([-raw_errors, raw_errors]))
     described = {}
     for place, (name, unknown) in enumerate(unknowns.unknowns.items()):
         value, error = float(values[place]), float(raw_errors[place] * derivatives[place].abs())
+        quantile = quantiles[place]
         limit = MAX_RELATIVE_ERROR_BOUNDED if unknowns.bounded[place] else MAX_RELATIVE_ERROR
         known = not uncertainty.undetermined[place] and error < limit * (
             max(abs(value), abs(unknown.init)) or 1

@@ -14,18 +14,21 @@ from torch import Tensor
 from nnode.tasks.dynamics.likelihood.kalman import kalman_filter
 from nnode.tasks.dynamics.likelihood.variability import Variability
 from nnode.tasks.dynamics.simulation import RowWeights, first_state, integrate, observe_rows, window_features
-from nnode.tasks.dynamics.systems.base import Field, shared
-from nnode.tasks.dynamics.systems.equations import EquationSystem
+from nnode.tasks.dynamics.systems.base import BlackBox, Field, System, Weights
 from nnode.tasks.dynamics.windows import Windows
 
 STATE_STEP = 1e-6
 """The forward difference that gives Jacobians in the state. It keeps a state of 0 from turning negative."""
+BLACK_BOX_STEP = 1e-3
+"""The same for a black box's field. That Jacobian is itself differentiated, and with a smaller step the
+solver's error control for gradients fails on the rounding error."""
 DIFFUSE_VARIANCE = 1e4
 """The prior variance of a state that is observed at the first point, where that observation is to decide."""
 MIN_NOISE = 1e-20
 """Relative to an output's variance. It keeps an exact observation of a known state from dividing by zero."""
 MAX_PASSES, TOLERANCE = 60, 1e-8
-"""A row fails unless, within so many passes, one moves no mean by more than this."""
+"""A row fails unless, within so many passes, one moves no mean by more than this, or than a
+hundredth of the solver's tolerance."""
 
 
 class Filtered(NamedTuple):
@@ -41,11 +44,11 @@ class Filtered(NamedTuple):
     """[points, rows, cells], of that residual. It is 0 where an observation only sets the start."""
 
 
-def _moment_field(field: Field, diffusion: Field, axes: list[Tensor], matrices: int) -> Field:
+def _moment_field(field: Field, diffusion: Field, axes: list[Tensor], matrices: int, step: float) -> Field:
     """Return the field of the mean, the covariance and, if `matrices` is 2, the transition matrix.
 
     Each matrix is stored column by column. Elementwise operations on those columns fuse.
-    `axes` are the unit vectors of the state.
+    `axes` are the unit vectors of the state, and `step` is the forward difference for the Jacobian.
     """
     size = len(axes)
     width = size * (1 + matrices * size)
@@ -56,7 +59,7 @@ def _moment_field(field: Field, diffusion: Field, axes: list[Tensor], matrices: 
         here = torch.cat([mean, *features], 1)
         rate, intensity = field(here), diffusion(here).square()
         jacobian = [
-            (field(torch.cat([mean + STATE_STEP * axis, *features], 1)) - rate) / STATE_STEP for axis in axes
+            (field(torch.cat([mean + step * axis, *features], 1)) - rate) / step for axis in axes
         ]
         changes: list[Any] = [
             sum(jacobian[j] * column[:, j : j + 1] for j in range(size)) for column in columns
@@ -70,8 +73,8 @@ def _moment_field(field: Field, diffusion: Field, axes: list[Tensor], matrices: 
 
 
 def propagate(
-    system: EquationSystem,
-    w: RowWeights,
+    system: System,
+    w: Weights,
     start: tuple[Tensor, ...],
     time: Tensor,
     signal: Tensor,
@@ -95,15 +98,16 @@ def propagate(
     x = torch.cat([mean, *(matrix.mT.flatten(1) for matrix in matrices)], 1)
     jumps = None
     if system.data.impulses:
-        jumps = torch.nn.functional.pad(system.jump(shared, doses), (0, x.shape[1] - size))
+        jumps = torch.nn.functional.pad(system.jump(w, doses), (0, x.shape[1] - size))
     finite = x.isfinite().all(1, keepdim=True)
-    field = _moment_field(system.field(w), system.diffusion(w), axes, len(matrices))
+    step = BLACK_BOX_STEP if isinstance(system, BlackBox) else STATE_STEP
+    field = _moment_field(system.field(w), system.diffusion(w), axes, len(matrices), step)
     states = integrate(system, field, x.where(finite, 0.0), time, signal, jumps)[0].where(finite, torch.nan)
     return states[..., :size], *states[..., size:].unflatten(2, (-1, size, size)).mT.unbind(2)
 
 
 def linearised(
-    system: EquationSystem, variability: Variability, w: RowWeights, states: Tensor, signal: Tensor
+    system: System, variability: Variability, w: Weights, states: Tensor, signal: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return the transformed outputs at `states` [points, rows, states], and their Jacobian in those."""
 
@@ -115,8 +119,8 @@ def linearised(
     return outputs, (torch.stack(moved, -1) - outputs[..., None]) / STATE_STEP
 
 
-def _prior(
-    system: EquationSystem, w: RowWeights, windows: Windows, signal: Tensor
+def prior(
+    system: System, w: Weights, windows: Windows, signal: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the first state's mean and covariance, and a mask [rows, outputs] of the outputs that set it.
 
@@ -136,13 +140,13 @@ def _prior(
 
 
 def extended_filter(
-    system: EquationSystem, variability: Variability, windows: Windows, w: RowWeights, log_noise: Tensor
+    system: System, variability: Variability, windows: Windows, w: RowWeights, log_noise: Tensor
 ) -> Filtered:
     """Filter each window, under its own weights `w` and noise `log_noise` [rows, components]."""
     signal, replicates = window_features(system, windows), windows.outputs.shape[2]
     observed = variability.transform(windows.outputs).flatten(2)
     seen, ends = ~observed.isnan(), windows.inside[1:]
-    first, first_covariance, sets_start = _prior(system, w, windows, signal)
+    first, first_covariance, sets_start = prior(system, w, windows, signal)
     least_noise = MIN_NOISE * system.constant(system.scales.outputs.scale).square()
 
     # Each interval between two points is one row of a single solve.
@@ -175,7 +179,7 @@ def extended_filter(
         offset = (predicted - guess)[..., None]
         shift, covariance = kalman_filter(transition, offset, process, sensor, error + sensor @ offset, noise)
         mean = guess + shift[..., 0]
-        settled = shift.nan_to_num(0.0).abs().amax((0, 2, 3)) < TOLERANCE
+        settled = shift.nan_to_num(0.0).abs().amax((0, 2, 3)) < max(TOLERANCE, system.options.get("rtol", 0.0) / 100)
         if settled.all():
             break
         guess = mean.where(mean.isfinite(), guess)
@@ -195,11 +199,12 @@ def extended_filter(
     return Filtered(mean.masked_fill(failed, torch.nan), covariance, residual, variance)
 
 
-def _first_guess(system: EquationSystem, windows: Windows, first: Tensor) -> Tensor:
+def _first_guess(system: System, windows: Windows, first: Tensor) -> Tensor:
     """Return [points, rows, states]: each measured state's latest observation, and otherwise `first`."""
     guess, point = first.repeat(len(windows.time), 1, 1), torch.arange(len(windows.time), device=first.device)
+    offset, factor = system.units()
     for state, output in system.measured.items():
-        values = windows.outputs[:, :, 0, output] / system.scale[state]
+        values = (windows.outputs[:, :, 0, output] - offset[state]) / factor[state]
         values = values.gather(0, (point[:, None] * ~values.isnan()).cummax(0).values)
         guess[..., state] = values.where(~values.isnan(), first[:, state])
     return guess

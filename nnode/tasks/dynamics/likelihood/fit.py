@@ -58,6 +58,9 @@ class LikelihoodFit(ShootingFit):
     """
 
     system: EquationSystem
+    tolerances = (0.05, 1e-3)
+    """An attempt, and the final fit, have converged once a step promises to lower −2 ln L by less. One
+    standard error makes 1."""
 
     def __init__(self, predictor: Predictor, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -80,19 +83,20 @@ class LikelihoodFit(ShootingFit):
         for one, values in zip(self.shared, flat.split(list(map(torch.numel, self.shared))), strict=True):
             one.copy_(values.view_as(one))
 
-    def _mask(self, parameters: list[bool], networks: bool, variances: bool) -> Tensor:
-        """Return [shared]: a flag for each named parameter, one for the networks and one for the rest."""
-        flags = parameters + [networks] * sum(map(torch.numel, self.system.penalised()))
-        return self.system.constant(flags + [variances] * (len(self.flat_shared()) - len(flags))) > 0
+    def mask(self, chosen: list[Tensor]) -> Tensor:
+        """Return a mask [shared] of the entries of the `chosen` tensors."""
+        return torch.cat([one.new_full((one.numel(),), id(one) in map(id, chosen)) for one in self.shared]) > 0
 
     def logarithmic(self) -> Tensor:
         """Return a mask [shared] of the unknowns that are logarithms or logits."""
-        return self._mask(self.system.unknowns.bounded, False, True)
+        mask, bounded = self.mask(list(self.variability.parameters())), self.system.unknowns.bounded
+        mask[: len(bounded)] = self.system.constant(bounded) > 0
+        return mask
 
     def prior_factors(self) -> Tensor:
         """Return [shared]: the factor that makes each network weight a residual of its prior, else 0."""
         penalty = 1.0 if self.config.model.penalty is None else self.config.model.penalty
-        return self._mask([False] * len(self.system.unknowns.raw), True, False).double() * penalty**0.5
+        return self.mask(self.system.penalised()).double() * penalty**0.5
 
     def plans(self) -> list[StagePlan]:
         """Return the stages of the pooled fit, without its final one."""
@@ -130,17 +134,23 @@ class LikelihoodFit(ShootingFit):
         return innovations.first_locals(self.guess_nodes(records, innovations.windows))
 
     def initialise(self, attempt: int) -> None:
-        """Start an attempt: from the pooled fit if there is one, then the user's guess, then random ones."""
-        system, state, pooled = self.system, self.state, bool(self.plans())
+        """Set the unknowns for the attempt with this number, from 0."""
+        system, state = self.system, self.state
         if attempt == 0:
             state.agreements = 0
-        if attempt == 0 and not pooled:
+        if attempt == 0 and not self.plans():
             self.fit_baseline()
-            system.calibrate(self.train)
+            if isinstance(system, EquationSystem):
+                system.calibrate(self.train)
             row_states = system.centre.repeat(len(self.train.table.lines), 1)
             row_states[self.final_records.rows] = system.observed_states(self.final_records)
             state.attempt = Attempt(row_states=row_states, horizon=self.longest_horizon)
-        raw = system.unknowns.raw
+        self.first_guess(attempt)
+        self._guess_noise(self.innovations(self.train))
+
+    def first_guess(self, attempt: int) -> None:
+        """Start from the pooled fit if there is one, then from the user's guess, then from random ones."""
+        system, raw, pooled = self.system, self.system.unknowns.raw, bool(self.plans())
         if pooled:
             self.restore_best()
         else:
@@ -152,7 +162,6 @@ class LikelihoodFit(ShootingFit):
         unbounded = ~self.logarithmic()[self.variability.varying]
         sizes = raw[self.variability.varying].abs().clamp(min=1).where(unbounded, 1.0)
         self.variability.log_spread.copy_((FIRST_SPREAD * sizes).log())
-        self._guess_noise(self.innovations(self.train))
 
     def _guess_noise(self, innovations: Innovations) -> None:
         """Size the noise by a simulation's errors or, under process noise, by the changes between rows."""
@@ -263,7 +272,8 @@ class LikelihoodFit(ShootingFit):
             information = self._with_observed_curvature(information)
         count = int((~innovations.windows.outputs.isnan()).sum())
         starts = 0 if self.system.stochastic else int(self.system.fitted_entries(innovations.windows).sum())
-        freedom = max(count - starts - len(self.system.unknowns.raw), 1)
+        unpenalised = len(self.flat_weights()) - sum(map(torch.numel, self.system.penalised()))
+        freedom = max(count - starts - unpenalised, 1)
         covariance = Covariance([information_root(information)], FINITE_DIFFERENCE_CUTOFF)
         # Maximum likelihood divides by the count, and an unbiased variance by the degrees of freedom.
         root, subjects = covariance.root * (count / freedom) ** 0.5, len(innovations.windows)

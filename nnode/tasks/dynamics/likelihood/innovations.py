@@ -10,7 +10,7 @@ from torch import Tensor
 from nnode.tasks.dynamics.likelihood.filtering import extended_filter
 from nnode.tasks.dynamics.likelihood.variability import Variability
 from nnode.tasks.dynamics.simulation import RowWeights, simulate
-from nnode.tasks.dynamics.systems.equations import EquationSystem
+from nnode.tasks.dynamics.systems.base import System
 from nnode.tasks.dynamics.windows import Windows
 
 EFFORT = 4
@@ -27,7 +27,7 @@ class Innovations:
     is fitted. The *shared* unknowns are the system's weights, `log_noise` and `log_spread`.
     """
 
-    system: EquationSystem
+    system: System
     variability: Variability
     windows: Windows
 
@@ -100,10 +100,15 @@ class Innovations:
             predicted = variability.transform(simulate(system, windows, nodes, w, EFFORT).outputs)
             residual = (variability.transform(windows.outputs) - predicted[:, :, None]).flatten(2)
             variance = variability.variance(predicted, log_noise).tile(windows.outputs.shape[2])
-        # Under proportional noise, observing 0 where the model gives 0 is certain.
-        idle = windows.outputs.flatten(2).isnan() | ((variance == 0) & (residual == 0))
-        both = torch.stack([residual, (2 * math.pi * variance).log()]).masked_fill(idle, 0.0)
-        return both.permute(2, 0, 1, 3).flatten(2)
+        return as_innovations(windows, residual, variance)
+
+
+def as_innovations(windows: Windows, residual: Tensor, variance: Tensor) -> Tensor:
+    """Return what a call of `Innovations` does, from `residual` and `variance` [points, rows, cells]."""
+    # Under proportional noise, observing 0 where the model gives 0 is certain.
+    idle = windows.outputs.flatten(2).isnan() | ((variance == 0) & (residual == 0))
+    both = torch.stack([residual, (2 * math.pi * variance).log()]).masked_fill(idle, 0.0)
+    return both.permute(2, 0, 1, 3).flatten(2)
 
 
 def precision(log_variance: Tensor) -> Tensor:

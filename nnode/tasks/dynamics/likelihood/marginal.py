@@ -20,6 +20,8 @@ from nnode.tasks.dynamics.likelihood.conditional import (
 )
 from nnode.tasks.dynamics.likelihood.differences import Expansion, expand
 from nnode.tasks.dynamics.likelihood.innovations import Innovations, precision
+from nnode.tasks.dynamics.likelihood.recursion import expand_filter
+from nnode.tasks.dynamics.systems.stochastic import StochasticNeural
 
 CHUNK_CELLS = 2**22
 """Second derivatives that are held at once."""
@@ -49,13 +51,16 @@ def minus_2_log_likelihood(innovations: Innovations, conditional: Conditional) -
 @torch.no_grad()
 def linearise(innovations: Innovations, local: Tensor) -> Linearisation:
     """Differentiate −2 ln L in the shared unknowns, given the most likely locals `local` [blocks, locals]."""
-    coordinates = innovations.coordinates(local)
+    system, coordinates = innovations.system, innovations.coordinates(local)
     axes = list(range(coordinates.shape[1]))
     crossed = innovations.local if innovations.effects else []
     cells = innovations.windows.outputs[:, 0].numel() * len(axes) * (1 + len(crossed))
     parts = []
     for blocks in torch.arange(len(local), device=local.device).split(max(CHUNK_CELLS // cells, 1)):
-        near = expand(innovations, blocks, coordinates[blocks], axes, crossed)
+        if isinstance(system, StochasticNeural):
+            near = expand_filter(innovations, blocks)
+        else:
+            near = expand(innovations, blocks, coordinates[blocks], axes, crossed)
         parts.append((*_gradient(innovations, near, local[blocks]), _information(innovations, near)))
     gradient, sensitivity, information = map(torch.cat, zip(*parts, strict=True))
     return Linearisation(gradient, information.sum(0), sensitivity)

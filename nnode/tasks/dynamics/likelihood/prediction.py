@@ -1,6 +1,6 @@
 """Free runs of a model fitted by likelihood, and the distribution of a new observation along them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,7 +16,7 @@ from nnode.tasks.dynamics.likelihood.marginal import linearise
 from nnode.tasks.dynamics.likelihood.variability import Variability
 from nnode.tasks.dynamics.records import Records
 from nnode.tasks.dynamics.simulation import observe_rows, simulate, window_features
-from nnode.tasks.dynamics.systems.equations import EquationSystem
+from nnode.tasks.dynamics.systems.base import System
 from nnode.tasks.dynamics.windows import Windows, batches_by_length
 
 BATCH_POINTS = 2**12
@@ -33,7 +33,7 @@ PROBE = 1e-3
 class Predictor:
     """Simulates records with the effects and the start that their warm-up makes most likely."""
 
-    system: EquationSystem
+    system: System
     variability: Variability
 
     def batches(
@@ -90,20 +90,18 @@ class Predictor:
         """Return the state's mean and covariance along `windows`: filtered in the `warmup`, then free."""
         w, log_noise, _ = innovations.split(coordinates)
         filtered = extended_filter(self.system, self.variability, warmup, w, log_noise)
-        count, last = len(windows.time), warmup.inside.sum(0) - 1
-        point, row = (
-            torch.arange(count, device=last.device)[:, None],
-            torch.arange(len(last), device=last.device),
-        )
-        later = (point + last).clamp(max=count - 1)
-        time = windows.time[later, row].where(point + last < count, torch.nan)
-        signal, doses = window_features(self.system, windows)[later, row], windows.doses[later, row]
+        last, time, signal, doses, join = after_warmup(self.system, windows, warmup)
+        row = torch.arange(len(last))
         free = propagate(
             self.system, w, (filtered.mean[last, row], filtered.covariance[last, row]), time, signal, doses
         )
-        place = torch.where(point <= last, point, len(warmup.time) + point - last)
-        mean, covariance = (torch.cat(pair)[place, row] for pair in zip(filtered[:2], free, strict=True))
+        mean, covariance = map(join, filtered[:2], free)
         return mean, covariance
+
+    def _most_likely(self, records: Records, members: np.ndarray, warmup: Innovations, local: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the outputs and the scaled states of the records `members`, each [1, points, columns]."""
+        outputs, _, states = self._moments(records, members, warmup, warmup.coordinates(local)[None])
+        return outputs, states
 
     def free_run(self, records: Records, guess: Tensor | None = None) -> FreeRun:
         """Simulate each record. `guess` is as in `batches`."""
@@ -111,14 +109,9 @@ class Predictor:
             np.empty((len(records.time), size)) for size in (records.outputs.shape[2], self.system.size)
         )
         for members, innovations, conditional in self.batches(records, guess):
-            run = self._moments(
-                records, members, innovations, innovations.coordinates(conditional.local)[None]
-            )
-            points = _points(records, members)
-            outputs[points], states[points] = (
-                run[0][0].cpu().numpy(),
-                (run[2][0] * self.system.scale).cpu().numpy(),
-            )
+            simulated, scaled = self._most_likely(records, members, innovations, conditional.local)
+            points, (offset, factor) = points_of(records, members), self.system.units()
+            outputs[points], states[points] = simulated[0].cpu().numpy(), (scaled[0] * factor + offset).cpu().numpy()
         return FreeRun(outputs, states)
 
     def mixtures(
@@ -155,10 +148,29 @@ class Predictor:
             # An individual whose output is near zero is uncertain in proportion.
             uncertainty = uncertainty * (means / probed[0]).square().nan_to_num(1.0).clamp(max=1)
             deviations = widening[0] * (variance + uncertainty).sqrt()
-            yield Mixture(_points(records, members), means, deviations, logarithmic)
+            yield Mixture(points_of(records, members), means, deviations, logarithmic)
 
 
-def _points(records: Records, members: np.ndarray) -> np.ndarray:
+def after_warmup(
+    system: System, windows: Windows, warmup: Windows
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Callable[[Tensor, Tensor], Tensor]]:
+    """Shift each of the `windows` so that it begins at the last point of its `warmup`.
+
+    Returns:
+        The index [rows] of that point; the shifted times, features and doses, each [points, rows, ...]; and a
+        function that joins values along the warm-up and values along the shifted windows into ones along
+        `windows`.
+    """
+    count, last = len(windows.time), warmup.inside.sum(0) - 1
+    point, row = torch.arange(count, device=last.device)[:, None], torch.arange(len(last))
+    later = (point + last).clamp(max=count - 1)
+    time = windows.time[later, row].where(point + last < count, torch.nan)
+    signal, doses = window_features(system, windows)[later, row], windows.doses[later, row]
+    place = torch.where(point <= last, point, len(warmup.time) + point - last)
+    return last, time, signal, doses, lambda *parts: torch.cat(parts)[place, row]
+
+
+def points_of(records: Records, members: np.ndarray) -> np.ndarray:
     """Return the points of the records `members`, one record after another."""
     return np.concatenate([np.arange(records.edges[one], records.edges[one + 1]) for one in members])
 

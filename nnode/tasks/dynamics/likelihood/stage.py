@@ -33,10 +33,8 @@ from nnode.tasks.dynamics.residuals import LEAST_SQUARES
 from nnode.tasks.dynamics.stage import MAX_LOG_STEP, ShootingStage
 from nnode.tasks.dynamics.state import EMPTY, NodeUpdate
 
-ATTEMPT_TOLERANCE, FINAL_TOLERANCE = 0.05, 1e-3
-"""A stage has converged once a step promises to lower −2 ln L by less. One standard error makes 1."""
 STALLED_STEPS = 4
-"""It has also converged if so many steps together have gained less."""
+"""A stage has also converged if so many steps together have gained less than its tolerance."""
 LEVELLING_DISCOUNT = 10.0
 """A gain from a value that tends to 0 or infinity counts so much less. It hardly changes the other estimates,
 and a rate that tends to infinity makes every solve slower."""
@@ -136,7 +134,7 @@ class LikelihoodStage(Stage):
 
     def converged(self, validation_loss: float = math.inf) -> bool:
         """Return whether little is left to gain or is being gained, or the attempt is not needed."""
-        state, tolerance = self.fit.state, FINAL_TOLERANCE if self.final else ATTEMPT_TOLERANCE
+        state, tolerance = self.fit.state, self.fit.tolerances[self.final]
         losses = state.recent_losses
         stalled = len(losses) > STALLED_STEPS and not losses[0] - losses[-1] >= tolerance
         return self._skipped or stalled or state.promise < tolerance

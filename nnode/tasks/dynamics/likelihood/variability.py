@@ -3,15 +3,16 @@
 import torch
 from torch import Tensor, nn
 
-from nnode.tasks.dynamics.settings import Equations, NoiseKind
-from nnode.tasks.dynamics.systems.equations import EquationSystem
+from nnode.tasks.dynamics.settings import Equations, NeuralSDE, NoiseKind
 
 COMPONENTS = {"combined": ("additive", "proportional"), "none": ()}
 """The standard deviations of each kind of noise. Any other kind has one, under its own name."""
 
 
 class Variability(nn.Module):
-    """The noise of each output of `system`, and the spread of each parameter that varies between records.
+    """The noise of each of the `outputs`, and the spread of each parameter that varies between records.
+
+    `model` sets the kinds of noise, and an output that it does not name gets the `default` kind.
 
     Attributes:
         kinds: Each output's kind of noise.
@@ -21,14 +22,14 @@ class Variability(nn.Module):
         log_spread: [effects], the same for each effect, on the scale of the parameter's `raw`.
     """
 
-    def __init__(self, system: EquationSystem, default: NoiseKind) -> None:
+    def __init__(self, model: Equations | NeuralSDE, outputs: list[str], default: NoiseKind) -> None:
         super().__init__()
-        model: Equations = system.model
-        self.kinds = [model.noise.get(name, default) for name in system.data.outputs]
+        parameters = model.parameters if isinstance(model, Equations) else {}
+        self.kinds = [model.noise.get(name, default) for name in outputs]
         self.components = [
             (output, part) for output, kind in enumerate(self.kinds) for part in COMPONENTS.get(kind, (kind,))
         ]
-        self.varying = [place for place, one in enumerate(model.parameters.values()) if one.varies]
+        self.varying = [place for place, one in enumerate(parameters.values()) if one.varies]
         self.log_noise = nn.Parameter(torch.zeros(len(self.components)))
         self.log_spread = nn.Parameter(torch.zeros(len(self.varying)))
 

@@ -136,6 +136,10 @@ class System(nn.Module, ABC):
     def field(self, w: Weights) -> Field:
         """Return the vector field, with each parameter p replaced by `w(p)`."""
 
+    def diffusion(self, w: Weights) -> Field:
+        """Return the factor on each state's Brownian motion. Only a `stochastic` system has one."""
+        raise NotImplementedError
+
     @abstractmethod
     def observe(self, w: Weights, x: Tensor, features: Tensor) -> Tensor:
         """Return [rows, outputs] in the user's units, from states `x` [rows, states] and their features."""

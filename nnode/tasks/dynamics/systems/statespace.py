@@ -1,5 +1,6 @@
 """Black boxes that start from a fitted linear model: x' = Ax + Bu + c, and a network beside it."""
 
+import math
 from abc import abstractmethod
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from nnode.nn import build_field
 from nnode.tasks.dynamics.scales import Scales
-from nnode.tasks.dynamics.settings import Data, NeuralODE, ResNet, Stepper
+from nnode.tasks.dynamics.settings import Data, NeuralODE, NeuralSDE, ResNet, Stepper
 from nnode.tasks.dynamics.systems.base import (
     BlackBox,
     Field,
@@ -70,28 +71,57 @@ class Linear(StartsLinear):
         set_affine(self.linear, matrix)
 
 
-class Neural(Linear):
-    """A Neural ODE, a ResNet or a stepper. They differ only in how the field is integrated."""
+def monomials(x: Tensor, degree: int) -> Tensor:
+    """Return [rows, terms]: each product of d columns of `x` over d!, for every d from 2 to `degree`."""
+    columns, terms = x.split(1, 1), []
+    # Entry j holds the products of the present order whose first factor is column j.
+    products = list(columns)
+    for order in range(2, degree + 1):
+        products = [column / order * torch.cat(products[j:], 1) for j, column in enumerate(columns)]
+        terms += products
+    return torch.cat(terms, 1)
 
-    def __init__(self, data: Data, scales: Scales, model: NeuralODE | ResNet | Stepper) -> None:
+
+class Neural(Linear):
+    """A Neural ODE, a ResNet or a stepper. They differ only in how the field is integrated.
+
+    The field is the sum of a linear part, a network, and a polynomial in the state. Beyond the training data
+    a network goes on as a straight line, whereas a polynomial keeps bending, as many physical laws do.
+    """
+
+    def __init__(self, data: Data, scales: Scales, model: NeuralODE | NeuralSDE | ResNet | Stepper) -> None:
         assert model.states
         self.discrete = isinstance(model, Stepper)
         self.time_dependent = not isinstance(model, Stepper) and bool(model.time_dependent)
         options = {"method": "euler"} if isinstance(model, Stepper) else model.solve_options()
         super().__init__(data, scales, model.states, options)
         self.network = build_field(model, self.size + self.feature_count, self.size)
+        self.degree = model.degree or 1
+        terms = math.comb(self.size + self.degree, self.degree) - self.size - 1
+        self.polynomial = nn.Linear(terms, self.size) if terms else None
         outputs = len(data.outputs)
-        self.sensor = build_field(model, outputs, outputs) if self.size > outputs else None
+        self.sensor = build_field(model, outputs, outputs) if self.size > outputs and not self.stochastic else None
         """With hidden states, each output is a nonlinear map of its state, as when a sensor saturates."""
+        direct = model.feedthrough and data.inputs
+        self.feedthrough = nn.Parameter(torch.zeros(outputs, len(data.inputs))) if direct else None
+        """The D of y = x + Du. It also makes up for inputs that lag, or that bend between the rows."""
 
     def observe(self, w: Weights, x: Tensor, features: Tensor) -> Tensor:
         """Return [rows, outputs] in the user's units, from the states `x` [rows, states]."""
         seen = x[:, : len(self.measured)]
-        return self.unscaled(seen + network(self.sensor, w)(seen) if self.sensor else seen)
+        seen = seen + network(self.sensor, w)(seen) if self.sensor else seen
+        if self.feedthrough is not None:
+            seen = seen + (w(self.feedthrough) * features[:, None, : len(self.data.inputs)]).sum(2)
+        return self.unscaled(seen)
 
     def field(self, w: Weights) -> Field:
         """Return the sum of the linear field and the network, with each parameter p replaced by `w(p)`."""
-        linear, nonlinear = affine(self.linear, w), network(self.network, w)
+        linear, learned = affine(self.linear, w), network(self.network, w)
+        polynomial, size, degree = self.polynomial and affine(self.polynomial, w), self.size, self.degree
+
+        def nonlinear(z: Tensor) -> Tensor:
+            return learned(z) + polynomial(monomials(z[:, :size], degree)) if polynomial else learned(z)
+
         # A stepper's change is scaled as a rate is, so one penalty suits every sampling rate.
         step_size = min(self.scales.gap / self.scales.time, 1.0)
         if self.discrete:
@@ -108,8 +138,8 @@ class Neural(Linear):
             nn.init.normal_(layer.bias)
 
     def penalised(self) -> list[Tensor]:
-        """Return the parameters that `model.penalty` draws towards zero: the networks' weights."""
-        return [*self.network.parameters(), *(self.sensor.parameters() if self.sensor else ())]
+        """Return the parameters that `model.penalty` draws towards zero: those of the nonlinear parts."""
+        return [one for part in (self.network, self.polynomial, self.sensor) if part for one in part.parameters()]
 
     def set_linear_field(self, matrix: Tensor) -> None:
         if self.options["method"] == "euler":
@@ -120,5 +150,9 @@ class Neural(Linear):
             matrix = change / (min(h, 1.0) if self.discrete else h)
         set_affine(self.linear, matrix)
         zero_initialise(self.network)
+        if self.feedthrough is not None:
+            self.feedthrough.zero_()
+        for parameter in self.polynomial.parameters() if self.polynomial else ():
+            parameter.zero_()
         if self.sensor:
             zero_initialise(self.sensor)
