@@ -1,10 +1,11 @@
-"""The figures of the dynamics task. DATA_FOLDER holds dynamics/, with the files that the docs name."""
+"""The figures of the dynamics task. DATA_FOLDER holds dynamics/ and records/, as the docs describe."""
 
 import tempfile
 from pathlib import Path
 from statistics import median
 
 import numpy as np
+import pandas as pd
 from measuring import main, train
 
 TANKS = {
@@ -93,6 +94,37 @@ def silverbox(data):
     yield "Silverbox, test RMSE (mV)", 1000 * run.metrics["test"]["rmse"], run.seconds
 
 
+def emps(data):
+    columns = {"time": "t", "inputs": ["vir"], "outputs": ["qm"], "warmup": 20}
+    columns["test"] = {"file": data / "records/DATA_EMPS_PULSES.mat"}
+    run = train(config(data / "records/DATA_EMPS.mat", columns, {"kind": "neural_ode"}))
+    yield "EMPS, test RMSE (mm)", 1000 * run.metrics["test"]["rmse"], run.seconds
+
+
+def remifentanil(data):
+    model = {
+        "kind": "equations",
+        "parameters": positive(CL=2, V1=5, Q2=1, V2=10, Q3=0.1, V3=5)
+        | dict.fromkeys(["a1", "a2", "l1", "l2"], 0),
+        "define": {
+            "cl": "CL*exp(a1*(Age - 40) + l1*(LBM - 55))",
+            "v": "V1*exp(a2*(Age - 40) + l2*(LBM - 55))",
+        },
+        "equations": {
+            "c": "Rate - (cl + Q2 + Q3)*c/v + Q2*p/V2 + Q3*q/V3",
+            "p": "Q2*(c/v - p/V2)",
+            "q": "Q3*(c/v - q/V3)",
+        },
+        "initial": {"c": 0, "p": 0, "q": 0},
+        "observe": {"conc": "c/v"},
+    }
+    columns = {"group": "ID", "time": "Time", "inputs": ["Rate"], "outputs": ["conc"], **EVERY_ROW}
+    columns["covariates"] = ["Age", "LBM"]
+    run = train(config(data / "records/remifentanil.csv", columns, model, train={"loss": "log_mse"}))
+    rows = pd.read_csv(run.path / "predictions.csv")
+    yield "Remifentanil, log-MSE", float((np.log(rows.conc / rows.conc_true) ** 2).mean()), run.seconds
+
+
 def lynx_hare(data):
     model = {
         "kind": "equations",
@@ -148,6 +180,6 @@ def spirals(_):
 
 
 if __name__ == "__main__":
-    figures = [pendulum, torchdiffeq, tanks, tanks_equations, silverbox]
+    figures = [pendulum, torchdiffeq, tanks, tanks_equations, silverbox, emps, remifentanil]
     figures += [lynx_hare, theophylline, phenobarbital, sine, spirals]
     main({figure.__name__: figure for figure in figures})

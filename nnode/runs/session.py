@@ -43,7 +43,7 @@ def initial_about(job: Job) -> dict[str, Any]:
 def _deferring_signals(loop: Loop) -> Iterator[None]:
     """Make Ctrl-C and SIGTERM wait for the current step and a checkpoint. A second signal acts at once.
 
-    A step that outlasts `SIGNAL_GRACE_SECONDS` is abandoned, and the run can resume from the checkpoint before.
+    A step that outlasts `SIGNAL_GRACE_SECONDS` is abandoned, and `resume` repeats it.
     """
     save, timer = loop.save, threading.Timer(SIGNAL_GRACE_SECONDS, signal.raise_signal, [signal.SIGTERM])
 

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -72,6 +73,23 @@ def test_a_killed_process_resumes_exactly(toy, command, name, code):
     assert subprocess.run([sys.executable, "-m", "nnode", *line, "--out", "run"], env=env).returncode == code
     assert command("resume", "run", "--allow-code").code == command(*line, "--out", "unbroken").code == 0
     assert (weights("run"), curve("run")) == (weights("unbroken"), curve("unbroken"))
+
+
+def test_a_signal_does_not_wait_for_a_long_step(toy, monkeypatch):
+    def stall(progress):
+        signal.raise_signal(signal.SIGTERM)
+        for _ in range(1000):
+            time.sleep(0.01)
+
+    monkeypatch.setattr("nnode.runs.session.SIGNAL_GRACE_SECONDS", 0.05)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit) as caught:
+        patch.setattr("tests.toy.signal_at_step", stall)
+        nnode.train(toy, CHAIN, out="run", allow_code=True)
+    assert caught.value.code == 128 + signal.SIGTERM
+    assert "stall" in [entry.name for entry in caught.traceback]
+    nnode.resume("run", allow_code=True)
+    nnode.train(toy, CHAIN, out="unbroken", allow_code=True)
+    assert weights("run") == weights("unbroken")
 
 
 @pytest.mark.parametrize("writes", [2, 5, 18, 20, 22])

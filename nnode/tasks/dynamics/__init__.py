@@ -10,7 +10,7 @@ observed points in a window. A *free run* simulates a whole record, and sees onl
 | `kinds`, `systems` | The models |
 | `simulation`, `residuals`, `shooting`, `free_run` | Simulate windows, and compare them with the data |
 | `fit`, `baseline` | What every fit shares, and the linear baseline |
-| `schedule`, `state`, `initialisation`, `multistart`, `stage` | Fitting by multiple shooting |
+| `schedule`, `state`, `initialisation`, `multistart`, `stage`, `stability` | Fitting by multiple shooting |
 | `amortised` | Fitting a model whose initial state comes from an encoder |
 | `likelihood` | Fitting with noise models, random effects and process noise |
 | `uncertainty`, `intervals`, `simulator` | Intervals of parameters and of predictions |

@@ -21,17 +21,28 @@ ROUGH = {"method": "tsit5", "rtol": 1e-3, "atol": 1e-4}
 MAX_HIDDEN_LINEAR = 4
 """The most hidden states of the linear baseline."""
 MANY_ROWS = 4000
-"""With more training rows than this, the default network is twice as wide, and has a polynomial beside it. On
-fewer rows the polynomial makes free runs blow up, unless process noise has spread the states."""
-SDE_PENALTY = 0.1
+"""With more training rows than this, the default network is twice as wide."""
+SDE_PENALTY = 0.3
 """A stronger prior shrinks a new network to zero before it has lowered the loss."""
-MAX_CUBIC_STATES = 3
-"""A cubic in three states has 48 coefficients, and one in four has 120."""
+MAX_CUBIC_STATES, MAX_QUADRATIC_STATES = 3, 5
+"""Either polynomial then has about 50 to 75 coefficients, as many as the network beside it."""
 
 
 def default_states(data: Data) -> int:
     """Return one state for each output. A lone output gets a second if inputs or a warm-up can set it."""
     return max(len(data.outputs), 2 if data.inputs or data.impulses or data.warmup > 1 else 1)
+
+
+def default_degree(states: int, outputs: int, rows: int, stochastic: bool) -> int:
+    """Return the degree of a black box's polynomial, for so many states, outputs and training rows.
+
+    A polynomial that is poorly determined makes free runs blow up. A cubic therefore needs many rows, or
+    process noise that spreads observed states. Failing that, three or more observed states get a quadratic,
+    since a small network cannot learn the products of so many.
+    """
+    if states <= MAX_CUBIC_STATES and (states == outputs if stochastic else rows > MANY_ROWS):
+        return 3
+    return 2 if 3 <= states == outputs <= MAX_QUADRATIC_STATES else 1
 
 
 def _filled(model: Any, solver: dict[str, Any] | None, **defaults: Any) -> Any:
@@ -72,10 +83,14 @@ def with_defaults(model: Model, data: Data, rows: int) -> Model:
             depth = 4 if isinstance(model, settings.ResNet) else 2
             size, stochastic = model.states or states, isinstance(model, settings.NeuralSDE)
             model = model.with_defaults(
-                width=width, depth=depth, activation="silu", solver=USUAL, states=states,
+                width=width,
+                depth=depth,
+                activation="silu",
+                solver=USUAL,
+                states=states,
                 restarts=0 if stochastic else 2,
                 penalty=SDE_PENALTY if stochastic else None,
- degree=3 if (stochastic or rows > MANY_ROWS) and size <= MAX_CUBIC_STATES else 1,
+                degree=default_degree(size, outputs, rows, stochastic),
                 feedthrough=bool(data.inputs) and size > outputs and not stochastic,
             )
     if (model.states or 0) < outputs:

@@ -37,7 +37,7 @@ their phase but keeps their size, as a right model of a chaotic system does: suc
 MIN_IMPROVEMENT = 0.999
 """A candidate must beat the best by this factor. Of equal fits, that from the user's own guess then stays."""
 SAME_NETWORK_FIT = 0.05
-"""Attempts of a flexible model agree if their errors differ by less than this part. They never match exactly."""
+"""Attempts of a flexible model agree if their errors differ by less than this part."""
 RESTARTS_PER_AGREEMENT = 3
 """So raising `model.restarts` makes the search longer even where the first attempts agree."""
 POOR_FIT = 0.05

@@ -7,7 +7,14 @@ from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag,
 
 from nnode.config.base import OR_NUMBER, Count, NonNegative, Positive, Settings, Whole
 from nnode.config.data import DataSettings, Name, Names
-from nnode.config.model import FlowSettings, MLPSettings, NetworkSettings, NeuralODESettings, ResNetSettings, SolverSettings
+from nnode.config.model import (
+    FlowSettings,
+    MLPSettings,
+    NetworkSettings,
+    NeuralODESettings,
+    ResNetSettings,
+    SolverSettings,
+)
 from nnode.config.parameters import Unknown, bare_number
 from nnode.config.run import RunConfig
 from nnode.formula import parse
@@ -119,9 +126,7 @@ class NeuralField(StateSpace):
     """A black box whose field has a network."""
 
     degree: Annotated[Count, Field(le=5)] | None = None
-    """The degree of a polynomial in the states that is added to the network. 1 leaves it out. The default is
-    3 for up to three states, in a `neural_sde` or with over 4,000 training rows, and otherwise 1.
-    """
+    """The degree of a polynomial in the states that is added to the network. 1 leaves it out."""
     feedthrough: bool | None = None
     """Whether a multiple of the inputs is added to the outputs. By default it is if a state is hidden."""
 

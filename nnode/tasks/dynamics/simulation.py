@@ -134,9 +134,7 @@ def integrate(
     longest = 1 + int(system.scales.gaps[1] / system.scales.time)
     limit = system.steps_per_time_scale * longest * (effort if system.training else PREDICTION_STEPS_FACTOR)
     try:
-        solution = ode.solve(
-            of_time(field), x, solver_times, on_failure="flag", max_steps=limit, **extras
-        )
+        solution = ode.solve(of_time(field), x, solver_times, on_failure="flag", max_steps=limit, **extras)
     except SolverError:
         if system.options.get("backend") != "torchdiffeq":
             raise
@@ -219,7 +217,9 @@ def _differences(
     moved = (centre + signs[:, None, None, None] * moves).flatten(0, 2)
     copies = windows.take(torch.arange(len(nodes), device=nodes.device).repeat(len(signs) * len(axes)))
     outputs = simulate(system, copies, moved[:, :size], RowWeights(parameters, moved[:, size:])).outputs
-    changes = outputs.unflatten(1, (len(signs), len(axes), -1)).permute(1, 0, 3, 4, 2) - run.outputs[..., None]
+    changes = (
+        outputs.unflatten(1, (len(signs), len(axes), -1)).permute(1, 0, 3, 4, 2) - run.outputs[..., None]
+    )
     sides = signs[:, None, None, None, None] * changes
     jacobian[..., axes] = (sides.nanmean(0) / steps[:, None, axes]).nan_to_num(0.0, 0.0, 0.0)
     return jacobian

@@ -26,7 +26,7 @@ POINTS = 128
 STATE_STEP = 1e-3
 """The forward difference that gives the field's Jacobian. It is large enough for float32."""
 WEIGHT = 4.0
-"""The prior adds this times the time integral of the squared rate to the sum of squared, whitened residuals."""
+"""The prior adds this times the time integral of the squared rate to −2 ln L."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class ExpansionPrior:
 
     @classmethod
     def along(cls, system: System, windows: Windows, states: Tensor, scale: float) -> Self:
-        """Take points from `states` [points, windows, states], for data whose residuals have the size `scale`."""
+        """Take points from `states` [points, windows, states], for residuals of the size `scale`."""
         points = torch.cat([states, window_features(system, windows)], 2)[windows.inside]
         points = points[np.unique(np.linspace(0, len(points) - 1, POINTS).astype(int))]
         duration = float(windows.time.diff(dim=0).nansum()) / system.scales.time
@@ -57,7 +57,11 @@ class ExpansionPrior:
         moves = STATE_STEP * torch.eye(size + 1, size).to(self.points)
         moved = self.points + torch.nn.functional.pad(moves, (0, self.points.shape[1] - size))[:, None]
         # Rows with weights of their own cannot be stacked.
-        rates = field(moved.flatten(0, 1)).unflatten(0, (size + 1, -1)) if w is shared else torch.stack([*map(field, moved)])
+        rates = (
+            field(moved.flatten(0, 1)).unflatten(0, (size + 1, -1))
+            if w is shared
+            else torch.stack([*map(field, moved)])
+        )
         jacobian = (rates[:-1] - rates[-1]).transpose(0, 1) / STATE_STEP
         symmetric = (jacobian + jacobian.mT).nan_to_num(0.0, 0.0, 0.0) / 2
         return self.factor * torch.linalg.eigvalsh(symmetric)[:, -1].relu()

@@ -20,8 +20,8 @@ from nnode.tasks.dynamics.free_run import FreeRun
 from nnode.tasks.dynamics.intervals import Calibration
 from nnode.tasks.dynamics.layouts import Dosing, Reshaping, with_columns_named
 from nnode.tasks.dynamics.likelihood.black_box import NeuralSDEFit
-from nnode.tasks.dynamics.likelihood.paths import PathPredictor
 from nnode.tasks.dynamics.likelihood.fit import LikelihoodFit
+from nnode.tasks.dynamics.likelihood.paths import PathPredictor
 from nnode.tasks.dynamics.likelihood.prediction import Predictor
 from nnode.tasks.dynamics.likelihood.stage import likelihood_stages
 from nnode.tasks.dynamics.likelihood.variability import Variability
@@ -64,8 +64,12 @@ class Dynamics(Task):
         if isinstance(model, NeuralSDE) or (isinstance(model, Equations) and model.by_likelihood):
             if self.dtype != torch.float64:
                 raise ConfigError("A fit by likelihood needs train.dtype: float64.", "train.dtype")
-            self.variability = Variability(model, self.data.outputs, "log" if logarithmic else "additive").double()
-            predictor = (PathPredictor if isinstance(model, NeuralSDE) else Predictor)(self.system, self.variability)
+            self.variability = Variability(
+                model, self.data.outputs, "log" if logarithmic else "additive"
+            ).double()
+            predictor = (PathPredictor if isinstance(model, NeuralSDE) else Predictor)(
+                self.system, self.variability
+            )
             logarithmic = set(self.variability.kinds) == {"log"}
         self.error_model = ErrorModel(tuple(spread.tolist()), logarithmic)
         calibration = Calibration(**fitted["intervals"]) if "intervals" in fitted else None
@@ -105,7 +109,9 @@ class Dynamics(Task):
         task = cls(config, {name: part.model_dump() for name, part in fitted.items()})
         arguments = config, task.system, task.linear, task.error_model, splits, train
         if predictor := task.simulator.predictor:
-            task.fit = (NeuralSDEFit if isinstance(config.model, NeuralSDE) else LikelihoodFit)(predictor, *arguments)
+            task.fit = (NeuralSDEFit if isinstance(config.model, NeuralSDE) else LikelihoodFit)(
+                predictor, *arguments
+            )
         else:
             task.fit = (AmortisedFit if isinstance(config.model, Encoded) else ShootingFit)(*arguments)
         task.rows = len(parts.train)

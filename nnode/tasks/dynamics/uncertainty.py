@@ -97,8 +97,12 @@ def allow_for_correlation(
             (np.cumsum(records.observed)[points] - 1) * STRETCHES // records.observed.sum(),
         )
     cells = torch.from_numpy(groups).to(prior.device).repeat_interleave(windows.outputs[0, 0].numel(), 1)
-    root, own = jackknife_root(jacobians(cells), count, plain.root, prior, conservative=len(fitted) < MIN_RECORDS)
-    return plain._replace(root=root, freedom=min(count - 1, plain.freedom), own_freedom=own.clamp(max=plain.freedom))
+    root, own = jackknife_root(
+        jacobians(cells), count, plain.root, prior, conservative=len(fitted) < MIN_RECORDS
+    )
+    return plain._replace(
+        root=root, freedom=min(count - 1, plain.freedom), own_freedom=own.clamp(max=plain.freedom)
+    )
 
 
 def least_squares_uncertainty(

@@ -87,7 +87,7 @@ class Windows:
         )
 
     def decimated(self, stride: int, holds: bool) -> Self:
-        """Return the windows with only every `stride`th point. They must be evenly sampled, and have no doses.
+        """Return the windows with only every `stride`th point. They must be evenly sampled, with no doses.
 
         The inputs are averaged over `stride` points, so that their integral stays. The average is centred on
         the point that is kept or, if the inputs are held between points, starts there. `stride` is odd.
@@ -95,7 +95,9 @@ class Windows:
         kept = torch.arange(0, len(self.time), stride, device=self.time.device)
         near = kept[:, None] + torch.arange(stride, device=kept.device) - (0 if holds else stride // 2)
         given = self.given[near.clamp(0, len(self.time) - 1)].mean(1)
-        return type(self)(self.points[kept], self.time[kept], given, self.doses[kept], self.outputs[kept], self.at_origin)
+        return type(self)(
+            self.points[kept], self.time[kept], given, self.doses[kept], self.outputs[kept], self.at_origin
+        )
 
     def chunks(self, points: int) -> Iterator[slice]:
         """Yield slices of the windows, each with about that many `points`."""

@@ -40,6 +40,17 @@ def test_records_that_differ_give_the_standard_error_of_their_mean(fit):
     np.testing.assert_allclose(run.metrics["parameters"]["a"]["interval"], expected, rtol=1e-3)
 
 
+def test_a_record_with_most_of_the_information_leaves_few_degrees_of_freedom(fit):
+    rng, spans = np.random.default_rng(0), np.array([3, 2, 2, 1, 1, 1, 1, 1.0])
+    t = spans[:, None] * np.arange(10)
+    y = rng.normal(2, 0.3, (8, 1)) * t
+    frame = pd.DataFrame({"record": np.repeat(np.arange(8), 10), "t": t.ravel(), "y": y.ravel()})
+    run = fit(frame, {"group": "record", "time": "t", "outputs": "y", **EVERY_ROW}, LINE | {"restarts": 0})
+    found, satterthwaite = run.metrics["parameters"]["a"], np.sum(spans**2) ** 2 / np.sum(spans**4)
+    half = found["interval"][1] - found["value"]
+    assert half == pytest.approx(stats.t.isf(0.025, satterthwaite) * found["std_error"], rel=1e-3)
+
+
 def test_a_black_box_is_less_sure_under_inputs_that_it_has_not_seen(fit):
     data = {"time": "t", "inputs": "pump", "outputs": "level", "warmup": 20, "interpolation": "hold"}
     run = fit("builtin:tanks", data, {"kind": "neural_ode", "restarts": 0}, train={"steps": 25})

@@ -17,7 +17,9 @@ def test_the_derivatives_of_the_filter_match_finite_differences(untrained):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(rng.normal(3, 1, (21, 3)), columns=["a", "b", "u"])
     frame = frame.assign(t=np.cumsum(rng.uniform(0.1, 0.5, 21)), record=np.arange(21) // 12)
-    frame = frame.assign(dose=np.arange(21) % 6 == 0, a=frame.a.mask(frame.index % 4 == 0)).astype({"dose": float})
+    frame = frame.assign(dose=np.arange(21) % 6 == 0, a=frame.a.mask(frame.index % 4 == 0)).astype(
+        {"dose": float}
+    )
     data = {"time": "t", "group": "record", "outputs": ["a", "b"], "inputs": "u", "impulses": {"a": "dose"}}
     model = SDE | {"states": 3, "width": 2, "degree": 2, "noise": {"b": "combined"}}
     model["solver"] = {"rtol": 1e-9, "atol": 1e-10}
@@ -66,5 +68,5 @@ def test_a_hidden_state_an_input_and_gaps_give_the_likelihood_of_the_true_model(
 
 
 def test_noise_must_name_an_output(untrained):
-    with pytest.raises(ConfigError, match="model.noise"):
+    with pytest.raises(ConfigError, match="not an output"):
         untrained("builtin:double_well", {"time": "t", "outputs": "x"}, SDE | {"noise": {"y": "log"}})

@@ -21,10 +21,11 @@ system is that of its slowest motion, such as hops between wells, and the drift 
 
 
 class NeuralSDEFit(LikelihoodFit):
-    """Starts each attempt from a linear drift and a constant diffusion. Its arguments are the base class's."""
+    """Starts each attempt from a linear drift and a constant diffusion. Arguments are as for the base."""
 
     system: StochasticNeural  # type: ignore[assignment]
-    tolerances = (0.5, 0.5)
+    tolerances = (2.0, 2.0)
+    """One weight that fits only noise gains about 1."""
 
     def logarithmic(self) -> Tensor:
         """Return a mask [shared] of the unknowns that are logarithms."""
@@ -53,6 +54,6 @@ class NeuralSDEFit(LikelihoodFit):
 
     @torch.no_grad()
     def likelihood(self) -> float:
-        """Return −2 ln L of the rows that the final stage fitted, with the filter run through whole records."""
+        """Return −2 ln L of the rows that the final stage fitted, by filtering whole records."""
         whole = super().innovations(self.final_records)
         return minus_2_log_likelihood(whole, fit_locals(whole, whole.first_locals()))

@@ -27,8 +27,8 @@ DIFFUSE_VARIANCE = 1e4
 MIN_NOISE = 1e-20
 """Relative to an output's variance. It keeps an exact observation of a known state from dividing by zero."""
 MAX_PASSES, TOLERANCE = 60, 1e-8
-"""A row fails unless, within so many passes, one moves no mean by more than this, or than a
-hundredth of the solver's tolerance."""
+"""A row fails unless, within so many passes, one moves no mean by more than this, or than the
+solver's tolerance."""
 
 
 class Filtered(NamedTuple):
@@ -58,9 +58,7 @@ def _moment_field(field: Field, diffusion: Field, axes: list[Tensor], matrices: 
         features = [z[:, width:]] if z.shape[1] > width else []
         here = torch.cat([mean, *features], 1)
         rate, intensity = field(here), diffusion(here).square()
-        jacobian = [
-            (field(torch.cat([mean + step * axis, *features], 1)) - rate) / step for axis in axes
-        ]
+        jacobian = [(field(torch.cat([mean + step * axis, *features], 1)) - rate) / step for axis in axes]
         changes: list[Any] = [
             sum(jacobian[j] * column[:, j : j + 1] for j in range(size)) for column in columns
         ]
@@ -119,9 +117,7 @@ def linearised(
     return outputs, (torch.stack(moved, -1) - outputs[..., None]) / STATE_STEP
 
 
-def prior(
-    system: System, w: Weights, windows: Windows, signal: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+def prior(system: System, w: Weights, windows: Windows, signal: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the first state's mean and covariance, and a mask [rows, outputs] of the outputs that set it.
 
     A state with an `initial` formula is known exactly. Any other is as uncertain as it is large, unless it
@@ -179,7 +175,9 @@ def extended_filter(
         offset = (predicted - guess)[..., None]
         shift, covariance = kalman_filter(transition, offset, process, sensor, error + sensor @ offset, noise)
         mean = guess + shift[..., 0]
-        settled = shift.nan_to_num(0.0).abs().amax((0, 2, 3)) < max(TOLERANCE, system.options.get("rtol", 0.0) / 100)
+        settled = shift.nan_to_num(0.0).abs().amax((0, 2, 3)) < max(
+            TOLERANCE, system.options.get("rtol", 0.0)
+        )
         if settled.all():
             break
         guess = mean.where(mean.isfinite(), guess)

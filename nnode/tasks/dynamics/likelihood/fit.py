@@ -85,7 +85,9 @@ class LikelihoodFit(ShootingFit):
 
     def mask(self, chosen: list[Tensor]) -> Tensor:
         """Return a mask [shared] of the entries of the `chosen` tensors."""
-        return torch.cat([one.new_full((one.numel(),), id(one) in map(id, chosen)) for one in self.shared]) > 0
+        return (
+            torch.cat([one.new_full((one.numel(),), id(one) in map(id, chosen)) for one in self.shared]) > 0
+        )
 
     def logarithmic(self) -> Tensor:
         """Return a mask [shared] of the unknowns that are logarithms or logits."""

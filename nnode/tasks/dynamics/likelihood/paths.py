@@ -6,14 +6,14 @@ bistable system, and grow without limit along a limit cycle.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nnode.tasks.dynamics.free_run import FreeRun
-from nnode.tasks.dynamics.intervals import Calibration, Mixture
+from nnode.tasks.dynamics.intervals import MAX_DEVIATION, Calibration, Mixture
 from nnode.tasks.dynamics.likelihood.filtering import extended_filter
 from nnode.tasks.dynamics.likelihood.innovations import BATCH_CELLS, Innovations
 from nnode.tasks.dynamics.likelihood.prediction import DRAWS, PROBE, Predictor, after_warmup, points_of
@@ -31,7 +31,13 @@ class PathPredictor(Predictor):
     """Filters the warm-up, and then follows the drift. Paths with noise give the intervals."""
 
     def _simulate(
-        self, records: Records, members: np.ndarray, warmup: Innovations, root: Tensor | None, seed: int, draws: int
+        self,
+        records: Records,
+        members: np.ndarray,
+        warmup: Innovations,
+        root: Tensor | None,
+        seed: int,
+        draws: int,
     ) -> tuple[Tensor, Tensor]:
         """Return the outputs and the scaled states of the records `members`, each [draws, points, columns].
 
@@ -66,24 +72,37 @@ class PathPredictor(Predictor):
         free = integrate(system, field or drift, start.nan_to_num(0.0), time, signal, jumps, noise=noise)[0]
         states = join(states, free.where(start.isfinite(), torch.nan))
         outputs = observe_rows(system, shared, states, window_features(system, windows))
-        outputs, states = (x.transpose(0, 1)[windows.inside.T].unflatten(0, (draws, -1)) for x in (outputs, states))
+        outputs, states = (
+            x.transpose(0, 1)[windows.inside.T].unflatten(0, (draws, -1)) for x in (outputs, states)
+        )
         return outputs, states
 
-    def _most_likely(self, records: Records, members: np.ndarray, warmup: Innovations, local: Tensor) -> tuple[Tensor, Tensor]:
+    def _most_likely(
+        self, records: Records, members: np.ndarray, warmup: Innovations, local: Tensor
+    ) -> tuple[Tensor, Tensor]:
         return self._simulate(records, members, warmup, None, 0, 1)
 
     def mixtures(
         self, records: Records, run: FreeRun, root: Tensor, calibration: Calibration, level: float
     ) -> Iterator[Mixture]:
-        """Yield the distribution of a new observation, for some records at a time: the noise around each path.
+        """Yield the distribution of a new observation, for some records at a time: noise around each path.
 
         `root` is a square root of the covariance of the shared unknowns, [shared, k].
         """
-        variability = self.variability
+        system, variability = self.system, self.variability
+        # Hidden states can be rescaled or mixed with no effect on the outputs. The covariance is huge in
+        # those directions, and a straight step along them would change the model, so no weights are drawn.
+        root = root * system.fully_observed
+        reach = MAX_DEVIATION * system.constant(system.scales.outputs.scale)
         for members, warmup, _ in self.batches(records):
             points = points_of(records, members)
             parts = np.array_split(np.arange(DRAWS), min(math.ceil(DRAWS * len(points) / BATCH_CELLS), DRAWS))
-            paths = [self._simulate(records, members, warmup, root, k, len(part))[0] for k, part in enumerate(parts)]
-            means = variability.transform(torch.cat(paths))
+            paths = [
+                self._simulate(records, members, warmup, root, k, len(part))[0]
+                for k, part in enumerate(parts)
+            ]
+            # A path that runs away would leave the search for a quantile too wide a bracket.
+            centre = system.constant(run.outputs[points])
+            means = variability.transform(torch.cat(paths).clamp(centre - reach, centre + reach))
             deviations = variability.variance(means, variability.log_noise.detach()[None]).sqrt()
             yield Mixture(points, means, deviations, [kind == "log" for kind in variability.kinds])

@@ -95,10 +95,12 @@ class Predictor:
         free = propagate(
             self.system, w, (filtered.mean[last, row], filtered.covariance[last, row]), time, signal, doses
         )
-        mean, covariance = map(join, filtered[:2], free)
+        mean, covariance = map(join, filtered[:2], free, strict=True)
         return mean, covariance
 
-    def _most_likely(self, records: Records, members: np.ndarray, warmup: Innovations, local: Tensor) -> tuple[Tensor, Tensor]:
+    def _most_likely(
+        self, records: Records, members: np.ndarray, warmup: Innovations, local: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """Return the outputs and the scaled states of the records `members`, each [1, points, columns]."""
         outputs, _, states = self._moments(records, members, warmup, warmup.coordinates(local)[None])
         return outputs, states
@@ -111,7 +113,10 @@ class Predictor:
         for members, innovations, conditional in self.batches(records, guess):
             simulated, scaled = self._most_likely(records, members, innovations, conditional.local)
             points, (offset, factor) = points_of(records, members), self.system.units()
-            outputs[points], states[points] = simulated[0].cpu().numpy(), (scaled[0] * factor + offset).cpu().numpy()
+            outputs[points], states[points] = (
+                simulated[0].cpu().numpy(),
+                (scaled[0] * factor + offset).cpu().numpy(),
+            )
         return FreeRun(outputs, states)
 
     def mixtures(

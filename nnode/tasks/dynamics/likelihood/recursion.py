@@ -60,7 +60,11 @@ def expand_filter(innovations: Innovations, blocks: Tensor) -> Expansion:
 
     The model must have process noise and no random effects. The result has no second derivatives.
     """
-    system, variability, windows = innovations.system, innovations.variability, innovations.windows.take(blocks)
+    system, variability, windows = (
+        innovations.system,
+        innovations.variability,
+        innovations.windows.take(blocks),
+    )
     with torch.no_grad():
         present = innovations.split(innovations.coordinates(innovations.first_locals()[blocks]))
         filtered = extended_filter(system, variability, windows, *present[:2])
@@ -75,7 +79,9 @@ def expand_filter(innovations: Innovations, blocks: Tensor) -> Expansion:
     predicted[0], by_earlier[0] = first.detach(), w.jacobian(first)
     if ends.any():
         w = RowCopies(unknowns, z[:-1][ends])
-        pairs = (torch.stack([part[:-1][ends], part[1:][ends]]) for part in (windows.time, signal, windows.doses))
+        pairs = (
+            torch.stack([part[:-1][ends], part[1:][ends]]) for part in (windows.time, signal, windows.doses)
+        )
         later = _pack(*propagate(system, w, _unpack(w.inputs, system.size), *pairs))[1]
         predicted[1:][ends], by_earlier[1:][ends] = later.detach(), w.jacobian(later)
 
@@ -84,7 +90,9 @@ def expand_filter(innovations: Innovations, blocks: Tensor) -> Expansion:
     direct = w.jacobian(_update(innovations, w, signal.flatten(0, 1), observed)).unflatten(0, z.shape[:2])
     whole = direct[..., :width] @ by_earlier
     total = whole[..., width:] + direct[..., width:]
-    for earlier, following, matrix in zip(total[:, :, :width], total[1:], whole[1:, ..., :width], strict=False):
+    for earlier, following, matrix in zip(
+        total[:, :, :width], total[1:], whole[1:, ..., :width], strict=False
+    ):
         following.baddbmm_(matrix, earlier)
     # From [points, blocks, 2·cells, unknowns] to the layout of `value`, whose idle cells have no derivative.
     derivatives = total[:, :, width:].unflatten(2, (2, -1)).permute(1, 2, 0, 3, 4).flatten(2, 3)

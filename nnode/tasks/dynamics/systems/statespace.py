@@ -100,7 +100,9 @@ class Neural(Linear):
         terms = math.comb(self.size + self.degree, self.degree) - self.size - 1
         self.polynomial = nn.Linear(terms, self.size) if terms else None
         outputs = len(data.outputs)
-        self.sensor = build_field(model, outputs, outputs) if self.size > outputs and not self.stochastic else None
+        self.sensor = (
+            build_field(model, outputs, outputs) if self.size > outputs and not self.stochastic else None
+        )
         """With hidden states, each output is a nonlinear map of its state, as when a sensor saturates."""
         direct = model.feedthrough and data.inputs
         self.feedthrough = nn.Parameter(torch.zeros(outputs, len(data.inputs))) if direct else None
@@ -139,7 +141,9 @@ class Neural(Linear):
 
     def penalised(self) -> list[Tensor]:
         """Return the parameters that `model.penalty` draws towards zero: those of the nonlinear parts."""
-        return [one for part in (self.network, self.polynomial, self.sensor) if part for one in part.parameters()]
+        return [
+            one for part in (self.network, self.polynomial, self.sensor) if part for one in part.parameters()
+        ]
 
     def set_linear_field(self, matrix: Tensor) -> None:
         if self.options["method"] == "euler":

@@ -28,7 +28,9 @@ class StochasticNeural(Neural):
 
     def __init__(self, data: Data, scales: Scales, model: NeuralSDE) -> None:
         for name in sorted(model.noise.keys() - set(data.outputs)):
-            raise ConfigError(f"model.noise: {not_one_of(name, 'an output', data.outputs)}", f"model.noise.{name}")
+            raise ConfigError(
+                f"model.noise: {not_one_of(name, 'an output', data.outputs)}", f"model.noise.{name}"
+            )
         super().__init__(data, scales, model)
         self.modulation = build_field(model, self.size + self.feature_count, self.size)
         self.log_diffusion = nn.Parameter(torch.zeros(self.size))

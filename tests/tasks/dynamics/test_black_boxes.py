@@ -1,0 +1,87 @@
+"""What keeps a black box stable, and lets it extrapolate and use long records."""
+
+from itertools import combinations_with_replacement
+from math import factorial
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import nnode
+from nnode.tasks.dynamics.stability import ExpansionPrior
+from nnode.tasks.dynamics.systems.statespace import monomials
+
+EVERY_ROW = {"test": 0, "validation": 0}
+
+
+def test_monomials_are_the_terms_of_a_taylor_series():
+    x = torch.tensor([[2.0, 3.0, 5.0]])
+    terms = (one for order in (2, 3) for one in combinations_with_replacement([2, 3, 5], order))
+    np.testing.assert_allclose(
+        monomials(x, 3)[0], [np.prod(one) / factorial(len(one)) for one in terms], 1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("matrix", "rate"), [([[-1, 0], [0, 2]], 2), ([[0, 4], [0, 0]], 2), ([[-1, 3], [-3, -1]], 0)]
+)
+@torch.no_grad()
+def test_the_expansion_prior_is_the_positive_part_of_the_logarithmic_norm(untrained, matrix, rate):
+    system = untrained(
+        "builtin:pendulum", {"time": "t", "outputs": ["angle", "velocity"]}, {"kind": "neural_ode"}
+    ).system
+    system.set_linear_field(torch.nn.functional.pad(system.constant(matrix), (0, 1)))
+    residuals, _ = ExpansionPrior(system, torch.ones(3, 2).double(), 1.0).linearise(list(system.parameters()))
+    np.testing.assert_allclose(residuals, rate, atol=1e-9)
+
+
+def test_a_fast_variable_is_not_learned_as_one_that_repels(fit, truth):
+    def field(_, y):
+        uptake = y[0] * y[1] / (1 + 0.48 * y[0] ** 2)
+        return [18.3 - y[0] - uptake, 11.23 - uptake]
+
+    rng, t = np.random.default_rng(0), np.linspace(0, 10, 120)
+    states = np.vstack([truth(field, start, t) for start in ([0.1, 30], [13, 5])])
+    keys = {"record": np.repeat([0, 1], len(t)), "t": np.tile(t, 2)}
+    clean, noisy = (
+        pd.DataFrame(values, columns=["x", "y"]).assign(**keys)
+        for values in (states, states + 0.03 * states.std(0) * rng.normal(size=states.shape))
+    )
+    data = {"group": "record", "time": "t", "outputs": ["x", "y"], **EVERY_ROW}
+    run = fit(noisy, data, {"kind": "neural_ode", "restarts": 0})
+    assert (run.predict(clean)[["x", "y"]] - states).std().max() < 0.3 * states.std(0).min()
+
+
+def test_a_cubic_field_and_a_feedthrough_extrapolate(fit, truth, tmp_path):
+    def record(amplitude):
+        def push(t):
+            return amplitude * (np.sin(t) + np.sin(2.3 * t))
+
+        t = np.arange(300) / 10
+        x = truth(lambda t, y: [push(t) - y[0] - y[0] ** 3], [0], t)[:, 0]
+        return pd.DataFrame({"t": t, "u": push(t), "y": x + 0.3 * push(t)})
+
+    data = {"time": "t", "inputs": "u", "outputs": "y", "interpolation": "linear", **EVERY_ROW}
+    model = {"kind": "neural_ode", "states": 1, "width": 2, "degree": 3, "feedthrough": True, "restarts": 0}
+    run = fit(record(1), data, model)
+    assert run.evaluate(record(3))["nrmse"] < 0.02
+
+    exported = nnode.export(run, tmp_path / "model.pt2")
+    assert list(exported.deviations) == ["next y", "output y"]
+    assert all(f"{size:.2g} in {name}" in str(exported) for name, size in exported.deviations.items())
+
+
+@torch.no_grad()
+def test_an_oversampled_record_is_fitted_whole_and_its_baseline_is_stable(untrained):
+    # A mass with viscous friction: y'' = u − 5y', in its steady response.
+    t, rates = np.arange(20_000) / 1000, np.array([[0.7], [1.9]])
+    y = (np.exp(1j * rates * t) / (5j * rates - rates**2)).real.sum(0)
+    frame = pd.DataFrame({"t": t, "u": np.cos(rates * t).sum(0), "y": y})
+    data = {"time": "t", "inputs": "u", "outputs": "y", "warmup": 20, **EVERY_ROW}
+    fit = untrained(frame, data, {"kind": "neural_ode"}).fit
+    windows = fit.shooting(fit.train, fit.shortest_horizon).windows
+    assert windows.inside.sum() < 5000
+    assert windows.time.diff(dim=0).nansum() > 19
+    fit.fit_baseline()
+    np.testing.assert_allclose(fit.baseline_run(fit.train, "train").outputs[:, 0], y, atol=0.01 * y.std())
