@@ -159,9 +159,14 @@ class ShootingFit(Fit):
         error = training_error + TRACKING_ERROR * state.attempt.chaotic
         if self.flexible and self.has_validation:
             error = self.validation_error()
+        elif not self.mechanistic:
+            # A black box may follow the data from its fitted nodes alone, and run away from a measured start.
+            records = super().with_training_warmup(self.train)
+            run = free_run(system, self.error_model, records)
+            error += BOUNDED_ERROR * (free_run_error(self.error_model, records, run) > BOUNDED_ERROR)
         least = state.best.error if state.best else np.inf
         tolerance = SAME_NETWORK_FIT if self.flexible else 1 - MIN_IMPROVEMENT
-        if abs(error - least) <= tolerance * error + MIN_NOISE**2:
+        if abs(error - least) <= tolerance * min(error, least) + MIN_NOISE**2:
             state.agreements += restarted
         elif error < least:
             state.agreements = 0

@@ -25,8 +25,10 @@ POINTS = 128
 """The points of the windows at which the rate is measured."""
 STATE_STEP = 1e-3
 """The forward difference that gives the field's Jacobian. It is large enough for float32."""
-WEIGHT = 4.0
+WEIGHT = 8.0
 """The prior adds this times the time integral of the squared rate to −2 ln L."""
+SLOW = 0.1
+"""Below about this speed the state is at rest, and the flow has no direction."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,11 @@ class ExpansionPrior:
             else torch.stack([*map(field, moved)])
         )
         jacobian = (rates[:-1] - rates[-1]).transpose(0, 1) / STATE_STEP
+        if not self.system.data.inputs:
+            # Expansion along the flow is acceleration, which the data show, so it is projected out.
+            flow = rates[-1, :, :, None]
+            across = torch.eye(size).to(flow) - flow @ flow.mT / (flow.mT @ flow + SLOW**2)
+            jacobian = across @ jacobian @ across
         symmetric = (jacobian + jacobian.mT).nan_to_num(0.0, 0.0, 0.0) / 2
         return self.factor * torch.linalg.eigvalsh(symmetric)[:, -1].relu()
 

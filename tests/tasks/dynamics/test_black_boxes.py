@@ -27,12 +27,14 @@ def test_monomials_are_the_terms_of_a_taylor_series():
     ("matrix", "rate"), [([[-1, 0], [0, 2]], 2), ([[0, 4], [0, 0]], 2), ([[-1, 3], [-3, -1]], 0)]
 )
 @torch.no_grad()
-def test_the_expansion_prior_is_the_positive_part_of_the_logarithmic_norm(untrained, matrix, rate):
+def test_the_expansion_prior_at_rest_is_the_positive_part_of_the_logarithmic_norm(untrained, matrix, rate):
     system = untrained(
         "builtin:pendulum", {"time": "t", "outputs": ["angle", "velocity"]}, {"kind": "neural_ode"}
     ).system
     system.set_linear_field(torch.nn.functional.pad(system.constant(matrix), (0, 1)))
-    residuals, _ = ExpansionPrior(system, torch.ones(3, 2).double(), 1.0).linearise(list(system.parameters()))
+    residuals, _ = ExpansionPrior(system, torch.zeros(3, 2).double(), 1.0).linearise(
+        list(system.parameters())
+    )
     np.testing.assert_allclose(residuals, rate, atol=1e-9)
 
 
