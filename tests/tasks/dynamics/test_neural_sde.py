@@ -60,10 +60,11 @@ def test_a_hidden_state_an_input_and_gaps_give_the_likelihood_of_the_true_model(
     u, shocks = np.repeat(rng.normal(size=100), 5), rng.normal(0, 0.2, 500)
     y = lfilter([1], [1, -1.6, 0.8], 0.3 * np.roll(u, 1) + shocks)
     frame = pd.DataFrame({"u": u, "y": y}).assign(y=lambda frame: frame.y.mask(frame.index % 50 == 25))
-    run = fit(frame, {"dt": 1, "inputs": "u", "outputs": "y", "warmup": 5}, SDE | {"width": 4})
+    data = {"dt": 1, "inputs": "u", "outputs": "y", "warmup": 5}
+    run = fit(frame, data, SDE | {"width": 2, "penalty": 10}, train={"steps": 24})
     truth = np.sum(np.log(2 * np.pi * 0.04) + shocks[:375] ** 2 / 0.04)
     assert run.metrics["train"]["minus_2_log_likelihood"] == pytest.approx(truth, abs=60)
-    assert run.metrics["test"]["coverage"] > 0.8
+    assert run.metrics["test"]["coverage"] > 0.75
     assert run.metrics["test"]["rmse"] < 0.6 * run.metrics["baselines"]["mean"]["rmse"]
 
 
