@@ -92,6 +92,11 @@ class ShootingFit(Fit):
         return self.config.model.horizon or default
 
     @property
+    def final_points(self) -> int:
+        """The most points of the final stage. A network's Jacobian is costly, and gains little from more."""
+        return FINAL_POINTS // 2 if self.flexible else FINAL_POINTS
+
+    @property
     def agreements_needed(self) -> int:
         """How many attempts from other guesses must find the best fit again before the rest are skipped."""
         return max(self.config.model.restarts // RESTARTS_PER_AGREEMENT, 1)
@@ -261,7 +266,7 @@ class ShootingFit(Fit):
     @cached_property
     def _final_fit(self) -> tuple[Shooting, Tensor]:
         """The final stage's problem and its nodes. It is for use once training has ended."""
-        shooting = self.shooting(self.final_records, self.state.attempt.horizon, FINAL_POINTS)
+        shooting = self.shooting(self.final_records, self.state.attempt.horizon, self.final_points)
         shooting = replace(shooting, node_prior=self.node_prior)
         return shooting, self.state.nodes
 

@@ -20,7 +20,6 @@ from nnode.leastsq import LocalModel, StepLimit
 from nnode.tasks.dynamics.initialisation import initialise_attempt
 from nnode.tasks.dynamics.multistart import (
     ATTEMPT_POINTS,
-    FINAL_POINTS,
     MIN_NOISE,
     NO_SIMULATION,
     POOR_FIT,
@@ -89,7 +88,7 @@ class ShootingStage(Stage):
     def shooting(self) -> Shooting:
         """The windows at the horizon that has been reached, with the present prior on their nodes."""
         if (horizon := self.fit.state.attempt.horizon) not in self._by_horizon:
-            points = FINAL_POINTS if self.final else ATTEMPT_POINTS
+            points = self.fit.final_points if self.final else ATTEMPT_POINTS
             self._by_horizon = {horizon: self.fit.shooting(self.records, horizon, points)}
         return replace(self._by_horizon[horizon], node_prior=self.fit.node_prior)
 

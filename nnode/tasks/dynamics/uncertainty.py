@@ -129,9 +129,8 @@ def least_squares_uncertainty(
     covariance = Covariance(chain([prior.diag()], shooting.linearise(nodes, weights)))
     if not mechanistic:
         variance *= min(shooting.autocorrelation_time(nodes), shooting.count)
-    plain = Uncertainty(
-        covariance.root * variance**0.5, covariance.undetermined | (freedom < 1), *[max(freedom, 1)] * 2
-    )
+    undetermined, freedom = covariance.undetermined | (freedom < 1), max(freedom, 1)
+    plain = Uncertainty(covariance.root * variance**0.5, undetermined, freedom, freedom)
     if not mechanistic:
         return plain
 

@@ -50,7 +50,8 @@ class PathPredictor(Predictor):
         rows = torch.arange(len(members), device=centre.device).repeat(draws)
         windows = Windows.cut(records, starts, records.edges[members + 1], system.centre).take(rows)
         last, time, signal, doses, join = after_warmup(system, windows, warmup.windows.take(rows))
-        states, drift, field, noise = filtered.mean[:, rows], system.field(shared), None, {}
+        states, noise = filtered.mean[:, rows], {}
+        field = drift = system.field(shared)
         if root is not None:
             rng = np.random.default_rng(seed)
             sizes, axes = torch.linalg.eigh(filtered.covariance.nan_to_num(0.0, 0.0, 0.0))
@@ -69,7 +70,7 @@ class PathPredictor(Predictor):
             noise = {"diffusion": system.diffusion(shared), "method": "srk", "steps": steps, "seed": seed}
         start = states[last, torch.arange(len(rows))]
         jumps = system.jump(shared, doses) if system.data.impulses else None
-        free = integrate(system, field or drift, start.nan_to_num(0.0), time, signal, jumps, noise=noise)[0]
+        free = integrate(system, field, start.nan_to_num(0.0), time, signal, jumps, noise=noise)[0]
         states = join(states, free.where(start.isfinite(), torch.nan))
         outputs = observe_rows(system, shared, states, window_features(system, windows))
         outputs, states = (
