@@ -25,9 +25,9 @@ POINTS = 128
 """The points of the windows at which the rate is measured."""
 STATE_STEP = 1e-3
 """The forward difference that gives the field's Jacobian. It is large enough for float32."""
-WEIGHT, DRIVEN_WEIGHT = 40.0, 8.0
-"""The prior adds this times the time integral of the squared rate to −2 ln L. With inputs the rate includes
-the expansion along the flow, much of which is real, so it weighs less."""
+WEIGHT = 8.0
+"""The prior adds this times the time integral of the squared rate to −2 ln L. Five times as much keeps chaotic
+systems, which truly expand, from being learned."""
 SLOW = 0.1
 """Below about this speed the state is at rest, and the flow has no direction."""
 
@@ -52,8 +52,7 @@ class ExpansionPrior:
         points = torch.cat([states, window_features(system, windows)], 2)[windows.inside]
         points = points[np.unique(np.linspace(0, len(points) - 1, POINTS).astype(int))]
         duration = float(windows.time.diff(dim=0).nansum()) / system.scales.time
-        weight = DRIVEN_WEIGHT if system.data.inputs else WEIGHT
-        return cls(system, points, scale * (weight * duration / len(points)) ** 0.5)
+        return cls(system, points, scale * (WEIGHT * duration / len(points)) ** 0.5)
 
     def residuals(self, w: Weights = shared) -> Tensor:
         """Return [points], with each parameter p replaced by `w(p)`."""

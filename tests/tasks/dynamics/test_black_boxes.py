@@ -51,7 +51,7 @@ def test_a_fast_variable_is_not_learned_as_one_that_repels(fit, truth):
         for values in (states, states + 0.03 * states.std(0) * rng.normal(size=states.shape))
     )
     data = {"group": "record", "time": "t", "outputs": ["x", "y"], **EVERY_ROW}
-    run = fit(noisy, data, {"kind": "neural_ode", "restarts": 0})
+    run = fit(noisy, data, {"kind": "neural_ode"})
     assert (run.predict(clean)[["x", "y"]] - states).std().max() < 0.3 * states.std(0).min()
 
 
