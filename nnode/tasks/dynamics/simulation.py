@@ -201,7 +201,8 @@ def _differences(
 
     For equations with a few parameters this is several times faster than a backward pass for each state, and
     a fast mode at rest costs it nothing extra. Where one side fails, the difference is one-sided. So are
-    those of the optimiser's steps, which need only the four digits that this gives for half of the work.
+    those of the optimiser's steps if formulas give every start, which halves the work. Fitted nodes keep
+    both sides, since a chaotic window magnifies their step beyond the linear range.
     """
     size, weights = system.size, [parameter.detach().flatten() for parameter in parameters]
     centre = torch.cat([nodes, *(weight.expand(len(nodes), -1) for weight in weights)], 1)
@@ -213,7 +214,7 @@ def _differences(
     if not axes:
         return jacobian
     moves = torch.eye(centre.shape[1]).to(centre)[axes, None] * steps
-    signs = system.constant([1] if system.training else [1, -1])
+    signs = system.constant([1] if system.training and not len(fitted) else [1, -1])
     moved = (centre + signs[:, None, None, None] * moves).flatten(0, 2)
     copies = windows.take(torch.arange(len(nodes), device=nodes.device).repeat(len(signs) * len(axes)))
     outputs = simulate(system, copies, moved[:, :size], RowWeights(parameters, moved[:, size:])).outputs
