@@ -24,7 +24,7 @@ class NeuralSDEFit(LikelihoodFit):
     """Starts each attempt from a linear drift and a constant diffusion. Arguments are as for the base."""
 
     system: StochasticNeural  # type: ignore[assignment]
-    tolerances = (2.0, 2.0)
+    tolerances = (0.5, 2.0)
     """One weight that fits only noise gains about 1."""
 
     def logarithmic(self) -> Tensor:
