@@ -26,8 +26,8 @@ POINTS = 128
 STATE_STEP = 1e-3
 """The forward difference that gives the field's Jacobian. It is large enough for float32."""
 WEIGHT = 8.0
-"""The prior adds this times the time integral of the squared rate to −2 ln L. Five times as much keeps chaotic
-systems, which truly expand, from being learned."""
+"""The prior adds this times the time integral of the squared rate to −2 ln L. Five times as much keeps
+chaotic systems, which truly expand, from being learned."""
 SLOW = 0.1
 """Below about this speed the state is at rest, and the flow has no direction."""
 
