@@ -11,6 +11,7 @@ from nnode.tasks.dynamics.systems.base import System
 from nnode.tasks.dynamics.systems.encoded import LatentSystem, RecurrentSystem
 from nnode.tasks.dynamics.systems.equations import EquationSystem
 from nnode.tasks.dynamics.systems.statespace import Linear, Neural
+from nnode.tasks.dynamics.systems.stochastic import StochasticNeural
 from nnode.tasks.dynamics.systems.universal import UNIVERSAL
 
 # Solver defaults: for standard errors, for networks under least squares, and under noisy gradients.
@@ -21,11 +22,27 @@ MAX_HIDDEN_LINEAR = 4
 """The most hidden states of the linear baseline."""
 MANY_ROWS = 4000
 """With more training rows than this, the default network is twice as wide."""
+SDE_PENALTY = 0.3
+"""A stronger prior shrinks a new network to zero before it has lowered the loss."""
+MAX_CUBIC_STATES, MAX_QUADRATIC_STATES = 3, 5
+"""Either polynomial then has about 50 to 75 coefficients, as many as the network beside it."""
 
 
 def default_states(data: Data) -> int:
     """Return one state for each output. A lone output gets a second if inputs or a warm-up can set it."""
     return max(len(data.outputs), 2 if data.inputs or data.impulses or data.warmup > 1 else 1)
+
+
+def default_degree(states: int, outputs: int, rows: int, stochastic: bool) -> int:
+    """Return the degree of a black box's polynomial, for so many states, outputs and training rows.
+
+    A polynomial that is poorly determined makes free runs blow up. A cubic therefore needs many rows, or
+    process noise that spreads observed states. Failing that, three or more observed states get a quadratic,
+    since a small network cannot learn the products of so many.
+    """
+    if states <= MAX_CUBIC_STATES and (states == outputs if stochastic else rows > MANY_ROWS):
+        return 3
+    return 2 if 3 <= states == outputs <= MAX_QUADRATIC_STATES else 1
 
 
 def _filled(model: Any, solver: dict[str, Any] | None, **defaults: Any) -> Any:
@@ -64,8 +81,17 @@ def with_defaults(model: Model, data: Data, rows: int) -> Model:
             states = default_states(data) if augment is None else outputs + augment
             width = min(4 * max(model.states or states, 2) * (2 if rows > MANY_ROWS else 1), 64)
             depth = 4 if isinstance(model, settings.ResNet) else 2
+            size, stochastic = model.states or states, isinstance(model, settings.NeuralSDE)
             model = model.with_defaults(
-                width=width, depth=depth, activation="silu", solver=USUAL, states=states, restarts=2
+                width=width,
+                depth=depth,
+                activation="silu",
+                solver=USUAL,
+                states=states,
+                restarts=0 if stochastic else 2,
+                penalty=SDE_PENALTY if stochastic else None,
+                degree=default_degree(size, outputs, rows, stochastic),
+                feedthrough=bool(data.inputs) and size > outputs and not stochastic,
             )
     if (model.states or 0) < outputs:
         message = f"model.states is {model.states}, and must be at least the number of outputs, {outputs}."
@@ -84,6 +110,8 @@ def build_system(model: Model, data: Data, scales: Scales, encoding: ColumnEncod
             return LatentSystem(data, scales, model)
         case settings.Universal():
             return UNIVERSAL[model.kind](data, scales, model)
+        case settings.NeuralSDE():
+            return StochasticNeural(data, scales, model)
     return Neural(data, scales, model)
 
 

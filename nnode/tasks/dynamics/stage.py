@@ -20,7 +20,6 @@ from nnode.leastsq import LocalModel, StepLimit
 from nnode.tasks.dynamics.initialisation import initialise_attempt
 from nnode.tasks.dynamics.multistart import (
     ATTEMPT_POINTS,
-    FINAL_POINTS,
     MIN_NOISE,
     NO_SIMULATION,
     POOR_FIT,
@@ -29,8 +28,10 @@ from nnode.tasks.dynamics.multistart import (
 from nnode.tasks.dynamics.residuals import FAILED
 from nnode.tasks.dynamics.schedule import Role, StagePlan
 from nnode.tasks.dynamics.shooting import Shooting
+from nnode.tasks.dynamics.stability import MAX_STATES, ExpansionPrior
 from nnode.tasks.dynamics.state import EMPTY, NodeUpdate
 from nnode.tasks.dynamics.systems.equations import EquationSystem
+from nnode.tasks.dynamics.systems.statespace import Neural
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +88,7 @@ class ShootingStage(Stage):
     def shooting(self) -> Shooting:
         """The windows at the horizon that has been reached, with the present prior on their nodes."""
         if (horizon := self.fit.state.attempt.horizon) not in self._by_horizon:
-            points = FINAL_POINTS if self.final else ATTEMPT_POINTS
+            points = self.fit.final_points if self.final else ATTEMPT_POINTS
             self._by_horizon = {horizon: self.fit.shooting(self.records, horizon, points)}
         return replace(self._by_horizon[horizon], node_prior=self.fit.node_prior)
 
@@ -234,11 +235,23 @@ class ShootingStage(Stage):
         factor = self._penalty**0.5 * self.fit.state.attempt.prior_scale
         return torch.cat([w.new_full((w.numel(),), factor * (id(w) in penalised)) for w in self.fit.weights])
 
+    def _expansion_prior(self) -> ExpansionPrior | None:
+        """Return the prior against instability, if the model is a penalised black box with few states."""
+        system, attempt, shooting = self.system, self.fit.state.attempt, self.shooting
+        if not (isinstance(system, Neural) and system.size <= MAX_STATES and self._penalty):
+            return None
+        states = attempt.row_states[self.records.file_rows(shooting.windows.points)]
+        return ExpansionPrior.along(
+            system, shooting.windows, states, attempt.prior_scale / shooting.count**0.5
+        )
+
     def loss(self, batch: Tensor | None) -> Loss:
         """Return the loss on the windows with the indices `batch`, or on all for None."""
         whole, nodes = self.shooting, self._current_nodes()
         shooting, nodes = (whole, nodes) if batch is None else (whole.take(batch), nodes[batch])
         prior = self._prior_factors() * self.fit.flat_weights() / whole.count**0.5
+        if expansion := self._expansion_prior():
+            prior = torch.cat([prior, expansion.residuals()])
         if self.fit.loss_function:
             error = self.fit.apply_loss_function(shooting.simulate(nodes).outputs, shooting.windows.outputs)
             return Loss(error + prior.square().sum(), count=shooting.count)
@@ -261,6 +274,8 @@ class ShootingStage(Stage):
             weights=weights, sensitivity=torch.cat(sensitivities), step=torch.cat(steps)
         )
         yield factors * weights * scale, factors.diag() * scale
+        if expansion := self._expansion_prior():
+            yield expansion.linearise(fit.weights)
         if isinstance(system, EquationSystem):
             # The named parameters come first among the weights, before any network's.
             limits = [MAX_LOG_STEP if bounded else math.inf for bounded in system.unknowns.bounded]
