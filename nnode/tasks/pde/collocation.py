@@ -2,27 +2,21 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import fields
 
 import torch
 from numpy.random import Generator
 from torch import Tensor
 
 from nnode.contract import Draw, Loss
-from nnode.tasks.pde.geometry import Sample
+from nnode.tasks.pde.geometry import Sample, Subdomain
 from nnode.tasks.pde.jets import with_lower_orders
-from nnode.tasks.pde.marching import TimeMarching, TimeWindow
+from nnode.tasks.pde.marching import TimeMarching
+from nnode.tasks.pde.sampling import POOL_FACTOR, adaptive_sample
 from nnode.tasks.pde.solution import CHUNK_POINTS, flat
 from nnode.tasks.pde.stage import Batch, ProblemStage, residual_blocks, sharded
 from nnode.tasks.pde.terms import Term
 
-CANDIDATES = 5
-"""Uniform candidate points for each collocation point that is chosen among them."""
-GRADIENT_WEIGHT = 2.0
-"""The weight of the solution's gradient norm in the sampling density, where the residual's is 1.
-
-It keeps points on a steep front once the residual there is small, which makes the front more accurate.
-"""
 MIN_WINDOW_POINTS = 0.5
 """A time window gets points in proportion to its length, which saves time, but at least this part."""
 FINAL_FRACTION = 0.12
@@ -66,14 +60,16 @@ class Collocation(ProblemStage):
     @torch.no_grad()
     def _resample(self, draw: Draw) -> None:
         """Advance the time window, and store new adaptive points for each term but the measurements."""
-        rng, window, horizon = draw.rng(), None, float(self.scratch.get("horizon", 0.0))
+        rng, horizon = draw.rng(), 1.0 if self.marching is None else float(self.scratch.get("horizon", 0.0))
         if self.marching is not None and horizon < 1:
-            window = self._time_window(self.marching, draw.step / draw.steps, horizon, rng)
-            self.scratch["horizon"] = torch.tensor(window.horizon, dtype=torch.float64)
+            sample = self.terms[0].sample(2 * self.points, rng)
+            residuals = self._residual_norms(self.terms[0], sample)
+            horizon = max(horizon, self.marching.horizon(sample.points, residuals, draw.step / draw.steps))
+            self.scratch["horizon"] = torch.tensor(horizon, dtype=torch.float64)
         points = self.points * (FINAL_POINT_FACTOR if draw.step >= (1 - FINAL_FRACTION) * draw.steps else 1)
         for term in self.terms:
             if term.role != "data":
-                tensors = self.weighted(term, self._adaptive_sample(term, points, window, rng)).tensors()
+                tensors = self.weighted(term, self._adaptive_sample(term, points, horizon, rng)).tensors()
                 self.scratch |= {f"{term.name}.{name}": tensor for name, tensor in tensors.items()}
 
     def _stored(self, term: Term) -> Sample:
@@ -89,20 +85,6 @@ class Collocation(ProblemStage):
             self.solution.scaled_values(term, sample.to(self.solution.network.low)).norm(dim=1).double().cpu()
         )
 
-    def _time_window(
-        self, marching: TimeMarching, progress: float, horizon: float, rng: Generator
-    ) -> TimeWindow:
-        """Measure the residuals at uniform points, and return the time window that they allow."""
-        initial = 0.0
-        for term in self.terms[1:]:
-            sample = term.sample(self.point_count(term, self.points), rng)
-            if not marching.relative_time(sample.points).any():
-                initial += self._residual_norms(term, sample).square().mean().item()
-        sample = self.terms[0].sample(2 * self.points, rng)
-        return marching.window(
-            sample.points, self._residual_norms(self.terms[0], sample), initial, progress, horizon
-        )
-
     def _gradient_norms(self, points: Tensor) -> Tensor:
         """Return the norm of the network's gradient at each point, in scaled coordinates and unknowns."""
         network = self.solution.network
@@ -111,27 +93,22 @@ class Collocation(ProblemStage):
         parts = [network.jet(part.to(units), first)[1:] * units for part in points.split(CHUNK_POINTS)]
         return torch.cat(parts, 1).square().sum((0, 2)).sqrt().double().cpu()
 
-    def _adaptive_sample(self, term: Term, points: int, window: TimeWindow | None, rng: Generator) -> Sample:
-        """Draw the term's points within `window`, more densely where the residual or gradient is large."""
-        count = self.point_count(term, points)
-        candidates = term.sample(CANDIDATES * count, rng)
-        candidates = replace(candidates, weights=torch.ones_like(candidates.weights))
-        if window is not None and (early := candidates[window.contains(candidates.points)]):
-            candidates = early.reweighted(window.weights(early.points))
-            count = round(count * max(window.horizon, MIN_WINDOW_POINTS))
-        if len(candidates) <= count:
-            return candidates
-        density = (
-            1
-            + _over_mean(self._residual_norms(term, candidates))
-            + GRADIENT_WEIGHT * _over_mean(self._gradient_norms(candidates.points))
-        )
-        # Systematic sampling along the Sobol sequence. A point that is hit twice counts twice.
-        edges = (density.cumsum(0) * (count / density.sum()) + rng.random()).floor()
-        hits = edges.diff(prepend=edges.new_zeros(1))
-        # Importance weights 1/density would give back the uniform loss, and weights of 1 would neglect the
-        # smooth parts of the solution. The square root lies between the two.
-        return candidates.reweighted(hits / density.sqrt())[hits > 0]
+    def _adaptive_sample(self, term: Term, points: int, horizon: float, rng: Generator) -> Sample:
+        """Draw the term's points up to `horizon`, more densely where the residual or gradient is large.
+
+        The gradient keeps points on a steep front once the residual there is small. The pool is graded, since
+        a network can otherwise hide a thin layer between a condition and the first points of the equation.
+        """
+        assert isinstance(term.subdomain, Subdomain)
+        count, variables = self.point_count(term, points), self.solution.variables
+        pool = term.subdomain.sample(POOL_FACTOR * count, rng, graded=True)
+        if self.marching and (early := pool[self.marching.relative_time(pool.points) <= horizon]):
+            pool, count = early, round(count * max(horizon, MIN_WINDOW_POINTS))
+
+        def indicators(probes: Sample) -> Tensor:
+            return torch.stack([self._residual_norms(term, probes), self._gradient_norms(probes.points)], 1)
+
+        return adaptive_sample(pool, count, indicators, variables.high - variables.low, rng)
 
     def loss(self, batch: Batch) -> Loss:
         """Return the sum over terms of the weighted squared residuals, with the residuals themselves."""
@@ -156,8 +133,3 @@ class Collocation(ProblemStage):
         if self.marching is not None and (horizon := float(self.scratch.get("horizon", 1.0))) < 1:
             return {"loss": math.inf, "horizon": horizon}
         return {"loss": self.loss(self.validation_batch()).total.item()}
-
-
-def _over_mean(sizes: Tensor) -> Tensor:
-    """Return `sizes` divided by their mean, with 0 wherever that is not finite."""
-    return (sizes / sizes.mean()).nan_to_num(0, 0)

@@ -22,7 +22,7 @@ def model(settings: Model, problem: Problem) -> Model:
     """Return the model's settings, with the sizes and activations that the user left unset filled in.
 
     The network has about a thousand weights, since a step's time grows with their square. In one dimension a
-    narrower one takes as many steps and less time. Systems and more coordinates get 4 more units.
+    narrower one takes as many steps and less time. Systems and more coordinates get more units.
     """
     axes, larger = _axes(problem), len(problem.unknowns) > 1 or _axes(problem) > 2
     if not isinstance(settings, MLP):
@@ -30,7 +30,15 @@ def model(settings: Model, problem: Problem) -> Model:
         return settings.with_defaults(
             width=width, depth=2, activation="tanh", solver={"method": "rk4", "steps": 1}
         )
-    width, depth = (28, 3) if axes >= MANY_AXES else ((16 if axes == 1 else 20) + 4 * larger, 4)
+    sized = settings.width or settings.depth or isinstance(settings.activation, list)
+    if axes >= MANY_AXES:
+        width, depth = 28, 3
+    elif axes == 2 and problem.energy is None and not sized:
+        # For the same weights, six narrow layers resolve a front ten times as accurately as three wide ones.
+        # With a width of the user's, so many layers would be slow.
+        width, depth = 13 + 2 * larger, 7
+    else:
+        width, depth = (16 if axes == 1 else 20) + 4 * larger, 4
     depth = settings.depth or depth
     # A first layer of sines resolves waves in about half the steps, and tanh layers resolve steep fronts.
     # An energy comes out more accurate with tanh alone.
@@ -42,7 +50,10 @@ def points(problem: Problem) -> int:
     """Return the default number of collocation points in the interior."""
     if (axes := _axes(problem)) == 1:
         return 512
-    return 2048 if axes == 2 or problem.energy is not None else 4096
+    if problem.energy is not None:
+        return 2048
+    # Each equation of a system gives a row of the Jacobian, so fewer points determine the weights.
+    return 4096 if axes > 2 else 1024 if len(problem.unknowns) > 1 else 2048
 
 
 def training(problem: Problem, train: Train, takes_lm: bool, has_time: bool) -> dict[str, Any]:
@@ -75,5 +86,5 @@ def training(problem: Problem, train: Train, takes_lm: bool, has_time: bool) -> 
     elif len(problem.unknowns) > 1 or _axes(problem) > 2:
         steps = 100 if _axes(problem) >= MANY_AXES else 160
     else:
-        steps = 300 if has_time else 120
+        steps = 240 if has_time else 120
     return {"optimizer": "lm", "steps": steps, "validate_every": 4 if problem.energy is None else 20}

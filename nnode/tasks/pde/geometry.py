@@ -25,6 +25,8 @@ BOUNDARY_LINES = 2**12
 """The lines along which the points of a curved boundary are searched."""
 MIN_PIECE_POINTS = 8
 """The fewest points that a piece of a subdomain gets."""
+MAX_GRADED_DIMENSION = 3
+"""In more dimensions, grading every axis would leave few points in the middle of a box."""
 ROUNDING = 1e-9
 """The relative distance within which a point counts as on a boundary."""
 
@@ -109,7 +111,7 @@ class BoxPiece:
         self.dimension = len(low) - len(self.fixed_axes)
         self.box = (high - low)[high > low].prod().item()
         self.fraction = (
-            len(self._points_inside(MEASURE_POINTS, np.random.default_rng(0))) / MEASURE_POINTS
+            self._inside(sobol(MEASURE_POINTS, low, high, np.random.default_rng(0))).double().mean().item()
             if level_sets
             else 1.0
         )
@@ -124,23 +126,28 @@ class BoxPiece:
             if outward[fixed_spatial[0]]:
                 self.normal = outward * (torch.arange(len(low)) == fixed_spatial[0])
 
-    def _inside(self, points: Tensor, tolerance: float = 0.0) -> Tensor:
+    def _inside(self, points: Tensor) -> Tensor:
         inside = torch.ones(len(points), dtype=torch.bool)
         for level in self.level_sets:
-            inside &= level(points) >= -tolerance
+            inside &= level(points) >= (0 if self.dimension else -ROUNDING)
         return inside
 
-    def _points_inside(self, count: int, rng: Generator) -> Tensor:
-        """Draw `count` points of the box, and return those that lie in the piece."""
-        points = sobol(count, self.low, self.high, rng)
-        return points[self._inside(points, 0 if self.dimension else ROUNDING)] if self.level_sets else points
+    def sample(self, count: int, rng: Generator, graded: bool = False) -> Sample:
+        """Return about `count` points, by rejection from the box; or the one point of dimension 0.
 
-    def sample(self, count: int, rng: Generator) -> Sample:
-        """Return about `count` uniform points, by rejection from the box; or the one point of dimension 0."""
+        They are uniform, or with `graded` denser towards the box's edges, with weights that make up for it.
+        """
         drawn = round(count / self.fraction) if self.dimension else 1
-        points = self._points_inside(drawn, rng)
-        normals = None if self.normal is None else self.normal.expand_as(points)
-        return Sample(points, points.new_full((len(points),), self.box / drawn), normals)
+        points = sobol(drawn, self.low, self.high, rng)
+        weights = points.new_full((drawn,), self.box / drawn)
+        if graded and self.dimension <= MAX_GRADED_DIMENSION:
+            # The map 3s² − 2s³ of [0, 1] clusters points at both ends as Chebyshev nodes are clustered.
+            free, widths = self.high > self.low, self.high - self.low
+            s = ((points - self.low) / widths)[:, free]
+            points[:, free] = self.low[free] + widths[free] * s**2 * (3 - 2 * s)
+            weights *= (6 * s * (1 - s)).prod(1)
+        sample = Sample(points, weights, None if self.normal is None else self.normal.expand_as(points))
+        return sample[self._inside(points)] if self.level_sets else sample
 
 
 class CurvedBoundary:
@@ -169,8 +176,11 @@ class CurvedBoundary:
         self.volume = self.pool.weights.sum().item()
         self.fraction = float(len(self.pool) > 0)
 
-    def sample(self, count: int, rng: Generator) -> Sample:
-        """Return `count` consecutive points of those found, from a random start, or all if fewer."""
+    def sample(self, count: int, rng: Generator, graded: bool = False) -> Sample:
+        """Return `count` consecutive points of those found, from a random start, or all if fewer.
+
+        `graded` has no effect.
+        """
         if count >= len(self.pool):
             return self.pool
         start = int(rng.integers(len(self.pool)))
@@ -187,13 +197,15 @@ class Subdomain:
         self.volume = sum(piece.volume for piece in self.pieces)
         self.relative_size = sum(piece.relative_size for piece in self.pieces)
 
-    def sample(self, count: int, rng: Generator) -> Sample:
-        """Return about `count` points, shared among the pieces by their size."""
+    def sample(self, count: int, rng: Generator, graded: bool = False) -> Sample:
+        """Return about `count` points, shared among the pieces by their size. See `BoxPiece.sample`."""
         counts = [
             max(round(count * piece.relative_size / self.relative_size), MIN_PIECE_POINTS)
             for piece in self.pieces
         ]
-        return Sample.joined([piece.sample(n, rng) for piece, n in zip(self.pieces, counts, strict=True)])
+        return Sample.joined(
+            [piece.sample(n, rng, graded) for piece, n in zip(self.pieces, counts, strict=True)]
+        )
 
 
 class Domain:

@@ -1,5 +1,6 @@
 """From a config to what training needs: the domain, and terms that are traced, checked and scaled."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from nnode.tasks.pde.marching import TimeMarching
 from nnode.tasks.pde.measurements import MeasuredData
 from nnode.tasks.pde.scales import Scales
 from nnode.tasks.pde.scope import Scope
+from nnode.tasks.pde.singularities import find_singularities
 from nnode.tasks.pde.solution import Solution
 from nnode.tasks.pde.terms import problem_terms
 from nnode.tasks.pde.tracing import trace
@@ -27,6 +29,7 @@ class PreparedProblem:
 
     `terms` are the equation, then the conditions and the measurements. `guess` has the term that fits
     `problem.guess`, or is empty. `exact` has the exact solution's expressions by the unknown's number.
+    `singularities` has the points at which the conditions jump or have a kink, or is None.
     """
 
     def __init__(self, config: Any) -> None:
@@ -51,6 +54,10 @@ class PreparedProblem:
                     if term.is_energy and term is not terms[0]
                     else self.scales.equation_scales(term)
                 )
+            self.singularities = None if terms[0].is_energy else find_singularities(terms, self.scales)
+        for term in terms:
+            if self.singularities and term.role in ("equation", "condition"):
+                term.local_weights = partial(self.singularities.weights, term)
         self.terms = [term for term in terms if term.role != "guess"]
         self.guess = [term for term in terms if term.role == "guess"]
 

@@ -137,7 +137,11 @@ class Scales:
         return float(np.mean(means["guess"] or means["given"] or [0.0]))
 
     def _lengths(self) -> Tensor:
-        """Return half of each coordinate's range, or the shortest |f|/|∂f| of a source or condition f."""
+        """Return half of each coordinate's range, or the shortest |f|/|∂f| of a source or condition f.
+
+        Both are means of absolute values. A jump in f then counts by its height, where in a mean square it
+        would ask for a length that shrinks with the step of the differences.
+        """
         widths = self.variables.high - self.variables.low
         rates = 2 / widths
         for term, sample in self.samples.items():
@@ -152,11 +156,8 @@ class Scales:
                     bases, self._residuals(term, self.scale, replace(sample, points=points)), strict=True
                 ):
                     if self._rounding_level(term) < _rms(base) < math.inf:
-                        rate = (
-                            _rms((perturbed - base)[within])
-                            / _rms(base)
-                            / (DIFFERENCE_STEP * widths[axis].item())
-                        )
+                        change = (perturbed - base)[within].abs().nanmean() / base.abs().nanmean()
+                        rate = (change / (DIFFERENCE_STEP * widths[axis])).item()
                         rates[axis] = max(rates[axis].item(), rate if math.isfinite(rate) else 0.0)
         return 1 / rates
 

@@ -12,8 +12,14 @@ from nnode.tasks.pde.geometry import Subdomain
 from nnode.tasks.pde.solution import Solution
 from nnode.tasks.pde.stage import Batch
 
-UNSOLVED = 0.02
-"""The scaled residual above which the verdict says that the problem is not solved."""
+UNSOLVED = 3e-3
+"""The scaled residual above which the verdict says that the problem is not solved.
+
+The relative error is usually a few times the scaled residual. A trivial solution of an equation with waves or
+growth can have a residual as small as 0.015.
+"""
+UNMET_CONDITIONS = 0.02
+"""The same for an energy, whose scaled residual is that of the conditions, which a penalty meets loosely."""
 RESOLVED = 1e-4
 """Changes between iterates below this part of the largest may be fitting error, and give no ratio."""
 
@@ -82,8 +88,11 @@ def contraction(changes: torch.Tensor) -> dict[str, Any]:
     return summary
 
 
-def verdict(metrics: dict[str, Any], has_exact: bool) -> str:
-    """Return the report's summary of `metrics`. `has_exact` says whether there was an exact solution."""
+def verdict(metrics: dict[str, Any], has_exact: bool, is_singular: bool) -> str:
+    """Return the report's summary of `metrics`.
+
+    `has_exact` says whether there was an exact solution, and `is_singular` whether there are singular points.
+    """
     test, sentences = metrics["test"], []
     if has_exact:
         kind, key = ("relative L²", "relative_l2") if "relative_l2" in test else ("largest", "max_error")
@@ -93,10 +102,15 @@ def verdict(metrics: dict[str, Any], has_exact: bool) -> str:
         sentences.append(f"The energy is {test['energy']:.6g}{met}.")
     else:
         sentences.append(f"On fresh points, the scaled residual is {test['scaled_residual']:.2g}.")
-    if not test["scaled_residual"] < UNSOLVED:
+    if not test["scaled_residual"] < (UNMET_CONDITIONS if "energy" in test else UNSOLVED):
         sentences.append(
             "That is too large to trust: check that the conditions agree with each other and with "
             "the equation, or raise train.steps or model.width."
+        )
+    if is_singular:
+        sentences.append(
+            "The conditions jump or have a kink. Close to there the residual has less weight, "
+            "and the solution is less accurate."
         )
     if "contraction" in (picard := metrics.get("picard", {})):
         does = "contracts by" if "error_bound" in picard else "does not contract: its changes have a ratio of"

@@ -107,7 +107,7 @@ class Problem(Settings):
     """Collocation points inside the domain for `lm` and `lbfgs`. Conditions get theirs in proportion."""
     scale: dict[str, Positive] = Field(default_factory=dict)
     """The size of an unknown's variation. By default it is estimated from the conditions and sources."""
-    tolerance: NonNegative = 5e-7
+    tolerance: NonNegative = 2e-7
     """The scaled residual at which training stops early."""
 
     @model_validator(mode="after")

@@ -91,8 +91,7 @@ class Solution(nn.Module):
         if not torch.is_grad_enabled() and len(sample) > CHUNK_POINTS:
             return torch.cat([self.scaled_values(term, part) for part in sample.split(CHUNK_POINTS)])
         jet = self.network.jet(sample.points, term.indices)
-        columns = term.evaluate(self.scope(term, sample, jet, self.constants()), sample)
-        return torch.stack(columns, dim=1) / jet.new_tensor(term.scales)
+        return term.scaled(self.scope(term, sample, jet, self.constants()), sample)
 
     def jacobian_blocks(self, term: Term, sample: Sample) -> Iterator[PointwiseJacobian]:
         """Evaluate the term on one block of points at a time, each small enough to hold its Jacobian."""
@@ -122,8 +121,7 @@ class PointwiseJacobian:
         self.constants_by_point = solution.constants.raw.expand(len(sample), -1)
         jet = solution.network.propagate_jet(sample.points, self.tape)
         self.scope = solution.scope(term, sample, jet, solution.constants(self.constants_by_point))
-        columns = term.evaluate(self.scope, sample)
-        self.values = [column / scale for column, scale in zip(columns, term.scales, strict=True)]
+        self.values = term.scaled(self.scope, sample).unbind(1)
 
     def jacobian(self, values: Tensor) -> Tensor:
         """Return the Jacobian [points, weights] of `values` [points], each from its own point only."""

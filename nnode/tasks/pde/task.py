@@ -154,9 +154,8 @@ class PDE(Task):
         if "changes" in self.scratch:
             metrics["picard"] = scores.contraction(self.scratch["changes"])
         figures = plots(prepared, solution, metrics.get("picard", {}).get("changes", []))
-        return Results(
-            metrics, scores.verdict(metrics, bool(exact)), self._prediction_table(points, truth), figures
-        )
+        verdict = scores.verdict(metrics, bool(exact), prepared.singularities is not None)
+        return Results(metrics, verdict, self._prediction_table(points, truth), figures)
 
     def _prediction_table(self, points: torch.Tensor, truth: np.ndarray) -> pd.DataFrame:
         """Return the coordinates, each unknown's true values where there are any, and its predictions."""

@@ -1,6 +1,6 @@
 """A problem as a list of loss terms, each with its equations and the subdomain on which they hold."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -57,6 +57,8 @@ class Term:
     """The same for the previous Picard iterate; empty if it does not read that."""
     scales: list[float] = field(default_factory=list)
     """The typical size of each equation, by which the loss divides it."""
+    local_weights: Callable[[Tensor], Tensor] | None = None
+    """Maps points to a factor on each residual, [points, equations], if the problem has singular points."""
 
     def sample(self, count: int, rng: Generator) -> Sample:
         """Return about `count` points of the subdomain, or all the measurements."""
@@ -67,6 +69,11 @@ class Term:
         with torch.enable_grad():
             columns = [equation.column(scope) for equation in self.equations]
             return columns if sample.targets is None else [columns[0] - sample.targets]
+
+    def scaled(self, scope: Scope, sample: Sample) -> Tensor:
+        """Return `evaluate` as it enters the loss, scaled and with any local weights: [points, equations]."""
+        values = torch.stack(self.evaluate(scope, sample), dim=1) / sample.points.new_tensor(self.scales)
+        return values if self.local_weights is None else values * self.local_weights(sample.points)
 
     @property
     def used(self) -> set[Symbol]:
