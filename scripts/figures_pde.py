@@ -1,4 +1,4 @@
-"""The figures of docs/pde.md, each from default settings. DATA_FOLDER is not read."""
+"""The figures of docs/pde-method.md, each from default settings. DATA_FOLDER is not read."""
 
 import json
 import math
@@ -8,10 +8,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 import torch
 import yaml
 from measuring import ROOT, command, main, train
+from pde_problems import PROBLEMS, burgers
 
 sys.path.insert(0, str(ROOT))
 import nnode
@@ -26,20 +26,19 @@ def example(name):
     return yaml.safe_load((ROOT / "configs" / f"{name}.yaml").read_text("utf-8"))
 
 
-def cole_hopf():
-    """Burgers' solution on a grid of 256 by 100, by Gauss-Hermite quadrature: columns x, t and u."""
-    x, t = (axis.reshape(-1, 1) for axis in np.meshgrid(np.linspace(-1, 1, 256), np.linspace(0, 1, 100)))
-    nodes, weights = np.polynomial.hermite.hermgauss(150)
-    origins = x - np.sqrt(4 * VISCOSITY * t) * nodes
-    heat = weights * np.exp(-np.cos(np.pi * origins) / (2 * np.pi * VISCOSITY))
-    return np.column_stack([x, t, -(heat * np.sin(np.pi * origins)).sum(1) / heat.sum(1)])
-
-
-def burgers(_):
-    run = train(example("pde_mlp"))
-    np.savetxt(run.path / "truth.csv", cole_hopf(), delimiter=",", header="x,t,u", comments="")
+def standard(name, *overrides):
+    """Yield the error on one of the ten standard problems, and what the run itself says of its solution."""
+    problem, reference = PROBLEMS[name]
+    run = train({"task": "pde", "problem": problem}, *overrides)
+    reference().to_csv(run.path / "truth.csv", index=False)
     scores = json.loads(command("evaluate", run.path, run.path / "truth.csv")[0])
-    yield "Burgers, relative L² error", scores["relative_l2"], run.seconds
+    yield f"{name}, relative L² error", scores["relative_l2"], run.seconds
+    yield f"{name}, scaled residual", run.metrics["test"]["scaled_residual"], run.seconds
+    yield f"{name}, trusted by the verdict", "too large to trust" not in run.about["verdict"], run.seconds
+
+
+def burgers_long(_):
+    return standard("burgers", "train.steps=480")
 
 
 def scored(label, config):
@@ -87,7 +86,7 @@ class Race:
     """Ends a training at Burgers' target error or at a time limit. The clock stops while it scores."""
 
     def __init__(self, limit=math.inf):
-        self.truth, self.limit, self.error = torch.from_numpy(cole_hopf()), limit, math.inf
+        self.truth, self.limit, self.error = torch.tensor(burgers().to_numpy()), limit, math.inf
         self.seconds, self.resumed = 0.0, time.perf_counter()
 
     @torch.no_grad()
@@ -149,4 +148,5 @@ def benchmark(_):
 
 
 if __name__ == "__main__":
-    main({one.__name__: one for one in (burgers, poisson, slit, laplace, picard, benchmark)})
+    others = {one.__name__: one for one in (burgers_long, poisson, slit, laplace, picard, benchmark)}
+    main({name: lambda _, name=name: standard(name) for name in PROBLEMS} | others)

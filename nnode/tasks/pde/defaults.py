@@ -9,6 +9,8 @@ MANY_AXES = 5
 """From this many coordinates on, the derivatives make a step so costly that it gets one layer fewer."""
 PICARD_STEPS = 30
 """Steps for each iterate, which starts from the one before."""
+TOLERANCE, TOLERANCE_WITH_STEPS = 5e-7, 5e-8
+"""Progress is slow below the first. A user who asks for more steps wants that progress all the same."""
 MAX_LM_WEIGHTS = 5000
 """Beyond these a step of Levenberg-Marquardt takes many seconds, and Adam then L-BFGS is the default."""
 
@@ -54,6 +56,13 @@ def points(problem: Problem) -> int:
         return 2048
     # Each equation of a system gives a row of the Jacobian, so fewer points determine the weights.
     return 4096 if axes > 2 else 1024 if len(problem.unknowns) > 1 else 2048
+
+
+def completed(problem: Problem, train: Train) -> Problem:
+    """Return the problem's settings, with the points and the tolerance filled in if they are unset."""
+    tolerance = TOLERANCE_WITH_STEPS if train.given("steps") else TOLERANCE
+    unset = {"points": points(problem), "tolerance": tolerance}
+    return problem.model_copy(update={key: x for key, x in unset.items() if getattr(problem, key) is None})
 
 
 def training(problem: Problem, train: Train, takes_lm: bool, has_time: bool) -> dict[str, Any]:

@@ -107,8 +107,8 @@ class Problem(Settings):
     """Collocation points inside the domain for `lm` and `lbfgs`. Conditions get theirs in proportion."""
     scale: dict[str, Positive] = Field(default_factory=dict)
     """The size of an unknown's variation. By default it is estimated from the conditions and sources."""
-    tolerance: NonNegative = 2e-7
-    """The scaled residual at which training stops early."""
+    tolerance: NonNegative | None = None
+    """The scaled residual at which training stops early: 5e-7, or 5e-8 if you set `train.steps`."""
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from nnode.errors import FormulaError
 from nnode.tasks.parameters import Bounded
+from nnode.tasks.pde.forward_mode import weight_gradients
 from nnode.tasks.pde.geometry import Sample
 from nnode.tasks.pde.jets import JetTape
 from nnode.tasks.pde.network import Network
@@ -119,8 +120,12 @@ class PointwiseJacobian:
         self.solution, self.sample, self.tape = solution, sample, JetTape(term.indices)
         # A copy of the constants for each point keeps the points' gradients apart.
         self.constants_by_point = solution.constants.raw.expand(len(sample), -1)
-        jet = solution.network.propagate_jet(sample.points, self.tape)
-        self.scope = solution.scope(term, sample, jet, solution.constants(self.constants_by_point))
+        if solution.network.supports_jets:
+            self.jet = solution.network.propagate_jet(sample.points, self.tape)
+        else:
+            with torch.no_grad():
+                self.jet = solution.network.jet(sample.points, term.indices).requires_grad_()
+        self.scope = solution.scope(term, sample, self.jet, solution.constants(self.constants_by_point))
         self.values = term.scaled(self.scope, sample).unbind(1)
 
     def jacobian(self, values: Tensor) -> Tensor:
@@ -129,10 +134,14 @@ class PointwiseJacobian:
         sizes = [parameter.numel() for parameter in trained]
         matrix = values.new_zeros(sum(sizes), count)
         rows = dict(zip(trained, matrix.split(sizes), strict=True))
-        in_constants, *in_layers = gradients(values, [self.constants_by_point, *self.tape.outputs])
+        in_constants, in_jet, *in_layers = gradients(values, [self.constants_by_point, self.jet, *self.tape.outputs])
         if in_constants is not None:
             rows[self.solution.constants.raw] += in_constants.T
-        self.tape.add_weight_gradients(in_layers, rows)
+        if (network := self.solution.network).supports_jets:
+            self.tape.add_weight_gradients(in_layers, rows)
+        elif in_jet is not None:
+            for parameter, part in weight_gradients(network, self.sample.points, self.tape.indices, in_jet).items():
+                rows[parameter] += part.reshape(count, -1).T
         return matrix.T
 
 

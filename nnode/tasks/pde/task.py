@@ -54,7 +54,7 @@ class PDE(Task):
         prepared, problem = PreparedProblem(config), config.problem
         chosen: dict[str, Any] = {
             "model": defaults.model(config.model, problem),
-            "problem": problem.model_copy(update={"points": problem.points or defaults.points(problem)}),
+            "problem": defaults.completed(problem, config.train),
         }
         if config.data and prepared.measured:
             chosen["data"] = config.data.model_copy(update=prepared.measured.reading)
