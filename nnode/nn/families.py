@@ -60,7 +60,7 @@ def _dense(settings: NetworkSettings, inputs: int, outputs: int, last: str | dic
     return MLP([inputs, *[settings.width] * (settings.affine_maps - 1), outputs], settings.activation, last)
 
 
-class _Pad(nn.Module):
+class ZeroPad(nn.Module):
     """Appends `zeros` features that are zero."""
 
     def __init__(self, zeros: int) -> None:
@@ -68,7 +68,7 @@ class _Pad(nn.Module):
         self.zeros = zeros
 
     def forward(self, x: Tensor) -> Tensor:
-        return pad_with_zeros(x, self.zeros)
+        return pad_with_zeros(x, self.zeros, -1)
 
 
 def build_field(settings: NetworkSettings, inputs: int, outputs: int) -> MLP:
@@ -166,7 +166,7 @@ def build_map(settings: Family | CustomSettings, inputs: int, outputs: int) -> n
     assert settings.width
     size = settings.width if settings.augment is None else inputs + settings.augment
     model = nn.Sequential()
-    model.add_module("lift", nn.Linear(inputs, size) if settings.augment is None else _Pad(settings.augment))
+    model.add_module("lift", nn.Linear(inputs, size) if settings.augment is None else ZeroPad(settings.augment))
     model.add_module("flow", build_block(settings, size, partial(_dense, settings)))
     model.add_module("readout", nn.Linear(size, outputs))
     if settings.output_activation:

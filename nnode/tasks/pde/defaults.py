@@ -32,12 +32,12 @@ def model(settings: Model, problem: Problem) -> Model:
         return settings.with_defaults(
             width=width, depth=2, activation="tanh", solver={"method": "rk4", "steps": 1}
         )
-    sized = settings.width or settings.depth or isinstance(settings.activation, list)
+    chosen = settings.width or settings.depth or settings.activation
     if axes >= MANY_AXES:
         width, depth = 28, 3
-    elif axes == 2 and problem.energy is None and not sized:
+    elif axes == 2 and problem.energy is None and not chosen:
         # For the same weights, six narrow layers resolve a front ten times as accurately as three wide ones.
-        # With a width of the user's, so many layers would be slow.
+        # With the user's own width so many layers could be slow, and with relu3 they overflow.
         width, depth = 13 + 2 * larger, 7
     else:
         width, depth = (16 if axes == 1 else 20) + 4 * larger, 4

@@ -2,9 +2,10 @@
 
 The derivatives in the coordinates come from nested forward mode. Reverse mode then differentiates them in the
 weights, and `vmap` does so for every point at once. This serves any module that `torch.func` can transform,
-such as a residual variant or an adaptive Neural ODE, and is several times slower than `JetTape`.
+such as a residual variant or the user's own, and is several times slower than `JetTape`.
 """
 
+import warnings
 from collections.abc import Callable
 from functools import partial, reduce
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, grad, jvp, vmap
 
+from nnode.ode import tally
 from nnode.tasks.pde.jets import Indices
 
 Map = Callable[[Tensor], Tensor]
@@ -51,5 +53,25 @@ def weight_gradients(
         return sum(parts, point.new_zeros(()))
 
     weights = {name: parameter.detach() for name, parameter in trained.items()}
-    found = vmap(grad(product), in_dims=(None, 0, 1))(weights, points, cotangents)
+    with warnings.catch_warnings():
+        # torch's first jvp scripts some rules of its own, and then warns that scripting is deprecated.
+        warnings.filterwarnings("ignore", "`torch.jit.script`")
+        found = vmap(grad(product), in_dims=(None, 0, 1))(weights, points, cotangents)
     return {parameter: found[name] for name, parameter in trained.items()}
+
+
+def supports_forward_mode(network: nn.Module, points: Tensor) -> bool:
+    """Return whether `weight_gradients` works for `network` at a usable speed, by trying it at `points`.
+
+    `vmap` refuses dropout, batch normalisation and branches on values. It does accept an ODE solve, but with
+    a gradient in the weights it makes one solve for each point, which is hundreds of times slower.
+    """
+    with tally() as counts, torch.no_grad():
+        outputs = network(points)
+    if counts.solves:
+        return False
+    try:
+        weight_gradients(network, points, ((0, 0),), torch.ones_like(outputs)[None])
+    except Exception:  # If the module is at fault, training meets that again and reports it.
+        return False
+    return True

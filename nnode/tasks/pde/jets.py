@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from copy import copy
 from functools import cache, partial, reduce
+from inspect import signature
 from itertools import combinations
 from typing import Any
 
@@ -19,10 +20,16 @@ from torch.nn import functional as F
 
 from nnode.methods import METHODS
 from nnode.nn import MLP, Activation, ODEBlock, ResNet
+from nnode.nn.families import ZeroPad
+from nnode.nn.fields import TimeInput
+from nnode.ode import solve
 
 Index = tuple[int, ...]
 """One partial derivative, as the sorted indices of the coordinates that it is taken in."""
 Indices = tuple[Index, ...]
+
+MAX_FIXED_STEPS = 64
+"""The most Runge-Kutta steps that stand in for an adaptive solve. Each keeps four evaluations in memory."""
 
 
 def with_lower_orders(wanted: Iterable[Index]) -> Indices:
@@ -99,12 +106,20 @@ class JetTape:
         is right where `supports_jets` holds: all else that such a module does, such as the sums of a
         Runge-Kutta step, is linear, and so acts on each derivative as it does on the value.
         """
-        view: Any = module.to_resnet() if isinstance(module, ODEBlock) else copy(module)
+        view: Any = copy(module)
+        if isinstance(module, ODEBlock):
+            view.forward = lambda jet: self.on_jets(_with_fixed_steps(module, jet[0]))(jet)
+            return view
         view._modules = {name: self.on_jets(child) for name, child in view._modules.items()}
         if isinstance(module, nn.Linear):
             view.forward = partial(self._linear, module)
         elif isinstance(module, Activation):
             view.forward = partial(activate, module, indices=self.indices)
+        elif isinstance(module, TimeInput):
+            # The flow's time does not depend on the coordinates, so it joins the value alone.
+            view.forward = lambda t, jet: TimeInput.forward(
+                view, F.pad(t[:1], (0, 0, 0, 0, 0, len(t) - 1)), jet
+            )
         return view
 
     def _linear(self, layer: nn.Linear, jet: Tensor) -> Tensor:
@@ -137,19 +152,40 @@ class JetTape:
             rows[layer.bias] += cotangent[0]
 
 
+@torch.no_grad()
+def _with_fixed_steps(block: ODEBlock, states: Tensor) -> ResNet:
+    """Return a ResNet on the block's fields that maps `states` [points, features] as the block does.
+
+    An adaptive block gives the fewest steps of RK4, by doubling, that match its solve within its tolerances.
+    A solution that is fitted through them then differs from the block's own by no more than those.
+    """
+    if not METHODS[block.method].adaptive:
+        return block.to_resnet()
+    wanted, steps = block(states), 1
+    rtol, atol = (block.solver.get(key, signature(solve).parameters[key].default) for key in ("rtol", "atol"))
+    allowed = atol + rtol * wanted.norm(dim=1)
+    while True:
+        network = block.to_resnet(steps * len(block.fields), "rk4")
+        if steps >= MAX_FIXED_STEPS or ((network(states) - wanted).norm(dim=1) <= allowed).all():
+            return network
+        steps *= 2
+
+
 def supports_jets(module: nn.Module) -> bool:
     """Return whether `JetTape` can run this module.
 
-    It runs MLPs, plain ResNets and fixed-step ODE blocks, if they have no time input, no augmentation and no
-    frozen weights. Subclasses are excluded, since their `forward` may do anything.
+    It runs MLPs, plain ResNets and ODE blocks, if they have no frozen weights and do not pad their own
+    state. Subclasses are excluded, since their `forward` may do anything.
     """
-    if type(module) is nn.Sequential:
-        return all(map(supports_jets, module))
-    if type(module) is ResNet or (type(module) is ODEBlock and not METHODS[module.method].adaptive):
+    if type(module) in (nn.Sequential, TimeInput):
+        return all(map(supports_jets, module.children()))
+    if type(module) is ResNet or type(module) is ODEBlock:
         return not module.augment and all(map(supports_jets, module.fields))
     if type(module) is nn.Linear:
         return module.bias is not None and module.weight.requires_grad and module.bias.requires_grad
-    return type(module) is Activation or (type(module) is MLP and all(map(supports_jets, module.layers)))
+    return type(module) in (Activation, ZeroPad) or (
+        type(module) is MLP and all(map(supports_jets, module.layers))
+    )
 
 
 def by_autograd(outputs: Tensor, points: Tensor, indices: Indices) -> Tensor:

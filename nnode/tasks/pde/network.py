@@ -1,12 +1,14 @@
 """The network from coordinates to unknowns, with its input features and output scale."""
 
 import math
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 from nnode.nn import Activation, build_map
 from nnode.tasks.pde import jets
+from nnode.tasks.pde.forward_mode import supports_forward_mode
 from nnode.tasks.pde.jets import Indices, JetTape
 from nnode.tasks.pde.settings import Custom, Model
 from nnode.tasks.pde.variables import Variables
@@ -59,6 +61,13 @@ class Network(nn.Module):
         self.body = build_map(settings, len(self.non_periodic) + len(self.waves), outputs)
         self.supports_jets = jets.supports_jets(self.body)
         self.is_custom = isinstance(settings, Custom)
+
+    @cached_property
+    def has_jacobian(self) -> bool:
+        """Whether each point's gradient in the weights can be had, which Levenberg-Marquardt needs."""
+        return self.supports_jets or supports_forward_mode(
+            self, torch.stack([self.low, self.low + self.radius])
+        )
 
     @torch.no_grad()
     def initialise(self, offset: list[float], scale: list[float], lengths: Tensor) -> None:

@@ -134,13 +134,17 @@ class PointwiseJacobian:
         sizes = [parameter.numel() for parameter in trained]
         matrix = values.new_zeros(sum(sizes), count)
         rows = dict(zip(trained, matrix.split(sizes), strict=True))
-        in_constants, in_jet, *in_layers = gradients(values, [self.constants_by_point, self.jet, *self.tape.outputs])
+        in_constants, in_jet, *in_layers = gradients(
+            values, [self.constants_by_point, self.jet, *self.tape.outputs]
+        )
         if in_constants is not None:
             rows[self.solution.constants.raw] += in_constants.T
         if (network := self.solution.network).supports_jets:
             self.tape.add_weight_gradients(in_layers, rows)
         elif in_jet is not None:
-            for parameter, part in weight_gradients(network, self.sample.points, self.tape.indices, in_jet).items():
+            for parameter, part in weight_gradients(
+                network, self.sample.points, self.tape.indices, in_jet
+            ).items():
                 rows[parameter] += part.reshape(count, -1).T
         return matrix.T
 

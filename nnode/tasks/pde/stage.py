@@ -37,7 +37,7 @@ class ProblemStage(Stage):
         self, solution: Solution, terms: list[Term], points: int, scratch: dict[str, Tensor]
     ) -> None:
         self.solution, self.terms, self.points, self.scratch = solution, terms, points, scratch
-        self.least_squares = solution.network.supports_jets
+        self.least_squares = solution.network.has_jacobian
         self.is_picard_iterate = False
         """Whether this stage is one iterate of Picard's method."""
 

@@ -69,7 +69,7 @@ class PDE(Task):
     def defaults(self) -> dict[str, Any]:
         """Return the default optimiser and number of steps for this problem and network."""
         small = sum(weights.numel() for weights in self.solution.trained()) <= defaults.MAX_LM_WEIGHTS
-        takes_lm = self.solution.network.supports_jets and (small or self.config.train.given("optimizer"))
+        takes_lm = (small or self.config.train.given("optimizer")) and self.solution.network.has_jacobian
         return defaults.training(
             self.config.problem, self.config.train, takes_lm, self.variables.time is not None
         )
@@ -81,10 +81,10 @@ class PDE(Task):
             raise ConfigError(
                 "A pde task takes no train.loss: its loss is the residual or the energy.", "train.loss"
             )
-        if "lm" in optimizers and not self.solution.network.supports_jets:
+        if "lm" in optimizers and not self.solution.network.has_jacobian:
             raise ConfigError(
-                "For a pde, lm needs an mlp, a plain resnet or a neural_ode with fixed steps, without "
-                "time_dependent or augment. Use adam or lbfgs for this model.",
+                "For a pde, lm needs a model that torch.func.vmap can differentiate, and that solves no ODE "
+                "within a custom module. Use adam or lbfgs for this model.",
                 "train.optimizer",
             )
         if "lbfgs" in optimizers and problem.energy is not None:

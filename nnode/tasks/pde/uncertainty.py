@@ -16,13 +16,13 @@ def standard_errors(stage: ProblemStage) -> dict[str, float]:
     """Return each fitted constant's standard error, by name, with the network's weights as free unknowns.
 
     Only the measurements are noisy, each term with the variance of its own residuals. The result is NaN for a
-    constant that the data do not determine, and for all if the network has no jets or too many weights.
+    constant that the data do not determine, and for all if the network has no Jacobian or too many weights.
     """
     solution, batch = stage.solution, stage.uniform_batch(stage.points, np.random.default_rng(2))
     values, trained = solution.constants(), solution.trained()
     measured = [term for term in batch if term.role == "data"]
     count = sum(len(batch[term]) for term in measured)
-    if not solution.network.supports_jets or len(flat(trained)) > MAX_LM_WEIGHTS or count <= len(values):
+    if not solution.network.has_jacobian or len(flat(trained)) > MAX_LM_WEIGHTS or count <= len(values):
         return dict.fromkeys(values, math.nan)
     covariance = Covariance(
         rows for term in batch for _, rows in residual_blocks(solution, term, batch[term])

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 from nnode.contract import Draw
 from nnode.leastsq import NormalEquations
@@ -28,6 +29,11 @@ MODELS = [
     {"kind": "mlp", "fourier": {"features": 3}},
     {"kind": "resnet", "tied": True, "solver": {"method": "midpoint"}},
     {"kind": "neural_ode", "solver": {"steps": 2}},
+    {"kind": "neural_ode", "time_dependent": True, "augment": 2},
+]
+WITHOUT_JETS = [
+    {"kind": "resnet", "variant": "highway"},
+    {"kind": "custom", "module": lambda n, m: nn.Sequential(nn.Linear(n, 3), nn.Tanh(), nn.Linear(3, m))},
 ]
 
 
@@ -41,9 +47,10 @@ def test_carried_derivatives_equal_nested_autograd(build, model):
     torch.testing.assert_close(carried, jets.by_autograd(network(points), points, indices))
 
 
-@pytest.mark.parametrize("model", MODELS[-3:], ids=str)
+@pytest.mark.parametrize("model", MODELS[-4:] + WITHOUT_JETS, ids=lambda model: model["kind"])
 def test_the_jacobian_equals_that_of_autograd(build, model):
-    task = build(SYSTEM, model=model | {"width": 4})
+    task = build(SYSTEM, model=model if "module" in model else model | {"width": 4})
+    assert task.defaults()["optimizer"] == "lm"
     (stage,) = task.stages(task.config.train)
     batch = stage.batch(Draw(second_order=True))
     residuals, jacobian = map(torch.cat, zip(*stage.jacobian(batch), strict=True))
@@ -52,6 +59,15 @@ def test_the_jacobian_equals_that_of_autograd(build, model):
     true = torch.stack([flat(row) for row in rows])
     torch.testing.assert_close(jacobian.T @ jacobian, true.T @ true)
     torch.testing.assert_close(jacobian.T @ residuals, true.T @ loss.residuals)
+
+
+def test_a_module_that_vmap_refuses_trains_by_adam(build):
+    def module(inputs, outputs):
+        return nn.Sequential(nn.Linear(inputs, 3), nn.Dropout(0.1), nn.Tanh(), nn.Linear(3, outputs))
+
+    assert (
+        build(SYSTEM, model={"kind": "custom", "module": module}).defaults()["optimizer"][0]["name"] == "adam"
+    )
 
 
 def test_the_energy_blocks_hold_its_gradient_and_its_curvature(build):

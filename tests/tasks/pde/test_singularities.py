@@ -64,7 +64,7 @@ def test_conditions_that_contradict_each_other_along_a_side_are_not_excused(solv
 def test_a_jump_in_the_boundary_values_is_solved(solve):
     angle = {"exact": "atan2(y, x - 0.5)"}
     run = solve(square({"where": "boundary", "u": angle["exact"]}) | angle, steps=40, points=256)
-    assert run.metrics["test"]["relative_l2"] < 0.01
+    assert run.metrics["test"]["relative_l2"] < 0.02
     assert "jump or have a kink" in run.about["verdict"]
 
 

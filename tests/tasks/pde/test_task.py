@@ -82,6 +82,8 @@ def test_it_solves(solve, name):
     [
         ({"kind": "resnet"}, {}, 1e-3),
         ({"kind": "neural_ode"}, {}, 1e-3),
+        ({"kind": "neural_ode", "solver": {"method": "tsit5", "rtol": 1e-4}}, {}, 1e-3),
+        ({"kind": "resnet", "variant": "momentum"}, {}, 1e-3),
         ({"kind": "mlp", "fourier": {"features": 4, "scale": 1}}, {}, 1e-3),
         ({"kind": "mlp"}, {"dtype": "float32"}, 1e-3),
         ({"kind": "mlp"}, {"optimizer": [{"name": "adam", "steps": 20}, "lbfgs"], "steps": 70}, 0.05),
