@@ -35,8 +35,9 @@ def model(settings: Model, problem: Problem) -> Model:
     chosen = settings.width or settings.depth or settings.activation
     if axes >= MANY_AXES:
         width, depth = 28, 3
-    elif axes == 2 and problem.energy is None and not chosen:
+    elif axes == 2 and problem.energy is None and (larger or problem.time in problem.domain) and not chosen:
         # For the same weights, six narrow layers resolve a front ten times as accurately as three wide ones.
+        # A single stationary equation seldom has a front, and Poisson's takes three times as long with them.
         # With the user's own width so many layers could be slow, and with relu3 they overflow.
         width, depth = 13 + 2 * larger, 7
     else:
