@@ -239,3 +239,14 @@ def kdv(points=256, steps=200):
 
     u = split_step(np.cos(np.pi * x), 0.0025j * k**3, steepen, 1, steps)
     return table(x=x, t=np.linspace(0, 1, 101)[:, None], u=u)
+
+
+@problem(
+    domain={"x": [0, "2*pi"], "t": [0, 1]},
+    residual="d(u, t) + 30*d(u, x)",
+    conditions=[{"periodic": "x"}, {"where": {"t": 0}, "u": "sin(x)"}],
+)
+def convection():
+    """A wave that crosses the domain almost five times: closed form."""
+    x, t = centres(0, 2 * np.pi, 128), centres(0, 1, 128)[:, None]
+    return table(x=x, t=t, u=np.sin(x - 30 * t))

@@ -166,7 +166,9 @@ def build_map(settings: Family | CustomSettings, inputs: int, outputs: int) -> n
     assert settings.width
     size = settings.width if settings.augment is None else inputs + settings.augment
     model = nn.Sequential()
-    model.add_module("lift", nn.Linear(inputs, size) if settings.augment is None else ZeroPad(settings.augment))
+    model.add_module(
+        "lift", nn.Linear(inputs, size) if settings.augment is None else ZeroPad(settings.augment)
+    )
     model.add_module("flow", build_block(settings, size, partial(_dense, settings)))
     model.add_module("readout", nn.Linear(size, outputs))
     if settings.output_activation:
