@@ -9,6 +9,8 @@ MANY_AXES = 5
 """From this many coordinates on, the derivatives make a step so costly that it gets one layer fewer."""
 PICARD_STEPS = 30
 """Steps for each iterate, which starts from the one before."""
+TOLERANCE, TOLERANCE_WITH_STEPS = 5e-7, 5e-8
+"""Progress is slow below the first. A user who asks for more steps wants that progress all the same."""
 MAX_LM_WEIGHTS = 5000
 """Beyond these a step of Levenberg-Marquardt takes many seconds, and Adam then L-BFGS is the default."""
 
@@ -22,7 +24,7 @@ def model(settings: Model, problem: Problem) -> Model:
     """Return the model's settings, with the sizes and activations that the user left unset filled in.
 
     The network has about a thousand weights, since a step's time grows with their square. In one dimension a
-    narrower one takes as many steps and less time. Systems and more coordinates get 4 more units.
+    narrower one takes as many steps and less time. Systems and more coordinates get more units.
     """
     axes, larger = _axes(problem), len(problem.unknowns) > 1 or _axes(problem) > 2
     if not isinstance(settings, MLP):
@@ -30,7 +32,16 @@ def model(settings: Model, problem: Problem) -> Model:
         return settings.with_defaults(
             width=width, depth=2, activation="tanh", solver={"method": "rk4", "steps": 1}
         )
-    width, depth = (28, 3) if axes >= MANY_AXES else ((16 if axes == 1 else 20) + 4 * larger, 4)
+    chosen = settings.width or settings.depth or settings.activation
+    if axes >= MANY_AXES:
+        width, depth = 28, 3
+    elif axes == 2 and problem.energy is None and (larger or problem.time in problem.domain) and not chosen:
+        # For the same weights, six narrow layers resolve a front ten times as accurately as three wide ones.
+        # A single stationary equation seldom has a front, and Poisson's takes three times as long with them.
+        # With the user's own width so many layers could be slow, and with relu3 they overflow.
+        width, depth = 13 + 2 * larger, 7
+    else:
+        width, depth = (16 if axes == 1 else 20) + 4 * larger, 4
     depth = settings.depth or depth
     # A first layer of sines resolves waves in about half the steps, and tanh layers resolve steep fronts.
     # An energy comes out more accurate with tanh alone.
@@ -42,7 +53,17 @@ def points(problem: Problem) -> int:
     """Return the default number of collocation points in the interior."""
     if (axes := _axes(problem)) == 1:
         return 512
-    return 2048 if axes == 2 or problem.energy is not None else 4096
+    if problem.energy is not None:
+        return 2048
+    # Each equation of a system gives a row of the Jacobian, so fewer points determine the weights.
+    return 4096 if axes > 2 else 1024 if len(problem.unknowns) > 1 else 2048
+
+
+def completed(problem: Problem, train: Train) -> Problem:
+    """Return the problem's settings, with the points and the tolerance filled in if they are unset."""
+    tolerance = TOLERANCE_WITH_STEPS if train.given("steps") else TOLERANCE
+    unset = {"points": points(problem), "tolerance": tolerance}
+    return problem.model_copy(update={key: x for key, x in unset.items() if getattr(problem, key) is None})
 
 
 def training(problem: Problem, train: Train, takes_lm: bool, has_time: bool) -> dict[str, Any]:
@@ -75,5 +96,5 @@ def training(problem: Problem, train: Train, takes_lm: bool, has_time: bool) -> 
     elif len(problem.unknowns) > 1 or _axes(problem) > 2:
         steps = 100 if _axes(problem) >= MANY_AXES else 160
     else:
-        steps = 300 if has_time else 120
+        steps = 240 if has_time else 120
     return {"optimizer": "lm", "steps": steps, "validate_every": 4 if problem.energy is None else 20}

@@ -54,7 +54,7 @@ class PDE(Task):
         prepared, problem = PreparedProblem(config), config.problem
         chosen: dict[str, Any] = {
             "model": defaults.model(config.model, problem),
-            "problem": problem.model_copy(update={"points": problem.points or defaults.points(problem)}),
+            "problem": defaults.completed(problem, config.train),
         }
         if config.data and prepared.measured:
             chosen["data"] = config.data.model_copy(update=prepared.measured.reading)
@@ -69,7 +69,7 @@ class PDE(Task):
     def defaults(self) -> dict[str, Any]:
         """Return the default optimiser and number of steps for this problem and network."""
         small = sum(weights.numel() for weights in self.solution.trained()) <= defaults.MAX_LM_WEIGHTS
-        takes_lm = self.solution.network.supports_jets and (small or self.config.train.given("optimizer"))
+        takes_lm = (small or self.config.train.given("optimizer")) and self.solution.network.has_jacobian
         return defaults.training(
             self.config.problem, self.config.train, takes_lm, self.variables.time is not None
         )
@@ -81,10 +81,10 @@ class PDE(Task):
             raise ConfigError(
                 "A pde task takes no train.loss: its loss is the residual or the energy.", "train.loss"
             )
-        if "lm" in optimizers and not self.solution.network.supports_jets:
+        if "lm" in optimizers and not self.solution.network.has_jacobian:
             raise ConfigError(
-                "For a pde, lm needs an mlp, a plain resnet or a neural_ode with fixed steps, without "
-                "time_dependent or augment. Use adam or lbfgs for this model.",
+                "For a pde, lm needs a model that torch.func.vmap can differentiate, and that solves no ODE "
+                "within a custom module. Use adam or lbfgs for this model.",
                 "train.optimizer",
             )
         if "lbfgs" in optimizers and problem.energy is not None:
@@ -154,9 +154,8 @@ class PDE(Task):
         if "changes" in self.scratch:
             metrics["picard"] = scores.contraction(self.scratch["changes"])
         figures = plots(prepared, solution, metrics.get("picard", {}).get("changes", []))
-        return Results(
-            metrics, scores.verdict(metrics, bool(exact)), self._prediction_table(points, truth), figures
-        )
+        verdict = scores.verdict(metrics, bool(exact), prepared.singularities is not None)
+        return Results(metrics, verdict, self._prediction_table(points, truth), figures)
 
     def _prediction_table(self, points: torch.Tensor, truth: np.ndarray) -> pd.DataFrame:
         """Return the coordinates, each unknown's true values where there are any, and its predictions."""
