@@ -3,8 +3,8 @@
 python scripts/fuzz_solver.py --fields 10000 --systems 1000
 
 It prints each seed that differs, and exits with 1 if there is one. A field is counted apart if
-rounding decides the reference: it differs from itself when y0 moves by one bit, or nnode matches it in
-float64.
+rounding decides the reference: it differs from itself when y0 or a sine moves by one bit, or nnode matches it
+in float64.
 """
 
 import argparse

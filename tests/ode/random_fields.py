@@ -401,11 +401,23 @@ def compare_with_torch(seed):
     return counts.executors
 
 
+class CorrectlyRounded(torch.overrides.TorchFunctionMode):
+    """Torch's sine and cosine may be off in the last bit of a float32. Within this block they are not."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if getattr(func, "__name__", "") in ("sin", "cos") and args[0].dtype == torch.float32:
+            return func(args[0].double()).float()
+        return func(*args, **(kwargs or {}))
+
+
 def is_chaotic(seed):
-    """Whether torchdiffeq fails the comparison with itself, once y0 changes in its last bit."""
+    """Whether torchdiffeq fails the comparison with itself, once y0 or a sine changes in its last bit."""
     nudged = RandomField(seed)
     nudged.y0.data.mul_(1 + torch.finfo(nudged.dtype).eps)
+    with CorrectlyRounded():
+        rounded = list(RandomField(seed).outcomes(torchdiffeq.odeint))
     try:
+        assert_as_torchdiffeq(seed, rounded)
         assert_as_torchdiffeq(seed, list(nudged.outcomes(torchdiffeq.odeint)))
     except AssertionError:
         return True

@@ -133,22 +133,23 @@ def _with_libm_fallback(usual: Value, rare: Value, name: str, *operands: Value) 
     return cell.load()
 
 
-def _shifted_sine(x: Value, name: str, phase: float) -> Value:
-    """sin(x + phase·π)"""
-    count, whole = _nearest(x * float(1 / _PI) + phase)
-    r = _reduced(x, count - phase, _PI, 4)
-    value = r * _horner(r * r, [(-1) ** n / math.factorial(2 * n + 1) for n in range(_by_dtype(x, 7, 11))])
-    return _with_libm_fallback(
-        (whole & 1).compare("eq", 0).select(value, -value), abs(x) > _by_dtype(x, 6000, 10**8), name, x
-    )
+def _shifted_sine(x: Value, name: str, quarters: int) -> Value:
+    """sin(x + quarters·π/2). Near its extremes this is the cosine's series, which never rounds to above 1."""
+    count, whole = _nearest(x * float(2 / _PI))
+    r, quadrant, terms = _reduced(x, count, _PI / 2, 4), whole + quarters, range(_by_dtype(x, 6, 9))
+    sine = r * _horner(r * r, [(-1) ** n / math.factorial(2 * n + 1) for n in terms])
+    cosine = _horner(r * r, [(-1) ** n / math.factorial(2 * n) for n in terms])
+    value = (quadrant & 1).compare("eq", 0).select(sine, cosine)
+    signed = (quadrant & 2).compare("eq", 0).select(value, -value)
+    return _with_libm_fallback(signed, abs(x) > _by_dtype(x, 6000, 10**8), name, x)
 
 
 def sin(x: Value) -> Value:
-    return _shifted_sine(x, "sin", 0.0)
+    return _shifted_sine(x, "sin", 0)
 
 
 def cos(x: Value) -> Value:
-    return _shifted_sine(x, "cos", 0.5)
+    return _shifted_sine(x, "cos", 1)
 
 
 def power(x: Value, y: Value) -> Value:
