@@ -44,7 +44,7 @@ def test_a_double_well_is_learned_and_its_interval_spans_both_wells(fit):
         drift, diffusion = (part(shared)((x - offset) / factor) for part in (system.field, system.diffusion))
     np.testing.assert_allclose(drift * factor / time, x - x**3, atol=0.3)
     np.testing.assert_allclose(diffusion * factor / time**0.5, 0.7, atol=0.12)
-    assert 0.8 < run.metrics["test"]["coverage"] < 0.97  # 500 strongly correlated points
+    assert 0.8 < run.metrics["test"]["coverage"] < 0.96  # 500 strongly correlated points
 
     # The stationary density is proportional to exp((x² − x⁴/2)/0.7²).
     grid = np.linspace(-3, 3, 601)
