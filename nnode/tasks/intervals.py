@@ -5,6 +5,7 @@ ratios |error| / s(x) then give the factor by which s(x) covers a chosen share o
 to be right only in its shape: that training errors are smaller than new ones does not matter.
 """
 
+import math
 import warnings
 from typing import Self
 
@@ -12,6 +13,7 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel
 
+from nnode.data import Scaler
 from nnode.errors import RunError, counted
 
 REPORTED_LEVEL = 0.9
@@ -43,8 +45,12 @@ class Intervals(BaseModel, frozen=True):
     """The number of validation errors."""
 
     @classmethod
-    def fit(cls, train: Errors, validation: Errors) -> Self | None:
-        """Fit s to `train`, choose its penalty on `validation`, and calibrate there. None without errors."""
+    def fit(cls, train: Errors, validation: Errors, observations: float = math.inf) -> Self | None:
+        """Fit s to `train`, choose its penalty on `validation`, and calibrate there.
+
+        Returns None if either has no errors. `observations` is the number of distinct values behind the
+        validation errors, if that is less than their number, as for overlapping forecasts. Default: it is not.
+        """
         (x, errors), (held_x, held_errors) = (
             (features[np.isfinite(sizes)], sizes[np.isfinite(sizes)])
             for features, sizes in (train, validation)
@@ -67,11 +73,15 @@ class Intervals(BaseModel, frozen=True):
         count = len(ratios)
         from_top = np.geomspace(1, count, MAX_STORED_RATIOS).round().astype(int)
         ranks = np.unique(count + 1 - from_top)
+        # Several errors of one observation are correlated, so n counts the observations. The largest ratio
+        # keeps its own level, so that every level which the errors can support has an interval.
+        levels = ranks / count / (1 + 1 / min(observations, count))
+        levels[-1] = count / (count + 1)
         return cls(
             slopes=slopes.tolist(),
             intercept=intercept,
             bounds=bounds,
-            levels=(ranks / (count + 1)).tolist(),
+            levels=levels.tolist(),
             ratios=np.sort(ratios)[ranks - 1].tolist(),
             count=count,
         )
@@ -101,12 +111,12 @@ def _candidate_slopes(x: np.ndarray, errors: np.ndarray) -> list[np.ndarray]:
     x, errors = x[rows].astype(np.float64), errors[rows]
     if len(rows) < 2 or not errors.any():
         return candidates
-    scale = np.where(x.std(0) > 1e-6, x.std(0), np.inf)
-    x, errors = (x - x.mean(0)) / scale, np.maximum(errors / errors.mean(), SMALLEST_ERROR)
+    scaler = Scaler.fit(x)
+    x, errors = scaler.transform(x), np.maximum(errors / errors.mean(), SMALLEST_ERROR)
     model = GammaRegressor(warm_start=True, tol=1e-3)
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning), np.errstate(all="ignore"):
         for penalty in PENALTIES:
-            candidates.append(model.set_params(alpha=penalty).fit(x, errors).coef_ / scale)
+            candidates.append(model.set_params(alpha=penalty).fit(x, errors).coef_ / scaler.scale)
     return candidates
 
 

@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from nnode.data import Scaler
+
 MAX_ROWS, MAX_CELLS = 100_000, 4_000_000
 """Bound the rows that are fitted, and those rows times the features. A larger table is subsampled."""
 MAX_WORK = 1e9
@@ -27,6 +29,7 @@ def fit_trees(
     share: float = 1.0,
     max_iterations: int = MAX_ITERATIONS,
     refit: bool = False,
+    **overrides: float,
 ) -> Callable[[np.ndarray], np.ndarray] | None:
     """Fit boosted trees, and return the function from features to `[rows]` numbers or `[rows, classes]`.
 
@@ -40,6 +43,7 @@ def fit_trees(
         max_iterations: A further bound, for a caller that has many rows to predict. Default: 500.
         refit: Whether a regression is fitted again on both parts, with the number of trees that validated
             best. Default: False.
+        **overrides: Further settings of scikit-learn's estimator, such as `min_samples_leaf`. Default: none.
     """
     from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
@@ -63,17 +67,19 @@ def fit_trees(
         "early_stopping": bool(stopping),
         "n_iter_no_change": PATIENCE,
         "random_state": 0,
+        **overrides,
     }
     if class_weights is None:
         # Standardised, since the tolerance of early stopping is absolute and the gradients are float32.
-        mean, scale = y.mean(), y.std() or 1.0
+        scaler = Scaler.fit(y[:, None])
+        y = scaler.transform(y)
         if stopping:
-            stopping["y_val"] = (stopping["y_val"] - mean) / scale
-        regressor = HistGradientBoostingRegressor(**settings).fit(x, (y - mean) / scale, **stopping)
+            stopping["y_val"] = scaler.transform(stopping["y_val"])
+        regressor = HistGradientBoostingRegressor(**settings).fit(x, y, **stopping)
         if refit and stopping:
             regressor.set_params(early_stopping=False, max_iter=max(regressor.validation_score_.argmax(), 1))
-            regressor.fit(np.vstack([x, stopping["X_val"]]), np.append((y - mean) / scale, stopping["y_val"]))
-        return lambda rows: regressor.predict(rows) * scale + mean
+            regressor.fit(np.vstack([x, stopping["X_val"]]), np.append(y, stopping["y_val"]))
+        return lambda rows: scaler.inverse(regressor.predict(rows))
     weights = class_weights[y.astype(int)] if np.ptp(class_weights) else None
     if stopping and weights is not None:
         stopping["sample_weight_val"] = class_weights[stopping["y_val"].astype(int)]

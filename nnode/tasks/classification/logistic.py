@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 
+from nnode.data import Scaler
 from nnode.tasks.linear import Linear
 
 MAX_ROWS = 50_000
@@ -32,7 +33,7 @@ def logistic_probabilities(
         rows = np.union1d(np.random.default_rng(0).choice(rows, limit, replace=False), one_of_each)
     sample = train_x[rows].astype(np.float32)
     # One scale for all: columns come standardised, and a pixel that is nearly always dark should stay small.
-    mean, scale = sample.mean(axis=0), float(sample.std()) or 1.0
+    mean, scale = sample.mean(axis=0), Scaler.fit(sample.reshape(-1, 1)).scale[0]
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         model = LogisticRegression().fit((sample - mean) / scale, train_y[rows], weights[train_y[rows]])
     slopes = model.coef_.T.astype(np.float64) / scale

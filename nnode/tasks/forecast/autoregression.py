@@ -1,13 +1,12 @@
 """The linear forecast: ridge regressions of the horizon on the window, averaged by validation likelihood.
 
-The candidates differ in what they shrink towards (the training mean, the last value or the window's mean), in
-what they read (the targets, the calendar too, or everything) and in their penalty. All are linear in the
-window, so one matrix of second moments fits them all, and their average is linear too.
+The candidates differ in the naive forecast that they shrink towards, in what they read (the targets, the
+calendar too, or everything) and in their penalty. All are linear in the window, so one matrix of second
+moments fits them all, and their average is linear too.
 """
 
 import math
 from collections.abc import Callable
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -23,8 +22,22 @@ FIT_MULTIPLICATIONS = 2e9
 """The budget for the second moments. A longer series is subsampled to meet it."""
 SCORE_MULTIPLICATIONS = 1e8
 """The same for scoring one candidate."""
+DRIFT_DISCOUNTS = (0.5, 1.0)
+"""A seasonal forecast's drift is a mean of the changes over a season, in which each row counts this many
+times as much as the next: mostly the latest few, or all alike."""
 
 Offset = Callable[[Inputs], Tensor]
+
+
+class Candidate(NamedTuple):
+    """One ridge regression, without its penalty."""
+
+    level: Tensor
+    """`[lags]`: weighs a target's lags into a level, which is subtracted from each of them."""
+    naive: Tensor
+    """`[lags, horizon]`: weighs them into the forecast that an infinite penalty gives, but for a constant."""
+    used_inputs: int
+    """The number of leading regressors that it reads."""
 
 
 class RidgePath(NamedTuple):
@@ -67,7 +80,7 @@ class Autoregression:
         )
         x, y, mask = (part.float() for part in _design_matrix(shape, validation.sample(scored), offset))
         moments = _moments(shape, train.complete().sample(self.max_windows), offset)
-        paths = [_ridge_path(shape, moments, *candidate) for candidate in self.candidates]
+        paths = [_ridge_path(shape, moments, candidate) for candidate in self.candidates]
         each_penalty = torch.eye(len(PENALTIES), dtype=torch.float64)
         fits = (path.average(shares).float() for path in paths for shares in each_penalty)
         errors = torch.stack([((x @ weights - y) * mask).square().sum() for weights in fits])
@@ -92,7 +105,7 @@ class Autoregression:
             int(k): _moments(self.shape, windows.take(blocks == k), self.offset) for k in np.unique(blocks)
         }
         total = torch.stack(list(parts.values())).sum(0)
-        paths = [_ridge_path(self.shape, total, *candidate) for candidate in self.candidates]
+        paths = [_ridge_path(self.shape, total, candidate) for candidate in self.candidates]
         weights = sum(map(RidgePath.average, paths, self.shares, strict=True), torch.zeros(()))
         # A path costs the cube of the inputs, so the effect of leaving a block out is measured on the
         # likeliest one alone.
@@ -100,7 +113,7 @@ class Autoregression:
         shares = self.shares[best] / self.shares[best].sum()
         rest = weights - paths[best].average(shares)
         return weights, {
-            k: rest + _ridge_path(self.shape, total - part, *self.candidates[best]).average(shares)
+            k: rest + _ridge_path(self.shape, total - part, self.candidates[best]).average(shares)
             for k, part in parts.items()
             if len(parts) > 1
         }
@@ -129,20 +142,27 @@ def _moments(shape: WindowShape, windows: Windows, offset: Offset | None) -> Ten
     return sums
 
 
-def _candidates(shape: WindowShape) -> list[tuple[Tensor, int]]:
-    """Return the anchor of each candidate regression, and the number of leading regressors that it reads.
+def _candidates(shape: WindowShape) -> list[Candidate]:
+    """Return a regression for each naive forecast and each set of regressors.
 
-    An anchor weighs a target's lags into the forecast to shrink towards: zero, the last value or the mean.
+    The naive forecasts are the training mean, the last value, the window's mean, and the last season plus
+    a drift. A short series cannot determine two seasons of coefficients, so it stays near one of them.
     """
-    lags = shape.linear_lags[0]
-    target_inputs = lags * shape.read_targets
-    newest = torch.eye(lags, dtype=torch.float64)[-1]
-    anchors = [0 * newest, newest, torch.full_like(newest, 1 / lags)]
+    lags, season = shape.linear_lags[0], shape.season
+    target_inputs, rows = lags * shape.read_targets, torch.eye(lags, dtype=torch.float64)
+    levels = [0 * rows[-1], rows[-1], rows.mean(0)][: min(lags + 1, 3) if target_inputs else 1]
+    naive = [(level, level[:, None].repeat(1, shape.horizon)) for level in levels]
+    for discount in DRIFT_DISCOUNTS if target_inputs and 0 < season < lags else ():
+        weights = discount ** torch.arange(lags - season - 1, -1, -1, dtype=torch.float64)
+        drift = weights / weights.sum() @ (rows[season:] - rows[:-season])
+        ahead = torch.arange(shape.horizon)
+        repeated = rows[:, lags - season + ahead % season]
+        naive.append((rows[-season:].mean(0), repeated + drift[:, None] * (ahead // season + 1)))
     sizes = sorted({target_inputs, target_inputs + shape.calendar, shape.linear_inputs})
-    return list(product(anchors[: min(lags + 1, 3) if target_inputs else 1], sizes))
+    return [Candidate(*forecast, size) for forecast in naive for size in sizes]
 
 
-def _ridge_path(shape: WindowShape, sums: Tensor, anchor: Tensor, used_inputs: int) -> RidgePath:
+def _ridge_path(shape: WindowShape, sums: Tensor, candidate: Candidate) -> RidgePath:
     """Fit one of the `_candidates` to what `_moments` returns."""
     inputs, lags = shape.linear_inputs + 1, shape.linear_lags[0]
     target_inputs = lags * shape.read_targets
@@ -150,14 +170,15 @@ def _ridge_path(shape: WindowShape, sums: Tensor, anchor: Tensor, used_inputs: i
     complete_count, gapped_count = sums[:, -1, inputs - 1]
     total = sums[0] if 4 * complete_count >= gapped_count else sums.sum(0)
     xx, xy = (total / total[-1, inputs - 1]).tensor_split([inputs], 1)
-    # `level` maps a window to each target's anchor, which is then taken off inputs and outputs alike.
+    # `level` and `prior` apply the candidate's weights to each target's own lags.
+    identity = torch.eye(shape.read_targets)
     level = torch.zeros(inputs, shape.read_targets, dtype=torch.float64)
-    level[:target_inputs] = torch.kron(anchor[:, None], torch.eye(shape.read_targets))
-    prior = torch.zeros(inputs, shape.outputs // shape.horizon, dtype=torch.float64)
-    prior[:, [0] if shape.separate else list(shape.seen)] = level
-    prior = prior.repeat(1, shape.horizon)
+    level[:target_inputs] = torch.kron(candidate.level[:, None], identity)
+    own_outputs = torch.eye(1) if shape.separate else torch.eye(shape.targets)[list(shape.seen)]
+    prior = torch.zeros(inputs, shape.outputs, dtype=torch.float64)
+    prior[:target_inputs] = torch.kron(candidate.naive, own_outputs)
     # `basis` maps a window to its centred regressors.
-    basis = torch.eye(inputs, dtype=torch.float64)[:, :used_inputs].clone()
+    basis = torch.eye(inputs, dtype=torch.float64)[:, : candidate.used_inputs].clone()
     basis[:, :target_inputs] -= level.repeat(1, lags)
     basis[-1] -= xx[-1] @ basis
     prior[-1] += xy[-1] - xx[-1] @ prior

@@ -7,9 +7,10 @@ import torch
 
 from nnode.data.dates import DAY
 from nnode.tasks.forecast.frequency import YEAR
-from nnode.tasks.forecast.model import Forecaster
+from nnode.tasks.forecast.model import RECENT_ROWS, Forecaster
 from nnode.tasks.forecast.scaling import window_statistics
 from nnode.tasks.forecast.series import last_observed
+from nnode.tasks.forecast.steps import MAX_SEASONS
 from nnode.tasks.forecast.windows import Windows
 from nnode.tasks.trees import MIN_ITERATIONS, Rows, fit_trees
 
@@ -21,6 +22,9 @@ TREE_LAGS, TREE_CHANNELS = 12, 32
 """The trees read so many of a target's latest values, and the latest of at most so many channels."""
 TREE_VISITS = 4e7
 """Bounds the forecast values times the trees."""
+TREE_FEATURE_SHARE, MAX_LEAF_ROWS, TREE_PATIENCE = 0.3, 100, 50
+"""Overlapping windows repeat each value many times, so trees with scikit-learn's defaults overfit and stop
+early. Each split gets a random share of the features, and a leaf at least 1% of the rows, up to this many."""
 
 
 def seasonal_naive(windows: Windows, season: int) -> np.ndarray:
@@ -86,12 +90,16 @@ def boosted_trees(
             ys.append(np.where(mask, (future - centre) / deviation, np.nan).ravel())
         return np.concatenate(xs), np.concatenate(ys)
 
+    train_rows = rows(train, TREE_ROWS)
     trees = fit_trees(
-        rows(train, TREE_ROWS),
+        train_rows,
         rows(validation, TREE_ROWS / 4) if len(validation) else None,
         share=share,
         max_iterations=max(int(share * TREE_VISITS / max(values, 1)), MIN_ITERATIONS),
         refit=refit,
+        max_features=TREE_FEATURE_SHARE,
+        min_samples_leaf=min(len(train_rows[1]) // 100 + 3, MAX_LEAF_ROWS),
+        n_iter_no_change=TREE_PATIENCE,
     )
 
     def forecast(windows: Windows) -> np.ndarray:
@@ -119,14 +127,16 @@ def _tree_inputs(model: Forecaster, windows: Windows, steps: np.ndarray) -> tupl
     relative = (own - centre) / deviation
     phases = model.steps.same_phase.cpu()[torch.from_numpy(steps)]
     seasonal = relative[torch.arange(len(own))[:, None, None], phases]
-    # Trees cannot add inputs up, so they get sums: of the same phase, and of the latest season's values and
-    # their changes since the season before.
+    # Trees cannot add or subtract inputs, so they get the usual value of the step's phase, and how far the
+    # latest values lie from the same phase one season, seven seasons (a week of days) and all seasons before.
+    if model.steps.seasons:
+        usual = [seasonal.mean(2), seasonal.median(2).values, seasonal.amax(2), seasonal[:, :, 6::7].sum(2)]
+        seasonal = torch.cat([seasonal, torch.stack(usual, 2)], 2)
     period = min(model.design.period or 1, (shape.lags + 1) // 2)
-    changes = relative - relative.roll(period, 1)
-    summaries = [
-        x.mean(1, keepdim=True) for x in (relative[:, -period:], changes[:, -period:], changes[:, -1:])
-    ]
-    seasonal = torch.cat([seasonal, seasonal.sum(2, keepdim=True)], 2)
+    recent = min(RECENT_ROWS, period)
+    seasons = relative.flip(1).unfold(1, recent, period)[:, :MAX_SEASONS].transpose(2, 3)
+    summaries = [x[:, -period:].mean(1, keepdim=True) for x in (relative, relative - relative.roll(period, 1))]
+    summaries += [seasons[:, 0] - seasons[:, earlier].mean(1) for earlier in (slice(2), slice(0, 8, 7), slice(None))]
     latest = torch.cat([own[:, -1, list(shape.seen)], past[:, -1, shape.targets :]], 1)[:, :TREE_CHANNELS]
     times = windows.series.timeline.local(np.take_along_axis(windows.ahead()[0], steps, 1))
     days = (times // DAY).astype("datetime64[D]")

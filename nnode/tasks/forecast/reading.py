@@ -19,25 +19,34 @@ log = logging.getLogger(__name__)
 
 
 def read_series(source: Any, data: ForecastData, preprocessing: Preprocessing) -> Table:
-    """Read a file or DataFrame with the model's columns."""
+    """Read a file or DataFrame with the model's columns, and make its column of times whole.
+
+    That adds any column of hours to the days, and turns spreadsheet serial numbers into dates.
+    """
     names = [*preprocessing.derivation.sources, *filter(None, [data.time, data.hour, data.group])]
     table = read_table(source, data, original=False).matching(names)
     return completed(table, data, preprocessing.clock.dated)
 
 
 def windows_of(table: Table, data: ForecastData, preprocessing: Preprocessing, dtype: str) -> Windows:
-    """Return every window in a table from `read_series`."""
+    """Return every window in a table from `read_series`.
+
+    Derived columns look back `reach` rows, so the first `reach` rows of a series lie in no window. A series
+    that training lacked is standardised by its rows up to the end of its first window.
+    """
     assert data.lags
     reach = preprocessing.derivation.reach
     derived, positions = with_derived(*_sorted(table, data, preprocessing), preprocessing)
-    series = Series.build(derived, positions, data, preprocessing, dtype, reach + data.lags)
+    series = Series.build(derived, positions, data, preprocessing, dtype, history=reach + data.lags)
     return Windows.over(series, np.ones(len(series), bool), data, reach)
 
 
 def last_windows(table: Table, data: ForecastData, preprocessing: Preprocessing, dtype: str) -> Windows:
     """Return for each series in a table from `read_series` the window that ends at its last target value.
 
-    The rows after that are the rows to forecast, and `scored_steps` counts them, up to the horizon.
+    That row is the forecast's origin. The rows after it are the rows to forecast, and the result's
+    `scored_steps` holds their number, up to the horizon. A series that training lacked is standardised by
+    all its rows.
     """
     assert data.lags
     derived, positions = with_derived(*_sorted(table, data, preprocessing), preprocessing)
@@ -64,7 +73,7 @@ def last_windows(table: Table, data: ForecastData, preprocessing: Preprocessing,
     _check_known(derived, origins, steps, data, preprocessing)
     _check_gaps(derived, origins, steps, data, preprocessing)
     return Windows.at(
-        Series.build(derived, positions, data, preprocessing, dtype, None), origins, steps, data
+        Series.build(derived, positions, data, preprocessing, dtype, history=None), origins, steps, data
     )
 
 
@@ -73,13 +82,18 @@ def sources_of(names: list[str], derivation: DerivedColumns) -> list[str]:
     return DerivedColumns.plan(derivation.formulas, derivation.sources, names).sources
 
 
-def with_derived(table: Table, starts: np.ndarray, preprocessing: Preprocessing) -> tuple[Table, np.ndarray]:
-    """Return sorted rows with their derived columns, and their positions. `starts` marks each series."""
-    positions = positions_in_runs(starts)
+def with_derived(table: Table, is_start: np.ndarray, preprocessing: Preprocessing) -> tuple[Table, np.ndarray]:
+    """Return sorted rows with their derived columns, and each row's position in its own series, from 0.
+
+    `is_start` is a mask of the first row of each series.
+    """
+    positions = positions_in_runs(is_start)
+    # `only` makes a new dict of the same columns, since `Series.build` removes columns from its table.
     return preprocessing.derivation.apply(table.only(table.names), positions), positions
 
 
 def _sorted(table: Table, data: ForecastData, preprocessing: Preprocessing) -> tuple[Table, np.ndarray]:
+    """Return the rows sorted by series and time, and a mask of the first row of each series."""
     if data.time is not None and (table.kind(data.time) == "date") != preprocessing.clock.dated:
         kind = "dates" if preprocessing.clock.dated else "numbers"
         raise DataError(f"{table.source}, column {data.time} must hold {kind}, as in training.")
@@ -123,13 +137,13 @@ def _check_known(
     future = table.take(
         np.concatenate([origin + 1 + np.arange(n) for origin, n in zip(origins, steps, strict=True)])
     )
-    # An empty label is a label like any other, as in a column that names holidays.
     for feature in features:
+        # Labels need no check: an empty one is a label like any other, as in a column that names holidays.
         if not isinstance(feature, NumberFeature):
             continue
         note_outside(future, feature)
         if not (present := future.present(feature.name)).all():
             place = f"{future.where(present.argmin(), feature.name)}: a row to forecast has no value"
-            if not feature.flagged:
+            if not feature.flagged:  # The column had no empty cell in training.
                 raise DataError(f"{place}. Fill it in, since the column is in data.known.")
             log.warning(f"{place}, so the last one before it is used.")

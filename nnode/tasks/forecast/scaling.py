@@ -5,18 +5,22 @@ from torch import Tensor, nn
 
 from nnode.data.encoding import mean_and_std
 
-SMALLEST_VARIANCE = 0.01
-"""Relative to the whole series'. It keeps a flat window from magnifying its noise."""
+ADDED_VARIANCE = 0.01
+"""Added to each window's variance, where the whole series has 1. Dividing a flat window by its standard
+deviation would otherwise magnify its noise."""
 
 
 def window_statistics(past: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the mean and the deviation, `[windows, 1, k]`, of standardised `past`, `[windows, lags, k]`."""
+    """Return each window's mean and its standard deviation √(variance + `ADDED_VARIANCE`).
+
+    `past` is standardised and `[windows, lags, k]`. Both results are `[windows, 1, k]`.
+    """
     mean = past.mean(1, keepdim=True)
-    return mean, ((past - mean).square().mean(1, keepdim=True) + SMALLEST_VARIANCE).sqrt()
+    return mean, ((past - mean).square().mean(1, keepdim=True) + ADDED_VARIANCE).sqrt()
 
 
 def error_exponent(past: Tensor, errors: Tensor, mask: Tensor) -> float:
-    """Return the power, from 0 to 1, of a window's deviation in proportion to which its errors grow.
+    """Return the p from 0 to 1 for which |error| ∝ stdᵖ, where std is the window's standard deviation.
 
     It is the slope of a log-log regression. `past` is `[windows, lags, targets]`, and `errors` and their
     `mask` are `[windows, horizon, targets]`.
@@ -29,7 +33,7 @@ def error_exponent(past: Tensor, errors: Tensor, mask: Tensor) -> float:
 
 
 class ClampedStandardize(nn.Module):
-    """Standardises the last axis, after clamping it to its training range widened by one deviation.
+    """Standardises the last axis, after clamping it to its training range widened by one standard deviation.
 
     A network extrapolates badly, so far from the training data the trend is left to the linear forecast.
     """

@@ -28,6 +28,8 @@ class WindowShape:
     calendar: int
     """The number of calendar inputs."""
     separate: bool
+    season: int = 0
+    """The rows in the longest season that is shorter than the window, or 0."""
 
     @property
     def read_targets(self) -> int:

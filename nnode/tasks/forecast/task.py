@@ -41,6 +41,11 @@ def _is_plain(config: Any) -> bool:
     return config.model.kind == "custom" or bool(optimizer_names(config.train) & {"lbfgs", "lm"})
 
 
+def _seasons(data: ForecastData, preprocessing: Preprocessing) -> list[int]:
+    """Return the rows in `data.season` and in a day, a week and a year, or nothing if there is no season."""
+    return [rows for rows in [*preprocessing.clock.seasons(), data.season] if rows > 1] if data.season else []
+
+
 def _window_shape(data: ForecastData, preprocessing: Preprocessing, channels: str) -> WindowShape:
     """Return the sizes of a window's inputs and outputs, for `channels` "joint" or "separate"."""
     assert data.lags and data.features is not None and data.calendar is not None
@@ -58,6 +63,7 @@ def _window_shape(data: ForecastData, preprocessing: Preprocessing, channels: st
         preprocessing.others.width,
         calendar,
         channels == "separate",
+        max((rows for rows in _seasons(data, preprocessing) if rows < data.lags), default=0),
     )
 
 
@@ -71,12 +77,11 @@ def _channel_choices(joint: WindowShape) -> list[str]:
 
 def _design(config: Any, data: ForecastData, preprocessing: Preprocessing) -> Design:
     """Return the parts of a new forecaster."""
-    assert data.lags and data.season is not None
-    seasons = [*preprocessing.clock.seasons(), data.season] if data.season else []
+    assert data.lags
     return Design(
         normalised=True,
         decoder=bool(preprocessing.known_channels(data) or (data.horizon > 1 and not _is_plain(config))),
-        period=min((rows for rows in seasons if 1 < rows <= data.lags), default=0),
+        period=min((rows for rows in _seasons(data, preprocessing) if rows <= data.lags), default=0),
     )
 
 

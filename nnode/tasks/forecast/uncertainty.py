@@ -32,7 +32,8 @@ def calibrate(split: CrossValidation) -> Intervals | None:
             parts.append((features[kept], (np.abs(forecasts - block.truth()) / unit)[kept]))
         return np.concatenate([x for x, _ in parts]), np.concatenate([sizes for _, sizes in parts])
 
-    return Intervals.fit(errors(split.train), errors(split.validation))
+    observations = len(split.validation) * model.shape.targets
+    return Intervals.fit(errors(split.train), errors(split.validation), observations)
 
 
 def bounds(

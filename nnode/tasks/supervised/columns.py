@@ -17,7 +17,7 @@ from nnode.data.table import normalized
 from nnode.errors import ConfigError, DataError
 from nnode.nn.families import build_map
 from nnode.tasks.extrapolation import note_outside
-from nnode.tasks.supervised.ensemble import RESOLUTIONS, Ensemble, PeriodicEmbedding, Resolution
+from nnode.tasks.supervised.ensemble import MEMBERS, Ensemble, Member, PeriodicEmbedding
 from nnode.tasks.supervised.identifiers import is_id, keeping_ids, without_dropped
 from nnode.tasks.supervised.inputs import Examples, Inputs, Prepared, TrainingDefaults, labelled_rows
 from nnode.tasks.supervised.portable import Encoding, example_rows, input_description
@@ -39,7 +39,10 @@ MAX_RANKED_INPUTS = 200
 """Above this many inputs, doubling them with ranks costs too much time."""
 MAX_RAMPED_COLUMNS = 24
 ROWS_PER_RAMPED_COLUMN = 50
-"""Ramps add several inputs for each column, so they are used only with few columns and enough rows."""
+"""A lone network gets ramps only with few columns and enough rows, as it cannot fall back on another."""
+MAX_RAMPS = 512
+"""Bounds the ramps of all columns together in each member of an ensemble, and so the cost of a step.
+A member that would exceed it gets fewer, and no periodic embedding."""
 MAX_ROWS_FOR_ALL_MEMBERS = 50_000
 """Beyond this, and for a Neural ODE, each member takes so long that the default ensemble has two."""
 MIN_STEPS, MAX_STEPS = 2000, 20_000
@@ -48,8 +51,8 @@ ENSEMBLE_DECAY = 2
 """Multiplies the weight decay of an ensemble, whose finer encodings overfit sooner."""
 MAX_WEIGHT_DECAY = 0.2
 """The decay grows as the table shrinks, but beyond this it underfits."""
-GROUP_LASSO = 0.15
-"""The group lasso shrinks an input's weights as fast as weight decay shrinks weights of this size."""
+UNRECORDED_MEMBERS = (Member(8), Member(8, frequency=12), Member(32), Member(8, frequency=5))
+"""Those of a run whose `fitted` lists none: the first for a lone network, and all for an older ensemble."""
 
 
 class ColumnInputs(Inputs):
@@ -58,9 +61,11 @@ class ColumnInputs(Inputs):
     def __init__(self, config: Any, fitted: dict[str, Any]) -> None:
         super().__init__(config, fitted)
         self.encoder = Encoder.model_validate(fitted["encoder"])
-        self.members: int = getattr(config.model, "members", None) or 1
+        unrecorded = UNRECORDED_MEMBERS if fitted.get("ramps") else [Member(0)]
+        count = getattr(config.model, "members", None) or 1
+        self.members = [Member(*one) for one in islice(cycle(fitted.get("members", unrecorded)), count)]
         self.first_layers: list[nn.Linear] = []
-        """Each member's layer that reads the inputs, to which the group lasso applies."""
+        """Each member's layer that reads the inputs, to which the lasso applies."""
         self.block_rows = int(np.clip(2**16 // self.encoder.width, 64, 2048))
         self.fixed_layers = int(bool(fitted["knots"]) and not _takes_raw_inputs(config.model))
 
@@ -94,10 +99,16 @@ class ColumnInputs(Inputs):
             )
             data = data.model_copy(update={"ranks": not unranked})
         model = _with_default_sizes(config, _default_members(config, tables))
-        fit = fit_fine_knots if getattr(model, "members", 1) > 1 else fit_knots
-        knots = fit(examples["train"].x) if data.ranks else {}
-        ramped = len(knots) <= min(MAX_RAMPED_COLUMNS, len(tables["train"]) / ROWS_PER_RAMPED_COLUMN)
-        fitted = {"encoder": encoder.model_dump(), "knots": knots, "ramps": RESOLUTIONS[0].ramps * ramped}
+        is_ensemble, x = getattr(model, "members", 1) > 1, examples["train"].x
+        knots = (fit_fine_knots if is_ensemble else fit_knots)(x) if data.ranks else {}
+        fitted: dict[str, Any] = {"encoder": encoder.model_dump(), "knots": knots}
+        if is_ensemble:
+            most = MAX_RAMPS // max(len(knots), 1)
+            fitted["members"] = [
+                list(one if one.ramps <= most else one._replace(ramps=most, frequency=0)) for one in MEMBERS
+            ]
+        elif len(knots) <= min(MAX_RAMPED_COLUMNS, len(x) / ROWS_PER_RAMPED_COLUMN):
+            fitted["ramps"] = UNRECORDED_MEMBERS[0].ramps
         return Prepared(config.model_copy(update={"data": data, "model": model}), fitted, examples)
 
     def read(self, source: Any, *, labelled: bool) -> Examples:
@@ -121,19 +132,17 @@ class ColumnInputs(Inputs):
 
     def network(self, outputs: int) -> nn.Sequential | Ensemble:
         """Return the model, or an ensemble of them if `model.members` is above 1."""
-        members = [
-            self._member(outputs, resolution) for resolution in islice(cycle(RESOLUTIONS), self.members)
-        ]
-        return Ensemble(members) if self.members > 1 else members[0]
+        networks = [self._network(outputs, member) for member in self.members]
+        return Ensemble(networks) if len(networks) > 1 else networks[0]
 
-    def _member(self, outputs: int, resolution: Resolution) -> nn.Sequential:
+    def _network(self, outputs: int, member: Member) -> nn.Sequential:
         """Return one model, after the layers that add the inputs' ranks and embeddings, if there are any."""
         layers: dict[str, nn.Module] = {}
-        width, is_ramped = self.encoder.width, bool(self.fitted["ramps"])
+        width = self.encoder.width
         if knots := self.fitted["knots"]:
-            layers["ranks"] = ranks = Ranks(knots, resolution.ramps * is_ramped)
-            if resolution.frequency and is_ramped:
-                embedding = PeriodicEmbedding(slice(width, width + len(knots)), resolution.frequency)
+            layers["ranks"] = ranks = Ranks(knots, member.ramps, member.height)
+            if member.frequency:
+                embedding = PeriodicEmbedding(slice(width, width + len(knots)), member.frequency)
                 layers["embedding"], width = embedding, width + embedding.added
             width += ranks.added
         layers["model"] = model = build_map(self.config.model, width, outputs)
@@ -149,20 +158,19 @@ class ColumnInputs(Inputs):
         # Empirical laws: more rows get more steps, and need less regularisation.
         batch_size = 128 if rows <= 1500 else 256 if rows <= 100_000 else 512
         steps = np.clip(2000 * (rows / 2000) ** 0.37, MIN_STEPS, MAX_STEPS)
-        factor = ENSEMBLE_DECAY if self.members > 1 else 1
+        factor = ENSEMBLE_DECAY if len(self.members) > 1 else 1
         weight_decay = min(factor * 0.85 * (batch_size / rows) ** 0.5, MAX_WEIGHT_DECAY)
         model = self.config.model
         lr = (
             3e-3 if isinstance(model, CustomSettings) else min(LR_TIMES_WIDTH[model.kind] / model.width, 1e-2)
         )
-        return TrainingDefaults(int(round(steps, -2)) * self.members, batch_size, lr, round(weight_decay, 3))
+        return TrainingDefaults(int(round(steps, -2)), batch_size, lr, round(weight_decay, 3))
 
-    def decay(self, rate: float, member: int) -> None:
-        """Take the proximal step of a group lasso, which zeroes the weights of inputs that do not help."""
-        if self.first_layers:
-            weight = self.first_layers[member].weight
-            norms = weight.square().sum(0).sqrt_().clamp_(min=1e-30)
-            weight *= (1 - rate * GROUP_LASSO * len(weight) ** 0.5 / norms).clamp_(min=0)
+    def decay(self, rate: float) -> None:
+        """Take the proximal step of each first layer's lasso, which zeroes the weights that do not help."""
+        for layer, member in zip(self.first_layers, self.members, strict=False):
+            threshold = rate * member.lasso
+            layer.weight.sub_(layer.weight.clamp(-threshold, threshold))
 
     def portable(self, dtype: torch.dtype) -> tuple[nn.Module, Tensor, list[str]]:
         """Return for export the encoding as a module, example rows, and a description of each column."""
@@ -224,7 +232,7 @@ def _default_members(config: Any, tables: dict[str, Table]) -> int:
     ):
         return 1
     is_slow = config.model.kind == "neural_ode" or len(tables["train"]) > MAX_ROWS_FOR_ALL_MEMBERS
-    return 2 if is_slow else len(RESOLUTIONS)
+    return 2 if is_slow else len(MEMBERS)
 
 
 def _with_default_sizes(config: Any, members: int) -> Any:

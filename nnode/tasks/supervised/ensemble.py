@@ -1,7 +1,8 @@
-"""An ensemble of networks that read numbers at different resolutions, weighted on the validation rows.
+"""An ensemble of networks that differ in input encoding and sparsity, weighted on the validation rows.
 
-No one resolution suits every table. A price may jump from street to street, where a fine encoding of the
-coordinates pays, while on a smooth and noisy target the same encoding only fits the noise.
+No one setting suits every table. A price may jump from street to street, where a fine encoding of the
+coordinates pays. If a few thresholds on a few columns decide the target, a network overfits the other
+columns, unless a strong lasso removes them; and that lasso underfits a target that depends on all columns.
 """
 
 import math
@@ -12,18 +13,31 @@ import torch
 from torch import Tensor, nn
 
 
-class Resolution(NamedTuple):
-    """How one member encodes each column of numbers."""
+class Member(NamedTuple):
+    """How one network encodes each column of numbers, and how sparse it is.
+
+    Attributes:
+        ramps: The bins of the piecewise linear encoding, or 0 for none.
+        height: Half the rise of each ramp. Low ramps need large weights, which the penalties resist.
+        frequency: The standard deviation of the initial frequencies of a `PeriodicEmbedding`, or 0 for none.
+        lasso: The L1 penalty on the first layer's weights, as a multiple of `train.weight_decay`.
+    """
 
     ramps: int
-    frequency: float
-    """The standard deviation of the initial frequencies of a `PeriodicEmbedding`, or 0 for none."""
+    height: float = 0.15
+    frequency: float = 0.0
+    lasso: float = 0.25
 
 
-RESOLUTIONS = (Resolution(8, 0), Resolution(8, 12), Resolution(32, 0), Resolution(8, 5))
-"""The members take these in turn."""
+MEMBERS = (
+    Member(ramps=8, height=0.3, lasso=0.2, frequency=8),
+    Member(ramps=4, height=0.45, lasso=2.5),
+    Member(ramps=32, height=0.3, lasso=0.1),
+    Member(ramps=8, height=0.3, lasso=0.4, frequency=14),
+)
+"""An ensemble's networks take these in turn. They were chosen together, on held-out rows of twelve tables."""
 WAVES, EMBEDDING = 16, 4
-SELECTIONS_PER_MEMBER = 2
+SELECTIONS_PER_MEMBER = 4
 
 
 class PeriodicEmbedding(nn.Module):
@@ -66,12 +80,12 @@ class Ensemble(nn.Module):
     def weigh(self, outputs: list[Tensor], loss: Callable[[Tensor], float]) -> None:
         """Set the `shares`, from each member's `outputs` on the validation rows and the `loss` of outputs.
 
-        This is forward selection with replacement. It starts from one copy of each member and adds few, so
-        that a small validation set cannot move the weights far from equal.
+        This is greedy forward selection with replacement (Caruana et al. 2004): each round adds one more
+        copy of the member that lowers the loss of the mean most.
         """
-        counts, total = [1] * len(outputs), torch.stack(outputs).sum(0)
-        for _ in range(SELECTIONS_PER_MEMBER * len(outputs)):
-            losses = [loss((total + one) / (sum(counts) + 1)) for one in outputs]
+        counts, total = [0] * len(outputs), torch.zeros_like(outputs[0])
+        for size in range(1, SELECTIONS_PER_MEMBER * len(outputs) + 1):
+            losses = [loss((total + one) / size) for one in outputs]
             best = losses.index(min(losses))
             counts[best], total = counts[best] + 1, total + outputs[best]
         self.shares.copy_(torch.tensor(counts, dtype=torch.float64) / sum(counts))

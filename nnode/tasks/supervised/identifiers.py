@@ -1,10 +1,9 @@
 """ID columns, which are no features but go with their rows into the predictions."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 
+from nnode.config.data import DataSettings
 from nnode.data import Table
 from nnode.data.survey import is_named_as_id
 from nnode.data.table import normalized
@@ -21,8 +20,11 @@ def is_id(table: Table, name: str) -> bool:
     return bool(np.all(values == np.round(values))) and len(np.unique(values)) > len(values) / 2
 
 
-def keeping_ids(data: Any) -> Any:
-    """Return the settings `data` with no ID under `drop`, so that a table is read with its IDs."""
+def keeping_ids[Data: DataSettings](data: Data) -> Data:
+    """Return the settings `data` with no ID under `drop`.
+
+    `read_table` discards the dropped columns, but predictions carry the IDs even if those are dropped.
+    """
     return data.model_copy(update={"drop": [name for name in data.drop if not is_named_as_id(name)]})
 
 
@@ -31,13 +33,13 @@ def id_frame(table: Table, used: list[str]) -> pd.DataFrame:
     names = [name for name in table.names if is_named_as_id(name) and name not in used]
     frame = table.frame(names)
     for name in names:
-        # Text is kept beside numbers that would lose some of it, as 007 or a 20-digit key would.
+        # The reader keeps the text of the cells where a number would change it, as for 007 or 20 digits.
         if table.column(name).cells is not None:
             frame[name] = table.labels(name, missing=True)
     return frame
 
 
-def without_dropped(table: Table, data: Any) -> list[str]:
-    """Return the columns of a table that was read `keeping_ids`, without those in `data.drop`."""
+def without_dropped(table: Table, data: DataSettings) -> list[str]:
+    """Return the columns that are not in `data.drop`. The table may still hold dropped IDs."""
     dropped = set(map(normalized, data.drop))
     return [name for name in table.names if normalized(name) not in dropped]

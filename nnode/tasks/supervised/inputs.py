@@ -82,8 +82,8 @@ class Inputs(ABC):
         """Return the place of each of the table's features in the encoded inputs. Images have none."""
         return {}
 
-    def decay(self, rate: float, member: int) -> None:  # noqa: B027
-        """Regularise the network `member` after a step in which AdamW scaled its weights by 1 − `rate`."""
+    def decay(self, rate: float) -> None:  # noqa: B027
+        """Regularise the networks after a step in which AdamW scaled their weights by 1 − `rate`."""
 
     def augment(self, x: Tensor, rows: Tensor, draw: Draw) -> Tensor:
         """Return the training inputs `x[rows]`, with this step's data augmentation."""

@@ -12,8 +12,8 @@ class EnsembleSettings(Settings):
     """What every network on a table has."""
 
     members: Annotated[Count, Field(le=100)] | None = None
-    """How many networks are trained, one after another, and averaged. They divide `train.steps` among them.
-    The default is up to 4, but 1 if the length of training or a second-order optimiser is set."""
+    """How many networks are trained, side by side, and averaged. The default is up to 4, but 1 if the length
+    of training or a second-order optimiser is set."""
 
 
 class TableMLP(EnsembleSettings, MLPSettings):

@@ -15,8 +15,6 @@ from torch import Tensor, nn
 SEGMENTS, FINE_SEGMENTS = 16, 32
 """The linear pieces that approximate a column's distribution function."""
 SAMPLE_ROWS = 100_000
-RAMP_HEIGHT = 0.15
-"""Low ramps need large weights, which weight decay resists, so a smooth fit is preferred."""
 
 Knots = dict[str, list[list[float]]]
 """By column position: increasing values, and the share of the training rows below each."""
@@ -61,6 +59,11 @@ class Ranks(nn.Module):
 
     Only the columns in `knots` get a rank, which is centred and has about unit variance. Beyond the training
     range it goes on at its mean slope, so that a trend which the network learned from it does not stop there.
+
+    Args:
+        knots: The distribution function of each column, from `fit_knots` or `fit_fine_knots`.
+        ramps: The ramps of each column. Default: 0.
+        height: Half the rise of a ramp. Default: 1.
     """
 
     columns: Tensor
@@ -73,9 +76,9 @@ class Ranks(nn.Module):
     middles: Tensor
     means: Tensor
 
-    def __init__(self, knots: Knots, ramps: int = 0) -> None:
+    def __init__(self, knots: Knots, ramps: int = 0, height: float = 1.0) -> None:
         super().__init__()
-        self.ramps, self.added = ramps, len(knots) * (1 + ramps)
+        self.ramps, self.height, self.added = ramps, height, len(knots) * (1 + ramps)
         parts = np.arange(ramps, dtype=float)
         length = max(len(values) for values, _ in knots.values())
         values, ranks = (
@@ -106,4 +109,4 @@ class Ranks(nn.Module):
         if not self.ramps:
             return torch.cat([x, ranks], 1)
         ramps = (ranks[..., None] * (self.ramps / math.sqrt(3)) - self.middles).clamp(-1, 1)
-        return torch.cat([x, ranks, RAMP_HEIGHT * (ramps - self.means).flatten(1)], 1)
+        return torch.cat([x, ranks, self.height * (ramps - self.means).flatten(1)], 1)

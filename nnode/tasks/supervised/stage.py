@@ -1,14 +1,15 @@
-"""Training one network of a supervised task."""
+"""Training the network of a supervised task, or all networks of its ensemble side by side."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from nnode.contract import Draw, Loss, NetworkStage
+from nnode.contract import Draw, Loss, NetworkStage, Stage
 from nnode.tasks.supervised.ensemble import Ensemble
 
 if TYPE_CHECKING:
@@ -37,36 +38,61 @@ class TargetLoss(ABC):
         return None
 
 
-class SupervisedStage(NetworkStage):
-    """Trains the network number `member`. Input layers without weights are applied in making a batch."""
+class SupervisedStage(Stage):
+    """The batches and the validation of `task`. A batch holds each member's inputs, and then the targets.
 
-    def __init__(self, task: Supervised, target_loss: TargetLoss, member: int) -> None:
-        self.task, self.target_loss, self.number = task, target_loss, member
-        layers, fixed = task.members[member], task.inputs.fixed_layers
-        # A lone network is called through the task, which checks the shape of its outputs.
-        self.member: nn.Module = layers if len(task.members) > 1 else task
-        if len(task.members) > 1:
-            self.name = f"member {member + 1}"
-        self.fixed, self.network = layers[:fixed], layers[fixed:] if fixed else self.member
-        self.least_squares = target_loss.least_squares
+    Input layers without weights are applied in making a batch.
+    """
+
+    rowwise = True
+
+    def __init__(self, task: Supervised, target_loss: TargetLoss) -> None:
+        self.task, self.target_loss, self.least_squares = task, target_loss, target_loss.least_squares
+        self.fixed = [member[: task.inputs.fixed_layers] for member in task.members]
+        self.trained = [member[task.inputs.fixed_layers :] for member in task.members]
         self.targets = {
             name: target_loss.encode(part.truth).to(task.device)
             for name, part in task.parts.items()
             if name != "test"
         }
-        self._precomputed: Tensor | None = None
+        self._precomputed: list[Tensor] = []
 
     def parameters(self) -> Iterable[Tensor]:
-        return self.member.parameters()
+        return self.task.parameters()
 
-    def batch(self, draw: Draw) -> tuple[Tensor, Tensor]:
+    def batch(self, draw: Draw) -> tuple[Tensor, ...]:
         x = self.task.parts["train"].x
         rows = draw.rows(len(x)).to(x.device)
-        if not len(self.fixed) or x.numel() > MAX_PRECOMPUTED_CELLS:
-            return self.fixed(self.task.inputs.augment(x, rows, draw)), self.targets["train"][rows]
-        if self._precomputed is None:
-            self._precomputed = self.fixed(x)
-        return self._precomputed[rows], self.targets["train"][rows]
+        if not self.task.inputs.fixed_layers or x.numel() > MAX_PRECOMPUTED_CELLS:
+            x = self.task.inputs.augment(x, rows, draw)
+            return *(layers(x) for layers in self.fixed), self.targets["train"][rows]
+        self._precomputed = self._precomputed or [layers(x) for layers in self.fixed]
+        return *(inputs.index_select(0, rows) for inputs in self._precomputed), self.targets["train"][rows]
+
+    @torch.no_grad()
+    def decay(self, rate: float) -> None:
+        """Apply the inputs' own penalty, after AdamW has multiplied the weights by 1 − `rate`."""
+        self.task.inputs.decay(rate)
+
+    def end(self) -> None:
+        self._precomputed = []
+
+    def _validation_scores(self, outputs: Tensor) -> dict[str, float]:
+        """Return the `LOGGED_SCORES` of the `outputs` for the validation rows."""
+        scores = self.task.scores(self.task.parts["validation"].truth, self.task.decode(outputs))
+        return {name: scores[name] for name in LOGGED_SCORES if name in scores}
+
+    def _validation_loss(self, outputs: Tensor) -> float:
+        return self.target_loss(outputs, self.targets["validation"]).total.item()
+
+
+class SingleStage(SupervisedStage, NetworkStage):
+    """Trains a lone network, whose passes the trainer may compile."""
+
+    def __init__(self, task: Supervised, target_loss: TargetLoss) -> None:
+        super().__init__(task, target_loss)
+        # The user's own module has no fixed layers. The task checks the shape of its outputs.
+        self.network = self.trained[0] if task.inputs.fixed_layers else task
 
     def divisor(self, targets: Tensor) -> float | None:
         """Return c if the loss is ‖outputs − targets‖²/c, and otherwise None."""
@@ -76,27 +102,50 @@ class SupervisedStage(NetworkStage):
         """Return the loss of the network's `outputs` against the batch's targets."""
         return self.target_loss(outputs, batch[1])
 
-    @torch.no_grad()
-    def decay(self, rate: float) -> None:
-        """Apply the inputs' own penalty, after AdamW has multiplied the weights by 1 − `rate`."""
-        self.task.inputs.decay(rate, self.number)
-
     def validate(self) -> dict[str, float]:
         if "validation" not in self.targets:
             return {}
-        part = self.task.parts["validation"]
-        outputs = self.task.outputs_for(part.x, self.member)
-        scores = self.task.scores(part.truth, self.task.decode(outputs))
-        shown = {name: scores[name] for name in LOGGED_SCORES if name in scores}
-        return {"loss": self._validation_loss(outputs), **shown}
+        outputs = self.task.outputs_for(self.task.parts["validation"].x)
+        return {"loss": self._validation_loss(outputs), **self._validation_scores(outputs)}
+
+
+class EnsembleStage(SupervisedStage):
+    """Trains all members on the same batches, each on its own loss.
+
+    The members overfit at different times, so each ends on the weights that validated best for it. Those
+    and their loss are kept in the task's `scratch`, which is part of a checkpoint.
+    """
+
+    def loss(self, batch: tuple[Tensor, ...]) -> Loss:
+        each = [self.target_loss(member(x), batch[-1]) for member, x in zip(self.trained, batch, strict=False)]
+        residuals = [loss.residuals / math.sqrt(len(each)) for loss in each if loss.residuals is not None]
+        total = torch.stack([loss.total for loss in each]).mean()
+        return Loss(total, residuals=torch.stack(residuals, 1) if residuals else None)
+
+    def validate(self) -> dict[str, float]:
+        """Return the scores of the members' mean output, and as `loss` the mean of their least losses.
+
+        So `train.patience` stops training when no member improves any more.
+        """
+        if "validation" not in self.targets:
+            return {}
+        scratch, outputs, least = self.task.scratch, self._validation_outputs(), []
+        for k, member in enumerate(self.task.members):
+            loss = self._validation_loss(outputs[k])
+            if loss < scratch.get(f"loss {k}", math.inf):
+                scratch[f"loss {k}"] = torch.tensor(loss, dtype=torch.float64)
+                scratch |= {f"best {k}.{name}": value.clone() for name, value in member.named_parameters()}
+            least.append(float(scratch.get(f"loss {k}", math.inf)))
+        return {"loss": sum(least) / len(least), **self._validation_scores(torch.stack(outputs).mean(0))}
 
     def end(self) -> None:
-        """After the last member of an ensemble, weigh them all."""
-        task, self._precomputed = self.task, None
-        is_last = self.number == len(task.members) - 1
-        if isinstance(task.network, Ensemble) and is_last and "validation" in self.targets:
-            outputs = [task.outputs_for(task.parts["validation"].x, member) for member in task.members]
-            task.network.weigh(outputs, self._validation_loss)
+        """Give each member its best weights, and weigh the members."""
+        super().end()
+        if "validation" in self.targets:
+            for k, member in enumerate(self.task.members):
+                for name, value in member.named_parameters():
+                    value.copy_(self.task.scratch.get(f"best {k}.{name}", value))
+            cast(Ensemble, self.task.network).weigh(self._validation_outputs(), self._validation_loss)
 
-    def _validation_loss(self, outputs: Tensor) -> float:
-        return self.target_loss(outputs, self.targets["validation"]).total.item()
+    def _validation_outputs(self) -> list[Tensor]:
+        return [self.task.outputs_for(self.task.parts["validation"].x, one) for one in self.task.members]

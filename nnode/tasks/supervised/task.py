@@ -21,7 +21,7 @@ from nnode.tasks.intervals import coverage_sentence, unused
 from nnode.tasks.supervised.ensemble import Ensemble
 from nnode.tasks.supervised.identifiers import id_frame
 from nnode.tasks.supervised.inputs import Examples, Inputs, Prepared, is_second_order
-from nnode.tasks.supervised.stage import SupervisedStage, TargetLoss
+from nnode.tasks.supervised.stage import EnsembleStage, SingleStage, TargetLoss
 from nnode.tasks.training import chosen_loss, default_weight_decay, optimizer_names
 from nnode.tasks.trees import Rows, fit_trees
 from nnode.tasks.verdict import metric_name, verdict
@@ -140,14 +140,13 @@ class Supervised(Task):
     def defaults(self) -> dict[str, Any]:
         given, defaults = self.config.train, self.inputs.training_defaults(len(self.parts["train"].x))
         if is_second_order(given):
-            return {"loss": self.default_loss, "steps": SECOND_ORDER_STEPS * len(self.members)}
+            return {"loss": self.default_loss, "steps": SECOND_ORDER_STEPS}
         batch_size = given.batch_size if given.given("batch_size") else defaults.batch_size
         batches = {
             name: 1 if batch_size == "all" else -(-len(part.x) // batch_size)
             for name, part in self.parts.items()
         }
         steps = given.steps or (given.epochs or 0) * batches["train"] or defaults.steps
-        steps //= len(self.members)
         # Noisy rows are fitted best within the first few dozen steps, so validations come often, but
         # never so often as to take more than about a tenth of the time.
         period = max(steps // VALIDATIONS, min(3 * batches.get("validation", 1), steps // 10), 1)
@@ -167,7 +166,7 @@ class Supervised(Task):
 
     def stages(self, train: Train) -> list[Stage]:
         loss = self.target_loss(chosen_loss(train, self.default_loss))
-        return [SupervisedStage(self, loss, member) for member in range(len(self.members))]
+        return [(EnsembleStage if len(self.members) > 1 else SingleStage)(self, loss)]
 
     @property
     def members(self) -> list[nn.Sequential]:

@@ -72,6 +72,19 @@ def test_a_short_series_without_validation_rows_is_not_learned_by_heart(fit):
     assert run.metrics["test"]["rmse"] < 1.1 * run.metrics["baselines"]["linear"]["rmse"]
 
 
+def test_a_short_series_whose_season_drifts_is_forecast_near_its_noise():
+    # A seasonal random walk with drift: the best forecast is last year's value plus 2, with an error of 1.
+    errors = []
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        y = (rng.normal(2, 1, (8, 12)).cumsum(0) + rng.normal(0, 10, 12)).ravel()
+        data = {"file": pd.DataFrame({"y": y}), "target": "y", "season": 12, "horizon": 3}
+        task = Forecast.from_data(Config.model_validate({"task": "forecast", "data": data}))
+        test = task.folds[0].test.complete()
+        errors.append(test.forecasts(task.forecaster(0).linear, task.device) - test.truth())
+    assert np.sqrt(np.mean(np.square(errors))) < 1.15
+
+
 LEAKS = {
     "derive": {"r": "diff(log(y))", "calm": "rolling_std(r, 5)", "drift": "ewm(price, 9)"},
     "horizon": 2,

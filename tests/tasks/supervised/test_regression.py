@@ -6,7 +6,7 @@ from sklearn.linear_model import LinearRegression
 
 import nnode
 from nnode.errors import ConfigError, DataError
-from nnode.tasks.supervised.ranks import RAMP_HEIGHT, Ranks, fit_knots
+from nnode.tasks.supervised.ranks import Ranks, fit_knots
 
 BRIEF = {"train.steps": 10}
 
@@ -137,9 +137,9 @@ def test_ranks_follow_the_empirical_distribution_and_keep_rising_beyond_it():
     shares = layer(torch.tensor(x))[:, 1] / 12**0.5 + 0.5
     assert np.abs(shares.numpy() - np.linspace(0, 1, 4000)).max() < 1 / 16
     assert layer(torch.tensor([[-9.0], [-1], [1], [1e3], [1e4]]).double())[:, 1].diff().min() > 0
-    ramps = Ranks(fit_knots(x), 4)(torch.tensor(x))[:, 2:]
+    ramps = Ranks(fit_knots(x), 4, 0.5)(torch.tensor(x))[:, 2:]
     expected = 2 * np.clip(4 * shares.numpy()[:, None] - np.arange(4), 0, 1)
-    np.testing.assert_allclose(ramps / RAMP_HEIGHT, expected - [1.75, 1.25, 0.75, 0.25], atol=1e-12)
+    np.testing.assert_allclose(ramps / 0.5, expected - [1.75, 1.25, 0.75, 0.25], atol=1e-12)
 
 
 @pytest.mark.parametrize(

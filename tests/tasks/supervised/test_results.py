@@ -12,6 +12,8 @@ from sklearn.metrics import mean_pinball_loss, roc_auc_score
 import nnode
 from nnode.errors import RunError
 from nnode.tasks.intervals import Intervals
+from nnode.tasks.regression.settings import Config
+from nnode.tasks.regression.task import Regression
 from nnode.tasks.supervised.ensemble import Ensemble
 from nnode.tasks.trees import fit_trees
 
@@ -48,6 +50,13 @@ def test_coverage_is_exact_on_average_even_from_few_errors():
     fits = [Intervals.fit((constant, np.zeros(19)), (constant, rng.random(19))) for _ in range(400)]
     # For uniform errors, the half-width is the coverage.
     assert np.mean([one.half_width(constant[0], 0.9) for one in fits]) == pytest.approx(0.9, abs=0.01)
+
+
+def test_repeated_errors_of_few_observations_are_not_taken_for_many():
+    rng, constant = np.random.default_rng(0), np.zeros((95, 1))
+    errors = [rng.random(19).repeat(5) for _ in range(200)]
+    fits = [Intervals.fit((constant, np.zeros(95)), (constant, sizes), 19) for sizes in errors]
+    assert np.mean([one.half_width(constant[0], 0.9) for one in fits]) == pytest.approx(0.9, abs=0.015)
 
 
 def test_a_run_without_calibration_refuses_intervals(fit):
@@ -112,7 +121,7 @@ def test_predictions_keep_the_id_as_the_file_spells_it(fit, tmp_path, drop):
 
 def test_an_ensemble_is_the_weighted_mean_of_members_that_all_learn(fit, tmp_path):
     frame = noisy(400)
-    run = nnode.load(fit("regression", frame, "y", {"model.members": 3, "train.steps": 240}).path)
+    run = nnode.load(fit("regression", frame, "y", {"model.members": 3, "train.steps": 80}).path)
     task, shares = run.model, run.model.network.shares.numpy()
     x = torch.from_numpy(task.inputs.encoder.transform(nnode.data.read_table(frame)))
     each = np.hstack([task.decode(member(x).detach()) for member in task.members])
@@ -121,13 +130,51 @@ def test_an_ensemble_is_the_weighted_mean_of_members_that_all_learn(fit, tmp_pat
     assert nnode.export(run, tmp_path / "model.pt2").parity < 1e-4
 
 
-def test_the_weights_of_an_ensemble_favour_the_better_member():
-    ensemble = Ensemble([torch.nn.Sequential()] * 2)
-    ensemble.weigh([torch.ones(3), torch.zeros(3)], lambda outputs: float(outputs.square().mean()))
-    np.testing.assert_allclose(ensemble.shares, [1 / 6, 5 / 6])
+def test_the_weights_of_an_ensemble_minimise_the_loss_of_its_mean():
+    ensemble = Ensemble([torch.nn.Sequential()] * 3)
+    outputs = [torch.full((5,), value) for value in (3.0, -1.0, 100.0)]
+    ensemble.weigh(outputs, lambda mean: float(mean.square().mean()))
+    np.testing.assert_allclose(ensemble.shares, [1 / 4, 3 / 4, 0])
+
+
+def test_each_member_ends_on_its_own_best_weights():
+    config = Config.model_validate({"task": "regression", "data": {"file": noisy(100), "target": "y"}})
+    task = Regression.from_data(config)
+    (stage,) = task.stages(config.train)
+    biases = [member.model.layers[-1].bias for member in task.members]
+    with torch.no_grad():
+        for time in range(4):
+            for k, bias in enumerate(biases):
+                bias.fill_(k / 10 if k == time else 100)
+            stage.validate()
+        stage.end()
+    assert [bias.item() for bias in biases] == pytest.approx([0, 0.1, 0.2, 0.3])
+
+
+def test_resuming_a_finished_ensemble_trains_every_member(fit):
+    frame = noisy(200)
+    run = fit("regression", frame, "y", {"model.members": 2, "train.steps": 6})
+    before = run.model.members
+    after = nnode.resume(run.path, {"train.steps": 40, "data.file": frame}).model.members
+    x = torch.eye(3)
+    for old, new in zip(before, after, strict=True):
+        assert (new(x) - old(x)).abs().max() > 0.05
+
+
+def test_an_ensemble_that_records_no_members_keeps_its_encodings():
+    config = Config.model_validate({"task": "regression", "data": {"file": noisy(400), "target": "y"}})
+    task = Regression.from_data(config)
+    fitted = {name: value for name, value in task.fitted.items() if name != "members"} | {"ramps": 8}
+    members = Regression(task.config, fitted).members
+    assert [(one.ranks.ramps, one.ranks.height, len(one)) for one in members] == [
+        (8, 0.15, 2),
+        (8, 0.15, 3),
+        (32, 0.15, 2),
+        (8, 0.15, 3),
+    ]
 
 
 def test_only_a_run_of_default_length_is_an_ensemble():
     config = {"task": "regression", "data": {"file": noisy(100), "target": "y"}}
-    assert nnode.check(config)["stages"] == 4
-    assert nnode.check(config, {"train.steps": 50})["stages"] == 1
+    sizes = [nnode.check(config, more)["weights"] for more in ({}, {"model.members": 4}, {"train.steps": 50})]
+    assert sizes[0] == sizes[1] > 4 * sizes[2]
