@@ -77,25 +77,48 @@ def _pair(order: int, a: tuple[Row, ...], embedded: Row, bulge: Row | None = Non
     return Tableau(order, a, b, _minus(b, embedded), hermite(b, bulge))
 
 
-def _esdirk4() -> Tableau:
-    """The implicit half of ARK4(3)6L[2]SA, by Kennedy and Carpenter (2003): L-stable, stiffly accurate."""
-    rows = (
-        (1 / 4,),
-        (8611 / 62500, -1743 / 31250),
-        (5012029 / 34652500, -654441 / 2922500, 174375 / 388108),
-        (15267082809 / 155376265600, -71443401 / 120774400, 730878875 / 902184768, 2285395 / 8070912),
-        (82889 / 524892, 0.0, 15625 / 83664, 69875 / 102672, -2260 / 8211),
+def _esdirk5() -> Tableau:
+    """ESDIRK5(4)7L[2]SA₂, by Kennedy and Carpenter (2019): L-stable, stiffly accurate, of stage order 2."""
+    diagonal = 23 / 125
+    fractions = (
+        46 / 125,
+        7121331996143 / 11335814405378,
+        49 / 353,
+        3706679970760 / 5295570149437,
+        347 / 382,
+        1,
+    )
+    # The first stage's weights are left out: they follow from the sum of each row.
+    later_weights = (
+        (),
+        (791020047304 / 3561426431547,),
+        (-158159076358 / 11257294102345, -85517644447 / 5003708988389),
+        (-1653327111580 / 4048416487981, 1514767744496 / 9099671765375, 14283835447591 / 12247432691556),
+        (
+            -4540011970825 / 8418487046959,
+            -1790937573418 / 7393406387169,
+            10819093665085 / 7266595846747,
+            4109463131231 / 7386972500302,
+        ),
+        (
+            -188593204321 / 4778616380481,
+            2809310203510 / 10304234040467,
+            1021729336898 / 2364210264653,
+            870612361811 / 2470410392208,
+            -1307970675534 / 8059683598661,
+        ),
     )
     embedded = (
-        4586570599 / 29645900160,
-        0.0,
-        178811875 / 945068544,
-        814220225 / 1159782912,
-        -3700637 / 11593932,
-        61727 / 225920,
+        -582099335757 / 7214068459310,
+        615023338567 / 3362626566945,
+        3192122436311 / 6174152374399,
+        6156034052041 / 14430468657929,
+        -1011318518279 / 9693750372484,
+        1914490192573 / 13754262428401,
     )
-    b = (*rows[-1], 1 / 4)
-    return Tableau(4, rows, b, _minus(b, embedded), diagonal=1 / 4)
+    rows = tuple((c - diagonal - fsum(row), *row) for c, row in zip(fractions, later_weights, strict=True))
+    b = (*rows[-1], diagonal)
+    return Tableau(5, rows, b, _minus(b, (1 - fsum(embedded), *embedded)), diagonal=diagonal)
 
 
 METHODS: dict[str, Tableau] = {
@@ -175,5 +198,5 @@ METHODS: dict[str, Tableau] = {
             2.5,
         ),
     ),
-    "stiff": _esdirk4(),
+    "stiff": _esdirk5(),
 }
