@@ -38,8 +38,8 @@ WORDS = 7
 _PARTIALS = [
     (name, n) for name, op in OPS.items() for n, partial in enumerate(op.partials) if callable(partial)
 ]
-_INSTRUCTIONS: list[Any] = [*OPS, *_PARTIALS, "sum", "linear", "outer"]
-OPCODES = {instruction: opcode for opcode, instruction in enumerate(_INSTRUCTIONS)}
+INSTRUCTIONS: list[Any] = [*OPS, *_PARTIALS, "sum", "linear", "outer"]
+OPCODES = {instruction: opcode for opcode, instruction in enumerate(INSTRUCTIONS)}
 SOURCES = (Path(__file__).parent, Path(__file__).parents[1] / "ir")
 
 
@@ -53,8 +53,8 @@ def run_instructions(
     for position in code.loop(count * WORDS, WORDS):
         words = first + position
         size, out = words[1], at(words[2])
-        for opcode in code.cases(words[0], range(len(_INSTRUCTIONS))):
-            instruction = _INSTRUCTIONS[opcode]
+        for opcode in code.cases(words[0], range(len(INSTRUCTIONS))):
+            instruction = INSTRUCTIONS[opcode]
             if instruction == "linear":
                 product(code, out, at(words[4]), at(words[3]), at(words[5]), words[6], size, lanes)
             elif instruction == "outer":
@@ -62,13 +62,13 @@ def run_instructions(
             elif instruction == "sum":
                 _sum(code, out, routes + words[3], size, lanes, at)
             else:
-                formula, arity = _formula(instruction)
+                formula, arity = formula_of(instruction)
                 operands = [at(words[3 + n]) for n in range(arity)]
                 for i in code.loop(size, code.lanes):
                     out.store(i, formula(*(operand.load(i) for operand in operands)))
 
 
-def _formula(instruction: Any) -> tuple[Any, int]:
+def formula_of(instruction: Any) -> tuple[Any, int]:
     """An elementwise instruction as a function of vectors, and how many it takes."""
     if instruction in OPS:
         return OPS[instruction].value, len(OPS[instruction].partials)

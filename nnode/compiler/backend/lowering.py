@@ -1,7 +1,7 @@
 """Lowers a graph and its derivatives to the interpreter's instructions, and gives each value an address."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
@@ -48,6 +48,14 @@ class Executable:
     used_inputs: list[bool]
     smooth: bool
     """Whether all ops that the gradient passes through have two continuous derivatives."""
+    interpreter: int
+    """The address of the compiled `Interpreter.interpret`."""
+    results: dict[int, list[int]]
+    """For each routine, the addresses of the values that its caller reads."""
+    runs: int = 0
+    """The evaluations of a tile so far, as `unrolling` counts them."""
+    engines: list[object] = field(default_factory=list)
+    """They own the code that `unrolling` made."""
 
 
 def native(cls: type[Struct], dtype: torch.dtype) -> SimpleNamespace:
@@ -119,10 +127,14 @@ def lower(
         "input_cotangents_at": input_cotangents_at,
     }
     tables = {name: np.ascontiguousarray(table, np.int64) for name, table in lists.items()}
+    first = tables["instructions"].ctypes.data
+    spans = [code.spans[routine] for routine in sorted(code.spans)]
+    tables["routines"] = np.array(
+        [(interpreter, first + 8 * WORDS * x.start, len(x)) for x in spans], np.int64
+    )
     program = Program(
-        **{name: table.ctypes.data for name, table in tables.items()},
+        **{name: table.ctypes.data for name, table in tables.items() if name != "instructions"},
         lanes=code.lanes,
-        interpreter=interpreter,
         itemsize=dtype.itemsize,
         width=code.width,
         rows=rows,
@@ -153,6 +165,8 @@ def lower(
         graph.literals,
         [x[0] in used for x in inputs],
         not any(graph.differentiable[node.ids].any() for node in kinked),
+        interpreter,
+        code.results,
     )
 
 
@@ -178,8 +192,9 @@ class _Assembler:
         self.sizes = [0] * SEGMENTS
         self.instructions: list[list[int]] = []
         self.routes: list[int] = []
-        self.routine_starts = [0] * (ACCUMULATE + 1)
-        self.routine_lengths = [0] * (ACCUMULATE + 1)
+        self.spans: dict[int, range] = {}
+        """For each routine, the positions of its instructions."""
+        self.results: dict[int, list[int]] = {ACCUMULATE: []}
         self.cost = 100
         self.places: dict[int, list[np.ndarray]] = {CONSTANTS: [], WEIGHTS: [], GRADIENT: []}
         """For each of these segments, where its numbers are among the flat constants."""
@@ -273,16 +288,14 @@ class _Assembler:
         self.emit("linear", len(node.ids), self.allocate(node.ids, segment), *operands)
         self.cost += matrix.places.size * self.lanes // self.width
 
-    def begin(self, routine: int) -> None:
-        self.routine_starts[routine] = len(self.instructions)
-        self.gathered.clear()
-
     def end(self, routine: int) -> None:
-        self.routine_lengths[routine] = len(self.instructions) - self.routine_starts[routine]
+        """The routine consists of the instructions since the last one's end."""
+        start = max((span.stop for span in self.spans.values()), default=0)
+        self.spans[routine] = range(start, len(self.instructions))
+        self.gathered.clear()
 
     def routine(self, routine: int, results: Sequence[Ids], result_segment: int = SCRATCH) -> list[int]:
         """Emit a routine, and return the addresses of its results."""
-        self.begin(routine)
         lasting = FRAME if routine == FORWARD else COTANGENTS if routine == REVERSE else SCRATCH
         for node in self.nodes[routine]:
             segment = lasting if node in self.outlives_routine else SCRATCH
@@ -299,12 +312,16 @@ class _Assembler:
                 out = self.allocate(node.ids, segment)
                 self.emit(node.data or node.op, len(node.ids) * self.lanes, out, *operands)
         addresses = [self.operand(x, result_segment) for x in results]
+        self.results[routine] = [
+            first + 8 * self.lanes * n
+            for first, x in zip(addresses, results, strict=True)
+            for n in range(len(x))
+        ]
         self.end(routine)
         return addresses
 
     def accumulate(self, pullback: Pullback) -> None:
         """Emit the routine that sums the gradient of the constants."""
-        self.begin(ACCUMULATE)
         for node, g in pullback.constants:
             learned = self.graph.differentiable[node.ids] & (node not in self.varying)
             total = self._add_places(GRADIENT, np.where(learned, node.data[0], -1).repeat(self.lanes), 1, -1)
@@ -336,7 +353,6 @@ class _Assembler:
         return {
             "instructions": self.instructions,
             "routes": self.routes,
-            "routine_starts": [8 * WORDS * start for start in self.routine_starts] + self.routine_lengths,
             "constant_places": constants,
             "weight_runs": _runs(weights, self.width),
             "gradient_runs": _runs(np.where(gradient < 0, self.graph.zero_place, gradient), self.width),

@@ -43,11 +43,9 @@ def _add_lanes(code: Code, target: Pointer, source: Pointer) -> None:
 class Program(Interpreter):
     """Sizes count reals. A name that ends in `_at` is an address in a segment, or a table of them."""
 
-    interpreter: int
-    """The address of the compiled `Interpreter.interpret`."""
-    instructions: int
-    routine_starts: Ints
-    """Where each routine begins among the instructions, in bytes, and then their counts."""
+    routines: Ints
+    """[routines, 3]: the address of the function that runs each, that of its first instruction, and their
+    count. The function is `Interpreter.interpret`, until `unrolling` replaces it."""
     itemsize: int
     width: int
     """The reals in a vector."""
@@ -85,8 +83,8 @@ class Program(Interpreter):
 
     def run(self, routine: int, segments: Any) -> None:
         """`segments` holds the address of each segment."""
-        first = self.instructions + self.routine_starts[routine]
-        call(self.interpreter, self, first, self.routine_starts[ACCUMULATE + 1 + routine], segments)
+        entry = self.routines + 3 * routine
+        call(entry[0], self, entry[1], entry[2], segments)
 
     def locate(self, address: int, segments: Any) -> Reals:
         return cast(segments[address & 7], Reals) + (address >> 3)

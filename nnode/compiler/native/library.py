@@ -183,6 +183,21 @@ def _link(cls: type[Struct], code: bytes) -> SimpleNamespace:
     return SimpleNamespace(**functions)
 
 
+def link_module(module: Any) -> Any:
+    """Compile an `llvmlite.ir.Module` that calls no library, and return the engine that owns its code.
+
+    Only the code generator's own optimisations run, and nothing is kept on disk.
+    """
+    import llvmlite.binding as llvm
+
+    with _lock:
+        machine = _target_machine()
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(module)), machine)
+        engine.finalize_object()
+    return engine
+
+
 def address_of(function: Any) -> int:
     """The address of a ctypes function, which compiled code can pass to `call`."""
     return ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -12,6 +12,7 @@ from llvmlite import ir
 
 VECTOR_BYTES = 64
 _INT, _INDEX = ir.IntType(64), ir.IntType(32)
+_REALS = {4: ir.FloatType(), 8: ir.DoubleType()}
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 
 
@@ -47,7 +48,7 @@ class Value:
         builder, operands = self.code.builder, (self.like(left), self.like(right))
         if isinstance(self.element, ir.IntType):
             return Value(self.code, getattr(builder, integer)(*operands))
-        return Value(self.code, getattr(builder, real)(*operands, flags=["contract"]))
+        return Value(self.code, getattr(builder, real)(*operands, flags=self.code.flags))
 
     def compare(self, name: str, other: Any) -> Value:
         builder = self.code.builder
@@ -190,12 +191,20 @@ class Table(Pointer):
 
 
 class Code:
-    """One function under construction."""
+    """One function under construction.
 
-    def __init__(self, function: Any, real: Any, size: int) -> None:
+    Args:
+        function: The LLVM function, still empty.
+        size: The bytes in a real: 4 or 8.
+        lanes: The reals in a vector.
+        contracts: Whether LLVM may fuse a product with a sum, which saves a rounding.
+    """
+
+    def __init__(self, function: Any, size: int, lanes: int, contracts: bool) -> None:
         self.builder = ir.IRBuilder(function.append_basic_block())
-        self.real, self.size, self.lanes = real, size, VECTOR_BYTES // size
-        self.vector = ir.VectorType(real, self.lanes)
+        self.real, self.size, self.lanes = _REALS[size], size, lanes
+        self.flags = ["contract"] if contracts else []
+        self.vector = ir.VectorType(self.real, self.lanes)
         self.bits = ir.VectorType(ir.IntType(8 * size), self.lanes)
 
     def constant(self, numbers: float | list[int]) -> Value:
@@ -260,12 +269,12 @@ def define_kernel(module: ir.Module, function: Callable[..., Any], dtype: str) -
     """Add a kernel to the module, unless it is there. It returns the integer that the kernel does, or 0."""
     name = f"kernel_{function.__name__}"
     if name not in module.globals:
-        real, size = (ir.FloatType(), 4) if dtype == "float32" else (ir.DoubleType(), 8)
-        types = {Integer: _INT, Pointer: real.as_pointer(), Table: _INT.as_pointer()}
+        size = 4 if dtype == "float32" else 8
+        types = {Integer: _INT, Pointer: _REALS[size].as_pointer(), Table: _INT.as_pointer()}
         kinds = [parameter.annotation for parameter in inspect.signature(function).parameters.values()][1:]
         defined = ir.Function(module, ir.FunctionType(_INT, [types[kind] for kind in kinds]), name)
         defined.linkage = "internal"
-        code = Code(defined, real, size)
+        code = Code(defined, size, VECTOR_BYTES // size, contracts=True)
         result = function(code, *(kind(code, value) for kind, value in zip(kinds, defined.args, strict=True)))
         code.builder.ret(code.integer(0 if result is None else result).value)
     return module.globals[name]

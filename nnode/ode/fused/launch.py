@@ -12,6 +12,7 @@ from torch import Tensor
 
 from nnode.compiler import internals
 from nnode.compiler.backend.lowering import DTYPE_NAMES, Executable, native
+from nnode.compiler.backend.unrolling import count_runs
 from nnode.compiler.native import threads
 from nnode.compiler.native.library import address_of
 from nnode.compiler.transfer import HOST, on_host, transferred
@@ -215,6 +216,7 @@ class Launch:
             job.in_lockstep = False
             return self.forward(sample_times)
         template.steps = job.steps
+        count_runs(self.executable, job.evaluations * job.tile_count)
         if self.widens:
             ys, final = ys.float(), final.float()
         return Outcome(ys, final, self.rows, status)
