@@ -1,5 +1,7 @@
 """The linear algebra of an implicit stage k = f(z + h·γ·k), on the torch executor."""
 
+from contextlib import suppress
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,8 @@ from nnode.compiler import internals
 from nnode.errors import UsageError
 
 MAX_COUPLED = 4096
+_LEAST_BATCHED = 6
+"""For fewer states, separate backward passes are as fast as a batched one."""
 
 
 def check_size(states: int) -> None:
@@ -16,6 +20,20 @@ def check_size(states: int) -> None:
             f"The stiff method takes at most {MAX_COUPLED} coupled states, not {states}. "
             "nnode.solve treats the rows of y0 as separate systems."
         )
+
+
+def _pull_back_each(slope: Tensor, seeds: Tensor, point: Tensor) -> Tensor:
+    """The cotangents of `point`, one for each of `seeds` [count, *slope.shape]."""
+    if not slope.requires_grad:
+        return torch.zeros_like(seeds)
+    if len(seeds) >= _LEAST_BATCHED:
+        # A backward function that leaves torch, or branches on a value, cannot take a batch.
+        with suppress(RuntimeError):
+            options = {"retain_graph": True, "materialize_grads": False, "allow_unused": True}
+            (rows,) = torch.autograd.grad(slope, point, seeds, is_grads_batched=True, **options)
+            return torch.zeros_like(seeds) if rows is None else rows
+    each = [internals.pull_back([slope], [seed], [point])[0] for seed in seeds]
+    return torch.stack([torch.zeros_like(point) if row is None else row for row in each])
 
 
 class NewtonMatrix:
@@ -34,11 +52,7 @@ class NewtonMatrix:
         with torch.inference_mode(False):
             identity = torch.eye(size, dtype=point.dtype, device=point.device)
             seeds = identity[:, None].expand(-1, count, -1).reshape(size, *point.shape)
-            rows = [
-                internals.pull_back([slope], [seed], [point])[0] if slope.requires_grad else None
-                for seed in seeds
-            ]
-        jacobian = torch.stack([torch.zeros_like(seeds[0]) if row is None else row for row in rows])
+            jacobian = _pull_back_each(slope, seeds, point)
         # An infinite derivative, as of √y at 0, is left to the iteration.
         jacobian = jacobian.view(size, count, size).transpose(0, 1).nan_to_num(0, 0, 0)
         self.scaled_jacobian = jacobian * (h if isinstance(h, float) else h.view(-1, 1, 1))
