@@ -19,6 +19,7 @@ from nnode.ode.stepping.scheme import (
     DIAGONAL,
     HAS_PHASE,
     NEW_COTANGENT,
+    OVER_DIAGONAL,
     PHASE_LIMIT,
     PHASE_SLOPE,
     POINT,
@@ -48,12 +49,27 @@ _HIGH_PASS_ORDER = 6
 """See `_lost_oscillation`. It exceeds the method's order, so that what a step resolves does not pass."""
 
 
+def _pull_back_implicit_stage(executor: SweepExecutor, combination: int, stage: int, keep: bool) -> None:
+    """Solve (I − h·γ·J)ᵀ·μ = ρ, where h·γ·ρ is the combination. The slope's cotangent is then κ = h·γ·μ.
+
+    The point's cotangent Jᵀ·κ is taken from that equation, as μ − ρ. The product itself would multiply the
+    rounding error of κ by h·‖J‖, and the first stage would then do so again.
+    """
+    executor.combine(TEMP2, ZERO, combination + OVER_DIAGONAL)
+    executor.copy(TEMP, TEMP2)
+    executor.solve(stage, TEMP, True)
+    executor.apply(formulas.difference, point_cotangent(stage), TEMP, TEMP2, ZERO, ZERO)
+    executor.combine(TEMP2, ZERO, DIAGONAL)
+    executor.pull_back(TEMP3, stage, TEMP2, keep)  # for the parameters
+
+
 def _pull_back_stages(executor: SweepExecutor, controller: Controller, combinations: int, keep: bool) -> None:
     for stage in range(controller.stages - 1, -1, -1):
-        executor.combine(TEMP, ZERO, combinations + stage)
         if controller.implicit and stage:
-            executor.solve(stage, TEMP, True)
-        executor.pull_back(point_cotangent(stage), stage, TEMP, keep)
+            _pull_back_implicit_stage(executor, combinations + stage, stage, keep)
+        else:
+            executor.combine(TEMP, ZERO, combinations + stage)
+            executor.pull_back(point_cotangent(stage), stage, TEMP, keep)
 
 
 def _discount_stiff_modes(executor: SweepExecutor) -> None:

@@ -48,7 +48,8 @@ TRANSPOSED = STAGE + MAX_STAGES  # one for each stage: the cotangent of its slop
 TRANSPOSED_ERROR = TRANSPOSED + MAX_STAGES  # the same, for BY_START as a cotangent of ERROR
 # These are not.
 TOTAL = TRANSPOSED_ERROR + MAX_STAGES  # the sum of the cotangents of all points
-RESIDUAL = TOTAL + 1  # a sum of them that is small if they vary smoothly
+OVER_DIAGONAL = TOTAL + 1 - TRANSPOSED  # add this to a transposed combination to get it divided by h·γ
+RESIDUAL = TOTAL + OVER_DIAGONAL  # a sum of the points' cotangents that is small if they vary smoothly
 
 
 def slope(stage: int) -> int:
@@ -169,6 +170,8 @@ def scheme_named(name: str, end_slope: bool = False) -> Scheme:
         table[STAGE + stage] = of_slopes(a[stage] + tableau.diagonal * unit[stage] * bool(stage))
         table[TRANSPOSED + stage] = later | {BY_END: b[stage]} | outputs
         table[TRANSPOSED_ERROR + stage] = later | {BY_START: error[stage]}
+    for n in range(TRANSPOSED, TOTAL) if tableau.diagonal else ():
+        table[n + OVER_DIAGONAL] = {slot: w / tableau.diagonal for slot, w in table.get(n, {}).items()}
     combinations = [
         [(slot, float(w)) for slot, w in table.get(n, {}).items() if w] for n in range(RESIDUAL + 1)
     ]
