@@ -24,6 +24,7 @@ from nnode.ode.problem import ROW, Outcome, Problem
 from nnode.ode.stats import Stats
 from nnode.ode.stepping.rows import NOT_FINITE
 from nnode.ode.time_gradients import shifted_outputs, with_shift_as_input
+from nnode.ode.widening import widened_for_torch
 
 _FIELD_ERRORS = (RuntimeError, ValueError, TypeError, IndexError)
 
@@ -110,6 +111,8 @@ def _execute(problem: Problem, inspection: Inspection, stats: Stats) -> Outcome:
             stats.executor = "fused"
         except Unsupported as refusal:
             stats.reason = str(refusal)
+    if stats.reason and (wide := widened_for_torch(problem, inspection)):
+        return _execute_widened(wide, stats)
     if stats.reason:
         outcome, sweep = solve_on_torch(problem, inspection, stats)
     stats.evaluations += not isinstance(sweep, Launch)  # the first call, which a compiled solve repeats
@@ -127,6 +130,15 @@ def _execute(problem: Problem, inspection: Inspection, stats: Stats) -> Outcome:
         outcome.ys, outcome.final = _attach(
             (problem, inspection, sweep, stats), [outcome.ys, outcome.final], *inputs
         )
+    return outcome
+
+
+def _execute_widened(problem: Problem, stats: Stats) -> Outcome:
+    """Solve the float64 form of a float32 problem, and round the result."""
+    reason = stats.reason
+    stats.evaluations += 1  # the first call, in float32
+    outcome = _execute(problem, Inspection(problem), stats)
+    outcome.ys, outcome.final, stats.reason = outcome.ys.float(), outcome.final.float(), reason
     return outcome
 
 

@@ -98,14 +98,58 @@ def test_a_faint_oscillation_under_stiff_has_its_gradient(amplitude):
 
 
 @pytest.mark.parametrize("rate", [1e5, 1e8])
-def test_a_fast_equilibrium_in_float32_has_the_gradient_by_its_rates(rate):
+def test_a_fast_equilibrium_in_float32_has_the_gradient_by_its_rates(solve, rate):
     k = torch.tensor([rate, 2 * rate], dtype=torch.float32, requires_grad=True)
 
     def field(t, y):
         a, b, c = y.unbind(1)
         return torch.stack([-k[0] * a + k[1] * b, k[0] * a - k[1] * b, a - c], 1)
 
-    ys = nnode.solve(field, torch.tensor([[2, 1, 2]], dtype=torch.float32), [0, 1], method="stiff").ys
+    ys = solve(field, torch.tensor([[2, 1, 2]], dtype=torch.float32), [0, 1], method="stiff").ys
     assert ys.dtype == torch.float32
     expected = 2 / 3 * (1 - math.exp(-1))  # a = 3·k₁/(k₀ + k₁) at once, and c follows it
     assert (k * grad(ys[-1, 0, 2], k)[0]).tolist() == pytest.approx([-expected, expected], rel=1e-3)
+
+
+def test_a_very_fast_binding_has_the_gradient_of_its_quasi_steady_state(solve):
+    """At these rates, a rounding error that met the Jacobian twice would be as large as the gradient."""
+    k = torch.tensor([2e8, 1e8, 0.3], requires_grad=True)
+
+    def field(t, y):
+        free, bound = y.unbind(1)
+        binding = k[0] * free - k[1] * bound
+        return torch.stack([-binding, binding - k[2] * bound], 1)
+
+    total = solve(field, torch.tensor([[1.0, 0.0]]), [0, 10], method="stiff").ys[-1].sum()
+    limit = (-10 * k[2] * k[0] / (k[0] + k[1])).exp()
+    torch.testing.assert_close(k * grad(total, k)[0], k * grad(limit, k)[0], rtol=2e-4, atol=0)
+
+
+class Doubled(torch.autograd.Function):
+    """Its backward pass needs float32."""
+
+    @staticmethod
+    def forward(ctx, y):
+        return 2 * y
+
+    @staticmethod
+    def backward(ctx, g):
+        return g @ (2 * torch.eye(2, dtype=torch.float32))
+
+
+@pytest.mark.parametrize("doubled", [lambda y: 2 * y.float(), Doubled.apply], ids=["cast", "custom"])
+def test_a_stiff_float32_field_on_torch_keeps_its_side_effects(doubled):
+    rate = torch.tensor(0.5, dtype=torch.float32, requires_grad=True)
+    calls, times = torch.zeros((), dtype=torch.float32), []
+
+    def field(t, y):
+        calls.add_(1)
+        times.append(t)
+        slope = torch.zeros(1, 2, dtype=torch.float32)
+        slope[:] = -rate * doubled(y)
+        return slope
+
+    solution = nnode.solve(field, torch.ones(1, 2, dtype=torch.float32), [0, 1], method="stiff")
+    assert calls == len(times) == solution.stats.evaluations
+    assert (solution.ys.dtype, solution.stats.executor) == (torch.float32, "torch")
+    assert grad(solution.ys[-1, 0, 0], rate)[0].item() == pytest.approx(-2 / math.e, rel=1e-4)

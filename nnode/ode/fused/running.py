@@ -20,6 +20,7 @@ from nnode.ode.inspection import Inspection
 from nnode.ode.problem import Outcome, Problem
 from nnode.ode.resting import denser_sample_times
 from nnode.ode.stats import Stats
+from nnode.ode.widening import needs_float64
 
 _MAX_COUPLED = 2048
 """Rows that mix become one row, up to so many numbers. Past that, torch is as fast."""
@@ -86,17 +87,8 @@ def _host_is_faster(program: Program, launches: int) -> bool:
     return work <= _WORK_OF_A_LAUNCH * (launches + _LAUNCHES_OF_A_STAGE)
 
 
-def _widens(problem: Problem) -> bool:
-    """Whether a float32 problem runs in float64, as a stiff one does.
-
-    Its fast rates multiply the rounding of the state, and their gradients are differences of nearly equal
-    cotangents, so in float32 both can lose every digit.
-    """
-    return problem.y0.dtype == torch.float32 and bool(problem.scheme.tableau.diagonal)
-
-
 def _rows(problem: Problem, inspection: Inspection, count: int) -> Rows:
-    widens = _widens(problem)
+    widens = needs_float64(problem)
     return Rows(count, inspection.shared_arguments(), torch.float64 if widens else problem.y0.dtype, widens)
 
 
@@ -170,9 +162,8 @@ def solve_fused(problem: Problem, inspection: Inspection, stats: Stats) -> tuple
     if failure and failure.solves_to_skip:
         failure.solves_to_skip -= 1
         raise Unsupported(failure.reason)
-    if _widens(
-        problem
-    ):  # arithmetic on rate constants is then compiled too, and not left to torch in float32
+    if needs_float64(problem):
+        # Arithmetic on rate constants is then compiled too, and not left to torch in float32.
         inspection.specialiser.variables = [x for x in inspection.parameters if x.numel() <= _MAX_RATES]
     calls, is_launched = 1, False
     try:
