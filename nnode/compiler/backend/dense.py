@@ -72,7 +72,7 @@ def product(
             done = count & -size
 
 
-def _transposed(vectors: list[Value]) -> list[Value]:
+def transposed(vectors: list[Value]) -> list[Value]:
     """Transpose n vectors of n lanes, by swapping off-diagonal blocks of size n/2, n/4, ..., 1."""
     width, vectors = len(vectors), list(vectors)
     for bit in (1 << power for power in range(width.bit_length() - 2, -1, -1)):
@@ -107,7 +107,7 @@ def _outer_of_tile(code: Code, sums: Pointer, g: Pointer, x: Pointer, outputs: V
     """The part of `outer` for one block of inputs. Transposed, each row of the block is one vector."""
     width, done = code.lanes, code.integer(0)
     rows = code.stack(width)
-    for lane, row in enumerate(_transposed([x.load(j * width) for j in range(width)])):
+    for lane, row in enumerate(transposed([x.load(j * width) for j in range(width)])):
         rows.store(lane * width, row)
     for size in _block_sizes(8):
         for first in code.loop(outputs - (size - 1), size, done):

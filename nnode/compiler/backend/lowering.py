@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any
 
@@ -182,6 +183,20 @@ def _runs(places: np.ndarray, width: int) -> np.ndarray:
     return np.column_stack([places[starts], strides.ravel()[starts], np.diff(starts, append=len(places))])
 
 
+def _with_blocks(runs: np.ndarray, width: int) -> np.ndarray:
+    """Merge the runs that are `width` neighbouring columns of a matrix into one of length width²."""
+    first, stride, length = runs.T
+    is_column = (length == width) & (stride > 1)
+    follows = is_column[1:] & is_column[:-1] & (np.diff(first) == 1) & (np.diff(stride) == 0)
+    edges = np.flatnonzero(np.concatenate([[True], ~follows, [True]])).tolist()
+    merged, is_kept = runs.copy(), np.ones(len(runs), bool)
+    for low, high in pairwise(edges):
+        for start in range(low, high - width + 1, width):
+            merged[start, 2] = width * width
+            is_kept[start + 1 : start + width] = False
+    return merged[is_kept]
+
+
 class _Assembler:
     """Emits the routines one after the other. Offsets and sizes count reals."""
 
@@ -354,7 +369,7 @@ class _Assembler:
             "instructions": self.instructions,
             "routes": self.routes,
             "constant_places": constants,
-            "weight_runs": _runs(weights, self.width),
+            "weight_runs": _with_blocks(_runs(weights, self.width), self.width),
             "gradient_runs": _runs(np.where(gradient < 0, self.graph.zero_place, gradient), self.width),
             "varying_places": np.concatenate([np.zeros((self.rows, 0)), *(n.data for n in self.varying)], 1),
             "varying_offsets": offsets,

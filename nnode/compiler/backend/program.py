@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from nnode.compiler.backend.dense import transposed
 from nnode.compiler.backend.interpreter import Interpreter
 from nnode.compiler.native.struct import Ints, Reals, call, cast, struct
-from nnode.compiler.native.vectors import Code, Pointer, kernel
+from nnode.compiler.native.vectors import Code, Integer, Pointer, kernel
 
 FORWARD, TANGENT, REVERSE, PROJECT, ACCUMULATE = range(5)
 """The routines. All but the first read the frame that `FORWARD` filled.
@@ -23,6 +24,13 @@ FORWARD, TANGENT, REVERSE, PROJECT, ACCUMULATE = range(5)
 def copy_vector(code: Code, target: Pointer, source: Pointer) -> None:
     """Copy one vector, without the call that `copy_bytes` makes."""
     target.store(0, source.load())
+
+
+@kernel
+def _copy_transposed(code: Code, target: Pointer, source: Pointer, stride: Integer) -> None:
+    """Copy the columns of a square block, whose rows are vectors that lie `stride` apart."""
+    for n, column in enumerate(transposed([source.load(stride * n) for n in range(code.lanes)])):
+        target.store(n * code.lanes, column)
 
 
 @kernel
@@ -73,7 +81,8 @@ class Program(Interpreter):
     constant_places: Ints
     weight_runs: Ints
     gradient_runs: Ints
-    """[runs, 3]: the first place, the stride and the length of each evenly spaced run of places."""
+    """[runs, 3]: the first place, the stride and the length of each evenly spaced run of places. A run of
+    weights that is longer than a vector stands for the columns of a square block."""
     # The constants that differ from row to row.
     varying_count: int
     varying_places: Ints
@@ -96,6 +105,8 @@ class Program(Interpreter):
             source, stride, length = flat + run[0], run[1], run[2]
             if stride == 1 and length == self.width:
                 copy_vector(weights, source)
+            elif length > self.width:
+                _copy_transposed(weights, source, stride)
             else:
                 for i in range(length):
                     weights[i] = source[i * stride]

@@ -78,7 +78,7 @@ def _is_unrolled(executable: Executable, position: int) -> bool:
 
 
 class _Routine:
-    """Emits one routine. A value is one number for each row of the tile, and is stored only when it must be."""
+    """Emits one routine. A value is one number for each row of the tile, and is stored only if need be."""
 
     def __init__(self, executable: Executable, function: ir.Function) -> None:
         program = executable.program
@@ -92,7 +92,7 @@ class _Routine:
         self.unstored: dict[int, Value] = {}
 
     def emit(self, positions: range, results: list[int]) -> None:
-        """`positions` are those of its instructions. The caller reads the values at the addresses `results`."""
+        """`positions` are those of its instructions, and `results` the addresses that its caller reads."""
         for is_unrolled, group in groupby(positions, lambda n: _is_unrolled(self.executable, n)):
             run = list(group)
             if is_unrolled:
