@@ -93,6 +93,10 @@ class Settings:
         tolerances = max(DERIVATIVE_SLACK * rtol, floor), DERIVATIVE_SLACK * atol, floor
         return DerivativeTolerances(*[min(x, _LOOSEST_DERIVATIVE) for x in tolerances])
 
+    def rest_motion(self) -> float:
+        """The tolerances by which a step may move a row that rests: ten, but no more than 1% of its state."""
+        return 0.01 / max(self.least_tolerances()[0], 0.001)
+
     def phase_limit(self) -> float:
         """The largest relative change by which the reverse sweep may restore a stiff step's phase."""
         return min(1000 * sum(self.least_tolerances()), _MAX_PHASE_CORRECTION)
@@ -173,6 +177,7 @@ class Problem:
         tables = [("stop", "stops", schedule.stops), ("output", "outputs", schedule.outputs)]
         if sample_times is not None and tableau.adaptive:
             tables.append(("sample", "sample_times", sample_times))
+            fields["rest_motion"] = settings.rest_motion()
         for prefix, name, times in tables:
             fields |= {
                 name: times,

@@ -83,7 +83,7 @@ def widened_for_torch(problem: Problem, inspection: Inspection) -> Problem | Non
     is_possible = problem.y0.device.type != "mps" and set(problem.packing.dtypes) == {torch.float32}
     if not (needs_float64(problem) and is_possible) or internals.func_transform_is_active():
         return None
-    # All calls share one copy of each parameter, so that its gradient is summed over the stages in float64 too.
+    # All calls share one copy of each parameter, so that its gradient is also summed in float64.
     copies = {id(x): (x, x.double()) for x in inspection.parameters}
     wide = replace(
         problem,

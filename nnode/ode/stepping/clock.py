@@ -55,6 +55,8 @@ class Clock(Struct):
     first_step: float
     min_step: float
     max_step: float
+    rest_motion: float
+    """A row rests if the step that it could take would move it by fewer tolerances than this."""
     safety: float
     max_growth: float
     min_shrinkage: float

@@ -31,8 +31,6 @@ _STIFFNESS_VOTES = 6
 _STEPS_BEFORE_STIFFNESS_TEST, _STIFFNESS_TEST_INTERVAL = 40, 4
 _HOPELESS_FACTOR, _STEPS_BEFORE_HOPELESS = 20.0, 1000
 """A stiff row fails early if, at its present step size, it would need this many times its budget."""
-_REST_MOTION = 10.0
-"""A row rests if the step that it could take would move it by fewer tolerances than this."""
 
 
 @struct
@@ -192,7 +190,8 @@ class StepControl(Clock):
             return False
         if self.sample_count:
             # A row at rest has no error to warn it of an input to come, so it must look at each sample time.
-            row.resting = self.measurement(index, MOTION) * max(row.dt_next, row.dt) < _REST_MOTION * row.dt
+            motion = self.measurement(index, MOTION) * max(row.dt_next, row.dt)
+            row.resting = motion < self.rest_motion * row.dt
             if row.resting and self.skips_a_sample(index):
                 row.rejected += 1
                 return False
