@@ -36,7 +36,10 @@ class Processes:
         return values
 
     def broadcast(self, values: list[float]) -> list[float]:
-        """Return process 0's `values`, so that every process takes the same decision."""
+        """Return process 0's `values`, so that every process takes the same decision.
+
+        It is a sum to which the others add zeros, so that `sum` alone has to handle a process that has gone.
+        """
         if self.count == 1:
             return values
         own = torch.tensor(values, dtype=torch.float64)
@@ -49,7 +52,9 @@ def _backend(device: str) -> str:
     if not gpus or not (device == "auto" or device.startswith("cuda")):
         return "gloo"
     own = launch.local_rank()
-    if device not in ("auto", "cuda", f"cuda:{own}") or (device != "auto" and own >= gpus):
+    names_another = device not in ("auto", "cuda", f"cuda:{own}")
+    # With too few GPUs, "auto" trains on the CPU.
+    if names_another or (device != "auto" and own >= gpus):
         raise ConfigError(
             f"train.device is {device}, which leaves process {own} of this machine no GPU of its own. "
             f"Use cuda with no more processes on a machine than its GPUs ({gpus}), or use cpu.",

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from nnode.ode import Tally
 
 STORED_NAMES = {"validated": "selects", "since_best": "stale", "backoffs": "trouble"}
-"""The fields of `PhaseState` that a checkpoint stores under another name."""
+"""The fields of `PhaseState` that have another name in a checkpoint, where format 1 fixed them."""
 
 
 @dataclass(frozen=True)
@@ -49,12 +49,12 @@ class Record:
     fused: bool = False
     """Whether the network's own steps, apart from any solve, ran on the fused kernels."""
     improved: bool = False
-    """False if every phase went back to the weights that it began with."""
+    """False if every phase went back to the weights that it began with, and no stage was optional."""
     seconds: float = 0.0
     history: list[dict[str, float]] = field(default_factory=list)
     """Each entry has `step`, and the scalars that were logged there."""
     solver: dict[str, Any] = field(default_factory=dict)
-    """Totals over the training steps, if they solved anything."""
+    """The ODE solver's counts, as in `nnode.ode.Tally`, summed over training. Empty if nothing was solved."""
     early_stops: list[str] = field(default_factory=list)
     """For each phase that ended before its last planned step, the reason."""
 
@@ -79,19 +79,22 @@ class PhaseState:
     """How far the current phase has come."""
 
     step: int = 0
+    """The steps taken in this phase."""
     best: float | None = None
     """The least loss so far, at `best_step`."""
     best_step: int = 0
     validated: bool = False
-    """Whether `best` is a validation loss. If not, it is a training loss, used only after a failure."""
+    """Whether `best` is a validation loss. If not, it is a training loss, whose weights the phase returns
+    to only if it keeps failing."""
     since_best: int = 0
     """Validations without improvement, for early stopping."""
     backoffs: float = 0.0
-    """How often the learning rate is halved. A failed step adds 1, and each successful one takes some off."""
+    """The learning rate is scaled by 2^−backoffs. A failed step adds 1, and a successful one takes some off."""
     first_loss: float | None = None
     last_loss: float | None = None
+    """The training losses of the phase's first and latest steps."""
     sums: dict[str, float] = field(default_factory=dict)
-    """Totals since the last log entry."""
+    """By tag, the sums of the scalars whose means go into the next log entry, and under "steps" their count."""
 
     def to_json(self) -> dict[str, Any]:
         """Return the fields under the names that a checkpoint gives them."""

@@ -34,8 +34,9 @@ class TensorBoardWriter:
 
     def image(self, tag: str, png: bytes, step: int) -> None:
         """Log the contents of a PNG file, whose header holds its size."""
-        width, height = int.from_bytes(png[16:20]), int.from_bytes(png[20:24])
-        image = Summary.Image(width=width, height=height, colorspace=4, encoded_image_string=png)
+        width, height = int.from_bytes(png[16:20]), int.from_bytes(png[20:24])  # from the IHDR chunk
+        rgba = 4
+        image = Summary.Image(width=width, height=height, colorspace=rgba, encoded_image_string=png)
         self._write(Event(step=step, summary=Summary(value=[Summary.Value(tag=tag, image=image)])))
 
     def text(self, tag: str, text: str, step: int) -> None:
