@@ -111,7 +111,7 @@ class SampledImpulses:
     def at_stops(self, schedule: Schedule) -> Tensor:
         """[stops, batch, features]. Impulses outside a sample's span do nothing."""
         if schedule.direction < 0:
-            raise UsageError("Impulses need times that increase.")
+            raise UsageError("With impulses, the solve must run forwards in time.")
         stops, values = schedule.stops, self.values
         inside = torch.from_numpy((self.times >= stops[:, :1]) & (self.times <= last_of(stops)))
         index = (

@@ -89,12 +89,12 @@ class PhaseState:
     since_best: int = 0
     """Validations without improvement, for early stopping."""
     backoffs: float = 0.0
-    """The learning rate is scaled by 2^−backoffs. A failed step adds 1, and a successful one takes some off."""
+    """The learning rate is scaled by 2^−backoffs. A failed step adds 1, and a good one takes some off."""
     first_loss: float | None = None
     last_loss: float | None = None
     """The training losses of the phase's first and latest steps."""
     sums: dict[str, float] = field(default_factory=dict)
-    """By tag, the sums of the scalars whose means go into the next log entry, and under "steps" their count."""
+    """By tag, the sums of the scalars that the next log entry averages, and under "steps" their count."""
 
     def to_json(self) -> dict[str, Any]:
         """Return the fields under the names that a checkpoint gives them."""

@@ -22,7 +22,10 @@ def exact(matrix, y0, t):
 
 @pytest.fixture(params=["tsit5", "stiff"])
 def solved(request, integrate):
-    return lambda matrix, y0, t: integrate(lambda t, y: y @ matrix, y0, t, method=request.param)
+    def solution(matrix, y0, t, **tolerances):
+        return integrate(lambda t, y: y @ matrix, y0, t, method=request.param, **tolerances)
+
+    return solution
 
 
 def arguments():
@@ -49,6 +52,7 @@ def test_vmap_over_times_that_the_field_reads_and_that_have_a_gradient(integrate
 @pytest.mark.parametrize("argument", range(3), ids=["weights", "states", "times"])
 def test_derivatives(solved, transform, argument):
     given = arguments()
+    solved = partial(solved, rtol=1e-5, atol=1e-6) if transform is hessian else solved
     found, truth = (transform(lambda *x, f=f: f(*x).sin().sum(), argument)(*given) for f in (solved, exact))
     close(found, truth, atol=2e-3 if transform is hessian else 1e-4)
 
