@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from nnode.compiler import internals
-from nnode.compiler.backend.lowering import Executable, lower
+from nnode.compiler.backend.lowering import Executable, batch_kind, lower
 from nnode.compiler.errors import CHANGING, MixesRows, Unsupported
 from nnode.compiler.tracing.aten import Trace
 from nnode.compiler.tracing.calls import Call, are_equal
-from nnode.compiler.tracing.signature import Signature
+from nnode.compiler.tracing.signature import Signature, without_batch_size
 from nnode.compiler.transfer import HOST
 from nnode.compiler.translation.function import Branch, Rows, Translation, translate
 from nnode.compiler.verification import verify
@@ -84,6 +84,8 @@ class Binding:
 
 
 _signatures, _shortcuts, _executables = Cache(), Cache(), Cache()
+_for_any_batch = Cache()
+"""Executables by their ops and graph. Lowering and verifying are most of the cost of a new batch size."""
 
 
 def _random_state() -> Any:
@@ -182,6 +184,11 @@ class Specialiser:
         self, bindings: Sequence[Binding], rows: Rows, differentiated: Sequence[bool], tangent: bool
     ) -> Executable:
         translation = _translated(bindings, rows)
+        signatures = tuple([binding.interned.signature for binding in bindings])
+        kind = batch_kind(rows.count, rows.dtype), rows.shared, rows.dtype, rows.widens, tangent
+        key = without_batch_size(signatures, rows.count), translation.digest(), kind
+        if known := _for_any_batch.get(key):
+            return known.for_rows(rows.count)
         executable = lower(
             translation.builder.graph,
             translation.inputs,
@@ -195,7 +202,7 @@ class Specialiser:
         if traced.interned is not bindings[-1].interned:
             raise Unsupported(CHANGING)
         self.verify(traced, rows, translation if len(bindings) == 1 else None)
-        return executable
+        return _for_any_batch.remember(key, executable)
 
     def verify(self, binding: Binding, rows: Rows, translation: Translation | None = None) -> None:
         """Compare a binding that comes from `trace` with torch, op by op.

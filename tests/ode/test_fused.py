@@ -10,6 +10,7 @@ from torch.autograd import grad
 from torch.nn import functional as F
 
 import nnode
+from nnode.compiler import specialising
 from nnode.compiler.native import threads
 from nnode.ode import Signal
 from nnode.ode.fused import launch
@@ -169,3 +170,23 @@ def test_a_wide_field_goes_to_torch():
     assert (
         "wide" in nnode.solve(lambda t, y: net(y), torch.ones(4, 1500), [0, 1], method="euler").stats.reason
     )
+
+
+def test_a_new_batch_size_reuses_the_instructions_only_if_each_row_computes_the_same(monkeypatch):
+    lowered, lower = [], specialising.lower
+    monkeypatch.setattr(specialising, "lower", lambda *given: lowered.append(given[3]) or lower(*given))
+    matrix = torch.randn(3, 3, requires_grad=True)
+
+    def assert_as_exponential(field, rows, scale):
+        y0 = torch.randn(rows, 3)
+        solution = nnode.solve(field, y0, [0, 0.3], rtol=1e-9, atol=1e-11)
+        found, expected = solution.ys[-1], y0 @ torch.linalg.matrix_exp(0.3 * scale * matrix)
+        assert solution.stats.executor == "fused"
+        gradients = [torch.autograd.grad(x.square().sum(), matrix) for x in (found, expected)]
+        torch.testing.assert_close([found, gradients[0]], [expected, gradients[1]], rtol=1e-6, atol=1e-7)
+
+    for rows in (23, 29, 11):
+        assert_as_exponential(lambda t, y: -(-y @ matrix).view(len(y), 3), rows, 1)
+    assert lowered == [23]
+    for rows in (23, 29):
+        assert_as_exponential(lambda t, y: y @ matrix / len(y), rows, 1 / rows)

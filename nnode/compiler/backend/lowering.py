@@ -1,7 +1,7 @@
 """Lowers a graph and its derivatives to the interpreter's instructions, and gives each value an address."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any
@@ -58,6 +58,12 @@ class Executable:
     engines: list[object] = field(default_factory=list)
     """They own the code that `unrolling` made."""
 
+    def for_rows(self, rows: int) -> Executable:
+        """The same instructions for a batch of another size, which has the same `batch_kind`."""
+        program = Program.from_buffer_copy(self.program)
+        program.rows = rows
+        return replace(self, program=program)
+
 
 def native(cls: type[Struct], dtype: torch.dtype) -> SimpleNamespace:
     """The compiled entries of a struct. Raises `Unsupported` if this host cannot run compiled code."""
@@ -72,6 +78,16 @@ def max_weight_bytes(rows: int) -> int:
     Not so on AMD's processors, where MKL reaches half the speed of these kernels.
     """
     return 2**22 if rows <= 32 or host_processor()[0].startswith("znver") else 2**20
+
+
+def tile_rows(rows: int, itemsize: int) -> int:
+    """The rows in a tile of a batch: one in each lane of a vector, unless most lanes would be idle."""
+    return VECTOR_BYTES // itemsize if rows > 2 else 1
+
+
+def batch_kind(rows: int, dtype: torch.dtype) -> tuple[int, int]:
+    """All that lowering takes from the size of the batch."""
+    return tile_rows(rows, dtype.itemsize), max_weight_bytes(rows)
 
 
 def lower(
@@ -202,7 +218,7 @@ class _Assembler:
 
     def __init__(self, graph: Graph, rows: int, itemsize: int) -> None:
         self.graph, self.rows, self.width = graph, rows, VECTOR_BYTES // itemsize
-        self.lanes = self.width if rows > 2 else 1
+        self.lanes = tile_rows(rows, itemsize)
         self.addresses = np.full(len(graph.differentiable), -1)
         self.sizes = [0] * SEGMENTS
         self.instructions: list[list[int]] = []

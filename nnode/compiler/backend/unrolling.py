@@ -37,7 +37,8 @@ _SIGNATURE = ir.FunctionType(_INT, [_INT, _INT, _INT, _INT.as_pointer()])
 def count_runs(executable: Executable, runs: int) -> None:
     """Note so many evaluations of a tile, and unroll the executable when they reach the threshold."""
     before, executable.runs = executable.runs, executable.runs + runs
-    if before < RUNS_BEFORE_UNROLLING <= executable.runs:
+    # One for another batch size may have unrolled the routines that they share.
+    if before < RUNS_BEFORE_UNROLLING <= executable.runs and not executable.engines:
         unroll(executable)
 
 

@@ -1,6 +1,8 @@
 """Translates the traced branches of a function into one graph."""
 
+import hashlib
 import math
+import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -44,6 +46,12 @@ class Translation:
     """The function's results and then, if it has guards, one number that is 1 while some branch applies."""
     translators: list[Translator]
     """One for each branch."""
+
+    def digest(self) -> bytes:
+        """Equal only for translations that compute the same function of one row, from the same constants."""
+        graph = self.builder.graph
+        parts = graph.nodes, graph.differentiable, graph.literals, graph.zero_place, self.inputs, self.outputs
+        return hashlib.sha256(pickle.dumps(parts)).digest()
 
 
 def translate(branches: Sequence[Branch], rows: Rows) -> Translation:
