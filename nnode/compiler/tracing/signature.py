@@ -79,7 +79,7 @@ class Signature(NamedTuple):
 
 
 def without_batch_size(item: Any, rows: int) -> Any:
-    """A signature, or a part of one, with each multiple of `rows` replaced by a pair that holds the factor."""
+    """A signature, or part of one, with each multiple of `rows` replaced by a pair that holds the factor."""
     if isinstance(item, tuple):
         return tuple([without_batch_size(each, rows) for each in item])
     return ("rows", item // rows) if type(item) is int and item % rows == 0 else item
