@@ -1,7 +1,8 @@
 """Lowers a graph and its derivatives to the interpreter's instructions, and gives each value an address."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any
 
@@ -48,6 +49,20 @@ class Executable:
     used_inputs: list[bool]
     smooth: bool
     """Whether all ops that the gradient passes through have two continuous derivatives."""
+    interpreter: int
+    """The address of the compiled `Interpreter.interpret`."""
+    results: dict[int, list[int]]
+    """For each routine, the addresses of the values that its caller reads."""
+    runs: int = 0
+    """The evaluations of a tile so far, as `unrolling` counts them."""
+    engines: list[object] = field(default_factory=list)
+    """They own the code that `unrolling` made."""
+
+    def for_rows(self, rows: int) -> Executable:
+        """The same instructions for a batch of another size, which has the same `batch_kind`."""
+        program = Program.from_buffer_copy(self.program)
+        program.rows = rows
+        return replace(self, program=program)
 
 
 def native(cls: type[Struct], dtype: torch.dtype) -> SimpleNamespace:
@@ -63,6 +78,16 @@ def max_weight_bytes(rows: int) -> int:
     Not so on AMD's processors, where MKL reaches half the speed of these kernels.
     """
     return 2**22 if rows <= 32 or host_processor()[0].startswith("znver") else 2**20
+
+
+def tile_rows(rows: int, itemsize: int) -> int:
+    """The rows in a tile of a batch: one in each lane of a vector, unless most lanes would be idle."""
+    return VECTOR_BYTES // itemsize if rows > 2 else 1
+
+
+def batch_kind(rows: int, dtype: torch.dtype) -> tuple[int, int]:
+    """All that lowering takes from the size of the batch."""
+    return tile_rows(rows, dtype.itemsize), max_weight_bytes(rows)
 
 
 def lower(
@@ -119,10 +144,14 @@ def lower(
         "input_cotangents_at": input_cotangents_at,
     }
     tables = {name: np.ascontiguousarray(table, np.int64) for name, table in lists.items()}
+    first = tables["instructions"].ctypes.data
+    spans = [code.spans[routine] for routine in sorted(code.spans)]
+    tables["routines"] = np.array(
+        [(interpreter, first + 8 * WORDS * x.start, len(x)) for x in spans], np.int64
+    )
     program = Program(
-        **{name: table.ctypes.data for name, table in tables.items()},
+        **{name: table.ctypes.data for name, table in tables.items() if name != "instructions"},
         lanes=code.lanes,
-        interpreter=interpreter,
         itemsize=dtype.itemsize,
         width=code.width,
         rows=rows,
@@ -153,6 +182,8 @@ def lower(
         graph.literals,
         [x[0] in used for x in inputs],
         not any(graph.differentiable[node.ids].any() for node in kinked),
+        interpreter,
+        code.results,
     )
 
 
@@ -168,18 +199,33 @@ def _runs(places: np.ndarray, width: int) -> np.ndarray:
     return np.column_stack([places[starts], strides.ravel()[starts], np.diff(starts, append=len(places))])
 
 
+def _with_blocks(runs: np.ndarray, width: int) -> np.ndarray:
+    """Merge the runs that are `width` neighbouring columns of a matrix into one of length width²."""
+    first, stride, length = runs.T
+    is_column = (length == width) & (stride > 1)
+    follows = is_column[1:] & is_column[:-1] & (np.diff(first) == 1) & (np.diff(stride) == 0)
+    edges = np.flatnonzero(np.concatenate([[True], ~follows, [True]])).tolist()
+    merged, is_kept = runs.copy(), np.ones(len(runs), bool)
+    for low, high in pairwise(edges):
+        for start in range(low, high - width + 1, width):
+            merged[start, 2] = width * width
+            is_kept[start + 1 : start + width] = False
+    return merged[is_kept]
+
+
 class _Assembler:
     """Emits the routines one after the other. Offsets and sizes count reals."""
 
     def __init__(self, graph: Graph, rows: int, itemsize: int) -> None:
         self.graph, self.rows, self.width = graph, rows, VECTOR_BYTES // itemsize
-        self.lanes = self.width if rows > 2 else 1
+        self.lanes = tile_rows(rows, itemsize)
         self.addresses = np.full(len(graph.differentiable), -1)
         self.sizes = [0] * SEGMENTS
         self.instructions: list[list[int]] = []
         self.routes: list[int] = []
-        self.routine_starts = [0] * (ACCUMULATE + 1)
-        self.routine_lengths = [0] * (ACCUMULATE + 1)
+        self.spans: dict[int, range] = {}
+        """For each routine, the positions of its instructions."""
+        self.results: dict[int, list[int]] = {ACCUMULATE: []}
         self.cost = 100
         self.places: dict[int, list[np.ndarray]] = {CONSTANTS: [], WEIGHTS: [], GRADIENT: []}
         """For each of these segments, where its numbers are among the flat constants."""
@@ -273,16 +319,14 @@ class _Assembler:
         self.emit("linear", len(node.ids), self.allocate(node.ids, segment), *operands)
         self.cost += matrix.places.size * self.lanes // self.width
 
-    def begin(self, routine: int) -> None:
-        self.routine_starts[routine] = len(self.instructions)
-        self.gathered.clear()
-
     def end(self, routine: int) -> None:
-        self.routine_lengths[routine] = len(self.instructions) - self.routine_starts[routine]
+        """The routine consists of the instructions since the last one's end."""
+        start = max((span.stop for span in self.spans.values()), default=0)
+        self.spans[routine] = range(start, len(self.instructions))
+        self.gathered.clear()
 
     def routine(self, routine: int, results: Sequence[Ids], result_segment: int = SCRATCH) -> list[int]:
         """Emit a routine, and return the addresses of its results."""
-        self.begin(routine)
         lasting = FRAME if routine == FORWARD else COTANGENTS if routine == REVERSE else SCRATCH
         for node in self.nodes[routine]:
             segment = lasting if node in self.outlives_routine else SCRATCH
@@ -299,12 +343,16 @@ class _Assembler:
                 out = self.allocate(node.ids, segment)
                 self.emit(node.data or node.op, len(node.ids) * self.lanes, out, *operands)
         addresses = [self.operand(x, result_segment) for x in results]
+        self.results[routine] = [
+            first + 8 * self.lanes * n
+            for first, x in zip(addresses, results, strict=True)
+            for n in range(len(x))
+        ]
         self.end(routine)
         return addresses
 
     def accumulate(self, pullback: Pullback) -> None:
         """Emit the routine that sums the gradient of the constants."""
-        self.begin(ACCUMULATE)
         for node, g in pullback.constants:
             learned = self.graph.differentiable[node.ids] & (node not in self.varying)
             total = self._add_places(GRADIENT, np.where(learned, node.data[0], -1).repeat(self.lanes), 1, -1)
@@ -336,9 +384,8 @@ class _Assembler:
         return {
             "instructions": self.instructions,
             "routes": self.routes,
-            "routine_starts": [8 * WORDS * start for start in self.routine_starts] + self.routine_lengths,
             "constant_places": constants,
-            "weight_runs": _runs(weights, self.width),
+            "weight_runs": _with_blocks(_runs(weights, self.width), self.width),
             "gradient_runs": _runs(np.where(gradient < 0, self.graph.zero_place, gradient), self.width),
             "varying_places": np.concatenate([np.zeros((self.rows, 0)), *(n.data for n in self.varying)], 1),
             "varying_offsets": offsets,

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from nnode.compiler.backend.dense import transposed
 from nnode.compiler.backend.interpreter import Interpreter
 from nnode.compiler.native.struct import Ints, Reals, call, cast, struct
-from nnode.compiler.native.vectors import Code, Pointer, kernel
+from nnode.compiler.native.vectors import Code, Integer, Pointer, kernel
 
 FORWARD, TANGENT, REVERSE, PROJECT, ACCUMULATE = range(5)
 """The routines. All but the first read the frame that `FORWARD` filled.
@@ -26,6 +27,13 @@ def copy_vector(code: Code, target: Pointer, source: Pointer) -> None:
 
 
 @kernel
+def _copy_transposed(code: Code, target: Pointer, source: Pointer, stride: Integer) -> None:
+    """Copy the columns of a square block, whose rows are vectors that lie `stride` apart."""
+    for n, column in enumerate(transposed([source.load(stride * n) for n in range(code.lanes)])):
+        target.store(n * code.lanes, column)
+
+
+@kernel
 def _add_vector(code: Code, target: Pointer, source: Pointer) -> None:
     target.store(0, target.load() + source.load())
 
@@ -43,11 +51,9 @@ def _add_lanes(code: Code, target: Pointer, source: Pointer) -> None:
 class Program(Interpreter):
     """Sizes count reals. A name that ends in `_at` is an address in a segment, or a table of them."""
 
-    interpreter: int
-    """The address of the compiled `Interpreter.interpret`."""
-    instructions: int
-    routine_starts: Ints
-    """Where each routine begins among the instructions, in bytes, and then their counts."""
+    routines: Ints
+    """[routines, 3]: the address of the function that runs each, that of its first instruction, and their
+    count. The function is `Interpreter.interpret`, until `unrolling` replaces it."""
     itemsize: int
     width: int
     """The reals in a vector."""
@@ -75,7 +81,8 @@ class Program(Interpreter):
     constant_places: Ints
     weight_runs: Ints
     gradient_runs: Ints
-    """[runs, 3]: the first place, the stride and the length of each evenly spaced run of places."""
+    """[runs, 3]: the first place, the stride and the length of each evenly spaced run of places. A run of
+    weights that is longer than a vector stands for the columns of a square block."""
     # The constants that differ from row to row.
     varying_count: int
     varying_places: Ints
@@ -85,8 +92,8 @@ class Program(Interpreter):
 
     def run(self, routine: int, segments: Any) -> None:
         """`segments` holds the address of each segment."""
-        first = self.instructions + self.routine_starts[routine]
-        call(self.interpreter, self, first, self.routine_starts[ACCUMULATE + 1 + routine], segments)
+        entry = self.routines + 3 * routine
+        call(entry[0], self, entry[1], entry[2], segments)
 
     def locate(self, address: int, segments: Any) -> Reals:
         return cast(segments[address & 7], Reals) + (address >> 3)
@@ -98,6 +105,8 @@ class Program(Interpreter):
             source, stride, length = flat + run[0], run[1], run[2]
             if stride == 1 and length == self.width:
                 copy_vector(weights, source)
+            elif length > self.width:
+                _copy_transposed(weights, source, stride)
             else:
                 for i in range(length):
                     weights[i] = source[i * stride]
