@@ -49,7 +49,7 @@ class Intervals(BaseModel, frozen=True):
         """Fit s to `train`, choose its penalty on `validation`, and calibrate there.
 
         Returns None if either has no errors. `observations` is the number of distinct values behind the
-        validation errors, if that is less than their number, as for overlapping forecasts. Default: it is not.
+        validation errors, which is less than their number for overlapping forecasts. Default: one for each.
         """
         (x, errors), (held_x, held_errors) = (
             (features[np.isfinite(sizes)], sizes[np.isfinite(sizes)])

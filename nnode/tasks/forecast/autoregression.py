@@ -83,7 +83,9 @@ class Autoregression:
         paths = [_ridge_path(shape, moments, candidate) for candidate in self.candidates]
         each_penalty = torch.eye(len(PENALTIES), dtype=torch.float64)
         fits = (path.average(shares).float() for path in paths for shares in each_penalty)
-        errors = torch.stack([((x @ weights - y) * mask).square().sum() for weights in fits])
+        y, mask = shape.from_roots(shape.join(y)), shape.join(mask)
+        forecasts = (shape.from_roots(shape.join(x @ weights)) for weights in fits)
+        errors = torch.stack([((one - y) * mask).square().sum() for one in forecasts])
         errors = (errors.double() / mask.sum()).nan_to_num(1e100, 1e100).clamp(min=1e-100)
         # The errors of overlapping forecasts are correlated, so a horizon's worth counts as one observation.
         effective_size = max(len(validation) / shape.horizon, 2)
@@ -124,10 +126,10 @@ def _design_matrix(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the regressors with a last column of ones, the targets and their mask, a row for each sample."""
     inputs, (future, mask) = windows.inputs(), windows.future()
-    x = shape.regressors(*shape.samples(inputs.past, inputs.calendar))
+    x = shape.regressors(*shape.samples(shape.to_roots(inputs.past), inputs.calendar))
     if offset is not None:
         future = future - offset(inputs)
-    return torch.cat([x, x.new_ones(len(x), 1)], 1), shape.split(future), shape.split(mask)
+    return torch.cat([x, x.new_ones(len(x), 1)], 1), shape.split(shape.to_roots(future)), shape.split(mask)
 
 
 def _moments(shape: WindowShape, windows: Windows, offset: Offset | None) -> Tensor:

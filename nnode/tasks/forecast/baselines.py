@@ -135,8 +135,12 @@ def _tree_inputs(model: Forecaster, windows: Windows, steps: np.ndarray) -> tupl
     period = min(model.design.period or 1, (shape.lags + 1) // 2)
     recent = min(RECENT_ROWS, period)
     seasons = relative.flip(1).unfold(1, recent, period)[:, :MAX_SEASONS].transpose(2, 3)
-    summaries = [x[:, -period:].mean(1, keepdim=True) for x in (relative, relative - relative.roll(period, 1))]
-    summaries += [seasons[:, 0] - seasons[:, earlier].mean(1) for earlier in (slice(2), slice(0, 8, 7), slice(None))]
+    summaries = [
+        x[:, -period:].mean(1, keepdim=True) for x in (relative, relative - relative.roll(period, 1))
+    ]
+    summaries += [
+        seasons[:, 0] - seasons[:, earlier].mean(1) for earlier in (slice(2), slice(0, 8, 7), slice(None))
+    ]
     latest = torch.cat([own[:, -1, list(shape.seen)], past[:, -1, shape.targets :]], 1)[:, :TREE_CHANNELS]
     times = windows.series.timeline.local(np.take_along_axis(windows.ahead()[0], steps, 1))
     days = (times // DAY).astype("datetime64[D]")

@@ -30,6 +30,8 @@ class Design(BaseModel, frozen=True):
     """Whether there is a `StepDecoder`."""
     period: int = 0
     """The rows in the shortest season that a window holds, or 0."""
+    zeros: tuple[float, ...] = ()
+    """`WindowShape.zeros`, if the linear forecast works on square roots."""
 
 
 def _network(settings: Model, inputs: int, outputs: int) -> nn.Module:
@@ -73,6 +75,8 @@ class Forecaster(nn.Module):
         self.register_buffer("effects", torch.zeros(known + 1, shape.targets), persistent=bool(known))
         self.register_buffer("spread", torch.ones(shape.horizon, shape.targets))
         self.register_buffer("exponent", torch.zeros(()), persistent=design.normalised)
+        # Its name tells a checkpoint with square roots from an older one, whose weights are for the values.
+        self.register_buffer("has_roots", torch.ones(()), persistent=bool(design.zeros))
         self.register_buffer("trust", torch.ones(()))
         channels, context = shape.read_targets + shape.others, shape.read_targets + shape.calendar
         self.changes, self.levels = ClampedStandardize(channels), ClampedStandardize(shape.read_targets)
@@ -118,10 +122,13 @@ class Forecaster(nn.Module):
         `weights`, `[..., linear_inputs + 1, outputs]`, are coefficients in place of the default, its own.
         """
         weights = self.weights if weights is None else weights
-        regressors = self.shape.regressors(*self.shape.samples(inputs.past, inputs.calendar))
+        regressors = self.shape.regressors(
+            *self.shape.samples(self.shape.to_roots(inputs.past), inputs.calendar)
+        )
         # Under mixed precision, eight bits would be too few for a level that barely moves.
         with torch.autocast(regressors.device.type, enabled=False):
             forecasts = self.shape.join(regressors @ weights[..., :-1, :] + weights[..., -1:, :])
+            forecasts = self.shape.from_roots(forecasts)
             if weights.ndim > 2:
                 forecasts = forecasts.unflatten(0, (len(weights), -1))
             if self.steps.known:

@@ -82,7 +82,9 @@ def sources_of(names: list[str], derivation: DerivedColumns) -> list[str]:
     return DerivedColumns.plan(derivation.formulas, derivation.sources, names).sources
 
 
-def with_derived(table: Table, is_start: np.ndarray, preprocessing: Preprocessing) -> tuple[Table, np.ndarray]:
+def with_derived(
+    table: Table, is_start: np.ndarray, preprocessing: Preprocessing
+) -> tuple[Table, np.ndarray]:
     """Return sorted rows with their derived columns, and each row's position in its own series, from 0.
 
     `is_start` is a mask of the first row of each series.

@@ -30,6 +30,8 @@ class WindowShape:
     separate: bool
     season: int = 0
     """The rows in the longest season that is shorter than the window, or 0."""
+    zeros: tuple[float, ...] = ()
+    """If the linear forecast works on square roots: the standardised value of each target's zero."""
 
     @property
     def read_targets(self) -> int:
@@ -73,6 +75,28 @@ class WindowShape:
         return torch.cat(
             [target_past[:, targets_from:].flatten(1), calendar, others[:, others_from:].flatten(1)], 1
         )
+
+    def to_roots(self, values: Tensor) -> Tensor:
+        """Return standardised `[..., channels]` with the square root of each target, if there are `zeros`.
+
+        The root is measured from the target's zero, keeps its sign, and is shifted and scaled so that it has
+        the value 0 and the slope 1 at the target's mean. So it is about standardised too.
+        """
+        if not self.zeros:
+            return values
+        zeros = values.new_tensor(self.zeros)
+        ratios = 1 - values[..., : self.targets] / zeros
+        return torch.cat(
+            [2 * zeros * (1 - ratios.sign() * ratios.abs().sqrt()), values[..., self.targets :]], -1
+        )
+
+    def from_roots(self, roots: Tensor) -> Tensor:
+        """Undo `to_roots` on `[..., targets]`."""
+        if not self.zeros:
+            return roots
+        zeros = roots.new_tensor(self.zeros)
+        roots = 1 - roots / (2 * zeros)
+        return zeros * (1 - roots * roots.abs())
 
     def split(self, rows: Tensor) -> Tensor:
         """Rearrange `[windows, rows, targets]` into one flat row for each sample."""

@@ -1,6 +1,7 @@
 """Forecasting: the next `horizon` rows of some columns, from the last `lags` rows of others."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any, Self, cast
 
 import numpy as np
@@ -32,6 +33,8 @@ from nnode.tasks.training import chosen_loss, default_weight_decay, optimizer_na
 
 SEPARATE_GAIN = 0.95
 """Separate channels hide the targets from each other, so they must lower the linear error to this part."""
+MAX_ROOTED_WINDOWS = 1000
+"""With more training windows, the networks learn for themselves how a season grows with the level."""
 MEMBERS = {"mlp": 4, "resnet": 4, "neural_ode": 2, "rnn": 2}
 """The default size of the ensemble. A Neural ODE or a recurrent network costs several times an MLP."""
 
@@ -75,13 +78,29 @@ def _channel_choices(joint: WindowShape) -> list[str]:
     return ["separate"] if is_large else ["joint", "separate"]
 
 
-def _design(config: Any, data: ForecastData, preprocessing: Preprocessing) -> Design:
-    """Return the parts of a new forecaster."""
+def _with_best_scale(fit: Autoregression, fold: Fold, preprocessing: Preprocessing) -> Autoregression:
+    """Return `fit`, or the same regression on square roots if that validates better.
+
+    The season of a growing count often grows with it, which no linear rule can follow. Square roots are tried
+    for a single short series with a season, whose targets were never negative.
+    """
+    level = (preprocessing.levels or {}).get("")
+    if not level or not fit.shape.season or len(fold.train) > MAX_ROOTED_WINDOWS:
+        return fit
+    if min(level.sign) < 1 or min(level.mean) <= 0:
+        return fit
+    shape = replace(fit.shape, zeros=tuple((-np.divide(level.mean, level.scale)).tolist()))
+    return min(fit, Autoregression(shape, *validation_split(fold)), key=lambda one: one.error)
+
+
+def _design(config: Any, data: ForecastData, preprocessing: Preprocessing, shape: WindowShape) -> Design:
+    """Return the parts of a new forecaster, whose linear forecast has this `shape`."""
     assert data.lags
     return Design(
         normalised=True,
         decoder=bool(preprocessing.known_channels(data) or (data.horizon > 1 and not _is_plain(config))),
         period=min((rows for rows in _seasons(data, preprocessing) if rows <= data.lags), default=0),
+        zeros=shape.zeros,
     )
 
 
@@ -92,11 +111,11 @@ class Forecast(Task):
         super().__init__(config, fitted)
         self.data: ForecastData = config.data
         self.preprocessing = Preprocessing.model_validate(fitted["layout"])
-        shape = _window_shape(self.data, self.preprocessing, config.model.channels)
-        design, known = (
-            Design.model_validate(fitted.get("design", {})),
-            self.preprocessing.known_channels(self.data),
+        design = Design.model_validate(fitted.get("design", {}))
+        shape = replace(
+            _window_shape(self.data, self.preprocessing, config.model.channels), zeros=design.zeros
         )
+        known = self.preprocessing.known_channels(self.data)
         cycles, clock = self.data.calendar or [], self.preprocessing.clock
         steps = StepInputs(shape.lags, shape.horizon, design.period, known, cycles, clock)
         self.models = nn.ModuleList(
@@ -113,15 +132,19 @@ class Forecast(Task):
     @classmethod
     def from_data(cls, config: Any) -> Self:
         """Prepare the windows, fit the linear forecast, and choose `model.channels` by validation error."""
-        return cls._prepared(config, is_first_release=False)
+        return cls._prepared(config, is_first_release=False, tries_roots=True)
 
     @classmethod
     def for_checkpoint(cls, config: Any, names: Collection[str]) -> Self:
         """Release 0.1.0 stored no `exponent`. Its checkpoints go on with its network and its scaling."""
-        return cls._prepared(config, is_first_release="models.0.exponent" not in names)
+        return cls._prepared(
+            config,
+            is_first_release="models.0.exponent" not in names,
+            tries_roots="models.0.has_roots" in names,
+        )
 
     @classmethod
-    def _prepared(cls, config: Any, is_first_release: bool) -> Self:
+    def _prepared(cls, config: Any, is_first_release: bool, tries_roots: bool) -> Self:
         data, preprocessing, folds = prepare(config.data, config.train.dtype, pooled=is_first_release)
         first = folds[0]
         choices = (
@@ -134,6 +157,7 @@ class Forecast(Task):
             for name in choices
         }
         channels = min(fits, key=lambda name: fits[name].error * (SEPARATE_GAIN if name == "joint" else 1))
+        fit = _with_best_scale(fits[channels], first, preprocessing) if tries_roots else fits[channels]
         is_flow = config.model.kind == "neural_ode"
         # A second-order optimiser needs a smooth network.
         model = config.model.with_defaults(
@@ -149,11 +173,10 @@ class Forecast(Task):
                 "model": model.model_copy(update={"channels": channels, "members": members}),
             }
         )
-        design = Design() if is_first_release else _design(config, data, preprocessing)
+        design = Design() if is_first_release else _design(config, data, preprocessing, fit.shape)
         task = cls(config, {"layout": preprocessing.model_dump(), "design": design.model_dump()})
         task.splits = [
-            CrossValidation(task.forecaster(k), fold, None if k else fits[channels])
-            for k, fold in enumerate(folds)
+            CrossValidation(task.forecaster(k), fold, None if k else fit) for k, fold in enumerate(folds)
         ]
         task.folds, task.rows = folds, len(first.train)
         return task

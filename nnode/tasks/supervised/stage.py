@@ -117,7 +117,9 @@ class EnsembleStage(SupervisedStage):
     """
 
     def loss(self, batch: tuple[Tensor, ...]) -> Loss:
-        each = [self.target_loss(member(x), batch[-1]) for member, x in zip(self.trained, batch, strict=False)]
+        each = [
+            self.target_loss(member(x), batch[-1]) for member, x in zip(self.trained, batch, strict=False)
+        ]
         residuals = [loss.residuals / math.sqrt(len(each)) for loss in each if loss.residuals is not None]
         total = torch.stack([loss.total for loss in each]).mean()
         return Loss(total, residuals=torch.stack(residuals, 1) if residuals else None)

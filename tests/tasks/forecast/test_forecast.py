@@ -85,6 +85,16 @@ def test_a_short_series_whose_season_drifts_is_forecast_near_its_noise():
     assert np.sqrt(np.mean(np.square(errors))) < 1.15
 
 
+def test_a_season_that_grows_with_the_level_is_followed_by_a_stored_and_an_exported_run(fit):
+    # The square root is a trend plus a season, so a linear rule is exact on it alone.
+    t = np.arange(100)
+    frame = pd.DataFrame({"y": (10 + 0.2 * t + np.random.default_rng(0).normal(size=12)[t % 12]) ** 2})
+    run = nnode.load(fit(frame[:94], season=12, horizon=6, train={"dtype": "float64"}).path)
+    np.testing.assert_allclose(run.predict(frame[:94]).y, frame.y[94:], rtol=1e-5)
+    window = torch.tensor(frame.to_numpy()[None, 94 - run.model.data.lags : 94])
+    np.testing.assert_allclose(run.model.portable().module(window).detach()[0], frame.y[94:], rtol=1e-5)
+
+
 LEAKS = {
     "derive": {"r": "diff(log(y))", "calm": "rolling_std(r, 5)", "drift": "ewm(price, 9)"},
     "horizon": 2,
