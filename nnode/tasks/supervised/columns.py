@@ -43,8 +43,8 @@ ROWS_PER_RAMPED_COLUMN = 50
 MAX_RAMPS = 512
 """Bounds the ramps of all columns together in each member of an ensemble, and so the cost of a step.
 A member that would exceed it gets fewer, and no periodic embedding."""
-MAX_ROWS_FOR_ALL_MEMBERS = 50_000
-"""Beyond this, and for a Neural ODE, each member takes so long that the default ensemble has two."""
+MAX_ENSEMBLE_STEPS = 20_000
+"""The default ensemble has as many networks as take this many steps together, but at least two."""
 MIN_STEPS, MAX_STEPS = 2000, 20_000
 """The steps of each network. Fewer underfit even a small table, and early stopping prevents too many."""
 ENSEMBLE_DECAY = 2
@@ -155,16 +155,15 @@ class ColumnInputs(Inputs):
         return {name: slice(*ends) for name, ends in zip(self.encoder.names, pairwise(edges), strict=True)}
 
     def training_defaults(self, rows: int) -> TrainingDefaults:
-        # Empirical laws: more rows get more steps, and need less regularisation.
+        # Empirical laws: more rows get larger batches, and need less regularisation.
         batch_size = 128 if rows <= 1500 else 256 if rows <= 100_000 else 512
-        steps = np.clip(2000 * (rows / 2000) ** 0.37, MIN_STEPS, MAX_STEPS)
         factor = ENSEMBLE_DECAY if len(self.members) > 1 else 1
         weight_decay = min(factor * 0.85 * (batch_size / rows) ** 0.5, MAX_WEIGHT_DECAY)
         model = self.config.model
         lr = (
             3e-3 if isinstance(model, CustomSettings) else min(LR_TIMES_WIDTH[model.kind] / model.width, 1e-2)
         )
-        return TrainingDefaults(int(round(steps, -2)), batch_size, lr, round(weight_decay, 3))
+        return TrainingDefaults(_default_steps(rows), batch_size, lr, round(weight_decay, 3))
 
     def decay(self, rate: float) -> None:
         """Take the proximal step of each first layer's lasso, which zeroes the weights that do not help."""
@@ -231,8 +230,13 @@ def _default_members(config: Any, tables: dict[str, Table]) -> int:
         or "validation" not in tables
     ):
         return 1
-    is_slow = config.model.kind == "neural_ode" or len(tables["train"]) > MAX_ROWS_FOR_ALL_MEMBERS
-    return 2 if is_slow else len(MEMBERS)
+    affordable = min(max(MAX_ENSEMBLE_STEPS // _default_steps(len(tables["train"])), 2), len(MEMBERS))
+    return 2 if config.model.kind == "neural_ode" else affordable
+
+
+def _default_steps(rows: int) -> int:
+    """Return the steps of each network for so many training `rows`, by an empirical power law."""
+    return int(round(np.clip(2000 * (rows / 2000) ** 0.37, MIN_STEPS, MAX_STEPS), -2))
 
 
 def _with_default_sizes(config: Any, members: int) -> Any:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from nnode.tasks.supervised.task import Supervised
 
 LOGGED_SCORES = ["rmse", "mae", "accuracy", "log_loss"]
-MAX_PRECOMPUTED_CELLS = 200_000
+MAX_PRECOMPUTED_CELLS = 500_000
 """A table up to this size passes through the weightless input layers once, not in every batch."""
 
 

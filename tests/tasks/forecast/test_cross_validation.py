@@ -34,10 +34,11 @@ def test_the_validation_rows_are_learned_but_scored_as_unseen(fit):
         {"test": 0, "horizon": 20},
     ],
 )
-def test_any_split_can_be_cross_validated_with_trees(fit, data):
+def test_any_split_can_be_cross_validated_with_trees(fit, data, monkeypatch):
+    monkeypatch.setattr("nnode.tasks.forecast.baselines.TREE_VISITS", 0)  # The fewest trees.
     run = fit(shop(100), **data)
     assert np.isfinite(run.predict(shop(100)).y).all()
-    assert np.isfinite(run.metrics["baselines"]["linear"]["rmse"])
+    assert np.isfinite([one["rmse"] for one in run.metrics["baselines"].values()]).all()
 
 
 def test_a_member_gets_no_gradient_from_the_block_that_it_leaves_out():

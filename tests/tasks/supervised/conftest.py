@@ -16,3 +16,10 @@ def fit(tmp_path, no_figures):
         return nnode.train(config, small, out=tmp_path / f"run{next(runs)}")
 
     return train
+
+
+@pytest.fixture(autouse=True)
+def trees(request, monkeypatch):
+    """The trees take much of a tiny run's time, so only the tests that read their scores fit them."""
+    if not any(word in request.node.name for word in ("trees", "baseline", "roc_curve", "quantile")):
+        monkeypatch.setattr("nnode.tasks.supervised.task.fit_trees", lambda *arguments, **settings: None)
