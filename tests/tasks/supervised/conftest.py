@@ -21,5 +21,6 @@ def fit(tmp_path, no_figures):
 @pytest.fixture(autouse=True)
 def trees(request, monkeypatch):
     """The trees take much of a tiny run's time, so only the tests that read their scores fit them."""
-    if not any(word in request.node.name for word in ("trees", "baseline", "roc_curve", "quantile")):
+    readers = ("trees", "baseline", "roc_curve", "quantile", "each_family_learns")
+    if not any(word in request.node.name for word in readers):
         monkeypatch.setattr("nnode.tasks.supervised.task.fit_trees", lambda *arguments, **settings: None)
