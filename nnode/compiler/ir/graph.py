@@ -7,7 +7,6 @@ What the function reads besides its inputs comes from one flat vector of *consta
 captured, weights included, then its Python numbers, then the graph's own literals.
 """
 
-from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -64,7 +63,8 @@ class Graph:
         self.literals: list[float] = []
         self.captured_count = captured_count
         self._constant_count = captured_count + number_count
-        self._starts = [0]
+        self._owners = np.empty(MAX_ELEMENTS, np.int32)
+        """By id, the index of the node that computes the number."""
         self._known: dict[Any, Any] = {}
         self.zero_place = self.literal(0.0)
 
@@ -80,12 +80,12 @@ class Graph:
         arrays = (x.tobytes() for x in (differentiable, *operands))
         key = op, data.tobytes() if isinstance(data, np.ndarray) else data, *arrays
         if key not in self._known:
-            start, end = self._starts[-1], self._starts[-1] + len(differentiable)
+            start, end = len(self.differentiable), len(self.differentiable) + len(differentiable)
             if end > MAX_ELEMENTS or len(self.nodes) > MAX_NODES:
                 raise Unsupported("it has so many values for each row that torch is as fast")
             self._known[key] = ids = np.arange(start, end)
+            self._owners[start:end] = len(self.nodes)
             self.nodes.append(Node(op, tuple(operands), data, ids))
-            self._starts.append(end)
             self.differentiable = np.concatenate([self.differentiable, differentiable])
         return self._known[key]
 
@@ -159,8 +159,7 @@ class Graph:
 
     def owners(self, ids: Ids) -> list[int]:
         """The indices of the nodes that compute these numbers."""
-        low, high = (bisect_right(self._starts, x) - 1 for x in (ids.min(), ids.max()))
-        return [low] if low == high else np.unique(np.searchsorted(self._starts, ids, "right") - 1).tolist()
+        return sorted(set(self._owners[ids].ravel().tolist()))
 
     def ancestors(self, results: Iterable[Ids]) -> list[Node]:
         """The nodes that the results depend on, in the order of computation."""
