@@ -23,11 +23,19 @@ def without_norm(options: dict[str, Any] | None) -> dict[str, Any]:
     return {key: value for key, value in (options or {}).items() if key != "norm"}
 
 
+def _without_savings(options: dict[str, Any] | None) -> dict[str, Any]:
+    """Leave out the options that only save work in a backward solve, which the exact adjoint does better."""
+    options = {key: value for key, value in (options or {}).items() if key != "max_num_steps"}
+    return without_norm(options) if options.get("norm") == "seminorm" else options
+
+
 def asks_for_continuous_adjoint(settings: dict[str, Any]) -> bool:
     """Whether one of these arguments of `odeint_adjoint` makes the backward solve differ."""
     forward = settings | {"method": settings.get("method") or "dopri5"}
-    forward["options"] = without_norm(settings.get("options"))
-    backward = {name: settings.get(f"adjoint_{name}") for name in ("rtol", "atol", "method", "options")}
+    forward["options"] = _without_savings(without_norm(settings.get("options")))
+    backward = {name: settings.get(f"adjoint_{name}") for name in ("rtol", "atol", "method")}
+    if settings.get("adjoint_options") is not None:
+        backward["options"] = _without_savings(settings["adjoint_options"])
     return any(x is not None and not _is_same(x, forward[name]) for name, x in backward.items())
 
 

@@ -88,7 +88,7 @@ def odeint_adjoint(
     """`odeint` in bounded memory, with the exact gradient unless a setting asks for the continuous one.
 
     It takes the arguments of `odeint`, and these. One of the first four that differs from its forward
-    counterpart asks for the continuous adjoint.
+    counterpart asks for the continuous adjoint, apart from the options "seminorm" and "max_num_steps".
 
     Args:
         adjoint_rtol: Of the continuous adjoint's backward solve. Default `rtol`.

@@ -138,8 +138,10 @@ def _execute_widened(problem: Problem, stats: Stats) -> Outcome:
     reason = stats.reason
     stats.evaluations += 1  # the first call, in float32
     outcome = _execute(problem, Inspection(problem), stats)
-    outcome.ys, outcome.final, stats.reason = outcome.ys.float(), outcome.final.float(), reason
-    return outcome
+    stats.reason = reason
+    return Outcome(
+        outcome.ys.float(), outcome.final.float(), outcome.rows, outcome.status, outcome.final.detach()
+    )
 
 
 class _Solve(torch.autograd.Function):

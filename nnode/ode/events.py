@@ -1,6 +1,7 @@
 """Events: their signs before the solve, and the gradient of their times after it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from nnode.compiler import internals
 from nnode.errors import SolverError, UsageError
 from nnode.ode.problem import Problem
 from nnode.ode.schedule import last_of, needs_derivative
+from nnode.ode.widening import in_float64
 
 
 def event_function(problem: Problem, event: Callable[..., Any], rows: int) -> Callable[..., Tensor]:
@@ -102,10 +104,23 @@ def _gradient(function: Callable[..., Tensor], *arguments: Tensor) -> Sequence[T
         return [x.detach() for x in torch.autograd.grad(function(*leaves), leaves, materialize_grads=True)]
 
 
+def _slope(
+    field: Callable[..., Tensor], t: Tensor, y: Tensor, unrounded: Tensor | None, inputs: Sequence[Tensor]
+) -> Tensor:
+    """The field at y, in float64 if that is at hand: a stiff field's rates would multiply y's rounding."""
+    if unrounded is not None:
+        with suppress(RuntimeError):  # as from TorchScript with float32 weights
+            return in_float64(field)(t, unrounded.to(y.device), *inputs).to(y.dtype)
+    return field(t, y, *inputs)
+
+
 def with_event_gradient(
-    problem: Problem, times: Tensor, y: Tensor, found: Tensor, *inputs: Tensor
+    problem: Problem, times: Tensor, y: Tensor, unrounded: Tensor | None, found: Tensor, *inputs: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Adds to the events' times [rows] and states the gradient that keeps the event function at zero."""
+    """Adds to the events' times [rows] and states the gradient that keeps the event function at zero.
+
+    `unrounded` is `Outcome.unrounded_final`.
+    """
     term: Any = problem.term
     if not (torch.is_grad_enabled() or internals.forward_ad_is_active()):
         return times, y
@@ -117,7 +132,7 @@ def with_event_gradient(
     value = term.event(as_given(times), y)
     if not (needs_derivative(value) or internals.func_transform_is_active()):
         return times, y
-    slope = term.field(as_given(times.detach()), y.detach(), *inputs).detach()
+    slope = _slope(term.field, as_given(times.detach()), y.detach(), unrounded, inputs).detach()
     by_time, by_state = _gradient(lambda t, y: term.event(as_given(t), y).sum(), times, y)
     column = (len(times), *[1] * (y.ndim - 1)) if len(times) > 1 else ()
     slope = torch.where(found.view(column), slope, 0)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +17,7 @@ from nnode.ode.engine import run
 from nnode.ode.events import event_function, with_event_gradient
 from nnode.ode.options import DELEGATED, NAMES, problem_from
 from nnode.ode.packing import State, members
-from nnode.ode.problem import Problem, choice
+from nnode.ode.problem import ROW, Problem, choice
 from nnode.ode.schedule import needs_derivative, values_of
 from nnode.ode.stats import Stats
 from nnode.ode.stepping.scheme import tableau_named
@@ -62,6 +63,9 @@ class Integrator:
         problem = self.problem(func, y0, t)
         if not math.isfinite(problem.schedule.outputs.item(-1)):
             raise UsageError("t must be finite. odeint_event solves until an event.")
+        is_plain = not (self.options or self.callbacks or needs_derivative(t) or internals.is_mapped(t))
+        if self.method == "euler" and len(t) == 2 and is_plain and self.executor == "auto":
+            return problem.packing.unpack(_one_euler_step(problem, stats))
         return problem.packing.unpack(run(problem, stats).ys)
 
     def until_event(
@@ -78,7 +82,7 @@ class Integrator:
         stand_in = Integrator(None, self.rtol, self.atol, None, self.gradient, self.executor)
         problem = (stand_in if self.method in DELEGATED else self).problem(func, y0, endless)
         problem.term = replace(problem.term, event=event_function(problem, event, 1))
-        packing = problem.packing
+        packing, unrounded = problem.packing, None
         with torch.set_grad_enabled(torch.is_grad_enabled() and not again):
             if self.method in DELEGATED:
                 time, ys = self.delegated(func, y0, t, stats, event_fn=event)
@@ -88,12 +92,12 @@ class Integrator:
                 outcome = run(delayed(problem, delay) if needs_derivative(t) else problem, stats)
                 reached = problem.schedule.direction * outcome.rows["t_reached"][0]
                 time = t.new_tensor([reached], dtype=torch.float64) + delay
-                y = outcome.final
+                y, unrounded = outcome.final, outcome.unrounded_final
         if again:
             ys = again(torch.cat([t[:1].double(), time]))
             y = packing.pack(tuple(x[-1] for x in ys) if packing.is_tuple else ys[-1])
         time, y = with_event_gradient(
-            problem, time.to(y.device), y, torch.ones(1, dtype=torch.bool, device=y.device)
+            problem, time.to(y.device), y, unrounded, torch.ones(1, dtype=torch.bool, device=y.device)
         )
         return time[0].to(t), packing.unpack(torch.stack([problem.y0, y]))
 
@@ -140,6 +144,21 @@ class Integrator:
         loosest = tuple(_largest(pair) for pair in ((self.rtol, back.rtol), (self.atol, back.atol)))
         checked: Any = loosest if back.is_adaptive() and self.is_adaptive() else None
         return Adjoint(func, forward, backward, checked, stats)
+
+
+def _one_euler_step(problem: Problem, stats: Stats) -> Tensor:
+    """The outputs of a solve that is one call of the field, as an ODE-RNN makes between its observations.
+
+    Either executor would spend longer on inspecting that call than on making it.
+    """
+    y0, t = problem.first_arguments()
+    start, end = problem.schedule.direction * problem.schedule.outputs[0]
+    ys = torch.stack([problem.y0, y0.add(problem.term.field(t, y0), alpha=float(end - start))])
+    stats.reason, stats.evaluations, stats.rows = "it is a single Euler step", 1, np.zeros(1, ROW)
+    stats.rows["accepted"] = 1
+    if ys.requires_grad:
+        ys.register_hook(lambda _: stats.count_backward(1))
+    return ys
 
 
 def _largest(tolerances: Any) -> float:

@@ -204,3 +204,5 @@ class Outcome:
     """The controller's records: one for each row, or one for all."""
     status: int
     """The worst of the rows'."""
+    unrounded_final: Tensor | None = None
+    """`final` in float64 and without a graph, if a float32 problem was computed in that."""

@@ -223,7 +223,9 @@ def _run_flagging(problem: Problem, stats: Stats) -> Outcome:
     again = run(replace(problem, y0=y0[donor], term=sound, impulses=impulses), stats)
     stats.rows = rows
     ys = torch.where(mask, outcome.ys.detach(), again.ys)
-    return Outcome(ys, torch.where(mask, y0.detach(), again.final), rows, outcome.status)
+    return Outcome(
+        ys, torch.where(mask, y0.detach(), again.final), rows, outcome.status, again.unrounded_final
+    )
 
 
 def _solution(problem: Problem, outcome: Outcome, signal: SampledInput | None, stats: Stats) -> Solution:
@@ -241,7 +243,9 @@ def _solution(problem: Problem, outcome: Outcome, signal: SampledInput | None, s
         inputs = [signal.path_from(reached, -schedule.direction).coefficients[0, 0]] if signal else []
         column = found.view(-1, *[1] * (problem.y0.ndim - 1)).squeeze(0)
         y = torch.where(column, outcome.final, problem.y0.detach())
-        times, y = with_event_gradient(problem, schedule.direction * times, y, found, *inputs)
+        times, y = with_event_gradient(
+            problem, schedule.direction * times, y, outcome.unrounded_final, found, *inputs
+        )
         solution.event_t = times.masked_fill(~found, torch.nan).to(problem.term.time_dtype)
         solution.event_y = packing.unpack(y.masked_fill(~column, torch.nan))
     return solution

@@ -208,6 +208,7 @@ def solve(problem: Problem, inspection: Inspection, stats: Stats, run: Run) -> O
     finally:
         inspection.is_current = False
     first, *others = (outcome.rows[: problem.packing.rows] for outcome in solver.outcomes)
+    unrounded = solver.outcomes[0].unrounded_final
     solver.outcomes.clear()
     if any(
         (rows["status"] != first["status"]).any() or (rows["t_reached"] != first["t_reached"]).any()
@@ -216,7 +217,9 @@ def solve(problem: Problem, inspection: Inspection, stats: Stats, run: Run) -> O
         raise UsageError(
             "Under vmap, all entries must have the same events and failures. Solve them as rows instead."
         )
-    return Outcome(ys, final, first, int(first["status"].max()))
+    # Under vmap the solve had the rows of all entries, and its last state belongs to none of them.
+    is_own = unrounded is not None and not internals.is_mapped(final)
+    return Outcome(ys, final, first, int(first["status"].max()), unrounded if is_own else None)
 
 
 def differentiable_pullback(

@@ -49,7 +49,11 @@ class _InFloat64(TorchFunctionMode):
         if name_of(func) in METADATA:
             return func(*args, **(kwargs or {}))
         keywords = {key: self._widened(item) for key, item in (kwargs or {}).items()}
-        return (Tensor.double if func is Tensor.float else func)(*self._widened(args), **keywords)
+        arguments = self._widened(args)
+        result = (Tensor.double if func is Tensor.float else func)(*arguments, **keywords)
+        # An op in place returns its argument, which `self.count += 1` then stores.
+        is_in_place = args and result is arguments[0] and name_of(func).endswith("_")
+        return args[0] if is_in_place else result
 
     def write_back(self) -> None:
         """Pass on what was written into a copy, such as a counter or running statistics."""
@@ -59,9 +63,11 @@ class _InFloat64(TorchFunctionMode):
                     original.copy_(narrow)
 
 
-def _in_float64(function: Callable[..., Tensor], copies: _Copies) -> Callable[..., Tensor]:
+def in_float64(function: Callable[..., Tensor], copies: _Copies | None = None) -> Callable[..., Tensor]:
+    """A function of float32 tensors, made to compute in float64. It uses any `copies` that are given."""
+
     def widened(*arguments: Tensor) -> Tensor:
-        with _InFloat64(copies) as mode:
+        with _InFloat64(copies or {}) as mode:
             result = function(*arguments).double()
         mode.write_back()
         return result
@@ -89,8 +95,8 @@ def widened_for_torch(problem: Problem, inspection: Inspection) -> Problem | Non
         problem,
         term=replace(
             term,
-            field=_in_float64(term.field, copies),
-            event=term.event and _in_float64(term.event, copies),
+            field=in_float64(term.field, copies),
+            event=term.event and in_float64(term.event, copies),
             paths=tuple(replace(path, coefficients=path.coefficients.double()) for path in term.paths),
         ),
         y0=problem.y0.double(),

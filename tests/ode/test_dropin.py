@@ -203,3 +203,24 @@ def test_a_compiled_field_keeps_its_callbacks():
         torch.compile(field, backend="eager"), torch.ones(1), torch.linspace(0, 1, 4), method="euler"
     )
     assert field.steps == 3
+
+
+@pytest.mark.parametrize("times", [[0.5, 0.75], [1.0, -1.0]])
+def test_a_single_euler_step_is_torchdiffeqs(times):
+    rate, y0 = torch.tensor(2.0, requires_grad=True), (torch.randn(3, 2, requires_grad=True), torch.randn(4))
+    found = []
+    for odeint in (nnode.odeint, torchdiffeq.odeint):
+        ys = odeint(lambda t, y: (rate * t * y[0], y[1].sin()), y0, torch.tensor(times), method="euler")
+        found.append([ys, torch.autograd.grad(ys[0].square().sum(), [rate, y0[0]])])
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("options", [{"norm": "seminorm"}, {"max_num_steps": 1000}])
+def test_adjoint_options_that_only_save_work_keep_the_exact_adjoint(options):
+    rate = torch.tensor(0.7, requires_grad=True)
+    with nnode.ode.tally() as counts:
+        ys = nnode.odeint_adjoint(
+            lambda t, y: -rate * y, torch.ones(1), torch.tensor([0.0, 1]), adjoint_options=options
+        )
+    assert counts.executors == {"fused"}
+    torch.testing.assert_close(torch.autograd.grad(ys[-1], rate)[0], -(-rate).exp(), rtol=1e-6, atol=0)

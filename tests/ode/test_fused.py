@@ -190,3 +190,16 @@ def test_a_new_batch_size_reuses_the_instructions_only_if_each_row_computes_the_
     assert lowered == [23]
     for rows in (23, 29):
         assert_as_exponential(lambda t, y: y @ matrix / len(y), rows, 1 / rows)
+
+
+def test_a_field_that_keeps_changing_its_graph_is_compiled_only_for_graphs_that_recur():
+    def executor_for(seed):
+        source, target = torch.randint(17, (2, 30), generator=torch.Generator().manual_seed(seed))
+
+        def field(t, y):
+            return torch.zeros_like(y).index_add(0, target, y[source].asinh()) - y
+
+        return nnode.solve(field, torch.ones(17, 1), [0, 1], method="rk4").stats.executor
+
+    assert [executor_for(seed) for seed in (0, 1, 2, 3, 0)] == ["fused", "fused", "torch", "torch", "fused"]
+    assert [executor_for(2) for _ in range(21)] == ["torch"] * 19 + ["fused"] * 2

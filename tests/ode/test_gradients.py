@@ -290,9 +290,10 @@ def test_gradcheck_through_events_of_each_row(solve):
 def test_the_seminorm_saves_evaluations_and_keeps_the_gradient():
     net, results = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 2)), []
     y0 = torch.randn(4, 2)
-    for options in (None, {}, {"norm": "seminorm"}):
+    for gradient, options in (("checkpoint", None), ("continuous", {}), ("continuous", {"norm": "seminorm"})):
         with tally() as counts:
-            ys = nnode.odeint_adjoint(lambda t, y: net(y), y0, span(0.0, 3.0), adjoint_options=options)
+            settings = {"gradient": gradient, "adjoint_options": options}
+            ys = nnode.odeint_adjoint(lambda t, y: net(y), y0, span(0.0, 3.0), **settings)
             results.append((grad(ys.square().sum(), net[0].weight)[0], counts))
     assert all(torch.allclose(found, results[0][0], rtol=1e-4, atol=1e-4) for found, _ in results)
     assert results[2][1].backward_evaluations < results[1][1].backward_evaluations

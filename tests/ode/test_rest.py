@@ -125,6 +125,22 @@ def test_a_very_fast_binding_has_the_gradient_of_its_quasi_steady_state(solve):
     torch.testing.assert_close(k * grad(total, k)[0], k * grad(limit, k)[0], rtol=2e-4, atol=0)
 
 
+@pytest.mark.parametrize(
+    "differentiate", [torch.autograd.functional.jacobian, lambda f, x: torch.func.jacfwd(f)(x)]
+)
+def test_an_event_of_a_stiff_float32_field_has_the_gradient_of_its_slow_motion(executor, differentiate):
+    def time_to_an_eighth(rate):
+        def field(t, y):
+            binding = 1e7 * (y[:, 0] - 2 * y[:, 1])
+            return torch.stack([-binding, binding - rate * y[:, 1]], 1)
+
+        y0, settings = torch.tensor([[1, 0]], dtype=torch.float32), {"method": "stiff", "executor": executor}
+        return nnode.solve(field, y0, [0, 9], event=lambda t, y: y[:, 0] - 0.125, **settings).event_t[0]
+
+    found = differentiate(time_to_an_eighth, torch.tensor(1, dtype=torch.float32))
+    assert found.item() == pytest.approx(-3 * math.log(16 / 3), rel=1e-3)  # the time is 3·ln(16/3)/rate
+
+
 class Doubled(torch.autograd.Function):
     """Its backward pass needs float32."""
 
@@ -143,13 +159,15 @@ def test_a_stiff_float32_field_on_torch_keeps_its_side_effects(doubled):
     calls, times = torch.zeros((), dtype=torch.float32), []
 
     def field(t, y):
-        calls.add_(1)
+        nonlocal calls
+        calls += 1
         times.append(t)
         slope = torch.zeros(1, 2, dtype=torch.float32)
         slope[:] = -rate * doubled(y)
         return slope
 
     solution = nnode.solve(field, torch.ones(1, 2, dtype=torch.float32), [0, 1], method="stiff")
+    assert calls.dtype == torch.float32
     assert calls == len(times) == solution.stats.evaluations
     assert (solution.ys.dtype, solution.stats.executor) == (torch.float32, "torch")
     assert grad(solution.ys[-1, 0, 0], rate)[0].item() == pytest.approx(-2 / math.e, rel=1e-4)

@@ -132,7 +132,7 @@ class Eager:
         self.h: Any = schedule.direction * self.row.dt
         if self.count > 1:
             self.h = y0.new_tensor(schedule.direction * self.rows["dt"]).view(self.column)
-        times = torch.tensor(self.stage_times.ravel(), dtype=term.time_dtype, device=y0.device)
+        times = torch.from_numpy(self.stage_times.flatten()).to(y0.device, term.time_dtype)
         if shape := term.time_shape:
             times = times.view(self.scheme.stages, -1).expand(-1, math.prod(shape)).reshape(-1, *shape)
         self.times = times.unbind()

@@ -218,7 +218,7 @@ class Launch:
         template.steps = job.steps
         count_runs(self.executable, job.evaluations * job.tile_count)
         if self.widens:
-            ys, final = ys.float(), final.float()
+            return Outcome(ys.float(), final.float(), self.rows, status, final)
         return Outcome(ys, final, self.rows, status)
 
     def missed_branch(self) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 from nnode.compiler.backend.program import Program
 from nnode.compiler.errors import MixesRows, Unsupported
 from nnode.compiler.native import threads
-from nnode.compiler.specialising import Binding, Cache
+from nnode.compiler.specialising import Binding, Cache, Interned
 from nnode.compiler.translation.function import Rows
 from nnode.ode.fused.checking import check_against_field
 from nnode.ode.fused.launch import Launch
@@ -29,6 +29,7 @@ _MAX_RATES = 64
 """A parameter of up to so many numbers is taken to hold rate constants."""
 _MAX_BRANCHES = 8
 _ENOUGH_ROWS = 16
+_PROGRAMS_COMPILED_AT_ONCE, _SOLVES_BEFORE_COMPILING = 2, 20
 _MAX_TRANSFERRED = 2**18
 """A larger state stays on its device, whatever the field."""
 _WORK_OF_A_LAUNCH = 30_000
@@ -92,6 +93,24 @@ def _rows(problem: Problem, inspection: Inspection, count: int) -> Rows:
     return Rows(count, inspection.shared_arguments(), torch.float64 if widens else problem.y0.dtype, widens)
 
 
+_coupled_programs = Cache()
+"""By the torch functions that a field calls, the solves of each of its programs with many coupled rows."""
+
+
+def _wait_until_it_pays(inspection: Inspection, program: Interned) -> None:
+    """Raise `Unsupported` if the field keeps changing its program, and this one is still new.
+
+    Coupled rows are compiled one by one, which takes as long as some twenty solves on torch. That pays for a
+    fixed graph, but not in a program that solves on another graph in each step.
+    """
+    functions = tuple([record[0] for record in inspection.call.records])
+    solves = _coupled_programs.get(functions) or _coupled_programs.remember(functions, Cache())
+    is_among_first = len(solves) < _PROGRAMS_COMPILED_AT_ONCE
+    count = solves.remember(program, solves.get(program, is_among_first * _SOLVES_BEFORE_COMPILING) + 1)
+    if count <= _SOLVES_BEFORE_COMPILING:
+        raise Unsupported("its rows mix, in a pattern that keeps changing")
+
+
 def _launch(problem: Problem, inspection: Inspection, bindings: list[Binding]) -> Launch:
     """Compile the field for the first split whose rows it does not mix, and return the solve, not yet run."""
     is_implicit = bool(problem.scheme.tableau.diagonal)
@@ -99,6 +118,8 @@ def _launch(problem: Problem, inspection: Inspection, bindings: list[Binding]) -
     for count, groups in _divisions(problem):
         if is_implicit and sum(groups) > _MAX_STIFF_STATES:
             raise Unsupported("its Jacobian is so large that torch is faster")
+        if count == 1 and problem.packing.rows >= _ENOUGH_ROWS:
+            _wait_until_it_pays(inspection, bindings[0].interned)
         rows = _rows(problem, inspection, count)
         try:
             compiled = inspection.specialiser.executable(bindings, rows, differentiated, is_implicit)
