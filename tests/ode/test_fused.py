@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+import torchdiffeq
 from torch import nn
 from torch.autograd import grad
 from torch.nn import functional as F
@@ -203,3 +204,22 @@ def test_a_field_that_keeps_changing_its_graph_is_compiled_only_for_graphs_that_
 
     assert [executor_for(seed) for seed in (0, 1, 2, 3, 0)] == ["fused", "fused", "torch", "torch", "fused"]
     assert [executor_for(2) for _ in range(21)] == ["torch"] * 19 + ["fused"] * 2
+
+
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        lambda table, t, y: table[(torch.linspace(0, 1.03, 7) - t).abs().argmin()],
+        lambda table, t, y: table[y.round().argmax(1)],
+        lambda table, t, y: table[y.min(1).indices] * y.argmax(1, keepdim=True),
+    ],
+    ids=["nearest sample", "ties", "indices of min"],
+)
+def test_the_position_of_an_extreme_fuses(chosen):
+    table, y0, found = torch.randn(7, 3, requires_grad=True), torch.randn(5, 3), []
+    for odeint in (torchdiffeq.odeint, nnode.odeint):
+        with nnode.ode.tally() as counts:
+            ys = odeint(lambda t, y: chosen(table, t, y) - y, y0, torch.linspace(0, 1, 9), method="midpoint")
+        found.append([ys, torch.autograd.grad(ys.square().sum(), table)])
+    torch.testing.assert_close(*found)
+    assert counts.executors == {"fused"}, counts.reasons

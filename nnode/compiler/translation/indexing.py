@@ -20,11 +20,10 @@ MAX_TABLE = 1024
 
 def look_up(table: Symbolic, index: Symbolic) -> Symbolic:
     """`table[..., index]`, with the index broadcast against the other axes. Out of range, it gives NaN."""
-    builder, size = table.builder, table.shape[-1]
+    size = table.shape[-1]
     if size > MAX_TABLE:
         raise Unsupported(f"it looks up a table of more than {MAX_TABLE} entries")
-    entries = Symbolic(builder, torch.stack([builder.lift(n).codes for n in range(size)]))
-    chosen = (index < 0).where(index + size, index)[..., None].eq(entries)
+    chosen = (index < 0).where(index + size, index)[..., None].eq(table.builder.arange(size))
     return chosen.where(table, 0).sum(-1) + (chosen.sum(-1) > 0).where(0, math.nan)
 
 

@@ -32,6 +32,16 @@ def _extreme(op: str) -> Rule:
     return lambda x, dim=None, keepdim=False: x.reduced(reduce, dim, keepdim)
 
 
+def _position_of_extreme(op: str) -> Rule:
+    """`argmax` and `argmin`. As in torch, the first of equal numbers wins, and so does the first NaN."""
+
+    def reduce(x: Symbolic) -> Symbolic:
+        is_extreme = x.eq(_folded(op, x)[..., None]) + x.ne(x)
+        return _folded("minimum", is_extreme.where(x.builder.arange(x.shape[-1]), math.inf))
+
+    return lambda x, dim=None, keepdim=False: x.detached().reduced(reduce, dim, keepdim)
+
+
 def _first_extreme(op: str) -> Rule:
     """`max` and `min`. Along an axis, the whole gradient goes to the first of equal numbers."""
 
@@ -43,7 +53,9 @@ def _first_extreme(op: str) -> Rule:
         return best
 
     def rule(x: Symbolic, dim: int | None = None, keepdim: bool = False) -> Any:
-        return _extreme(op)(x) if dim is None else (x.reduced(reduce, dim, keepdim), None)
+        if dim is None:
+            return _extreme(op)(x)
+        return x.reduced(reduce, dim, keepdim), _position_of_extreme(op)(x, dim, keepdim)
 
     return rule
 
@@ -177,6 +189,8 @@ RULES: dict[str, Rule] = {
     "amin": _extreme("minimum"),
     "max": _first_extreme("maximum"),
     "min": _first_extreme("minimum"),
+    "argmax": _position_of_extreme("maximum"),
+    "argmin": _position_of_extreme("minimum"),
     "cumsum": _cumulative("add"),
     "cumprod": _cumulative("mul"),
     "var": _variance,

@@ -54,6 +54,10 @@ class Builder:
             return value
         return Symbolic(self, self.constants(self.graph.literal(value), ()))
 
+    def arange(self, size: int) -> Symbolic:
+        """The numbers 0, 1, ..., size − 1."""
+        return Symbolic(self, torch.stack([self.lift(n).codes for n in range(size)]))
+
     def codes_of(self, ids: Ids, shared: bool) -> np.ndarray:
         """[rows, len(ids)], or [1, len(ids)] for numbers that are alike in all rows."""
         rows = np.array([[self.rows]]) if shared else np.arange(self.rows)[:, None]

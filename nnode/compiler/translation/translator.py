@@ -197,7 +197,12 @@ class Translator:
     def _check_dtypes(self, name: str, step: Step, result: torch.dtype) -> None:
         """Refuse what the program's one dtype cannot compute as torch does."""
         working = self._common_dtype(step) if name in _COMPARISONS else result
-        inexact = result in _INTEGERS and name not in (*EXACT_ON_INTEGERS, *_READS_BY_POSITION)
+        inexact = result in _INTEGERS and name not in (
+            *EXACT_ON_INTEGERS,
+            *_READS_BY_POSITION,
+            "argmin",
+            "argmax",
+        )
         if not self._holds(working) or inexact:
             raise Unsupported(f"it computes {name} in {working}, beside {self.dtype}")
         index = step.arguments[1] if name == "index" else ()
