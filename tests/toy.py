@@ -34,8 +34,11 @@ def table(source):
 class Fit(Stage):
     least_squares = True
 
-    def __init__(self, task, name, optimizers):
-        self.task, self.name, self.optimizers = task, name, optimizers
+    def __init__(self, task, name):
+        self.task, self.name = task, name
+
+    def optimizers(self, chain):
+        return chain[:1] if self.name == "coarse" else chain
 
     def parameters(self):
         return self.task.parameters()
@@ -81,7 +84,7 @@ class Curve(Task):
         return {"steps": 40, "batch_size": 7, "lr": 0.03}
 
     def stages(self, train):
-        return [Fit(self, "coarse", "first"), Fit(self, "fine", "all")]
+        return [Fit(self, "coarse"), Fit(self, "fine")]
 
     def scores(self, rows):
         return {"rmse": (self.net(rows[:, :1]) - rows[:, 1:]).square().mean().sqrt().item()}

@@ -37,6 +37,11 @@ class OptimizerSpec(Settings):
         """Whether it is `lbfgs` or `lm`, which see every row in each step."""
         return self.name in SECOND_ORDER
 
+    def scaled(self, factor: float) -> Self:
+        """Return a copy whose `lr`, which must be set, is multiplied by `factor`."""
+        assert self.lr is not None
+        return self.model_copy(update={"lr": self.lr * factor})
+
 
 class Train(Settings):
     """How the weights are optimised.

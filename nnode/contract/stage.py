@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor, nn
 
+from nnode.config.train import OptimizerSpec
 from nnode.contract.draw import Draw
 from nnode.leastsq import LocalModel
 
@@ -39,13 +40,10 @@ class Stage(ABC):
     Attributes:
         name: Shown in the progress bar and in errors. Default: "fit".
         share: Each optimiser's steps are divided among its stages in proportion to this. Default: 1.
-        optimizers: Which of a list such as `[adam, lm]` run in this stage: "all" (the default), the "first"
-            or the "last". A single optimiser runs in every stage.
-        lr_scale: Multiplies the learning rate. Default: 1.
-        may_fail: Whether training goes on to `end` and the next stage if this one diverges, as one of
-            several restarts may. Default: False.
-        starts_fitted: Whether `begin` leaves a usable model, so that the user is not warned if no step
-            improves on it. Default: False.
+        optional: Whether the task has a usable model even if this stage achieves nothing, as with one of
+            several restarts, or a network that corrects a fitted linear model. Its divergence is then an
+            error only if no stage follows, and the user is not warned if no step improves on the weights
+            that it began with. Default: False.
         least_squares: Whether `lm` may run: `loss` gives residuals, or `jacobian` gives a gradient and a
             curvature. Default: False.
         rowwise: Whether a batch is a tuple of tensors with a row for each example, which `loss` treats one by
@@ -54,10 +52,7 @@ class Stage(ABC):
 
     name: str = "fit"
     share: float = 1.0
-    optimizers: Literal["all", "first", "last"] = "all"
-    lr_scale: float = 1.0
-    may_fail: bool = False
-    starts_fitted: bool = False
+    optional: bool = False
     least_squares: bool = False
     rowwise: bool = False
 
@@ -89,10 +84,19 @@ class Stage(ABC):
         """
         return None
 
-    def decay(self, rate: float) -> None:  # noqa: B027
-        """Take the proximal step of a penalty of the stage's own, such as a lasso, in place.
+    def optimizers(self, chain: list[OptimizerSpec]) -> list[OptimizerSpec]:
+        """Return the optimisers that run in this stage. The default is all of `chain`.
 
-        `adamw` calls it before each update, with `rate` = lr × weight_decay. The default does nothing.
+        `chain` has the entries of `train.optimizer`, such as `[adam, lm]`, each with its `lr` filled in. A
+        stage may leave out entries at its end, as in `chain[:1]`, or change their rates with `scaled`.
+        """
+        return chain
+
+    def proximal_step(self, lr: float) -> None:  # noqa: B027
+        """Apply in place the proximal operator of a penalty that `loss` leaves out, such as a lasso.
+
+        `sgd`, `adam` and `adamw` call it in each step, between the gradient and the update, with the step's
+        learning rate. The default does nothing.
         """
 
     def validate(self) -> dict[str, float]:
@@ -140,7 +144,7 @@ class NetworkStage(Stage):
         """Return (inputs, targets), each [rows, ...], if a batch is just their `draw.rows`. Default: None.
 
         With that and a `divisor`, the trainer can take many steps in one call of compiled code. It then calls
-        neither `batch` nor `decay`, and asks `converged` only after the last of them.
+        neither `batch` nor `proximal_step`, and asks `converged` only after the last of them.
         """
         return None
 

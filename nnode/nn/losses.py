@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nnode.errors import ModelError, not_one_of
+from nnode.errors import ConfigError, ModelError, not_one_of
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -125,3 +125,29 @@ def get_loss(name: str | Loss) -> Loss:
     if name not in LOSSES:
         raise ModelError(not_one_of(name, "a loss", LOSSES))
     return LOSSES[name]
+
+
+def requiring_gradient(loss: Loss) -> Loss:
+    """Return `loss`, a config's `train.loss`, so that it raises a `ConfigError` if it cannot train a model.
+
+    Only the first training batch is checked: a later one may have no gradient, as when all of its targets
+    are masked. A built-in loss is returned as it is.
+    """
+    if loss in LOSSES.values():
+        return loss
+    has_had_gradient = False
+
+    def checked(prediction: Tensor, target: Tensor) -> Tensor:
+        nonlocal has_had_gradient
+        value = loss(prediction, target)
+        if not has_had_gradient and prediction.requires_grad and torch.is_grad_enabled():
+            if not (isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad):
+                raise ConfigError(
+                    "train.loss has no gradient, so it cannot train the model. Compute one number from the "
+                    "prediction by torch operations, without detach, item, NumPy, argmax or no_grad.",
+                    "train.loss",
+                )
+            has_had_gradient = True
+        return value
+
+    return checked

@@ -12,9 +12,10 @@ def chosen_loss(train: Train, default: str) -> losses.Loss:
     """Return the function that `train.loss` names or imports, or the loss named `default` if it is unset."""
     choice = train.loss or default
     try:
-        return losses.get_loss(choice if isinstance(choice, str) else choice.load())
+        loss = losses.get_loss(choice if isinstance(choice, str) else choice.load())
     except ModelError as error:
         raise ConfigError(f"train.loss: {error}", "train.loss") from None
+    return losses.requiring_gradient(loss)
 
 
 def optimizer_names(train: Train) -> set[str]:

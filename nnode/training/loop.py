@@ -161,10 +161,10 @@ class Loop:
             self.record.improved |= (
                 runner.state.best_step > 0 or runner.converged or not runner.state.validated
             )
-            self.record.improved |= phase.stage.starts_fitted
+            self.record.improved |= phase.stage.optional
             runner.finish()
         except TrainingError as error:
-            if not phase.stage.may_fail:
+            if not self._may_fail(phase):
                 raise
             log.info(str(error))
         finally:
@@ -172,6 +172,10 @@ class Loop:
         if len(earlier) + 1 == len(siblings):
             with evaluating(self.model):
                 phase.stage.end()
+
+    def _may_fail(self, phase: Phase) -> bool:
+        """Return whether training goes on if `phase` diverges: its stage is optional, and another follows."""
+        return phase.stage.optional and phase.number < self.phases[-1].number
 
     def _take_steps(self, runner: PhaseRunner, draw: Draw, offset: int) -> None:
         """Run a phase to its end. `offset` counts the steps that earlier optimisers took on its stage."""
@@ -200,7 +204,7 @@ class Loop:
             record.fused |= runner.objective.fused
             if counts.solves:
                 # An attempt that is allowed to fail says nothing about the model that is kept.
-                counts.stiff = counts.stiff and not runner.phase.stage.may_fail
+                counts.stiff = counts.stiff and not self._may_fail(runner.phase)
                 if counts.stiff and not record.solver.get("stiff"):
                     log.warning(STIFF_WARNING)
                 record.count_solves(counts)
@@ -257,7 +261,7 @@ class Loop:
     def _checkpoint(self, runner: PhaseRunner) -> None:
         """Pass a `Snapshot` to `save`. "descent" and "position" name the optimiser's and phase's state."""
         # After a divergence, the checkpoint before it is the one to go on from with a lower rate.
-        if self.save is None or (runner.divergence() and not runner.phase.stage.may_fail):
+        if self.save is None or (runner.divergence() and not self._may_fail(runner.phase)):
             return
         self.record.seconds = time.perf_counter() - self._started_at
         random = {"cpu": torch.get_rng_state()}

@@ -58,9 +58,9 @@ class FirstOrder(Optimizer):
             self.gradient.mul_(self.train.clip / self.objective.gradient_norm)
         if self.decayed is not None and self.decoupled_decay:
             self.values.addcmul_(self.values, self.decayed, value=-lr * self.train.weight_decay)
-            self.objective.stage.decay(lr * self.train.weight_decay)
         elif self.decayed is not None:
             self.gradient.addcmul_(self.values, self.decayed, value=self.train.weight_decay)
+        self.objective.stage.proximal_step(lr)
         self.update(lr)
         return value
 

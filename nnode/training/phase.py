@@ -148,7 +148,7 @@ class PhaseRunner:
 
     def _rate(self, step: int) -> float:
         train, phase = self.train, self.phase
-        peak = (phase.optimizer.lr or train.lr) * phase.stage.lr_scale * 0.5**self.state.backoffs
+        peak = (phase.optimizer.lr or train.lr) * 0.5**self.state.backoffs
         return peak * schedule.factor(train.schedule, train.warmup, step, phase.steps)
 
     def _averaging_weight(self, steps_taken: int) -> float:

@@ -28,7 +28,7 @@ class Phase:
     number: int
     """The stage's place among the stages."""
     optimizer: OptimizerSpec
-    """The optimiser's entry in `train.optimizer`."""
+    """The optimiser's entry in `train.optimizer`, as `Stage.optimizers` returned it."""
     steps: int
 
 
@@ -104,15 +104,15 @@ def _check_least_squares(stage: Stage) -> None:
 
 def plan(stages: list[Stage], train: Train) -> list[Phase]:
     """Return the phases in order: stage by stage, and within a stage optimiser by optimiser."""
-    chain, phases = train.chain, []
-    for place, (entry, steps) in enumerate(zip(chain, _optimizer_steps(train), strict=True)):
-        runs = {"all": True, "first": place == 0, "last": place == len(chain) - 1}
-        users = [(number, stage) for number, stage in enumerate(stages) if runs[stage.optimizers]]
-        lengths = apportion(steps, [stage.share for _, stage in users])
-        for (number, stage), length in zip(users, lengths, strict=True):
-            if entry.name == "lm":
-                _check_least_squares(stage)
-            phases.append(Phase(stage, number, entry, length))
+    chain = [entry.model_copy(update={"lr": entry.lr or train.lr}) for entry in train.chain]
+    chains, phases = [stage.optimizers(chain) for stage in stages], []
+    for place, steps in enumerate(_optimizer_steps(train)):
+        users = [number for number, own in enumerate(chains) if place < len(own)]
+        lengths = apportion(steps, [stages[number].share for number in users])
+        for number, length in zip(users, lengths, strict=True):
+            if chain[place].name == "lm":
+                _check_least_squares(stages[number])
+            phases.append(Phase(stages[number], number, chains[number][place], length))
     total = sum(phase.steps for phase in phases)
     if train.steps and total > train.steps:
         log.warning(f"Training takes {total} steps, not {train.steps}: every stage needs at least one.")

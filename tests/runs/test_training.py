@@ -131,3 +131,16 @@ def test_named_parameters_are_not_called_weights(tmp_path, command, no_figures):
     config = Path(__file__).parents[2] / "configs" / "pde_inverse.yaml"
     result = command("train", config, "train.steps=2", "--out", tmp_path / "run")
     assert "Fitting 2 parameters and " in result.err
+
+
+@pytest.mark.parametrize(
+    ("task", "data"),
+    [
+        ("regression", {"file": "builtin:projectiles", "target": "distance"}),
+        ("dynamics", {"file": "builtin:pendulum", "time": "t", "outputs": ["angle"], "rows": "0:60"}),
+    ],
+)
+def test_a_loss_without_a_gradient_is_refused(tmp_path, task, data):
+    train = {"loss": lambda prediction, target: (prediction.detach() - target).square().mean()}
+    with pytest.raises(ConfigError, match=r"train\.loss has no gradient"):
+        nnode.train({"task": task, "data": data, "train": train}, out=tmp_path / "run")

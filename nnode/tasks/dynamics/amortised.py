@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nnode.config.train import Train
+from nnode.config.train import OptimizerSpec, Train
 from nnode.contract import Draw, Loss, Stage
 from nnode.tasks.dynamics.fit import Fit
 from nnode.tasks.dynamics.free_run import free_run, free_run_error
@@ -64,10 +64,11 @@ class EncoderStage(Stage):
         self.fit, self.system, self.elbo = fit, fit.system, elbo
         self.first, self.last = horizon == horizons[0], horizon == horizons[-1]
         self.name, self.share = f"horizon {horizon}", 2.0 if self.last else 1.0
-        self.lr_scale = 1.0 if self.first else 0.5
-        self.optimizers = "all" if self.last else "first"
         self.least_squares = fit.loss_function is None and not elbo
         self.length = fit.config.data.warmup + horizon
+
+    def optimizers(self, chain: list[OptimizerSpec]) -> list[OptimizerSpec]:
+        return [entry.scaled(1.0 if self.first else 0.5) for entry in (chain if self.last else chain[:1])]
 
     def parameters(self) -> list[Tensor]:
         return list(self.system.parameters())

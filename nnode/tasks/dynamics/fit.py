@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nnode.config.train import Train
 from nnode.errors import ConfigError, ModelError
-from nnode.nn.losses import get_loss
+from nnode.nn.losses import get_loss, requiring_gradient
 from nnode.tasks.dynamics.baseline import fit_linear_system
 from nnode.tasks.dynamics.free_run import FreeRun, free_run, free_run_error, start_nodes
 from nnode.tasks.dynamics.records import Records
@@ -139,7 +139,7 @@ class Fit(ABC):
         """Set `loss_function` from `train.loss`, unless it is least squares or among `own_losses`."""
         if train.loss not in (*LEAST_SQUARES, *own_losses):
             try:
-                self.loss_function = get_loss(train.loss or "mse")
+                self.loss_function = requiring_gradient(get_loss(train.loss or "mse"))
             except ModelError as error:
                 known = ", ".join([*LEAST_SQUARES, *own_losses])
                 raise ConfigError(

@@ -13,7 +13,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from nnode.config.train import Train
+from nnode.config.train import OptimizerSpec, Train
 from nnode.contract import Draw, Loss, Stage
 from nnode.errors import ConfigError, TrainingError
 from nnode.leastsq import LocalModel, StepLimit
@@ -77,8 +77,7 @@ class ShootingStage(Stage):
         self.fit, self.plan, self.system, self.stops_early = fit, plan, fit.system, stops_early
         self.name, self.share, self.final = plan.name, plan.share, plan.role is Role.FINAL
         self.records = fit.final_records if self.final else fit.train
-        self.may_fail, self.least_squares = not self.final, fit.loss_function is None
-        self.optimizers = "first" if plan.role is Role.INTERMEDIATE else "all"
+        self.optional, self.least_squares = not self.final, fit.loss_function is None
         # An error of the field adds up along a window, so longer windows need smaller steps.
         length = min(plan.horizon, fit.longest_horizon) / fit.shortest_horizon if fit.flexible else 1.0
         self.lr_scale = (0.3 if self.final else 1.0) / min(max(length, 1.0), MAX_LR_REDUCTION)
@@ -95,6 +94,10 @@ class ShootingStage(Stage):
     @property
     def _skipped(self) -> bool:
         return self.plan.attempt > 0 and self.fit.attempts_agree
+
+    def optimizers(self, chain: list[OptimizerSpec]) -> list[OptimizerSpec]:
+        used = chain[:1] if self.plan.role is Role.INTERMEDIATE else chain
+        return [entry.scaled(self.lr_scale) for entry in used]
 
     def parameters(self) -> list[Tensor]:
         return self.fit.weights

@@ -72,7 +72,7 @@ class ForecastStage(Stage):
     ) -> None:
         self.model, self.split, self.loss_function, self.previous = split.model, split, loss, previous
         self.least_squares = loss is losses.mse
-        self.starts_fitted = self.model.has_linear
+        self.optional = self.model.has_linear
         if previous is not None:
             self.name, self.share = f"refit {number}", REFIT_SHARE
         self.train = split.fitted if len(self.model.members) > 1 else split.train

@@ -8,6 +8,7 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
+from nnode.config.train import OptimizerSpec
 from nnode.contract import Draw, Loss
 from nnode.tasks.pde.geometry import Sample, Subdomain
 from nnode.tasks.pde.jets import with_lower_orders
@@ -133,3 +134,10 @@ class Collocation(ProblemStage):
         if self.marching is not None and (horizon := float(self.scratch.get("horizon", 1.0))) < 1:
             return {"loss": math.inf, "horizon": horizon}
         return {"loss": self.loss(self.validation_batch()).total.item()}
+
+
+class GuessFit(Collocation):
+    """Fits the network to the initial guess, which needs no more accuracy than the first optimiser gives."""
+
+    def optimizers(self, chain: list[OptimizerSpec]) -> list[OptimizerSpec]:
+        return chain[:1]

@@ -13,7 +13,7 @@ from nnode.data import Table, read_table
 from nnode.errors import ConfigError
 from nnode.tasks.pde import defaults, scores
 from nnode.tasks.pde.checks import check_activations
-from nnode.tasks.pde.collocation import Collocation
+from nnode.tasks.pde.collocation import Collocation, GuessFit
 from nnode.tasks.pde.geometry import sobol
 from nnode.tasks.pde.measurements import observed, points_of
 from nnode.tasks.pde.plots import plots
@@ -97,8 +97,8 @@ class PDE(Task):
         elif isinstance(stages[0], Collocation) and optimizers == {"lm"}:
             stages[0].marching = self.prepared.time_marching()
         if self.prepared.guess:
-            guess = Collocation(self.solution, self.prepared.guess, problem.points, self.scratch)
-            guess.name, guess.optimizers, guess.goal = "guess", "first", GUESS_TOLERANCE**2
+            guess = GuessFit(self.solution, self.prepared.guess, problem.points, self.scratch)
+            guess.name, guess.goal = "guess", GUESS_TOLERANCE**2
             guess.share = GUESS_SHARE * len(stages)
             stages.insert(0, guess)
         for stage in stages:

@@ -54,6 +54,7 @@ class SupervisedStage(NetworkStage):
             for name, part in task.parts.items()
             if name != "test"
         }
+        self._uses_adamw = any(entry.name == "adamw" for entry in task.config.train.chain)
         self._precomputed: Tensor | None = None
 
     def parameters(self) -> Iterable[Tensor]:
@@ -77,9 +78,11 @@ class SupervisedStage(NetworkStage):
         return self.target_loss(outputs, batch[1])
 
     @torch.no_grad()
-    def decay(self, rate: float) -> None:
-        """Apply the inputs' own penalty, after AdamW has multiplied the weights by 1 − `rate`."""
-        self.task.inputs.decay(rate, self.number)
+    def proximal_step(self, lr: float) -> None:
+        """Apply the inputs' own penalty, which goes with AdamW's weight decay and is as strong."""
+        train = self.task.config.train
+        if train.weight_decay and self._uses_adamw:
+            self.task.inputs.decay(lr * train.weight_decay, self.number)
 
     def validate(self) -> dict[str, float]:
         if "validation" not in self.targets:

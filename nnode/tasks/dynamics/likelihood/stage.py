@@ -61,7 +61,7 @@ class LikelihoodStage(Stage):
     def __init__(self, fit: LikelihoodFit, attempt: int | None) -> None:
         self.fit, self.attempt, self.final = fit, attempt, attempt is None
         self.name = "final fit" if attempt is None else f"likelihood, attempt {attempt + 1}"
-        self.share, self.may_fail = ATTEMPT_SHARE, not self.final
+        self.share, self.optional = ATTEMPT_SHARE, not self.final
         self._solved: list[tuple[Tensor, Conditional]] = []
 
     @cached_property
