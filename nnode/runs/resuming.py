@@ -82,7 +82,7 @@ def resume(run: str | Path | Run, overrides: Overrides = None, *, allow_code: bo
 
 def _check_lr_is_used(job: Job, changed: list[str]) -> None:
     """Refuse a change of `train.lr` that no remaining phase would use."""
-    specs = [phase.optimizer for phase in job.loop.phases[job.loop.record.phase :]]
+    specs = [job.config.train.chain[phase.place] for phase in job.loop.phases[job.loop.record.phase :]]
     if "train.lr" in changed and all(spec.second_order or spec.lr for spec in specs):
         raise ConfigError("train.lr would change nothing, as no optimiser that is still to run reads it.")
 

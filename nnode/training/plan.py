@@ -30,6 +30,8 @@ class Phase:
     optimizer: OptimizerSpec
     """The optimiser's entry in `train.optimizer`, as `Stage.optimizers` returned it."""
     steps: int
+    place: int = 0
+    """The index of that entry."""
 
 
 def apportion(total: int, shares: list[float]) -> list[int]:
@@ -112,7 +114,7 @@ def plan(stages: list[Stage], train: Train) -> list[Phase]:
         for number, length in zip(users, lengths, strict=True):
             if chain[place].name == "lm":
                 _check_least_squares(stages[number])
-            phases.append(Phase(stages[number], number, chains[number][place], length))
+            phases.append(Phase(stages[number], number, chains[number][place], length, place))
     total = sum(phase.steps for phase in phases)
     if train.steps and total > train.steps:
         log.warning(f"Training takes {total} steps, not {train.steps}: every stage needs at least one.")
