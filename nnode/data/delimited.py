@@ -14,7 +14,7 @@ from typing import Any
 
 from nnode.data.cells import RawTable, Record, is_value, is_word, split_cells
 from nnode.data.context import ReadContext
-from nnode.data.limits import MAX_LINE_LENGTH, max_unpacked_bytes, too_compressed
+from nnode.data.limits import MAX_LINE_LENGTH, check_unpacked_size
 from nnode.data.parsing import head, quoted_cell, read_records
 from nnode.errors import DataError
 
@@ -37,14 +37,19 @@ _WHITESPACE_CELL = re.compile(r'"(?:[^"]|"")*"(?!\S)|(\S+)')
 
 def read_text(path: Path, context: ReadContext) -> RawTable:
     """Read a file of delimited text, which may be compressed."""
-    encoding = context.required("encoding") or _detect_encoding(path, context)
-    lines = partial(_lines, path, encoding, context)
+    encoding = context.required("encoding")
     try:
+        encoding = encoding or _detect_encoding(path, context)
+        lines = partial(_lines, path, encoding, context)
         separator = context.required("separator") or _detect_separator(head(lines(), 10), context)
         context.chosen |= {"encoding": encoding, "separator": separator}
         table = read_records(lambda: _records(lines(), separator, context), _delimiter(separator), context)
     except UnicodeError:
-        raise _undecodable(context, f"is not {encoding} text") from None
+        expected = f"{encoding} text" if encoding else "text in any encoding that is detected"
+        raise DataError(
+            f"{context.source} is not {expected}. "
+            "If it is a table, set data.encoding (such as cp1252) or save it as UTF-8."
+        ) from None
     if table.header is None and not context.settings.names:
         above = next(entry for entry in lines() if entry[0] >= table.lines[0] - 1)
         return replace(table, header=_commented_names(above, separator, len(table.columns), context))
@@ -73,7 +78,7 @@ def _detect_encoding(path: Path, context: ReadContext) -> str:
     """Return the encoding that chardet finds: Unicode, or the config's code page, by default Windows-1252.
 
     A table has too few words to tell code pages apart. Offered all of them, chardet misreads most small
-    Windows-1252 tables, for example as Thai or Chinese.
+    Windows-1252 tables, for example as Thai or Chinese. Raise `UnicodeError` if the file is no such text.
     """
     import chardet
 
@@ -84,16 +89,10 @@ def _detect_encoding(path: Path, context: ReadContext) -> str:
             file.read(DETECTION_BYTES), max_bytes=DETECTION_BYTES, include_encodings=[*UNICODE, code_page]
         )["encoding"]
     if encoding is None:
-        raise _undecodable(context, "has bytes that are not text in any encoding that is detected")
+        raise UnicodeError
     if encoding == "Windows-1252":
         context.note("The text was read as Windows-1252. If letters look wrong, set data.encoding.")
     return "utf-8" if encoding == "ascii" else encoding.lower()
-
-
-def _undecodable(context: ReadContext, cause: str) -> DataError:
-    return DataError(
-        f"{context.source} {cause}. If it is a table, set data.encoding (such as cp1252) or save it as UTF-8."
-    )
 
 
 def _lines(path: Path, encoding: str, context: ReadContext) -> Iterator[Record]:
@@ -101,17 +100,16 @@ def _lines(path: Path, encoding: str, context: ReadContext) -> Iterator[Record]:
 
     Raise `DataError` for a line or an unpacked file that is past its size limit, before it fills the memory.
     """
-    budget, count = max_unpacked_bytes(path), 0
+    size, count = 0, 0
     with _open(path, "rt", encoding=encoding) as file:
         while chunk := file.read(100_000):
             rest = file.readline(MAX_LINE_LENGTH)
             lines = (chunk + rest).removesuffix("\n").replace("\0", "").split("\n")
             # Each line counts as 20 more characters, so that the limit bounds the time for empty lines too.
-            budget -= len(chunk) + len(rest) + 20 * len(lines)
+            size += len(chunk) + len(rest) + 20 * len(lines)
             if len(rest) == MAX_LINE_LENGTH:
                 raise DataError(f"{context.at(count + len(lines))} has over {MAX_LINE_LENGTH:,} characters.")
-            if budget < 0:
-                raise too_compressed(path)
+            check_unpacked_size(size, path)
             yield from enumerate(lines, count + 1)
             count += len(lines)
 

@@ -12,7 +12,7 @@ import pandas as pd
 from nnode.data.cells import RawColumn, RawTable, clean, text_column, with_missing
 from nnode.data.context import ReadContext
 from nnode.data.dates import in_utc, to_seconds
-from nnode.data.limits import MAX_COLUMNS, check_archive, check_cells, check_width
+from nnode.data.limits import MAX_COLUMNS, check_archive, check_unpacked_size, check_width
 from nnode.data.table import Column, number_label
 from nnode.errors import DataError, counted
 
@@ -74,7 +74,7 @@ def read_parquet(path: Path, context: ReadContext) -> RawTable:
     from pyarrow import parquet
 
     with parquet.ParquetFile(path, pre_buffer=False) as file:
-        check_cells(file.metadata.num_rows * file.metadata.num_columns, path)
+        check_unpacked_size(file.metadata.num_rows * file.metadata.num_columns, path)
         # A column at a time: pandas.read_parquet would hold the whole table three times over.
         read = partial(file.read, use_threads=False)
         columns = {name: read([name])[0].to_pandas().copy() for name in file.schema_arrow.names}
@@ -120,7 +120,7 @@ def read_matlab(path: Path, context: ReadContext) -> RawTable:
             objects += 1
             continue
         cells += sum(np.prod(shape, dtype=float) for _, shape, _ in listed)
-        check_cells(cells, path)
+        check_unpacked_size(cells, path)
         variables |= dict(_variables(loadmat(part, simplify_cells=True)))
     if objects:
         context.note(f"Skipped {counted(objects, 'MATLAB object')}: strings and tables cannot be read.")

@@ -1,17 +1,18 @@
 """Parsing the records of a text file or a sheet into columns, with `pandas.read_csv`.
 
-The first records show where the table is and which columns hold text. The data rows then go to pandas in
-blocks, so a large file is never held as text. pandas splits them into cells and parses the plain numbers.
+The first records show where the table is. The data rows then go to pandas in blocks, so a large file is never
+held as text. pandas splits them into cells, and parses the columns that hold plain numbers. It leaves the
+other columns as text, for `kinds` to convert.
 """
 
 import io
 import re
 from array import array
 from bisect import bisect
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import islice
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -37,7 +38,7 @@ from nnode.errors import DataError, counted
 HEAD_RECORDS, HEAD_CHARACTERS = 2000, 200_000
 """The limits on the start of a file, from which its separator and header are found."""
 INSPECTED_ROWS = 100
-"""The data rows that show the decimal mark and the columns of text."""
+"""The data rows that show the decimal mark, and the columns whose spelling pandas would lose."""
 BLOCK_CHARACTERS = 1_000_000
 """About how much text pandas parses at once."""
 MAX_FOOTER_ROWS = 30
@@ -73,7 +74,7 @@ def read_records(records: Callable[[], Iterator[Record]], separator: str, contex
     decimal = (
         context.required("decimal") or inferred or ("." if context.point_is_decimal else _NO_DECIMAL_MARK)
     )
-    text_columns = _text_columns(rows, layout, decimal, context)
+    text_columns = _verbatim_columns(rows, layout, context)
     has_row_labels = layout.min_cells == 1 or any(is_word(cells[0]) for cells in rows[:1])
 
     while True:
@@ -82,8 +83,8 @@ def read_records(records: Callable[[], Iterator[Record]], separator: str, contex
         columns, late_text = _parse(blocks, layout, decimal, text_columns)
         if not late_text:
             return RawTable(layout.header, columns, np.frombuffer(lines, np.int64), inferred)
-        # In the rare column that has text only below the inspected rows, the cells above it were parsed as
-        # numbers. If they are labels, 1.10 must not become 1.1, so the file is read again.
+        # A column turned to text only after a whole block of it was parsed as numbers. If those are labels,
+        # 1.10 must not become 1.1, so the file is read again.
         text_columns |= late_text
         del columns
 
@@ -91,11 +92,15 @@ def read_records(records: Callable[[], Iterator[Record]], separator: str, contex
 def _parse(
     blocks: Iterator[str], layout: FileLayout, decimal: str, text_columns: set[int]
 ) -> tuple[list[RawColumn], set[int]]:
-    """Return the columns of these `blocks` of CSV, and those that hold text but are not in `text_columns`."""
+    """Return the columns of these `blocks` of CSV, and the positions of those to read again as text.
+
+    `text_columns` are kept as text. Each column that has text in the first block is added to them.
+    """
     # An `array` grows in place, where concatenating the blocks would hold every number twice.
-    parts: list[Any] = [[] if k in text_columns else array("d") for k in range(layout.width)]
+    numbers = [array("d") for _ in range(layout.width)]
+    texts: dict[int, list[pd.Categorical]] = defaultdict(list)
     late_text = set()
-    for block in blocks:
+    for number, block in enumerate(blocks):
         frame = pd.read_csv(
             io.BytesIO(block.encode(errors="replace")),
             sep=layout.separator,
@@ -110,26 +115,26 @@ def _parse(
             low_memory=False,
         )
         for k, cells in frame.items():
-            if k in text_columns:
-                parts[k].append(text_column(*pd.factorize(cells)))
+            if k in text_columns or (number == 0 and cells.dtype == "str"):
+                text_columns.add(k)
+                texts[k].append(text_column(*pd.factorize(cells)))
             elif _fits_float64(values := cells.to_numpy()):
-                parts[k].frombytes(values.astype(np.float64).tobytes())
+                numbers[k].frombytes(values.astype(np.float64).tobytes())
             else:
                 late_text.add(k)
-    columns = [np.frombuffer(part) if isinstance(part, array) else union_categoricals(part) for part in parts]
+    columns = [
+        union_categoricals(texts[k]) if k in texts else np.frombuffer(own) for k, own in enumerate(numbers)
+    ]
     return columns, late_text
 
 
-def _text_columns(rows: list[list[str]], layout: FileLayout, decimal: str, context: ReadContext) -> set[int]:
-    """Return the columns in `data.categories`, and those in which `rows` hold more than plain numbers."""
+def _verbatim_columns(rows: list[list[str]], layout: FileLayout, context: ReadContext) -> set[int]:
+    """Return the columns that pandas must not convert: `data.categories`, and those like 007 or TRUE."""
     categories = {normalized(name) for name in context.settings.categories}
     names = context.settings.names or layout.header or [f"column_{k + 1}" for k in range(layout.width)]
-    plain = re.compile(rf"[-+]?\d*({re.escape(decimal)}\d*)?([eE][-+]?\d+)?")
     found = {k for k, name in enumerate(names) if normalized(name) in categories}
     for cells in rows:
-        found |= {
-            k for k, c in enumerate(cells) if is_digit_string(c) or not (c in MISSING or plain.fullmatch(c))
-        }
+        found |= {k for k, c in enumerate(cells) if is_digit_string(c) or c.lower() in ("true", "false")}
     return found & set(range(layout.width))
 
 

@@ -10,36 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from nnode.data.survey import Remark, is_dose, is_named_as_id, remarks
+from nnode.data.survey import MIN_DISTINCT_TIMES, Remark, holds_labels, is_dose, is_named_as_id, remarks
 from nnode.data.table import Table, normalized
 
 MAX_NUMBERED_CLASSES = 50
-RECORDS_PER_CLASS = 5
-"""Integers are read as classes only if there are this many records for each distinct one."""
+"""A target with more distinct integers than this is a number, and not a label."""
 RECORDS_PER_MISTAKE = 50
-"""One record in this many may have two targets, by mistake, in a table that is still taken for sequences."""
+"""A table is still taken for sequences if one record, and one more in every so many, has two targets."""
 MIN_RECORDS = 12
 MIN_ROWS_PER_RECORD = 3
 SEARCHED_COLUMNS = 20
-"""The group and the time are looked for among this many columns at each end of the table."""
+"""The group and the time are looked for among this many first columns, and as many last ones."""
 _TARGET = re.compile(r"label|class|target|outcome")
 _TIME = re.compile(
     r"\b(t|times?|time ?stamp|time ?step|step|frame|visit|(second|minute|hour|day|week|year)s?)\b"
 )
-
-
-def holds_labels(record_rows: Table, name: str) -> bool:
-    """Return whether a column of a table with a row for each record holds labels, and not a quantity.
-
-    Labels are text, two values, or integers that count from 0 or 1 without a gap and that each recur.
-    """
-    if record_rows.kind(name) == "text":
-        return True
-    values = record_rows.column(name).values[record_rows.rows]
-    distinct = np.unique(values[np.isfinite(values)])
-    is_few = 1 < len(distinct) <= min(MAX_NUMBERED_CLASSES, len(record_rows) / RECORDS_PER_CLASS)
-    counts_up = is_few and distinct[0] in (0, 1) and bool((np.diff(distinct) == 1).all())
-    return counts_up or len(distinct) == 2
 
 
 def find_sequences(table: Table, target: str | None) -> dict[str, Any] | None:
@@ -71,9 +56,9 @@ def sequence_remarks(table: Table, roles: dict[str, Any]) -> list[Remark]:
 
 
 def _likely_targets(table: Table) -> list[str]:
-    """Return the columns that may be the target although the user named none: by their names, or the last.
+    """Return the columns to try as the target if the user named none: those named like one, or else the last.
 
-    A covariate of a dynamical system is constant in each record too. So in a dosing file only a name counts.
+    The last is not tried in a file with doses, where it is more likely a covariate such as the body weight.
     """
     named = [name for name in table.names if _TARGET.fullmatch(normalized(name))]
     is_dosing = any(is_dose(table, name) or normalized(name) == "dv" for name in table.names)
@@ -84,7 +69,7 @@ def _may_name_records(table: Table, name: str) -> bool:
     """Return whether a column holds labels or integers, with enough values and enough rows for each."""
     if table.kind(name) == "date" or not table.present(name).all():
         return False
-    if table.kind(name) == "number" and (table.column(name).values % 1 != 0).any():
+    if table.kind(name) == "number" and (table.unchecked_values(name) % 1 != 0).any():
         return False
     return MIN_RECORDS <= len(table.codes(name)[1]) <= len(table) / MIN_ROWS_PER_RECORD
 
@@ -93,6 +78,7 @@ def _varying_records(table: Table, name: str, records: np.ndarray) -> int:
     """Return how many records have several values in a column. `records` has each row's record."""
     codes = table.codes(name, missing=True)[0]
     records, codes = records[codes >= 0], codes[codes >= 0]
+    # Of several assignments to one index the last wins, so each row is compared with its record's last value.
     latest = np.zeros(len(table), int)
     latest[records] = codes
     return len(np.unique(records[latest[records] != codes]))
@@ -110,28 +96,28 @@ def _is_record_target(table: Table, name: str, records: np.ndarray, *, is_chosen
         return False
     given = np.flatnonzero(table.present(name))
     record_rows = table.take(given[np.unique(records[given], return_index=True)[1]])
-    values = len(record_rows.codes(name)[1])
-    if values < 2 or len(record_rows) < (records.max() + 1) / 2:
+    distinct = len(record_rows.codes(name)[1])
+    if distinct < 2 or len(record_rows) < (records.max() + 1) / 2:
         return False
-    has_classes = holds_labels(record_rows, name) and values <= len(record_rows) / 2
+    has_classes = holds_labels(record_rows, name, MAX_NUMBERED_CLASSES) and distinct <= len(record_rows) / 2
     return is_chosen or has_classes or bool(_TARGET.fullmatch(normalized(name)))
 
 
 def _find_time(table: Table, names: list[str], records: np.ndarray) -> str | None:
     """Return which of the columns `names` orders the rows of each record, or None.
 
-    Dates, or a name such as time or frame, need only tell most of a record's rows apart. Any other column
-    must rise within each record, and start again in the next.
+    A column of dates, or one with a name such as time or frame, need only differ between most of a record's
+    rows. Failing that, the first column is taken that rises within each record and starts again in the next.
     """
     order = np.argsort(records, kind="stable")
-    within, unnamed = np.diff(records[order]) == 0, []
+    within, rising = np.diff(records[order]) == 0, []
     for name in names:
-        values = table.column(name).values
+        values = table.unchecked_values(name)
         if not np.isfinite(values).all():
             continue
         if table.kind(name) == "date" or _TIME.search(normalized(name)):
-            if (np.diff(values[np.lexsort((values, records))])[within] > 0).mean() > 0.75:
+            if (np.diff(values[np.lexsort((values, records))])[within] > 0).mean() > MIN_DISTINCT_TIMES:
                 return name
         elif ((steps := np.diff(values[order]))[within] > 0).all() and (steps[~within] < 0).mean() > 0.5:
-            unnamed.append(name)
-    return next(iter(unnamed), None)
+            rising.append(name)
+    return next(iter(rising), None)

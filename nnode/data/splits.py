@@ -171,12 +171,24 @@ class _Splitter:
         return np.zeros(len(table), np.int8)
 
 
+def cut_rows(table: Table, part: Table, group: str) -> np.ndarray:
+    """Return the positions in `part` of rows whose value of `group` also occurs in `table` outside `part`.
+
+    There are none if `part` is from another file or from other columns.
+    """
+    if part.columns is not table.columns:
+        return np.zeros(0, int)
+    codes, labels = part.codes(group)
+    elsewhere = set(_without(table, part).codes(group)[1])
+    return np.flatnonzero(np.array([label in elsewhere for label in labels], bool)[codes])
+
+
 def duplicate_codes(table: Table, names: Sequence[str]) -> np.ndarray:
     """Return a code from 0 for each row, shared by the rows that agree in the columns `names`."""
     hashes = np.zeros(len(table), np.uint64)
     for name in names:
-        column = table.column(name)
-        cells = table.codes(name, missing=True)[0] if column.kind == "text" else column.values[table.rows]
+        is_text = table.kind(name) == "text"
+        cells = table.codes(name, missing=True)[0] if is_text else table.unchecked_values(name)
         hashes = pd.util.hash_array(hashes) + pd.util.hash_array(np.nan_to_num(cells + 0.0, nan=-np.inf))
     return np.unique(hashes, return_inverse=True)[1] if names else np.arange(len(table))
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import Literal
 
 import numpy as np
@@ -11,12 +12,22 @@ from nnode.data.splits import duplicate_codes
 from nnode.data.table import Table, normalized, number_label, to_dates
 from nnode.errors import DataError, counted
 
-MAX_DAMAGED_TEXTS = 10
-"""With more distinct unreadable texts, the advice is to drop the column and not to list them as missing."""
+MAX_UNREADABLE_TEXTS = 10
+"""If a column has more distinct unreadable texts than this, the advice is to drop it, and not to list them
+under `data.missing`."""
+MAX_TIME_CANDIDATES, MAX_GROUP_CANDIDATES = 5, 20
+"""`find_timeline` tries only the first columns, since it sorts the table for each pair of them."""
+MIN_ROWS_PER_GROUP = 8
+"""Fewer rows may be in order by chance."""
+MIN_DISTINCT_TIMES = 0.75
+"""The share of a group's rows whose time must differ from the one before. A dose and a sample may share one.
+"""
 _ID = re.compile(
-    r"(.*\W)?(id|uuid|index|idx|rownames?|rowid)|id\b.*|(row|sample|record|case|serial) ?(number|no\.?)"
-    r"|row|unnamed.*"
+    r"(.*\W)?(id|uuid|rownames?|rowid)|id\b.*|row|unnamed.*"
+    r"|((row|sample|record|case|subject|patient|customer) ?)?(index|idx)"
+    r"|(row|sample|record|case|serial) ?(number|no\.?)"
 )
+"""Other names that end in "index" are measurements, such as a UV index or a price index."""
 _TIME = re.compile(
     r"(t|times?|time ?stamp|clock|elapsed( time)?|zeit|year|days?|week|seconds|minutes|hours)"
     r"( ?[(\[].*| (s|ms|sec|min|h))?"
@@ -40,50 +51,63 @@ class Remark:
 
 def describe(table: Table, name: str) -> str:
     """Return a phrase on the kind and range of the column `name`."""
-    column, empty = table.column(name), int((~table.present(name)).sum())
-    values = column.values[np.isfinite(column.values)]
-    if column.kind == "text":
+    kind, values, empty = table.kind(name), _finite_values(table, name), int((~table.present(name)).sum())
+    if kind == "text":
         labels = table.codes(name, missing=True)[1]
         shown = ", ".join(label[:24] for label in labels[:3]) + ", ..." * (len(labels) > 3)
         about = f"{counted(len(labels), 'label')}: {shown}"
     elif not len(values):
         about = "no values"
-    elif column.kind == "date":
-        ends = (
-            str(date).removesuffix(" 00:00:00") for date in to_dates(np.array([values.min(), values.max()]))
-        )
-        about = "dates, {} to {}".format(*ends)
+    elif kind == "date":
+        ends = to_dates(np.array([values.min(), values.max()]))
+        about = "dates, {} to {}".format(*(str(date).removesuffix(" 00:00:00") for date in ends))
     else:
         about = f"numbers, {values.min():.6g} to {values.max():.6g}"
     return about + f"; {empty:,} empty" * (empty > 0)
 
 
-def find_timeline(table: Table) -> tuple[str | None, str | None]:
-    """Return the time column that sorts the rows, and the group column if it does so only within groups.
+def _finite_values(table: Table, name: str) -> np.ndarray:
+    values = table.unchecked_values(name)
+    return values[np.isfinite(values)]
 
-    Either may be None. A group must have eight rows on average, since a few rows may be ordered by chance.
+
+def holds_labels(table: Table, name: str, most: int) -> bool:
+    """Return whether a column holds labels, and not a quantity.
+
+    Labels are text, two values, or up to `most` integers that count from 0 or 1 without a gap. Such integers
+    need five rows each on average, or they are more likely a count.
+    """
+    distinct = np.unique(_finite_values(table, name))
+    is_few = 1 < len(distinct) <= min(most, len(table) / 5)
+    counts_up = is_few and distinct[0] in (0, 1) and bool((np.diff(distinct) == 1).all())
+    return table.kind(name) == "text" or len(distinct) == 2 or counts_up
+
+
+def find_timeline(table: Table) -> tuple[str | None, str | None]:
+    """Return a column of times by which the rows are sorted, and a column of groups. Either may be None.
+
+    The groups are returned if the times are sorted only within each. Dates may rise or fall. A column of
+    numbers must be named like a time and rise, though within a group a few rows may share a time.
     """
     dates = [name for name in table.names if table.kind(name) == "date"]
     times = [
         name for name in table.names if table.kind(name) == "number" and _TIME.fullmatch(normalized(name))
     ]
-    for time in (dates + times)[:5]:
-        values = table.column(time).values
-        if not np.isfinite(values).all():
+    groups = [name for name in table.names[:MAX_GROUP_CANDIDATES] if table.present(name).all()]
+    for time, group in product((dates + times)[:MAX_TIME_CANDIDATES], [None, *groups]):
+        values = table.unchecked_values(time)
+        codes = table.codes(group)[0] if group else np.zeros(len(table), int)
+        if (
+            group == time
+            or not np.isfinite(values).all()
+            or len(table) < MIN_ROWS_PER_GROUP * (codes.max() + 1)
+        ):
             continue
-        for group in [
-            None,
-            *(name for name in table.names[:20] if name != time and table.present(name).all()),
-        ]:
-            codes = table.codes(group)[0] if group else np.zeros(len(table), int)
-            if len(table) < 8 * (codes.max() + 1):
-                continue
-            order = np.argsort(codes, kind="stable")
-            steps = np.diff(values[order])[np.diff(codes[order]) == 0]
-            # Within a record, a dose and an observation may share a time.
-            shared = group and time in times and (steps >= 0).all() and (steps > 0).mean() > 0.75
-            if (steps > 0).all() or shared or (time in dates and (steps < 0).all()):
-                return time, group
+        order = np.argsort(codes, kind="stable")
+        steps = np.diff(values[order])[np.diff(codes[order]) == 0]
+        rises_with_ties = (steps >= 0).all() and (steps > 0).mean() > MIN_DISTINCT_TIMES
+        if (steps > 0).all() or ((steps < 0).all() if time in dates else group and rises_with_ties):
+            return time, group
     return None, None
 
 
@@ -93,7 +117,7 @@ def find_calendar(table: Table) -> list[str]:
     parts = [named[word] for word in _CALENDAR if word in named]
     if len(parts) < 2 or "year" not in named or table.kind(parts[0]) != "number":
         return []
-    is_ordered = (np.diff(table.column(parts[0]).values) >= 0).all()
+    is_ordered = (np.diff(table.unchecked_values(parts[0])) >= 0).all()
     return parts if is_ordered and duplicate_codes(table, parts).max() + 1 == len(table) else []
 
 
@@ -103,16 +127,14 @@ def is_named_as_id(name: str) -> bool:
 
 
 def is_dose(table: Table, name: str) -> bool:
-    """Return whether the column is named like a dose, and is missing or zero in over 30% of the rows."""
-    return (
-        bool(_DOSE.search(normalized(name)))
-        and np.nan_to_num(table.column(name).values).astype(bool).mean() < 0.7
-    )
+    """Return whether a column of numbers is named like a dose, and is empty or 0 in over 30% of the rows."""
+    is_named = table.kind(name) == "number" and bool(_DOSE.search(normalized(name)))
+    return is_named and np.nan_to_num(table.unchecked_values(name)).astype(bool).mean() < 0.7
 
 
 def is_covariate(table: Table, name: str, group: str) -> bool:
     """Return whether a column of numbers has at most one value in each group."""
-    values = table.column(name).values
+    values = table.unchecked_values(name)
     known = np.isfinite(values)
     pairs = np.unique(np.c_[table.codes(group)[0], values][known], axis=0)
     return len(pairs) == len(np.unique(pairs[:, 0]))
@@ -143,12 +165,13 @@ def remarks(table: Table, keep: list[str]) -> Iterator[Remark]:
 def _reason_to_drop(table: Table, name: str) -> str | None:
     """Return the end of a sentence on why the column is no use as a feature, or None."""
     codes, labels = table.codes(name, missing=True) if table.kind(name) == "text" else (None, None)
-    values = table.column(name).values if codes is None else np.where(codes < 0, np.nan, codes)
+    values = table.unchecked_values(name) if codes is None else np.where(codes < 0, np.nan, codes)
     values = values[~np.isnan(values)]
     if not (filled := table.present(name).sum()):
         return "is empty"
     if len(values) < filled:  # It has unreadable cells, which get remarks of their own.
         return None
+    # One value in some rows and none in others is not constant: whether a cell is empty may be informative.
     if len(table) > 1 and values.min() == values.max() and len(values) in (1, len(table)):
         return "is constant"
     if labels is not None and 20 * len(values) < len(table):
@@ -172,27 +195,29 @@ def _cell_remarks(table: Table, name: str, is_kept: bool) -> Iterator[Remark]:
     try:
         table.values(name, missing=True)
     except DataError:
-        rows = np.flatnonzero(~np.isfinite(column.values) & table.present(name))
+        rows = np.flatnonzero(~np.isfinite(table.unchecked_values(name)) & table.present(name))
         texts = table.take(rows).codes(name)[1]
-        if column.advice or (is_kept and len(texts) > MAX_DAMAGED_TEXTS):
+        # A column has its own advice if its cells are ambiguous, and then no setting that is guessed is safe.
+        if column.advice or (is_kept and len(texts) > MAX_UNREADABLE_TEXTS):
             raise
         for row, text in zip(rows[:3], table.take(rows[:3]).labels(name), strict=True):
             yield Remark(f"{table.where(row, name)}: {text[:40]!r} is not a {column.kind}.")
-        damaged = f"{name} has {counted(len(rows), 'damaged cell')}"
-        if len(texts) > MAX_DAMAGED_TEXTS:
-            yield Remark(f"{damaged}. Correct them, or list it under categories.", name, "drop")
+        finding = f"{name} has {counted(len(rows), 'unreadable cell')}"
+        if len(texts) > MAX_UNREADABLE_TEXTS:
+            yield Remark(f"{finding}. Correct them, or list it under categories.", name, "drop")
             return
         yield Remark(
-            f"{damaged}. Correct the file, or leave them out as below.", name, "missing", tuple(texts)
+            f"{finding}. Correct the file, or leave them out as below.", name, "missing", tuple(texts)
         )
     if column.kind == "number":
-        yield from _marker_remarks(column.values[np.isfinite(column.values)], name)
+        yield from _marker_remarks(_finite_values(table, name), name)
 
 
 def _marker_remarks(values: np.ndarray, name: str) -> Iterator[Remark]:
     """Yield remarks on numbers that may not be measurements: codes, outlying markers and padding zeros."""
     distinct, counts = np.unique(values, return_counts=True)
     if len(distinct) < 8:
+        # Postal and product codes have four digits or more. Amounts such as 1000 and 2500 are round instead.
         are_codes = (
             distinct.size > 2 and distinct[0] >= 1000 and (distinct % 1 == 0).all() and (distinct % 10).any()
         )
@@ -207,9 +232,7 @@ def _marker_remarks(values: np.ndarray, name: str) -> Iterator[Remark]:
             rows = counted(int(counts[end]), "row")
             sentence = f"{name} holds {label} in {rows}, which looks like a missing-value marker."
             yield Remark(sentence, name, "missing", (int(value) if label.lstrip("-").isdigit() else value,))
-    zeros = np.flatnonzero(values == 0)
-    at_ends = (
-        np.isin(zeros, np.flatnonzero(values)[[0, -1]] + [-1, 1]).any() and (np.diff(zeros) > 1).sum() < 2
-    )
-    if distinct[0] == 0 and len(zeros) > 2 and at_ends:
+    # A series that starts late or ends early is often padded with zeros: at most two runs, and none between.
+    zeros, inside = np.count_nonzero(values == 0), np.trim_zeros(values)
+    if distinct[0] == 0 and zeros > 2 and inside.all():
         yield Remark(f"{name} starts or ends with a run of 0. If those values are missing, add 0 to missing.")

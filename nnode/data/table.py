@@ -26,7 +26,11 @@ class Column:
         values: [rows] numbers, or dates as seconds since 1970. NaN for labels and for missing cells.
         cells: [rows] the text of labels. Numbers and dates have it only if `values` loses something, as of
             007. A cell with text but no value could not be parsed, and raises an error when it is used.
-        advice: The last sentence of that error. By default it suggests `data.missing`.
+        advice: The last sentence of that error, set where only a setting or the user can say how to read the
+            cell. By default the error suggests `data.missing`.
+        offsets: [rows] for times with a zone, whose `values` are in UTC: the seconds by which each cell's
+            clock is ahead of UTC. Otherwise None.
+        zone: The zone's name, such as Europe/Paris, where the source gives one.
     """
 
     kind: Kind
@@ -34,9 +38,7 @@ class Column:
     cells: pd.Categorical | None = None
     advice: str = ""
     offsets: np.ndarray | None = None
-    """For times with a zone, whose `values` are in UTC: the seconds by which each cell's clock is ahead."""
     zone: str | None = None
-    """The zone's name, such as Europe/Paris, where the source gives one."""
 
     @classmethod
     def of_labels(cls, cells: pd.Categorical) -> Column:
@@ -98,7 +100,10 @@ class Table:
         return list(self.columns)
 
     def column(self, name: str) -> Column:
-        """Return the column `name` for all rows of the file, or raise a `DataError` that suggests a name."""
+        """Return the column `name`, or raise a `DataError` that suggests a name.
+
+        It covers all rows of the file, even after `take`. `values` and `labels` give this table's rows.
+        """
         if name in self.columns:
             return self.columns[name]
         raise no_column(self.source, name, self.names)
@@ -169,14 +174,17 @@ class Table:
 
         A missing cell raises, or with `missing=True` is NaN.
         """
-        column = self.column(name)
-        values = column.values[self.rows]
+        values = self.unchecked_values(name)
         bad = ~np.isfinite(values)
         if missing and bad.any():
             bad &= self.present(name)
         if bad.any():
             raise self._cell_error(name, bad)
         return values
+
+    def unchecked_values(self, name: str) -> np.ndarray:
+        """Return what `values` does, but never raise: a label, a missing or an unreadable cell is NaN."""
+        return self.column(name).values[self.rows]
 
     def offsets(self, name: str) -> np.ndarray:
         """Return the seconds `[rows]` that turn a column's `values` into local times: 0 without a zone."""

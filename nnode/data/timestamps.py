@@ -1,4 +1,7 @@
-"""Columns of time that need more than parsing: spreadsheet serial numbers, and hours beside the dates."""
+"""Columns of time that need more than parsing: spreadsheet serial numbers, and hours beside the dates.
+
+Each function here looks at all rows of the table's file.
+"""
 
 import re
 from dataclasses import replace

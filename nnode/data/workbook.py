@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import timedelta
+from itertools import islice
 from pathlib import Path
 
 from nnode.data.cells import RawTable, Record, join_cells
@@ -53,7 +54,9 @@ def read_workbook(path: Path, context: ReadContext) -> RawTable:
 
     def records() -> Iterator[Record]:
         comments = 0
-        for number, row in enumerate(sheets[name].iter_rows(), 1):
+        # The empty rows above a table far down the sheet would fill the part in which the header is sought.
+        empty_rows, _ = sheets[name].start or (0, 0)
+        for number, row in islice(enumerate(sheets[name].iter_rows(), 1), empty_rows, None):
             record = join_cells(map(_text, row), UNIT_SEPARATOR)
             if record.startswith(("# ", '"# ')):
                 comments += 1

@@ -14,7 +14,7 @@ from nnode.data import Table, read_table
 from nnode.data.delimited import SEPARATORS
 from nnode.data.nonmem import NonmemReading, is_nonmem
 from nnode.data.sequences import find_sequences, sequence_remarks
-from nnode.data.survey import Remark, describe, find_calendar, find_timeline, remarks
+from nnode.data.survey import Remark, describe, find_calendar, find_timeline, holds_labels, remarks
 from nnode.data.timestamps import completed_dates
 from nnode.errors import ConfigError, DataError, counted, not_one_of
 from nnode.runs.init_dynamics import guess_timeline, plain_roles, recognise_layout
@@ -24,6 +24,7 @@ TABLE_TASKS = ("classification", "dynamics", "forecast", "regression", "sequence
 FORECAST_KEYS = ("horizon", "known")
 MAX_LISTED = 40
 MAX_NUMBERED_CLASSES = 12
+"""A target with more distinct integers than this is taken for a number, and not a label."""
 
 
 def init(data: Any, target: str | None = None, overrides: Mapping[str, Any] | None = None) -> str:
@@ -54,7 +55,7 @@ def init(data: Any, target: str | None = None, overrides: Mapping[str, Any] | No
         task, (roles, found), dropped = "dynamics", layout, list[str]()
     elif asked in (None, "sequences") and (roles := find_sequences(table, target) or {}):
         task, found = "sequences", sequence_remarks(table, roles)
-        dropped = _dropped(found)
+        dropped = _columns_to_drop(found)
     elif asked == "sequences":
         raise DataError(
             f"{table.source} needs a column that names each record, and a target that is constant within "
@@ -63,12 +64,12 @@ def init(data: Any, target: str | None = None, overrides: Mapping[str, Any] | No
     else:
         calendar = find_calendar(table) if asked in (None, "forecast") else []
         table, hour = completed_dates(table, target)
-        task, roles, found, dropped = _survey(table, target, asked, calendar, hour)
+        task, roles, found, dropped = _guess_settings(table, target, asked, calendar, hour)
 
     source = (
         IN_MEMORY if is_frame(data) else str(data if str(data).startswith(BUILTIN) else Path(data).absolute())
     )
-    settings = {"file": source, **roles, "missing": _missing(table, found), "drop": dropped}
+    settings = {"file": source, **roles, "missing": _missing_setting(table, found), "drop": dropped}
     if forecast:
         checked = validated(ForecastData, {"file": data, "target": roles["target"], **forecast})
         for name in checked.known:
@@ -83,9 +84,13 @@ def init(data: Any, target: str | None = None, overrides: Mapping[str, Any] | No
         "data": {key: value for key, value in settings.items() if value or key in given},
         "model": {"kind": {"dynamics": "neural_ode", "sequences": "neural_cde"}.get(task, "mlp")},
     }
-    comments = [*_reading(table), "", *_listed([f"{name}: {describe(table, name)}" for name in table.names])]
+    comments = [
+        *_reading_comments(table),
+        "",
+        *_indented([f"{name}: {describe(table, name)}" for name in table.names]),
+    ]
     if found:
-        comments += ["", "Look out for:", *_listed([remark.sentence for remark in found])]
+        comments += ["", "Look out for:", *_indented([remark.sentence for remark in found])]
     if target is None and "target" in roles:
         comments += ["", f"The target is a guess: {roles['target']}. Choose another with --target."]
     # A name from the file must not end its comment, or move a terminal's cursor.
@@ -93,16 +98,23 @@ def init(data: Any, target: str | None = None, overrides: Mapping[str, Any] | No
     return "".join(f"# {line}".rstrip() + "\n" for line in lines) + document.dump(config)
 
 
-def _dropped(found: list[Remark]) -> list[str]:
+def _columns_to_drop(found: list[Remark]) -> list[str]:
     return [remark.column for remark in found if remark.remedy == "drop" and remark.column]
 
 
-def _survey(
+def _guess_settings(
     table: Table, target: str | None, asked: str | None, calendar: list[str], hour: str | None
 ) -> tuple[str, dict[str, Any], list[Remark], list[str]]:
     """Return the task, by default the likeliest, its `data` settings, remarks, and the columns to drop.
 
-    `calendar` names the columns that together give the date, and `hour` one that gives the time of day.
+    This is for any table but those of sequences and the layouts that `recognise_layout` knows.
+
+    Args:
+        table: The table.
+        target: The column that the user named, or None.
+        asked: The task that the user named, or None.
+        calendar: The columns that together give the date, such as Year and Month. It may be empty.
+        hour: The column that gives the time of day, or None.
     """
     time, group = (
         (None, None) if calendar or asked in ("regression", "classification") else find_timeline(table)
@@ -112,7 +124,7 @@ def _survey(
     if asked == "dynamics" and not time:
         time, group = guess_timeline(table, target)
     found = list(remarks(table, [name for name in (target, time, group, *calendar) if name]))
-    dropped = _dropped(found)
+    dropped = _columns_to_drop(found)
     usable = [name for name in table.names if name not in (time, group, *calendar, *dropped)]
     usable = [name for name in usable if not (time and name == hour)]
     task, roles = _roles(table, usable, target, time, group, asked)
@@ -127,12 +139,13 @@ def _survey(
     return task, roles, found, dropped
 
 
-def _listed(lines: list[str]) -> list[str]:
+def _indented(lines: list[str]) -> list[str]:
+    """Return the first `MAX_LISTED` lines indented, and a count of the rest."""
     more = [f"and {len(lines) - MAX_LISTED:,} more"] * (len(lines) > MAX_LISTED)
     return [f"  {line}" for line in lines[:MAX_LISTED] + more]
 
 
-def _reading(table: Table) -> list[str]:
+def _reading_comments(table: Table) -> list[str]:
     """Return comment lines on the table's size, how it was read, and what was skipped."""
     reading = table.reading
     ways = [
@@ -157,7 +170,11 @@ def _roles(
     group: str | None,
     asked: str | None,
 ) -> tuple[str, dict[str, Any]]:
-    """Return the task that was `asked` for, or the likeliest, and its `data` settings that name columns."""
+    """Return the task that was `asked` for, or the likeliest, and its `data` settings that name columns.
+
+    `usable` are the columns that may be features or the target. `time` and `group` are from `find_timeline`.
+    For dynamics the settings are empty, and `plain_roles` gives them.
+    """
     numbers = [name for name in usable if table.kind(name) == "number"]
     in_time = asked in ("dynamics", "forecast")
     if (time or in_time) and numbers and (target is None or target in numbers):
@@ -177,20 +194,11 @@ def _roles(
         if asked or table.kind(target) == "text":
             raise DataError(f"{table.source} has no column to predict {target} from.")
         return "forecast", {"target": target}
-    return asked or ("classification" if _holds_classes(table, target) else "regression"), {"target": target}
+    has_classes = holds_labels(table, target, MAX_NUMBERED_CLASSES)
+    return asked or ("classification" if has_classes else "regression"), {"target": target}
 
 
-def _holds_classes(table: Table, name: str) -> bool:
-    """Return whether a column holds labels, two values, or a few integers that count from 0 or 1."""
-    if table.kind(name) == "text":
-        return True
-    values = table.column(name).values
-    distinct = np.unique(values[np.isfinite(values)])
-    is_few = 1 < len(distinct) <= min(MAX_NUMBERED_CLASSES, len(table) / 5)
-    return is_few and (len(distinct) == 2 or (distinct[0] in (0, 1) and bool((np.diff(distinct) == 1).all())))
-
-
-def _missing(table: Table, found: list[Remark]) -> list | dict:
+def _missing_setting(table: Table, found: list[Remark]) -> list | dict:
     """Return `data.missing`: one list, or one for each column if a marker is a real value elsewhere."""
     markers: dict[str, list] = {}
     for remark in found:

@@ -59,6 +59,17 @@ def test_a_stray_cell_far_away_is_refused_before_it_fills_the_memory(tmp_path):
         read_table(tmp_path / "a.xlsx")
 
 
+def test_a_compact_table_far_from_the_first_cell_is_read(tmp_path):
+    book = openpyxl.Workbook()
+    for row, cells in enumerate([["x", "y"], [1, 2], [3, 4]], 9000):
+        for column, cell in enumerate(cells, 800):
+            book.active.cell(row, column, cell)
+    book.save(tmp_path / "a.xlsx")
+    table = read_table(tmp_path / "a.xlsx")
+    assert table.frame().to_dict("list") == {"x": [1, 3], "y": [2, 4]}
+    assert table.where(1) == "a.xlsx, row 9002"
+
+
 def test_numpy_files(tmp_path):
     np.save(tmp_path / "a.npy", MATRIX.astype(">f4"))
     table = read_table(tmp_path / "a.npy")

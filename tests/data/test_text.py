@@ -241,6 +241,16 @@ def test_what_turns_up_late_in_a_long_file_counts_as_if_it_came_first(read, monk
         table.values("a")
 
 
+@pytest.mark.parametrize(("block", "passes"), [(1_000_000, 1), (1000, 2)])
+def test_late_labels_keep_their_spelling_and_one_block_is_parsed_once(read, monkeypatch, block, passes):
+    parse, calls = parsing._parse, []
+    monkeypatch.setattr(parsing, "BLOCK_CHARACTERS", block)
+    monkeypatch.setattr(parsing, "_parse", lambda *given: calls.append(given) or parse(*given))
+    table = read("code,flag\n" + "1.10,TRUE\n" * 300 + "A.1,false\n" * 400)
+    assert (table.codes("code")[1], table.codes("flag")[1]) == (["1.10", "A.1"], ["TRUE", "false"])
+    assert len(calls) == passes
+
+
 def test_numbers_survive_the_round_trip(read):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(
@@ -256,10 +266,11 @@ def test_numbers_survive_the_round_trip(read):
     [
         (lambda: b"a" * 10_200_000, "a.csv", "line 1 has over 10,000,000 characters"),
         (lambda: b"1," * 100_001, "a.csv", "over 100,000 columns"),
-        (lambda: gzip.compress(b"#" * 999_999 + b"\n") * 150, "a.gz", "unpacks to over 200 times"),
+        (lambda: gzip.compress(b"#" * 999_999 + b"\n") * 3, "a.gz", "unpacks to over 200 times"),
         (lambda: gzip.compress(CLEAN.encode())[:-12], "a.gz", "cannot be read"),
     ],
 )
-def test_a_file_past_a_limit_is_refused(read, make, name, message):
+def test_a_file_past_a_limit_is_refused(read, monkeypatch, make, name, message):
+    monkeypatch.setattr("nnode.data.limits.UNPACKED_ALLOWANCE", 1_000_000)
     with pytest.raises(DataError, match=message):
         read(make(), name)

@@ -60,6 +60,13 @@ def test_it_points_out_what_would_spoil_a_run_and_its_config_trains(tmp_path, co
     )
 
 
+def test_a_measurement_called_an_index_is_no_id():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"uv_index": rng.integers(0, 11, 60), "Row index": rng.permutation(60)})
+    frame["y"] = rng.normal(size=60)
+    assert yaml.safe_load(nnode.init(frame))["data"]["drop"] == ["Row index"]
+
+
 def test_a_mark_that_is_a_real_value_elsewhere_stays_in_its_column():
     frame = pd.DataFrame({"a": [-200, *range(5, 24)], "b": np.arange(-300, 700, 50) + 0.0})
     assert yaml.safe_load(nnode.init(frame))["data"]["missing"] == {"a": [-200]}

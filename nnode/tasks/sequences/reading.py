@@ -6,10 +6,11 @@ import numpy as np
 
 from nnode.data import Encoder, Table
 from nnode.data.encoding import NumberFeature
-from nnode.data.sequences import holds_labels
-from nnode.data.survey import is_named_as_id
+from nnode.data.sequences import MAX_NUMBERED_CLASSES
+from nnode.data.survey import holds_labels, is_named_as_id
 from nnode.data.table import normalized
 from nnode.errors import DataError
+from nnode.tasks.extrapolation import note_outside
 from nnode.tasks.sequences.records import Records, observed_rows
 from nnode.tasks.sequences.settings import SequenceData
 
@@ -25,7 +26,7 @@ def target_kind(record_rows: Table, data: SequenceData) -> str:
     """Return `data.target_kind`, or else what the target looks like in a table with a row for each record."""
     if data.target_kind:
         return data.target_kind
-    if not holds_labels(record_rows, data.target):
+    if not holds_labels(record_rows, data.target, MAX_NUMBERED_CLASSES):
         return "number"
     if record_rows.kind(data.target) == "number" and (count := len(record_rows.codes(data.target)[1])) > 2:
         log.warning(
@@ -58,7 +59,7 @@ def fit_encoder(train: Table, data: SequenceData) -> Encoder:
 
 def _counts_rows(table: Table, name: str) -> bool:
     """Return whether a column rises by 1 from each row of the file to the next."""
-    return bool((np.diff(table.column(name).values) == 1).all())
+    return bool((np.diff(table.whole().unchecked_values(name)) == 1).all())
 
 
 def is_dated(table: Table, data: SequenceData) -> bool:
@@ -98,11 +99,6 @@ def warn_if_unlike_training(table: Table, records: Records, encoder: Encoder, du
                 log.warning(
                     f"Column {feature.name} has labels that training lacked, read as missing: {shown}."
                 )
-        elif feature.span and feature.scale > 0:
-            (low, high), values = feature.span, table.values(feature.name, missing=True)
-            # Single rows of new records often pass the range a little, so the margin is half its width.
-            if len(rows := np.flatnonzero(abs(values - (low + high) / 2) > high - low)):
-                log.warning(
-                    f"{table.where(rows[0], feature.name)}: {values[rows[0]]:g} is far outside the training "
-                    f"range, {low:g} to {high:g}. The prediction for its record is an extrapolation."
-                )
+        elif feature.scale > 0:
+            # A record has many rows, so one of them often passes the range by the usual margin.
+            note_outside(table, feature, margin=0.5)

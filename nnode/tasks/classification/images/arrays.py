@@ -12,7 +12,7 @@ from typing import IO
 
 import numpy as np
 
-from nnode.data.limits import check_archive, check_cells
+from nnode.data.limits import check_archive, check_unpacked_size
 from nnode.errors import DataError
 
 IDX_TYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -91,7 +91,7 @@ def load(path: Path, name: str) -> np.ndarray:
     shape = shapes(path)[name]
     if min(shape) < 1:
         raise DataError(f"{path.name} holds an empty array.")
-    check_cells(math.prod(shape), path)
+    check_unpacked_size(math.prod(shape), path)
     with _reading(path):
         if path.suffix.lower() == ".npz":
             with np.load(path) as archive:
@@ -115,7 +115,11 @@ def named_for(source: object, part: str) -> list[str]:
 
 
 def choose(path: Path, part: str, wanted: object) -> str:
-    """Return the name of the array of images to use as `part`. `wanted` is `data.sheet`."""
+    """Return the name of the array of images to use as `part`: train, validation or test.
+
+    `wanted` is `data.sheet`, or None. It decides for training. For the other parts, an array that is named
+    for the part, such as `x_test`, goes first.
+    """
     names = image_arrays(path)
     if part == "train" and wanted is not None and wanted not in names:
         raise DataError(f"{path.name} has no images named {wanted}. It has: {', '.join(names)}.")
@@ -129,7 +133,7 @@ def choose(path: Path, part: str, wanted: object) -> str:
 
 
 def _as_labels(name: str) -> str:
-    """`x_test` gives `y_test`, and `t10k-images-idx3-ubyte` gives `t10k-labels-idx1-ubyte`."""
+    """Return the usual name of the labels of the images `name`, in lower case: `y_test` for `x_test`."""
     return re.sub(r"[^\W_]+", lambda word: LABEL_WORDS.get(word[0].lower(), word[0]), name).lower()
 
 
