@@ -13,13 +13,15 @@ import yaml
 from nnode.config.limits import MAX_DEPTH, check_size
 from nnode.errors import ConfigError
 
-Key = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
+"""The keys and list indices that lead from the top of a config to one value."""
 
 _YAML = "tag:yaml.org,2002:"
 _DIGITS = "[0-9]+(_[0-9]+)*"
 _SCALARS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "null": ("~|null|Null|NULL|", lambda text: None),
     "bool": ("true|True|TRUE|false|False|FALSE", lambda text: text.lower() == "true"),
+    # Python refuses to convert thousands of digits, so a run of over 100 is not taken for an integer.
     "int": (f"(?=.{{1,100}}$)[-+]?{_DIGITS}", int),
     "float": (rf"[-+]?({_DIGITS}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?", float),
 }
@@ -29,10 +31,10 @@ _QUOTE = "If it is a formula or holds one of : , [ ] { } ` * # %, quote it."
 
 @dataclass(frozen=True)
 class Document:
-    """Parsed YAML: its `data`, and the line on which each key stands."""
+    """Parsed YAML: its `data`, and by dotted key the line on which each value stands."""
 
     data: Any
-    lines: dict[Key, int]
+    lines: dict[str, int]
 
 
 class _Loader(yaml.BaseLoader):
@@ -59,16 +61,16 @@ class _Builder:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.lines: dict[Key, int] = {}
+        self.lines: dict[str, int] = {}
 
     def refusal(self, node: yaml.Node, message: str) -> ConfigError:
         return ConfigError(f"{self.name}, line {node.start_mark.line + 1}: {message}")
 
-    def build(self, node: yaml.Node, key: Key, depth: int = 0) -> Any:
-        """Return the plain value of `node`, which stands at the path `key` and the nesting `depth`."""
+    def build(self, node: yaml.Node, path: KeyPath, depth: int = 0) -> Any:
+        """Return the plain value of `node`, which stands at `path` and the nesting `depth`."""
         if depth > MAX_DEPTH:
             raise self.refusal(node, f"With its aliases, the config nests deeper than {MAX_DEPTH} levels.")
-        self.lines.setdefault(key, node.start_mark.line + 1)
+        self.lines.setdefault(dotted(path), node.start_mark.line + 1)
         kind = node.tag.removeprefix(_YAML)
         if isinstance(node, yaml.ScalarNode) and kind == "str":
             return node.value
@@ -80,16 +82,16 @@ class _Builder:
             return _SCALARS[kind][1](node.value)
         if isinstance(node, yaml.SequenceNode) and kind == "seq":
             self.check_commas(node, node.value)
-            return [self.build(item, (*key, index), depth + 1) for index, item in enumerate(node.value)]
+            return [self.build(item, (*path, index), depth + 1) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode) and kind == "map":
             self.check_commas(node, [part for pair in node.value for part in pair])
-            return self.mapping(node, key, depth)
+            return self.mapping(node, path, depth)
         raise self.refusal(
             node,
             f"The tag {node.tag.replace(_YAML, '!!')} is not allowed here. Remove it, or quote the text.",
         )
 
-    def mapping(self, node: yaml.MappingNode, key: Key, depth: int) -> dict[str, Any]:
+    def mapping(self, node: yaml.MappingNode, path: KeyPath, depth: int) -> dict[str, Any]:
         """Return a mapping's plain value, with `<<` merges applied. A key that is set twice is refused."""
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
@@ -102,15 +104,13 @@ class _Builder:
                 for base in reversed(value.value) if isinstance(value, yaml.SequenceNode) else [value]:
                     if not isinstance(base, yaml.MappingNode):
                         raise self.refusal(name, "Only a mapping can be merged with <<.")
-                    merged |= self.build(base, key, depth + 1)
+                    merged |= self.build(base, path, depth + 1)
                 continue
-            path = (*key, name.value)
+            key = dotted((*path, name.value))
             if name.value in own:
-                raise self.refusal(
-                    name, f"{dotted(path)} is set twice, first on line {self.lines[path]}. Keep one."
-                )
-            self.lines[path] = name.start_mark.line + 1
-            own[name.value] = self.build(value, path, depth + 1)
+                raise self.refusal(name, f"{key} is set twice, first on line {self.lines[key]}. Keep one.")
+            self.lines[key] = name.start_mark.line + 1
+            own[name.value] = self.build(value, (*path, name.value), depth + 1)
         return merged | own
 
     def check_commas(self, node: yaml.CollectionNode, parts: list[yaml.Node]) -> None:
@@ -127,13 +127,13 @@ class _Builder:
                 opened = opened or (part if balance > 0 else None)
 
 
-def dotted(key: Key) -> str:
-    """Return a key's path as text: `train.lr`."""
-    return ".".join(map(str, key))
+def dotted(path: KeyPath) -> str:
+    """Return `path` as a dotted key: `train.lr`."""
+    return ".".join(map(str, path))
 
 
 def parse(text: str | bytes, name: str) -> Document:
-    """Parse YAML, or raise a `ConfigError` with the line. `name` says there where the text came from."""
+    """Parse YAML, or raise a `ConfigError` with the line. `name` stands for the text in that message."""
     try:
         check_size(text, name)
         root = yaml.compose(text, Loader=_Loader)
@@ -141,7 +141,8 @@ def parse(text: str | bytes, name: str) -> Document:
         raise ConfigError(_syntax_message(error, name)) from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(
-            f"{name} is not UTF-8 text at position {error.position}. Save it as UTF-8."
+            f"{name} has a control character, or a byte that is not UTF-8, at position {error.position}. "
+            "Remove it, or save the file as UTF-8."
         ) from None
     except ConfigError:
         raise

@@ -4,8 +4,9 @@ An alias repeats its anchor, so a small file can stand for a huge one. Sizes her
 and are added up from the parser's events without expanding anything.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from typing import Any
 
 import yaml
 
@@ -18,71 +19,43 @@ MAX_CHARACTERS = 10_000_000
 """The limit on the text of all values and their dotted keys: on average 100 for each of `MAX_VALUES`."""
 
 
-@dataclass(slots=True)
-class _Size:
-    """The size of a YAML node: how many values it holds, itself included, and the characters that they take.
-
-    Each value's characters include those of its dotted key, counted from this node down.
-    """
-
-    values: int = 1
-    characters: int = 0
-
-
-@dataclass(slots=True)
-class _Collection:
-    """A list or a mapping whose end is still to come."""
-
-    size: _Size
-    is_mapping: bool
-    anchor: str | None
-    key: _Size | None = None
-    """In a mapping, the key whose value is being read."""
-
-    def add(self, node: _Size) -> None:
-        """Count the next item, key or value."""
-        if self.is_mapping and self.key is None:
-            self.key = node
-            return
-        key, self.key = self.key or _Size(), None
-        # A key does not count as a value, but its characters count once for each value below it.
-        self.size.values += node.values + key.values - 1
-        self.size.characters += node.characters + key.characters * node.values
-
-
-def _check_events(events: Iterable[yaml.Event], name: str) -> None:
+def _check_events(events: Iterator[Any], name: str) -> None:
     """Add up the sizes of the nodes in a parser's `events`, and raise as soon as one passes a limit."""
-    anchors: dict[str | None, _Size] = {}
-    # The first entry stands for the file, and is not counted itself.
-    stack = [_Collection(_Size(values=0), False, None)]
+    anchors: dict[str | None, tuple[float, float]] = {}
 
-    def refusal(event: yaml.Event, problem: str) -> ConfigError:
-        assert event.start_mark
+    def refusal(event: Any, problem: str) -> ConfigError:
         return ConfigError(f"{name}, line {event.start_mark.line + 1}: The config {problem}.")
 
+    def size(start: Any, depth: int, earlier_values: float) -> tuple[float, float]:
+        """Consume the node that begins with the event `start`, and return its values and its characters.
+
+        The node counts as a value itself. `earlier_values` is the number of those before it in the file.
+        """
+        if isinstance(start, yaml.AliasEvent):
+            return anchors.get(start.anchor, (1, 0))  # Composing reports an alias that has no anchor.
+        values, characters = 1.0, float(len(getattr(start, "value", "")))
+        if isinstance(start, yaml.CollectionStartEvent):
+            if depth > MAX_DEPTH:
+                raise refusal(start, f"nests deeper than {MAX_DEPTH} levels")
+            anchors[start.anchor] = math.inf, 0  # An alias within its own anchor expands without end.
+            while not isinstance(event := next(events), yaml.CollectionEndEvent):
+                key = 1.0, 0.0
+                if isinstance(start, yaml.MappingStartEvent):
+                    key, event = size(event, depth + 1, earlier_values + values), next(events)
+                item = size(event, depth + 1, earlier_values + values)
+                # A key does not count as a value, but its characters count once for each value below it.
+                values += item[0] + key[0] - 1
+                characters += item[1] + key[1] * item[0]
+                if earlier_values + values > MAX_VALUES:
+                    raise refusal(event, f"expands to more than {MAX_VALUES:,} values")
+                if characters > MAX_CHARACTERS:
+                    raise refusal(event, f"expands to more than {MAX_CHARACTERS:,} characters")
+        anchors[start.anchor] = values, characters
+        return values, characters
+
     for event in events:
-        if isinstance(event, yaml.CollectionStartEvent):
-            if len(stack) > MAX_DEPTH:
-                raise refusal(event, f"nests deeper than {MAX_DEPTH} levels")
-            stack.append(_Collection(_Size(), isinstance(event, yaml.MappingStartEvent), event.anchor))
-            continue
-        if isinstance(event, yaml.ScalarEvent):
-            node = anchors[event.anchor] = _Size(characters=len(event.value))
-        elif isinstance(event, yaml.CollectionEndEvent):
-            ended = stack.pop()
-            node = anchors[ended.anchor] = ended.size
-        elif isinstance(event, yaml.AliasEvent):
-            if any(outer.anchor == event.anchor for outer in stack):
-                raise refusal(event, f"expands to more and more values, as *{event.anchor} contains itself")
-            # Composing reports an alias that has no anchor.
-            node = anchors.get(event.anchor, _Size())
-        else:
-            continue
-        stack[-1].add(node)
-        if sum(outer.size.values for outer in stack) > MAX_VALUES:
-            raise refusal(event, f"expands to more than {MAX_VALUES:,} values")
-        if stack[-1].size.characters > MAX_CHARACTERS:
-            raise refusal(event, f"expands to more than {MAX_CHARACTERS:,} characters")
+        if isinstance(event, yaml.NodeEvent):
+            size(event, 1, 0)
 
 
 def check_size(text: str | bytes, name: str) -> None:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from nnode.config import document
 from nnode.config.base import expand_user
-from nnode.config.document import Key, dotted
+from nnode.config.document import KeyPath, dotted
 from nnode.config.limits import MAX_BYTES, MAX_DEPTH
 from nnode.config.messages import explain
 from nnode.errors import ConfigError
@@ -46,13 +46,17 @@ def plain(value: Any, depth: int = 0) -> Any:
     return value.tolist() if type(value).__module__ == "numpy" else value
 
 
-def leaves(value: Any, key: Key = ()) -> Iterator[tuple[str, Any]]:
-    """Yield the dotted key and the value of every scalar in nested settings, dicts and lists."""
+def walk(value: Any, path: KeyPath = ()) -> Iterator[tuple[str, Any]]:
+    """Yield the dotted key and the value of `value`, and of all in its nested settings, dicts and lists."""
+    yield dotted(path), value
     if isinstance(value, BaseModel | dict | list):
         for name, item in enumerate(value) if isinstance(value, list) else dict(value).items():
-            yield from leaves(item, (*key, name))
-    else:
-        yield dotted(key), value
+            yield from walk(item, (*path, name))
+
+
+def leaves(value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield what `walk` does, for the scalars alone."""
+    return ((key, item) for key, item in walk(value) if not isinstance(item, BaseModel | dict | list))
 
 
 def validated[Section: BaseModel](section: type[Section], data: Any, folder: Path | None = None) -> Section:
@@ -99,7 +103,7 @@ class Draft:
                     read = document.parse(file.read(MAX_BYTES + 1), str(self.path))
             except OSError as error:
                 raise ConfigError(f"The config {self.path} cannot be read: {error.strerror}.") from None
-            data, self.lines = read.data, {dotted(key): line for key, line in read.lines.items()}
+            data, self.lines = read.data, read.lines
         if not isinstance(data, dict):
             raise ConfigError(f"{self.path} is not a config. It needs keys such as task, data and model.")
         # A section whose lines are all commented out is not a mistake.
@@ -118,26 +122,21 @@ class Draft:
             self.path.stem if self.path else task if isinstance(task, str) and task.isidentifier() else "run"
         )
 
-    def with_overrides(self, overrides: Mapping[str, Any] | None) -> Draft:
-        """Return a copy with these values, by dotted key. They count as not from the file."""
-        draft = self._with(overrides or {})
-        draft.overridden = [*self.overridden, *(overrides or {})]
-        return draft
+    def with_overrides(self, overrides: Mapping[str, Any] | None, *, searched: bool = False) -> Draft:
+        """Return a copy with these values, by dotted key. They count as not from the file.
 
-    def with_searched(self, values: Mapping[str, Any]) -> Draft:
-        """Return a copy with a sweep's values. They count as coming from where `sweep.space` does."""
-        draft = self._with(values)
-        draft.searched = list(values)
-        return draft
-
-    def _with(self, values: Mapping[str, Any]) -> Draft:
-        """Return a copy in whose `data` these dotted keys have these values."""
-        draft = copy.copy(self)
+        With `searched`, they are a sweep's choices, and count as coming from where `sweep.space` does.
+        """
+        draft, overrides = copy.copy(self), overrides or {}
         draft.data = plain(self.data)
-        for key, value in values.items():
+        if searched:
+            draft.searched = list(overrides)
+        else:
+            draft.overridden = [*self.overridden, *overrides]
+        for key, value in overrides.items():
             parent, name = draft.place(key)
             parent[name] = plain(value)
-            if key in _ALTERNATIVES and f"train.{_ALTERNATIVES[key]}" not in values:
+            if key in _ALTERNATIVES and f"train.{_ALTERNATIVES[key]}" not in overrides:
                 parent.pop(_ALTERNATIVES[key], None)
         return draft
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from nnode.config.document import Key, dotted
+from nnode.config.document import KeyPath, dotted
 from nnode.errors import ConfigError, closest_name, did_you_mean
 
 _EXPECTED = {
@@ -49,7 +49,7 @@ def _keys(section: type[BaseModel]) -> dict[str, Any]:
     return {field.alias or name: field.annotation for name, field in section.model_fields.items()}
 
 
-def _path(error: ErrorDetails, data: Any) -> Key:
+def _path(error: ErrorDetails, data: Any) -> KeyPath:
     """Return the keys that lead to the error in `data`, without the tags that pydantic adds for unions."""
     path: list[str | int] = []
     tagged = False
@@ -67,7 +67,7 @@ def _path(error: ErrorDetails, data: Any) -> Key:
     return tuple(path)
 
 
-def _sections_at(root: type[BaseModel], path: Key, data: Any) -> tuple[list[type[BaseModel]], Any]:
+def _sections_at(root: type[BaseModel], path: KeyPath, data: Any) -> tuple[list[type[BaseModel]], Any]:
     """Return the settings classes that may apply at `path` within `data`, and the value there."""
     sections = [root]
     for item in path:
@@ -79,7 +79,7 @@ def _sections_at(root: type[BaseModel], path: Key, data: Any) -> tuple[list[type
     return sections, data
 
 
-def _unknown(root: type[BaseModel], path: Key, data: Any) -> ConfigError:
+def _unknown(root: type[BaseModel], path: KeyPath, data: Any) -> ConfigError:
     """Return the error for the unknown key at `path`, with the likeliest correction."""
     sections, parent = _sections_at(root, path[:-1], data)
     word = str(path[-1])

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from nnode import tasks
 from nnode.config.base import IN_MEMORY, is_frame
 from nnode.config.code import IMPORT_PATH, Code
-from nnode.config.loading import Draft, leaves, within
+from nnode.config.loading import Draft, leaves
 from nnode.config.run import RunConfig
 from nnode.errors import ConfigError, closest_name, did_you_mean
 
@@ -105,9 +105,6 @@ def tables(config: RunConfig) -> dict[str, Any]:
     }
 
 
-def may_change(key: str, config: RunConfig) -> bool:
-    """Return whether `key` may change on resume.
-
-    A table's path may, since the data hash guards its contents.
-    """
-    return within(key, *RESUMABLE) or key in tables(config)
+def changeable(config: RunConfig) -> list[str]:
+    """Return the dotted keys that may change on resume. A table's path may, as its contents are hashed."""
+    return [*RESUMABLE, *tables(config)]

@@ -77,8 +77,8 @@ def export(run: str | Path | Run, out: str | Path, *, allow_code: bool = False) 
     Args:
         run: The run folder, or a `Run`.
         out: The file: `.onnx`, which needs the `onnx` extra, or `.pt2` for a `torch.export` program.
-        allow_code: Allow importing the Python code that the config names. Without it such a config is
-            refused.
+        allow_code: Allow importing the Python code that the config names. Default: False, which refuses such
+            a config.
     """
     out = Path(out)
     if out.suffix not in (".onnx", ".pt2"):
@@ -87,6 +87,7 @@ def export(run: str | Path | Run, out: str | Path, *, allow_code: bool = False) 
         raise RunError('ONNX export needs more packages: pip install "nnode[onnx]". A .pt2 file needs none.')
     run = load(run, allow_code=allow_code)
     with torch.no_grad():
+        # `portable` is the task's model as one module in the user's units, with example rows.
         portable = run.model.eval().portable()
         original, example = copy.deepcopy(portable.module).cpu().eval(), portable.example.cpu()
         truth = (original(example) if portable.exact is None else portable.exact(portable.example)).cpu()

@@ -14,16 +14,11 @@ from nnode.runs import storage
 FORMAT = 1
 
 
-def is_free(path: Path) -> bool:
-    """Return whether `path` is an empty folder or does not exist."""
-    return not path.exists() or (path.is_dir() and not any(path.iterdir()))
-
-
-def check_free(path: Path, advice: str = "") -> None:
-    """Raise a `RunError`, whose message ends on `advice`, unless `path` is an empty folder or absent."""
-    if not is_free(path):
-        message = f"{path} already exists, and is never overwritten. Choose another --out. {advice}"
-        raise RunError(message.rstrip())
+def check_free(path: Path) -> None:
+    """Raise a `RunError` unless `path` is an empty folder or does not exist."""
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        advice = ", or use nnode resume to train that run further" * RunFolder(path).about.exists()
+        raise RunError(f"{path} already exists, and is never overwritten. Choose another --out{advice}.")
 
 
 def new_folder(name: str) -> Path:

@@ -7,7 +7,10 @@ from nnode.config.loading import leaves
 
 
 def _flattened(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the values that are set, by dotted key, with each list joined into one text."""
+    """Return the values that are set, by dotted key, with each list joined into one text.
+
+    A key is cut before its first list index, so `train.optimizer.0` and `train.optimizer.1` share a cell.
+    """
     flat: dict[str, list[Any]] = {}
     for key, value in leaves(config):
         parts = key.split(".")

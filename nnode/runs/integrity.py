@@ -6,16 +6,12 @@ signature: whoever can change a file can change run.json too.
 
 import hashlib
 import json
-from collections.abc import Iterator
 from typing import Any
 
-from pydantic import BaseModel
-
-from nnode.config.document import Key, dotted
-from nnode.config.loading import leaves, within
+from nnode.config.loading import leaves, walk, within
 from nnode.config.run import RunConfig
 from nnode.errors import RunError
-from nnode.runs.configs import RESUMABLE, as_data, tables
+from nnode.runs.configs import as_data, changeable
 from nnode.runs.folder import RunFolder
 
 
@@ -25,19 +21,17 @@ def _sha256(value: Any) -> str:
 
 def _settings_hash(data: dict[str, Any], config: RunConfig) -> str:
     """Return a SHA-256 over those settings in `data`, a stored config, that may not change on resume."""
-    free = [*RESUMABLE, *tables(config)]
+    free = changeable(config)
     fixed = {key: value for key, value in leaves(data) if not within(key, *free)}
     # A section that is null is written, but not read back.
     return _sha256({key: fixed[key] for key in sorted(fixed) if fixed[key] is not None})
 
 
-def _key_orders(value: Any, key: Key = ()) -> Iterator[tuple[str, list[str]]]:
-    """Yield the dotted key and the own keys of each dict that has several. A settings object is no dict."""
-    if isinstance(value, dict) and len(value) > 1:
-        yield dotted(key), list(map(str, value))
-    if isinstance(value, BaseModel | dict | list):
-        for name, item in enumerate(value) if isinstance(value, list) else dict(value).items():
-            yield from _key_orders(item, (*key, name))
+def _key_orders(value: Any) -> dict[str, list[str]]:
+    """Return the own keys of each dict that has several, by its dotted key. A settings object is no dict."""
+    return {
+        key: list(map(str, item)) for key, item in walk(value) if isinstance(item, dict) and len(item) > 1
+    }
 
 
 def config_entries(config: RunConfig) -> dict[str, Any]:
@@ -48,7 +42,7 @@ def config_entries(config: RunConfig) -> dict[str, Any]:
     """
     return {
         "settings_hash": _settings_hash(as_data(config), config),
-        "key_order": dict(_key_orders(config.model_copy(update={"sweep": None}))),
+        "key_order": _key_orders(config.model_copy(update={"sweep": None})),
     }
 
 
@@ -57,7 +51,7 @@ def check_config(folder: RunFolder, about: dict[str, Any], data: dict[str, Any],
 
     `about` is the contents of run.json. `data` is those of config.yaml, and `config` the same, validated.
     """
-    orders = dict(_key_orders(data))
+    orders = _key_orders(data)
     moved = [key for key, order in about.get("key_order", {}).items() if orders.get(key, order) != order]
     if moved or _settings_hash(data, config) != about.get("settings_hash"):
         detail = f": {moved[0]} had the keys {', '.join(about['key_order'][moved[0]])}" if moved else ""

@@ -51,8 +51,8 @@ def _build_task(config: RunConfig, stored: Collection[str]) -> Task:
     for key, value in leaves(config):
         if isinstance(value, Code):
             value.load(key)
-    kind = task_class(config.task)
-    return kind.for_checkpoint(config, stored) if stored else kind.from_data(config)
+    task_type = task_class(config.task)
+    return task_type.for_checkpoint(config, stored) if stored else task_type.from_data(config)
 
 
 class Job:

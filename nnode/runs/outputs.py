@@ -1,11 +1,11 @@
 """Writing a trained task's model, scores, predictions and report into its run folder."""
 
-import io
 import json
 from typing import Any
 
 from nnode.config import document
 from nnode.contract import Task
+from nnode.data import write_csv
 from nnode.runs import figures, hparams, integrity, report, storage
 from nnode.runs.configs import as_data
 from nnode.runs.folder import RunFolder
@@ -48,14 +48,9 @@ def write_results(
     write_model(job.task, folder, about)
     metrics = storage.finite(results.metrics)
     storage.write(folder.metrics, storage.as_json(metrics))
-    if results.predictions is not None:
-        from nnode.data import write_csv
-
-        text = io.StringIO()
-        write_csv(results.predictions, text)
-        storage.write(folder.predictions, text.getvalue())
-    for name, table in results.tables.items():
-        storage.write(folder.path / f"{name}.csv", table.to_csv(index=False, lineterminator="\n"))
+    for name, table in {"predictions": results.predictions, **results.tables}.items():
+        if table is not None:
+            storage.write(folder.path / f"{name}.csv", write_csv(table))
 
     record, config = job.loop.record, as_data(job.config)
     pictures = [

@@ -1,6 +1,7 @@
 """report.html: one page that needs no network. All text from the user's files is HTML-escaped."""
 
 import base64
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
@@ -27,6 +28,14 @@ def _table(rows: dict[str, Any], nested: Any = dict | list) -> dict[str, Any]:
     return {"columns": list(dict.fromkeys(columns)), "rows": rows}
 
 
+@cache
+def _template() -> jinja2.Template:
+    """Return the compiled template. Compiling it takes a third of a tiny run, so a sweep does it once."""
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["number"] = number
+    return environment.from_string(files(__package__).joinpath("report.html").read_text("utf-8"))
+
+
 def render(
     about: dict[str, Any], metrics: dict[str, Any], pictures: list[tuple[str, bytes]], config: str
 ) -> str:
@@ -35,9 +44,7 @@ def render(
     scores = {f"model, {part}": values for part, values in parts.items()}
     baselines = {f"baseline: {name}": values for name, values in (metrics.get("baselines") or {}).items()}
     main_part = next(iter(parts), "")
-    template = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    template.filters["number"] = number
-    return template.from_string(files(__package__).joinpath("report.html").read_text("utf-8")).render(
+    return _template().render(
         about=about,
         scores=_table(dict(list(scores.items())[:1]) | baselines | scores),
         main_part=main_part,

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nnode.config.launch import is_main_process
-from nnode.config.loading import Draft, leaves
+from nnode.config.loading import Draft, leaves, within
 from nnode.config.run import RunConfig
 from nnode.errors import ConfigError, DataError, NnodeError, RunError
 from nnode.runs import configs, hints, integrity, storage
@@ -25,7 +25,9 @@ def _changes(before: RunConfig, after: RunConfig) -> dict[str, Any]:
     """Return the settings that differ. Those that may not change during a run are refused."""
     old, new = (dict(leaves(configs.as_data(config))) for config in (before, after))
     changes = {key: new.get(key) for key in old | new if old.get(key) != new.get(key)}
-    fixed = [key for key in changes if not configs.may_change(key, after)] + ["sweep"] * bool(after.sweep)
+    fixed = [key for key in changes if not within(key, *configs.changeable(after))] + ["sweep"] * bool(
+        after.sweep
+    )
     if fixed:
         allowed = ", ".join(configs.RESUMABLE)
         raise ConfigError(
@@ -42,8 +44,8 @@ def resume(run: str | Path | Run, overrides: Overrides = None, *, allow_code: bo
         overrides: New values by dotted key. Only the data's path and `train.steps`, `epochs`, `lr`,
             `patience`, `checkpoint_every`, `device` and `callbacks` may change. A finished run needs a larger
             `train.steps`. A run that was trained on a DataFrame needs it again, as `{"data.file": frame}`.
-        allow_code: Allow importing the Python code that the config names. Without it such a config is
-            refused.
+        allow_code: Allow importing the Python code that the config names. Default: False, which refuses such
+            a config.
     """
     folder = RunFolder(run.path if isinstance(run, Run) else run)
     folder.read_about()  # Refuses a folder that is no run, before the lock writes into it.

@@ -58,7 +58,10 @@ class Run:
 
     @property
     def model(self) -> Task:
-        """The trained `nnode.Task`, a torch module. Its weights are read on first use."""
+        """The trained model: the `nnode.Task` object, a torch module that holds its networks and scalers.
+
+        Its weights are read on first use.
+        """
         if self._task is None:
             self._task = self._restore()
         return self._task
@@ -70,32 +73,29 @@ class Run:
         With `interval`, a probability such as 0.9, each predicted column `NAME` also has `NAME_lower` and
         `NAME_upper`, between which a new observation falls with that probability. Default: no interval.
         """
-        import torch
-
-        if interval is not None and not (isinstance(interval, Real) and 0 < interval < 1):
+        if interval is None:
+            return self._call("predict", _source(data))
+        if not (isinstance(interval, Real) and 0 < interval < 1):
             raise RunError(f"The interval must be above 0 and below 1, such as 0.9, not {interval!r}.")
-        source = _source(data)
-        with torch.no_grad():
-            model = self.model.eval()
-            return model.predict(source) if interval is None else model.predict_interval(source, interval)
+        return self._call("predict_interval", _source(data), interval)
 
     def evaluate(self, data: str | Path | pd.DataFrame) -> dict[str, Any]:
         """Return the scores on `data`, a path or a DataFrame that also holds the true values.
 
         The keys are those of `run.metrics["test"]`. A score that is undefined is None.
         """
-        import torch
-
-        source = _source(data)
-        with torch.no_grad():
-            return storage.finite(self.model.eval().evaluate(source))
+        return storage.finite(self._call("evaluate", _source(data)))
 
     def sample(self, count: int, seed: int = 0) -> pd.DataFrame:
         """Return `count` rows drawn from a `density` model. The same `seed` gives the same rows."""
+        return self._call("sample", count, seed)
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the trained model, in eval mode and without gradients."""
         import torch
 
         with torch.no_grad():
-            return self.model.eval().sample(count, seed)
+            return getattr(self.model.eval(), method)(*arguments)
 
     def _restore(self) -> Task:
         """Rebuild the task from model.json and load its weights, after checking both files' hashes."""
@@ -114,10 +114,10 @@ class Run:
         integrity.check_model(folder, folder.read_about(), hashes)
         # The device on which the run was trained may not exist on this machine.
         config = with_device(self.config, "cpu" if self.config.train.device == "cpu" else "auto")
-        build: Any = configs.task_class(self.config.task)
+        task_class: Any = configs.task_class(self.config.task)
         try:
             with torch.random.fork_rng(devices=[]):
-                task = build_on_device(lambda config: build(config, fitted), config, Processes())
+                task = build_on_device(lambda config: task_class(config, fitted), config, Processes())
             task.load_state_dict(tensors)
         except NnodeError:
             raise
@@ -143,8 +143,8 @@ def load(run: str | Path | Run, *, allow_code: bool = False) -> Run:
 
     Args:
         run: The folder. A `Run` is returned as it is.
-        allow_code: Allow importing the Python code that the config names. Without it such a config is
-            refused.
+        allow_code: Allow importing the Python code that the config names. Default: False, which refuses such
+            a config.
 
     Raises:
         RunError: The folder is missing, damaged or of a newer format, or its config was edited.
@@ -165,17 +165,41 @@ def predict(
     *,
     allow_code: bool = False,
 ) -> pd.DataFrame:
-    """Return a stored run's predictions for a path or a DataFrame: `load(run).predict(data, interval)`."""
+    """Return a stored run's predictions as a DataFrame, in the data's units.
+
+    Args:
+        run: The run folder, or a `Run`.
+        data: A path or a DataFrame with the columns that the model reads, in any order.
+        interval: A probability such as 0.9. Each predicted column `NAME` then also has `NAME_lower` and
+            `NAME_upper`, between which a new observation falls with that probability. Default: no interval.
+        allow_code: Allow importing the Python code that the run's config names. Default: False, which refuses
+            such a run.
+    """
     return load(run, allow_code=allow_code).predict(data, interval)
 
 
 def evaluate(
     run: str | Path | Run, data: str | Path | pd.DataFrame, *, allow_code: bool = False
 ) -> dict[str, Any]:
-    """Return the scores of a stored run on a path or a DataFrame: `load(run).evaluate(data)`."""
+    """Return a stored run's scores on new data, under the keys of its `metrics["test"]`.
+
+    Args:
+        run: The run folder, or a `Run`.
+        data: A path or a DataFrame with the columns that the model reads, and the true values.
+        allow_code: Allow importing the Python code that the run's config names. Default: False, which refuses
+            such a run.
+    """
     return load(run, allow_code=allow_code).evaluate(data)
 
 
 def sample(run: str | Path | Run, count: int, seed: int = 0, *, allow_code: bool = False) -> pd.DataFrame:
-    """Return `count` rows drawn from a stored density model: `load(run).sample(count, seed)`."""
+    """Return new rows drawn from a stored `density` model, as a DataFrame.
+
+    Args:
+        run: The run folder, or a `Run`.
+        count: The number of rows.
+        seed: The same seed gives the same rows. Default: 0.
+        allow_code: Allow importing the Python code that the run's config names. Default: False, which refuses
+            such a run.
+    """
     return load(run, allow_code=allow_code).sample(count, seed)

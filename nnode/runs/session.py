@@ -24,17 +24,21 @@ from nnode.training.tensorboard_writer import TensorBoardWriter
 log = logging.getLogger(__name__)
 
 SIGNAL_GRACE_SECONDS = 1.0
+"""How long a step may go on after Ctrl-C or SIGTERM, before it is abandoned without a checkpoint."""
+VERSIONS = {
+    "nnode": nnode.__version__,
+    "python": platform.python_version(),
+    **{name: version(name) for name in ("torch", "numpy", "llvmlite", "pandas")},
+}
 
 
 def initial_about(job: Job) -> dict[str, Any]:
-    """Return the contents of run.json before training."""
-    versions = {"nnode": nnode.__version__, "python": platform.python_version()}
-    versions |= {name: version(name) for name in ("torch", "numpy", "llvmlite", "pandas")}
+    """Return the contents of run.json before training. Throughout `runs`, they are called `about`."""
     return {
         "format": FORMAT,
         "status": "running",
         "task": str(job.config.task),
-        "versions": versions,
+        "versions": VERSIONS,
         "data_hash": job.data_hash,
     }
 

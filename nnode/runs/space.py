@@ -72,7 +72,7 @@ class Space:
 
         Where `model.kind` is searched, each family leaves out the keys that only others have.
         """
-        draft = self.draft.with_searched(self.values(point))
+        draft = self.draft.with_overrides(self.values(point), searched=True)
         left_out: dict[str, ConfigError] = {}
         while True:
             try:

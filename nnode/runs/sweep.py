@@ -7,8 +7,10 @@ so a trial that is unfinished and unlocked belongs to whoever comes next.
 import json
 import logging
 import math
+import re
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -16,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 import optuna
 from filelock import FileLock, Timeout
-from optuna.storages.journal import JournalStorage
+from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from nnode.config import launch
@@ -25,7 +27,6 @@ from nnode.config.loading import ConfigSource, Draft, leaves, within
 from nnode.errors import ConfigError, NnodeError, RunError
 from nnode.runs import configs, hints, hparams, storage, sweep_results
 from nnode.runs.folder import FORMAT, RunFolder, check_free, discard, new_folder
-from nnode.runs.journal import Journal
 from nnode.runs.resuming import resume
 from nnode.runs.run import Run, load
 from nnode.runs.space import Space
@@ -70,8 +71,8 @@ def sweep(
             of a searched key fixes it.
         out: The sweep's folder, by default a new one under `runs/`. If it holds the same sweep, that
             continues. Several processes may work on one folder at once.
-        allow_code: Allow importing the Python code that the config names. Without it such a config is
-            refused.
+        allow_code: Allow importing the Python code that the config names. Default: False, which refuses such
+            a config.
     """
     if launch.world_size() > 1:
         raise ConfigError("A sweep does not use torchrun. Start nnode sweep several times with one --out.")
@@ -110,10 +111,23 @@ class _Worker:
         self.lock = FileLock(path / "optuna" / "lock")
         with self.lock:
             self._check_same()
-            journal = Journal(path / "optuna" / "journal.log", self.lock)
-            self.study = optuna.create_study(
-                study_name="sweep", storage=JournalStorage(journal), load_if_exists=True
-            )
+
+    @contextmanager
+    def _study(self) -> Iterator[optuna.Study]:
+        """Yield Optuna's record of the trials, which no other worker can change within the block."""
+        file = self.path / "optuna" / "journal.log"
+        with self.lock, storage.writing(file):
+            # A kill or a full disk can leave half a record at the end, on which no worker has acted. Optuna
+            # would append straight after it, as it did in release 0.1, and then fail to read that line.
+            content = file.read_bytes() if file.exists() else b""
+            whole = re.sub(rb'(?m)^.+(?=\{"op_code":)', b"", content[: content.rfind(b"}\n") + 1])
+            if content != (whole := whole + b"\n" * bool(whole)):
+                storage.write(file, whole)
+            try:
+                journal = JournalStorage(JournalFileBackend(str(file), self.lock))  # type: ignore[arg-type]
+            except ValueError as error:
+                raise RunError(f"{file} is damaged. Restore it, or choose another --out.") from error
+            yield optuna.create_study(study_name="sweep", storage=journal, load_if_exists=True)
 
     def _check_same(self) -> None:
         """Record the sweep's settings and data in sweep.json, or refuse if it holds those of another."""
@@ -145,20 +159,20 @@ class _Worker:
 
         None if all are taken.
         """
-        with self.lock:
-            trials = self.study.get_trials()
+        with self._study() as study:
+            trials = study.get_trials()
             for trial in trials:
                 if trial.state == TrialState.RUNNING:
                     with suppress(Timeout):
                         return trial, self._lock_trial(trial.number)
             if len(trials) >= self.space.trials or (point := self.space.propose(trials)) is None:
                 return None
-            self.study.add_trial(
+            study.add_trial(
                 optuna.create_trial(
                     state=TrialState.RUNNING, params=point, distributions=self.space.distributions
                 )
             )
-            return self.study.get_trials()[-1], self._lock_trial(len(trials))
+            return study.get_trials()[-1], self._lock_trial(len(trials))
 
     def _lock_trial(self, number: int) -> FileLock:
         """Return the acquired lock of a trial, or raise `Timeout` if another worker holds it."""
@@ -184,10 +198,10 @@ class _Worker:
                 self.first_error = self.first_error or error
                 outcome, value = {"error": str(error)}, math.inf
                 log.info(f"The trial failed: {error}")
-            with self.lock:
-                self.study.set_user_attr(str(trial.number), outcome)
+            with self._study() as study:
+                study.set_user_attr(str(trial.number), outcome)
                 # As the worst of scores, a failure steers the search away from its region.
-                self.study.tell(trial.number, value)
+                study.tell(trial.number, value)
         except KeyboardInterrupt, SystemExit:
             log.info(f"To continue the sweep, run the same command with --out {hints.quoted(self.path)}")
             raise
@@ -214,9 +228,9 @@ class _Worker:
 
     def finish(self, made: bool) -> Sweep:
         """Write the table and best/. `made` says whether this process created the folder."""
-        with self.lock:
-            trials = self.study.get_trials()
-            outcomes = [self.study.user_attrs.get(str(trial.number), {}) for trial in trials]
+        with self._study() as study:
+            trials = study.get_trials()
+            outcomes = [study.user_attrs.get(str(trial.number), {}) for trial in trials]
             values = [self.space.values(trial.params) for trial in trials]
             table, winner = sweep_results.write(self.path, self.score, values, outcomes)
         if winner:

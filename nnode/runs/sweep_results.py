@@ -1,6 +1,5 @@
 """The result of a sweep: its table, its winner and its columns in TensorBoard."""
 
-import io
 import json
 import math
 import shutil
@@ -49,8 +48,7 @@ def write(
             row["note"] = outcome.get("error", "Its score is not finite." if scores else "In progress.")
         rows.append(row)
     table = pd.DataFrame(rows).sort_values(column, kind="stable", ignore_index=True)
-    write_csv(table, text := io.StringIO())
-    storage.write(path / "trials.csv", text.getvalue())
+    storage.write(path / "trials.csv", write_csv(table))
     if "run" not in table:
         return table, None
     _copy_best(path, table["run"][0])

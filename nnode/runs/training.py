@@ -10,8 +10,8 @@ from nnode.config.launch import is_main_process
 from nnode.config.loading import ConfigSource, Draft
 from nnode.config.run import RunConfig
 from nnode.errors import TrainingError
-from nnode.runs import configs, hints, notes
-from nnode.runs.folder import RunFolder, check_free, discard, is_free, new_folder
+from nnode.runs import configs, notes
+from nnode.runs.folder import RunFolder, check_free, discard, new_folder
 from nnode.runs.run import Run
 
 if TYPE_CHECKING:
@@ -52,8 +52,8 @@ def check(config: ConfigSource, overrides: Overrides = None, *, allow_code: bool
     Args:
         config: The path of a YAML file, or a dict with the same keys.
         overrides: Values that replace the config's, by dotted key, such as `{"train.lr": 1e-3}`.
-        allow_code: Allow importing the Python code that the config names. Without it such a config is
-            refused.
+        allow_code: Allow importing the Python code that the config names. Default: False, which refuses such
+            a config.
 
     Returns:
         A dict of the `task`, the training `rows`, the number of `weights`, `stages` and `steps`, and the
@@ -77,7 +77,8 @@ def train(
         config: The path of a YAML file, or a dict with the same keys.
         overrides: Values that replace the config's, by dotted key, such as `{"train.lr": 1e-3}`.
         out: The run folder, which must be empty or not exist. By default a new one under `runs/`.
-        allow_code: Allow importing the Python code that a config file names. A dict needs no permission.
+        allow_code: Allow importing the Python code that a config file names. Default: False, which refuses
+            such a file. A dict needs no permission.
 
     Raises:
         ConfigError, DataError: A setting or the data is wrong. No folder is left behind.
@@ -92,8 +93,8 @@ def train_draft(draft: Draft, out: str | Path | None, allow_code: bool, as_text:
     `as_text` lists the dotted keys that TensorBoard's HParams table is to get as text. Default: none.
     """
     settings = configs.validate(draft, allow_code)
-    if out is not None and is_main_process() and not is_free(Path(out)):
-        check_free(Path(out), hints.resume_advice(Path(out), draft, settings))
+    if out is not None and is_main_process():
+        check_free(Path(out))
     with prepared(draft, settings) as (job, warnings):
         from nnode.runs import session
 

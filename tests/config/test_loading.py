@@ -3,6 +3,7 @@ import random
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -189,6 +190,10 @@ def mutated_text(rng, text):
     return text
 
 
+def overridden(draft, override):
+    return configs.validate(draft.with_overrides(parse_overrides([override])), False)
+
+
 def test_fuzzed_configs_give_a_config_or_one_clear_error(load):
     rng, outcomes = random.Random(0), set()
     for path in sorted((ROOT / "configs").rglob("*.yaml")):
@@ -200,9 +205,9 @@ def test_fuzzed_configs_give_a_config_or_one_clear_error(load):
         ]
         for _ in range(25):
             override = f"{rng.choice(keys)}={json.dumps(rng.choice(VALUES))}"
-            for arguments in ([mutated_text(rng, text)], [text, override]):
+            for attempt in (partial(load, mutated_text(rng, text)), partial(overridden, draft, override)):
                 try:
-                    outcomes.add(bool(load(*arguments)))
+                    outcomes.add(bool(attempt()))
                 except NnodeError as error:
                     outcomes.add(not str(error))
     assert outcomes == {True, False}

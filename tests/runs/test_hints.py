@@ -19,24 +19,11 @@ def suggested(message):
     return shlex.split(message.splitlines()[-1].partition(": nnode ")[2])
 
 
-@pytest.mark.parametrize(
-    ("overrides", "lines", "steps"),
-    [(["train.steps=70", "train.lr=1e-5"], "", 70), ([], "train: {steps: 60}", 60), ([], "", 80)],
-)
-def test_a_folder_in_the_way_suggests_a_resume_with_the_users_settings(toy, command, overrides, lines, steps):
-    nnode.train(toy, out="my run", allow_code=True)
-    toy.write_text(toy.read_text() + lines)
-    refused = command("train", toy, *overrides, "--out", "my run", "--allow-code")
-    assert (refused.code, command(*suggested(refused.err)).code) == (2, 0)
-    run = nnode.load("my run", allow_code=True)
-    assert (run.about["steps"], run.config.train.lr) == (steps, 1e-5 if overrides else 0.03)
-
-
-def test_no_resume_is_suggested_that_would_be_refused_or_drop_a_setting(toy, command):
+def test_resume_is_suggested_only_for_a_folder_that_holds_a_run(toy, command):
     nnode.train(toy, out="run", allow_code=True)
-    for overrides in (["model.width=7", "train.steps=70"], ["train.steps=10"], ["train.lr=0.1"]):
-        done = command("train", toy, *overrides, "--out", "run", "--allow-code")
-        assert done.err == "run already exists, and is never overwritten. Choose another --out.\n"
+    for folder, is_run in (("run", True), ("run/tensorboard", False)):
+        done = command("train", toy, "--out", folder, "--allow-code")
+        assert (done.code, "never overwritten" in done.err, "nnode resume" in done.err) == (2, True, is_run)
 
 
 def test_the_command_after_an_interruption_runs(toy, command, monkeypatch):

@@ -54,28 +54,50 @@ def stopped(toy, monkeypatch):
     return stop
 
 
+UNBROKEN = {}
+
+
+@pytest.fixture
+def unbroken(toy):
+    """The weights, the curve and the metrics of `CHAIN` without an interruption. It is trained once."""
+    if not UNBROKEN:
+        run = nnode.train(toy, CHAIN, out="unbroken", allow_code=True)
+        UNBROKEN["result"] = weights("unbroken"), curve("unbroken"), run.metrics
+    return UNBROKEN["result"]
+
+
+def resumed():
+    run = nnode.resume("run", allow_code=True)
+    assert run.about["status"] == "finished"
+    return weights("run"), curve("run"), run.metrics
+
+
 @pytest.mark.parametrize("step", [1, 14, 15, 16, 30, 34, 38, 41, 46])
-def test_ctrl_c_then_resume_is_the_unbroken_run_across_stages_and_optimisers(toy, stopped, step):
+def test_ctrl_c_then_resume_is_the_unbroken_run_across_stages_and_optimisers(unbroken, stopped, step):
     stopped(step)
     assert RunFolder("run").read_about()["status"] == "interrupted"
-    resumed = nnode.resume("run", allow_code=True)
-    unbroken = nnode.train(toy, CHAIN, out="unbroken", allow_code=True)
-    assert weights("run") == weights("unbroken")
-    assert curve("run") == curve("unbroken")
-    assert (resumed.metrics, resumed.about["status"]) == (unbroken.metrics, "finished")
-    assert resumed.about["resumes"][0]["step"] == step
+    assert resumed() == unbroken
+    assert RunFolder("run").read_about()["resumes"][0]["step"] == step
 
 
-@pytest.mark.parametrize(("name", "code"), [("SIGKILL", -signal.SIGKILL), ("SIGTERM", 128 + signal.SIGTERM)])
-def test_a_killed_process_resumes_exactly(toy, command, name, code):
+def test_a_killed_process_resumes_exactly(toy, unbroken):
     line = ["train", toy, "--allow-code", *(f"{key}={json.dumps(value)}" for key, value in CHAIN.items())]
-    env = os.environ | {"TOY_SIGNAL": f"{name}:35"}
-    assert subprocess.run([sys.executable, "-m", "nnode", *line, "--out", "run"], env=env).returncode == code
-    assert command("resume", "run", "--allow-code").code == command(*line, "--out", "unbroken").code == 0
-    assert (weights("run"), curve("run")) == (weights("unbroken"), curve("unbroken"))
+    env = os.environ | {"TOY_SIGNAL": "SIGKILL:35"}
+    killed = subprocess.run([sys.executable, "-m", "nnode", *line, "--out", "run"], env=env)
+    assert killed.returncode == -signal.SIGKILL
+    assert resumed() == unbroken
 
 
-def test_a_signal_does_not_wait_for_a_long_step(toy, monkeypatch):
+def test_sigterm_exits_with_its_code_after_a_checkpoint(toy, unbroken, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit) as caught:
+        patch.setenv("TOY_SIGNAL", "SIGTERM:35")
+        nnode.train(toy, CHAIN, out="run", allow_code=True)
+    assert caught.value.code == 128 + signal.SIGTERM
+    assert resumed() == unbroken
+    assert RunFolder("run").read_about()["resumes"][0]["step"] == 35
+
+
+def test_a_signal_does_not_wait_for_a_long_step(toy, unbroken, monkeypatch):
     def stall(progress):
         signal.raise_signal(signal.SIGTERM)
         for _ in range(1000):
@@ -87,13 +109,11 @@ def test_a_signal_does_not_wait_for_a_long_step(toy, monkeypatch):
         nnode.train(toy, CHAIN, out="run", allow_code=True)
     assert caught.value.code == 128 + signal.SIGTERM
     assert "stall" in [entry.name for entry in caught.traceback]
-    nnode.resume("run", allow_code=True)
-    nnode.train(toy, CHAIN, out="unbroken", allow_code=True)
-    assert weights("run") == weights("unbroken")
+    assert resumed() == unbroken
 
 
 @pytest.mark.parametrize("writes", [2, 5, 18, 20, 22])
-def test_a_full_disk_at_any_write_loses_nothing(toy, monkeypatch, writes):
+def test_a_full_disk_at_any_write_loses_nothing(toy, unbroken, monkeypatch, writes):
     budget = iter(range(writes))
 
     def fsync(_):
@@ -103,9 +123,7 @@ def test_a_full_disk_at_any_write_loses_nothing(toy, monkeypatch, writes):
     with monkeypatch.context() as patch, pytest.raises(RunError, match="No space left"):
         patch.setattr(os, "fsync", fsync)
         nnode.train(toy, CHAIN, out="run", allow_code=True)
-    nnode.resume("run", allow_code=True)
-    nnode.train(toy, CHAIN, out="unbroken", allow_code=True)
-    assert (weights("run"), curve("run")) == (weights("unbroken"), curve("unbroken"))
+    assert resumed() == unbroken
 
 
 def test_a_finished_run_is_left_alone_or_trained_for_longer(toy, command):

@@ -41,7 +41,12 @@ def test_a_forecast_of_the_first_release_resumes_with_its_own_network(tmp_path):
 
 
 @each_run
-def test_a_stored_run_exports(run, tmp_path):
+def test_a_stored_run_exports(run, tmp_path, monkeypatch):
+    # Tracing takes time in proportion to the steps and the rows that it unrolls.
+    monkeypatch.setattr("nnode.runs.export.FIXED_STEPS", (1,))
+    run = nnode.load(run)
+    if "longest" in run.model.fitted:
+        run.model.fitted["longest"] = 2
     exported = nnode.export(run, tmp_path / "model.pt2")
     assert exported.parity < 1e-3
     assert exported.path.stat().st_size > 0

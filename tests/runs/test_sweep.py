@@ -1,6 +1,4 @@
 import shutil
-import subprocess
-import sys
 
 import pandas as pd
 import pytest
@@ -12,7 +10,7 @@ from nnode.errors import ConfigError, DataError, RunError
 pytestmark = pytest.mark.usefixtures("no_figures")
 
 SEARCH = {"sweep": {"trials": 5, "space": {"model.width": [2, 6], "train.lr": {"log": [1e-3, 1e-1]}}}}
-TABLE = {"task": "regression", "data": {"file": "builtin:projectiles", "target": "distance"}}
+TABLE = {"task": "regression", "data": {"file": "builtin:projectiles", "target": "distance", "rows": "0:60"}}
 
 
 def sweep(toy, overrides, out="sweep"):
@@ -99,7 +97,7 @@ def test_a_journal_that_is_damaged_in_the_middle_is_refused(toy):
     search, journal = SEARCH | {"train.steps": 2, "sweep.trials": 1}, toy.parent / "sweep/optuna/journal.log"
     sweep(toy, search)
     journal.write_bytes(journal.read_bytes().replace(b"\n{", b"\n?", 1))
-    with pytest.raises(RunError, match="damaged in line 2"):
+    with pytest.raises(RunError, match=r"journal\.log is damaged"):
         sweep(toy, search)
 
 
@@ -177,22 +175,18 @@ def test_a_searched_path_is_relative_to_the_config(toy):
     assert sweep(folder / "c.yaml", {}).best.config.data.file == folder / "curve.csv"
 
 
-def test_two_workers_share_the_trials(toy):
-    line = [
-        sys.executable,
-        "-m",
-        "nnode",
-        "sweep",
-        toy,
-        "sweep.space.seed=[1,2,3,4]",
-        "--out",
-        "s",
-        "--allow-code",
-    ]
-    workers = [subprocess.Popen(line, stderr=subprocess.PIPE, text=True) for _ in range(2)]
-    logs = "".join(worker.communicate(timeout=200)[1] for worker in workers)
-    assert [worker.returncode for worker in workers] == [0, 0]
-    assert logs.count("Trial ") == 4
-    table = pd.read_csv("s/trials.csv")
-    assert sorted(table.seed) == [1, 2, 3, 4]
-    assert nnode.load("s/best", allow_code=True).config.seed == table.seed[0]
+def test_a_second_worker_takes_the_trials_that_the_first_does_not_hold(toy, caplog):
+    second = []
+
+    def start_second(progress):
+        if not second:
+            second.append(None)
+            second[0] = sweep(toy, search)
+
+    search = {"sweep.space.seed": [1, 2, 3, 4], "train.callbacks": start_second, "train.steps": 4}
+    with caplog.at_level("INFO", "nnode"):
+        first = sweep(toy, search)
+    assert caplog.text.count(" Trial ") == 4
+    assert second[0].table.note.dropna().tolist() == ["In progress."]
+    assert sorted(first.table.seed) == [1, 2, 3, 4]
+    assert first.best.config.seed == first.table.seed[0]

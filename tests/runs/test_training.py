@@ -8,6 +8,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import nnode
+from nnode.contract import Results
 from nnode.errors import ConfigError, RunError
 from tests.toy import Curve
 
@@ -40,6 +41,12 @@ def test_the_stored_config_gives_the_same_run_and_another_seed_does_not(toy):
     assert len({first.path, again.path, other.path}) == 3
     weights = [(run.path / "model.safetensors").read_bytes() for run in (first, again, other)]
     assert weights[0] == weights[1] != weights[2]
+
+
+def test_a_tasks_own_table_is_guarded_against_spreadsheet_formulas(toy, monkeypatch):
+    results = Results({}, "", tables={"own": pd.DataFrame({"name": ["=A1"]})})
+    monkeypatch.setattr(Curve, "results", lambda _: results)
+    assert (nnode.train(toy, allow_code=True).path / "own.csv").read_text() == "name\n'=A1\n"
 
 
 def test_a_moved_run_predicts_and_evaluates_without_its_data(toy, command):

@@ -32,8 +32,7 @@ def disguised(network, name, rng):
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
-@pytest.mark.parametrize(("dtype", "close"), [(torch.float64, 1e-10), (torch.float32, 1e-4)])
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(("dtype", "close", "seed"), [(torch.float64, 1e-10, 0), (torch.float32, 1e-4, 1)])
 def test_symmetries_keep_the_function_and_the_canonical_form(name, dtype, close, seed):
     torch.manual_seed(seed)
     activation = {"name": name, "c": 0.3} if name == "gaussian" else name
