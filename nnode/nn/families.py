@@ -1,5 +1,6 @@
 """Building modules from a config's `model` section: a whole model, a residual block, or a vector field."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -169,12 +170,12 @@ def build_map(settings: Family | CustomSettings, inputs: int, outputs: int) -> n
         return _dense(settings, inputs, outputs, settings.output_activation)
     assert settings.width
     size = settings.width if settings.augment is None else inputs + settings.augment
-    model = nn.Sequential()
-    model.add_module(
-        "lift", nn.Linear(inputs, size) if settings.augment is None else ZeroPad(settings.augment)
-    )
-    model.add_module("flow", build_block(settings, size, partial(_dense, settings)))
-    model.add_module("readout", nn.Linear(size, outputs))
-    if settings.output_activation:
-        model.add_module("activation", Activation(settings.output_activation))
-    return model
+    lift = nn.Linear(inputs, size) if settings.augment is None else ZeroPad(settings.augment)
+    flow = build_block(settings, size, partial(_dense, settings))
+    return lifted(lift, flow, nn.Linear(size, outputs), settings.output_activation)
+
+
+def lifted(lift: nn.Module, flow: nn.Module, readout: nn.Module, activation: Any) -> nn.Sequential:
+    """Return a `Sequential` of these layers under their names, without `activation` if that is None."""
+    last = {"activation": Activation(activation)} if activation else {}
+    return nn.Sequential(OrderedDict(lift=lift, flow=flow, readout=readout, **last))

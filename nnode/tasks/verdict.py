@@ -27,11 +27,18 @@ def verdict(
     baselines: Mapping[str, Mapping[str, Any]],
     metric: str = "rmse",
     part: str = "test",
+    margin: float | None = None,
 ) -> str:
-    """Say whether `scores` beat the best of `baselines`, all measured on the rows of `part`.
+    """Return sentences that say whether a model beats the best of its baselines.
 
-    `metric` is an error, or an accuracy, whose mistakes are then compared. A baseline's key is its name
-    in the sentence: `last_value` reads "the last value baseline".
+    Args:
+        scores: The model's scores by name.
+        baselines: Each baseline's scores on the same rows. The key `last_value` is written as "the last value
+            baseline".
+        metric: The score to compare: an error, or an accuracy, of which 1 − accuracy is compared. Default:
+            "rmse".
+        part: The name of those rows. Default: "test".
+        margin: The largest difference that counts as a tie. Default: `MARGIN` times the baseline's error.
     """
     word = metric_name(metric)
     if not math.isfinite(scores.get(metric, math.nan)):
@@ -54,13 +61,14 @@ def verdict(
     best = min(baseline_scores, key=lambda name: error(baseline_scores[name]))
     baseline = f"the {best.replace('_', ' ')} baseline ({show(baseline_scores[best])})"
     ours, theirs = error(scores[metric]), error(baseline_scores[best])
-    if ours < theirs - MARGIN * abs(theirs):
+    margin = MARGIN * abs(theirs) if margin is None else margin
+    if ours < theirs - margin:
         comparison = (
             "better than every baseline; the closest is" if len(baseline_scores) > 1 else "better than"
         )
-    elif ours <= theirs + MARGIN * abs(theirs):
+    elif ours <= theirs + margin:
         comparison = "no better than"
-    elif best == "trees":
+    elif best == "trees":  # Boosted trees are no simple rule.
         comparison = "worse than"
     else:
         return f"{opening}. The model is no better than a simple rule: it is worse than {baseline}.{caution}"

@@ -37,7 +37,7 @@ class ClassificationData(SupervisedData):
     labels: Source | None = None
     """The IDX or NumPy file with the labels of `file`'s images. By default it is found by its name."""
     jitter: Annotated[float, Field(ge=0, le=0.5)] | None = None
-    """The strength of the random affine transform (shift, rotation, stretch) that each training image gets at
+    """The strength of the random affine transform (shift, rotation, stretch) that most training images get at
     each step. The default is 0.15, and 0 turns it off. Validation and test images are never transformed."""
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nnode.nn.normalizing import log_normal
+from nnode.tasks.verdict import verdict
 
 MAX_CENTRES = 4096
 BLOCK_ROWS = 512
@@ -43,23 +44,13 @@ def baselines(train: Tensor, x: Tensor) -> dict[str, np.ndarray]:
     }
 
 
-def verdict(model_logs: np.ndarray, baseline_logs: dict[str, np.ndarray], part: str) -> str:
+def likelihood_verdict(model_logs: np.ndarray, baseline_logs: dict[str, np.ndarray], part: str) -> str:
     """Return the report's summary, from the model's and each baseline's log-densities on the rows of `part`.
 
     The model differs from the best baseline if the mean difference by row is above two standard errors and
     0.005 nats. An NLL shifts with the units, so only differences are compared.
     """
-    best = max(baseline_logs, key=lambda name: baseline_logs[name].mean())
-    gains = model_logs - baseline_logs[best]
-    noise = max(2 * gains.std() / len(gains) ** 0.5, 0.005)
-    if gains.mean() > noise:
-        comparison = "better than every baseline; the closest is"
-    elif gains.mean() >= -noise:
-        comparison = "no better than"
-    else:
-        comparison = "no better than a simple rule: it is worse than"
-    caution = " These rows trained the model, so new data may score worse." if part == "train" else ""
-    return (
-        f"The {part} NLL is {-model_logs.mean():.4g} nats. "
-        f"The model is {comparison} the {best} baseline ({-baseline_logs[best].mean():.4g}).{caution}"
-    )
+    gains = model_logs - max(baseline_logs.values(), key=np.mean)
+    margin = max(2 * gains.std() / len(gains) ** 0.5, 0.005)
+    rivals = {name: {"nll": -logs.mean()} for name, logs in baseline_logs.items()}
+    return verdict({"nll": -model_logs.mean()}, rivals, "nll", part, margin)

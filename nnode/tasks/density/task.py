@@ -15,7 +15,7 @@ from nnode.contract import Draw, Loss, Portable, Results, Stage, Task, reported_
 from nnode.data import Table, read_table, split
 from nnode.errors import ConfigError, DataError
 from nnode.methods import METHODS
-from nnode.tasks.density.baselines import baselines, verdict
+from nnode.tasks.density.baselines import baselines, likelihood_verdict
 from nnode.tasks.density.model import LogDensity, Model
 from nnode.tasks.density.plots import plots
 from nnode.tasks.density.points import Whitening, chosen_columns, complete_rows, identifying_columns
@@ -156,7 +156,7 @@ class Density(Task):
         given = pd.DataFrame(points[part], columns=self.names).rename(columns={OUTPUT: f"{OUTPUT}_given"})
         return Results(
             metrics,
-            verdict(logs[part], baseline_logs, part),
+            likelihood_verdict(logs[part], baseline_logs, part),
             given.assign(**{OUTPUT: logs[part]}) if part == "test" else None,
             plots(self.names, points[part], self.sample(4000).to_numpy(), self.log_density),
         )

@@ -1,4 +1,4 @@
-"""The input side of an exported model."""
+"""For `nnode export`: the layer that encodes a record's columns, and example records to check the file on."""
 
 import torch
 from torch import Tensor, nn
@@ -18,12 +18,16 @@ class RecordEncoding(nn.Module):
         self.encoding = Encoding(without_imputation(encoder), dtype)
 
     def forward(self, records: Tensor) -> Tensor:
+        """Return [records, rows, 1 + channels]: the time as it is, then the encoded features."""
         encoded = self.encoding(records[..., 1:].flatten(0, 1)).unflatten(0, (-1, records.shape[1]))
         return torch.cat([records[..., :1], encoded], 2)
 
 
 def example_records(encoder: Encoder, rows: int, duration: float, dtype: torch.dtype) -> Tensor:
-    """Return plausible records of up to `rows` rows within `duration`, padded with NaN, always the same."""
+    """Return random records [EXAMPLE_RECORDS, rows, 1 + features] from a fixed seed, in the user's units.
+
+    Their times lie within `duration`. Every second one has half as many rows, and is padded with NaN.
+    """
     generator = torch.Generator().manual_seed(0)
     pool = example_rows(encoder, dtype)
     first, last = pool[torch.randint(len(pool), (2, EXAMPLE_RECORDS, 1), generator=generator)]

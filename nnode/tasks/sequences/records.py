@@ -9,8 +9,10 @@ from typing import Self
 
 import numpy as np
 
+from nnode.config.data import Selection
 from nnode.data import Encoder, Table, split
 from nnode.data.encoding import NumberFeature
+from nnode.data.splits import cut_rows
 from nnode.errors import ConfigError, DataError, counted
 from nnode.tasks.sequences.settings import SequenceData
 
@@ -72,15 +74,12 @@ def split_records(table: Table, data: SequenceData) -> dict[str, Table]:
         raise DataError(f"{table.source} has only one record in column {data.group}. Training needs several.")
     stratify = data.target if data.target_kind == "label" else None
     parts = split(table, data, time=data.time, group=data.group, stratify=stratify).nonempty()
-    # Another file may number its records from the start again, so only this file's parts are compared.
-    rest = {name: part for name, part in parts.items() if part.columns is table.columns}
-    for name in ("test", "validation"):
-        held = rest.pop(name).codes(data.group)[1] if name in rest else []
-        others = {record for part in rest.values() for record in part.codes(data.group)[1]}
-        if cut := [record for record in held if record in others]:
+    for name, part in parts.items():
+        if isinstance(getattr(data, name, None), Selection) and len(cut := cut_rows(table, part, data.group)):
             raise ConfigError(
-                f"data.{name} cuts {data.group} {cut[0]} in two, so that the model would train on a record "
-                "that it is scored on. Hold out whole records: a fraction, groups or a file.",
+                f"data.{name} cuts {data.group} {part.labels(data.group)[cut[0]]} in two, so that the model "
+                "would train on a record that it is scored on. Hold out whole records: a fraction, groups or "
+                "a file.",
                 f"data.{name}",
             )
     return {

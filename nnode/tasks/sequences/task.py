@@ -46,6 +46,8 @@ SECOND_ORDER_STEPS = 200
 MIN_STEPS, MAX_STEPS = 800, 5000
 STEPS_PER_ROOT_RECORD = 50
 """Between those limits, the default steps are this times the square root of the training records."""
+UNAUGMENTED_SHARE = 0.25
+"""The steps of the stage without augmentation, as a share of those with it. They are added to the default."""
 LR_TIMES_WIDTH = 0.32
 """The default learning rate is this over the width, and at most 0.01."""
 
@@ -111,11 +113,14 @@ class Sequences(Task):
         if given.only_second_order:
             return {"loss": loss, "steps": SECOND_ORDER_STEPS}
         steps = STEPS_PER_ROOT_RECORD * len(self.parts["train"]) ** 0.5
+        steps = round(min(max(steps, MIN_STEPS), MAX_STEPS), -2) * (
+            1 + UNAUGMENTED_SHARE * self._has_unaugmented_stage
+        )
         is_plain_sgd = "sgd" in optimizer_names(given)
         return {
             "loss": loss,
             "optimizer": "adamw",
-            "steps": int(round(min(max(steps, MIN_STEPS), MAX_STEPS), -2)),
+            "steps": int(steps),
             "batch_size": 32,
             "lr": min(LR_TIMES_WIDTH / self.config.model.width, 0.01),
             "weight_decay": default_weight_decay(given, 0.2),
@@ -128,7 +133,24 @@ class Sequences(Task):
         if any(optimizer.name == "lm" for optimizer in train.chain):
             raise ConfigError("task: sequences has no lm optimiser. Use adamw or lbfgs.", "train.optimizer")
         loss = chosen_loss(train, self.target.default_loss)
-        return [SequenceStage(self, self.target.objective(loss, self.truths["train"]))]
+        objective = self.target.objective(loss, self.truths["train"])
+        stages: list[Stage] = [SequenceStage(self, objective, augments=True)]
+        return (
+            [*stages, SequenceStage(self, objective, augments=False)]
+            if self._has_unaugmented_stage
+            else stages
+        )
+
+    @property
+    def _has_unaugmented_stage(self) -> bool:
+        """Whether a stage without augmentation follows the one with it.
+
+        Noise hides a label that depends on differences that are small beside a feature's spread. The second
+        stage can learn those. If it only overfits, validation keeps the weights that it began with.
+        """
+        data = self.config.data
+        is_augmented = (data.noise or data.dropout) and not self.config.train.only_second_order
+        return bool(is_augmented) and "validation" in self.parts
 
     def tensor(self, batch: np.ndarray) -> Tensor:
         """Return padded records in the network's dtype, on its device."""
@@ -214,10 +236,11 @@ class Sequences(Task):
 
 
 class SequenceStage(Stage):
-    """The single training stage. A batch is (padded records, their truth)."""
+    """Trains on batches of (padded records, their truth), with noise and dropout if `augments`."""
 
-    def __init__(self, task: Sequences, objective: Objective) -> None:
-        self.task, self.objective = task, objective
+    def __init__(self, task: Sequences, objective: Objective, augments: bool) -> None:
+        self.task, self.objective, self.augments = task, objective, augments
+        self.name, self.share = ("fit", 1.0) if augments else ("fit without augmentation", UNAUGMENTED_SHARE)
         self.truths = {name: torch.from_numpy(truth) for name, truth in task.truths.items() if name != "test"}
         numbers = {one.name for one in task.encoder.features if isinstance(one, NumberFeature)}
         self.is_number = np.array([False, *(output in numbers for output in task.encoder.outputs)])
@@ -230,7 +253,7 @@ class SequenceStage(Stage):
         # Every process augments the whole batch and then takes its share, so that all see the same numbers.
         chosen = replace(draw, processes=1).rows(len(records))
         batch = records.padded(chosen.numpy())
-        if not draw.second_order:
+        if self.augments and not draw.second_order:
             batch = augmented(batch, self.is_number, data.noise, data.dropout, draw.rng().spawn(1)[0])
         return draw.shard(self.task.tensor(batch)), draw.shard(self.truths["train"][chosen])
 

@@ -63,6 +63,7 @@ class SolutionNetwork(nn.Module):
     def __init__(self, config: Any, max_states: int, landmarks: int) -> None:
         super().__init__()
         parameters, states, rank = len(config.data.parameters), len(config.data.states), config.solution.rank
+        # The second half of each network's outputs is for the stability, and P has one more for log δ.
         self.cut, self.max_states = config.solution.cut, max_states
         self.of_parameters = build_map(config.model, parameters, 2 * rank + 1)
         self.of_states = build_map(config.model, states, 2 * rank)

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nnode.data import Table, read_table, split
+from nnode.data import Table, split
+from nnode.data.splits import cut_rows
 from nnode.data.table import Column, normalized
 from nnode.errors import DataError
 
@@ -158,29 +159,11 @@ def split_points(table: Table, data: Any) -> dict[str, Table]:
             f"{table.source} has {codes.max() + 1} settings of the parameters, too few to learn from."
         )
     table = table.with_columns({POINT_COLUMN: Column("number", codes.astype(np.float64))})
-    # A held-out file is read here and not by `split`, since it has no column of point numbers.
-    files = [
-        name for name in ("test", "validation") if getattr(getattr(data, name), "file", None) is not None
-    ]
-    parts = vars(split(table, data.model_copy(update=dict.fromkeys(files, 0)), group=POINT_COLUMN))
-    _check_whole_points(parts, codes)
-    for name in files:
-        parts[name] = read_new_table(getattr(data, name).file, data)
-    return {name: part for name, part in parts.items() if len(part)}
-
-
-def _check_whole_points(parts: dict[str, Table], codes: np.ndarray) -> None:
-    """Raise `DataError` if the split has put rows of one point in different parts."""
-    sizes = np.bincount(codes)
+    parts = split(table, data, group=POINT_COLUMN).nonempty()
     for name, part in parts.items():
-        own = codes[part.rows]
-        if (cut := np.bincount(own, minlength=len(sizes))[own] < sizes[own]).any():
+        if len(cut := cut_rows(table, part, POINT_COLUMN)):
             raise DataError(
-                f"{part.where(int(cut.argmax()))} is among the {name} rows, but other states of its "
-                "parameters are not. Choose rows so that they stay together."
+                f"{part.where(cut[0])} is among the {name} rows, but other states of its parameters are not. "
+                "Choose rows so that they stay together."
             )
-
-
-def read_new_table(source: Any, data: Any) -> Table:
-    """Read a file or DataFrame other than the training table, with that table's reading settings."""
-    return read_table(source, data, original=False).matching([*data.parameters, *data.output_columns()])
+    return parts

@@ -88,6 +88,7 @@ class SolutionStage(Stage):
         noise = torch.randn(NOISE_PATTERNS, NEAR_SAMPLES, landmarks.shape[1], generator=generator).to(
             landmarks
         )[rows % NOISE_PATTERNS]
+        # The samples go round a row's states from a random first one, each farther out than the one before.
         slots = (torch.arange(NEAR_SAMPLES) + torch.randint(10**6, (), generator=generator)).to(rows.device)
         spread = torch.linspace(0, 2.5, NEAR_SAMPLES).to(noise)[:, None] / landmarks.shape[1] ** 0.5
         centres = points.states[rows[:, None], slots % points.counts[rows, None]]
@@ -112,6 +113,8 @@ class SolutionStage(Stage):
         features, log_widths = self.network.parameter_features(points.parameters[rows])
         own, own_bumps = self.network.inner_products(features, near), bumps(near)
         everywhere = features[:, 0] @ self.network.state_features(shared)[:, 0].T
+        # Near a stable state the second inner product should be positive, and near an unstable one negative.
+        # A sample counts by the height of its bump, and not at all if the stability is unknown.
         signs = (2 * points.stable[rows] - 1).nan_to_num()
         signed = (own_bumps * signs[:, None]).sum(2)
         terms = {

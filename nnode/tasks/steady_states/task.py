@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from nnode.config.train import Train
 from nnode.contract import Portable, Results, Stage, Task, reported_part
-from nnode.data import Scaler, read_table
+from nnode.data import Scaler, Table, read_table
 from nnode.errors import ConfigError, DataError
 from nnode.nn.standardize import Standardize
 from nnode.tasks.steady_states import plots
@@ -17,7 +17,6 @@ from nnode.tasks.steady_states.network import SolutionNetwork, bump_widths, solu
 from nnode.tasks.steady_states.observations import (
     StateSets,
     points_of,
-    read_new_table,
     split_points,
     stability_words,
     state_sets,
@@ -94,13 +93,13 @@ class SteadyStates(Task):
         """Return the stage for the number of states, then that for the solution function."""
         if train.loss != "mse":
             raise ConfigError("The solution function is fitted by mse. Leave train.loss out.", "train.loss")
-        parts = {name: self._points(sets) for name, sets in self.parts.items() if name != "test"}
+        parts = {name: self._as_tensors(sets) for name, sets in self.parts.items() if name != "test"}
         return [CountStage(self.network, parts), SolutionStage(self.network, parts)]
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.tensor(values, dtype=self.dtype, device=self.device)
 
-    def _points(self, sets: StateSets) -> StateTensors:
+    def _as_tensors(self, sets: StateSets) -> StateTensors:
         """Return `sets` as the scaled tensors that training reads."""
         states = self.box.transform(sets.states)
         return StateTensors(
@@ -163,14 +162,17 @@ class SteadyStates(Task):
         )
         return true.add_suffix("_true").join(predicted, how="outer").sort_index().droplevel(-1).reset_index()
 
+    def _read(self, source: Any) -> Table:
+        data = self.config.data
+        return read_table(source, data, original=False).matching([*data.parameters, *data.output_columns()])
+
     def predict(self, source: Any) -> pd.DataFrame:
         """Return a row for each predicted state, at each distinct setting of the parameters in `source`."""
-        data = self.config.data
-        return self._frame(self.find(points_of(read_new_table(source, data), data.parameters)[1]))
+        return self._frame(self.find(points_of(self._read(source), self.config.data.parameters)[1]))
 
     def evaluate(self, source: Any) -> dict[str, Any]:
         """Return `set_scores` on a table of observed states."""
-        truth = state_sets(read_new_table(source, self.config.data), self.config.data)
+        truth = state_sets(self._read(source), self.config.data)
         return self._scores(truth, self.find(truth.parameters))
 
     def portable(self) -> Portable:

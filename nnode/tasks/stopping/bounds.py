@@ -20,8 +20,8 @@ FIRST_INNER = 64
 """The inner paths that each continuation value starts with. Their number then doubles."""
 SIGNIFICANCE = 4.0
 """Inner paths are added until the continuation value is this many standard errors from the reward."""
-OUTER_ENTRIES = 2**20
-"""Outer paths are simulated in blocks of about this many numbers over 256, to bound the memory."""
+OUTER_ENTRIES = 4096
+"""Outer paths are simulated in blocks of about this many numbers at each date, to bound the memory."""
 
 
 def mean_and_error(blocks: Iterable[np.ndarray]) -> tuple[float, float]:
@@ -118,7 +118,7 @@ def duality_gap(rule: Rule, process: Process, outer: int, inner: int, seed: int)
 
     It is the mean over `outer` new paths, from each date of which at most `inner` paths branch off.
     """
-    size = max(OUTER_ENTRIES // len(process.start) // 256, 1)
+    size = max(OUTER_ENTRIES // len(process.start), 1)
     return mean_and_error(
         _path_gaps(rule, process, min(size, outer - at), inner, random_stream(seed, UPPER, block))
         for block, at in enumerate(range(0, outer, size))

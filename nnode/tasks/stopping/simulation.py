@@ -44,10 +44,8 @@ class SimulatedPaths:
             self.window[date] = np.empty((self.count, len(start)), start.dtype)
         for block, at in enumerate(range(0, self.count, process.block)):
             rng = random_stream(self.seed, self.purpose, block)
-            simulate = process.simulate(
-                process.training_starts(min(process.block, self.count - at), rng), rng
-            )
-            for date, states in islice(enumerate(simulate), first, last + 1):
+            starts = process.training_starts(min(process.block, self.count - at), rng)
+            for date, states in islice(enumerate(process.simulate(starts, rng)), first, last + 1):
                 self.window[date][at : at + process.block] = states
 
 

@@ -6,7 +6,7 @@ from scipy import stats
 
 import nnode
 from nnode.errors import ConfigError, DataError
-from nnode.tasks.density.baselines import baselines, verdict
+from nnode.tasks.density.baselines import baselines, likelihood_verdict
 from nnode.tasks.density.model import SinhArcsinh
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -127,7 +127,7 @@ def test_the_baselines_are_densities():
 )
 def test_the_verdict_does_not_depend_on_the_units(units, gain, words):
     rival = cloud()["a"].to_numpy() + units
-    assert words in verdict(rival + gain, {"gaussian": rival - 1, "kernel": rival}, "test")
+    assert words in likelihood_verdict(rival + gain, {"gaussian": rival - 1, "kernel": rival}, "test")
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def train(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def runs(train):
-    return {kind: train(circles(200), kind, 150, noise=0.0) for kind in KINDS}
+    return {kind: train(circles(200), kind, 150, noise=0.0, dropout=0.0) for kind in KINDS}
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -73,7 +73,7 @@ def test_a_prediction_depends_on_its_record_alone(runs, kind):
 
 @pytest.mark.parametrize("kind", ["ode_rnn", "rnn"])  # The stored run exports a neural_cde.
 def test_the_export_predicts_as_the_run_does(train, kind, tmp_path):
-    frame = circles(20).groupby("id").head(3)[:-1]
+    frame = circles(20).groupby("id").head(2)[:-1]
     run = train(frame, kind, 10)
     nnode.export(run, tmp_path / "model.pt2")
     records = [torch.tensor(rows[["t", "x", "y"]].to_numpy()).float() for _, rows in frame.groupby("id")]
@@ -120,6 +120,15 @@ def test_numbered_classes_are_labels_and_unlabelled_records_and_ids_are_left_out
         assert words in notes
     assert len(run.predict(frame)) == 60
     assert "rmse" in train(frame, target_kind="number").metrics["test"]
+
+
+def test_a_label_that_the_default_noise_hides_is_still_learned(train):
+    rng, record = np.random.default_rng(0), np.repeat(np.arange(120), 2)
+    x = rng.normal(size=120)[record]
+    frame = pd.DataFrame({"id": record, "x": x, "y": x + 0.3 * (record % 2), "turn": record % 2})
+    run = train(frame, "rnn", 500, time=None)
+    assert run.config.data.noise > 0.25
+    assert run.metrics["test"]["log_loss"] < 0.2
 
 
 def test_a_test_file_may_reuse_the_names_of_records(train):
@@ -191,6 +200,7 @@ def test_augmentation_drops_whole_rows_and_disturbs_only_numbers():
         (circles().sample(frac=1, random_state=0), None, ["id", "t", "turn"]),
         (circles().rename(columns={"t": "depth"}), None, ["id", "depth", "turn"]),
         (circles().rename(columns={"turn": "Label"}).iloc[:, ::-1], None, ["id", "t", "Label"]),
+        (circles().assign(dose="low").iloc[:, [5, 0, 1, 2, 3, 4]], None, ["id", "t", "turn"]),
         (simulate("doses"), "weight", ["subject", "time", "weight"]),
     ],
 )

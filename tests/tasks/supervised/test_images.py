@@ -54,6 +54,15 @@ def test_convolutions_beat_the_linear_baseline(fit, kind):
     assert run.metrics["test"]["accuracy"] > max(run.metrics["baselines"]["linear"]["accuracy"], 0.85)
 
 
+def test_the_default_jitter_does_not_hide_classes_that_differ_by_one_pixel(fit, tmp_path):
+    rng = np.random.default_rng(0)
+    height = rng.integers(10, 14, 400)
+    lines = np.exp(-((np.arange(24)[:, None] - height[:, None, None]) ** 2) / 2)
+    np.savez(tmp_path / "lines.npz", x=lines + rng.normal(0, 0.1, (400, 24, 12)), y=height)
+    run = fit("classification", tmp_path / "lines.npz", None, {"model.width": 32, "train.steps": 200})
+    assert run.metrics["test"]["accuracy"] > 0.98
+
+
 def test_every_form_of_file_gives_the_same_model_and_each_reads_the_others(fit, tmp_path):
     forms = ["train-images-idx3-ubyte.gz", "x_train.npy", "set.npz", "last.csv", "first.csv", "named.csv"]
     files = [saved(tmp_path, form) for form in forms]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from nnode.nn.activations import Activation
-from nnode.nn.families import build_block
+from nnode.nn.families import build_block, lifted
 
 LARGEST_STATE_SIDE = 8
 """Images are downsampled to this size before the residual blocks, where nearly all the work is."""
@@ -57,13 +57,8 @@ def convolutional(model: Any, shape: Sequence[int], outputs: int) -> nn.Sequenti
         nn.Flatten(),
         nn.Linear(channels * cells, outputs),
     ]
-    network = nn.Sequential()
-    network.add_module("lift", nn.Sequential(*lift))
-    network.add_module("flow", build_block(model, channels, partial(_field, model, activations), WINDOW))
-    network.add_module("readout", nn.Sequential(*readout))
-    if model.output_activation:
-        network.add_module("activation", Activation(model.output_activation))
-    return network
+    flow = build_block(model, channels, partial(_field, model, activations), WINDOW)
+    return lifted(nn.Sequential(*lift), flow, nn.Sequential(*readout), model.output_activation)
 
 
 def warp(images: Tensor, offsets: Tensor) -> Tensor:

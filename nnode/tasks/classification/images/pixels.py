@@ -29,6 +29,9 @@ JITTER = 0.15
 """The default `data.jitter`: the size of the random affine transforms of the training images."""
 TRANSFORMS = 1021
 """The random transforms that are drawn in each step. Row i gets number i modulo this prime."""
+UNTRANSFORMED_SHARE = 0.25
+"""The share of each batch that is left as it is, so that the model still learns classes that only an exact
+position or size tells apart."""
 SAMPLE_CELLS = 5_000_000
 """About this many pixel values are used to fit the scaler."""
 RANGE_MISMATCH = 50
@@ -40,8 +43,8 @@ class ImageInputs(Inputs):
 
     def __init__(self, config: Any, fitted: dict[str, Any]) -> None:
         super().__init__(config, fitted)
-        self.about = fitted["pixels"]
-        self.shape: list[int] = self.about["shape"]
+        self.pixels = fitted["pixels"]
+        self.shape: list[int] = self.pixels["shape"]
         self.block_rows = int(np.clip(2**16 // math.prod(self.shape[1:]), 8, 512))
 
     @classmethod
@@ -61,29 +64,29 @@ class ImageInputs(Inputs):
         parts = sources.split_images(whole, data, columns)
         train = parts["train"].x
         sample = train[:: -(-train.size // SAMPLE_CELLS)].astype(np.float64)
-        about = {
+        pixels = {
             "shape": list(train.shape[1:]),
             "columns": columns,
             **Scaler.fit(np.moveaxis(sample, 1, -1)).model_dump(),
             "largest": float(np.abs(sample).max()),
         }
         for examples in parts.values():
-            _check(examples, about)
+            _check(examples, pixels)
         data = data.model_copy(update={"jitter": JITTER if data.jitter is None else data.jitter})
         model = model.with_defaults(**SIZES.get(model.kind, {}), activation="relu", solver=SOLVER)
-        return Prepared(config.model_copy(update={"data": data, "model": model}), {"pixels": about}, parts)
+        return Prepared(config.model_copy(update={"data": data, "model": model}), {"pixels": pixels}, parts)
 
     def read(self, source: Any, *, labelled: bool) -> Examples:
         """Read images of the training shape and scale. With `labelled`, only those that have a label."""
         data = self.config.data
-        examples = sources.read(source, data, self.about["columns"], "test")
-        _check(examples, self.about)
+        examples = sources.read(source, data, self.pixels["columns"], "test")
+        _check(examples, self.pixels)
         return sources.labelled(examples, data.target, "given") if labelled else examples
 
     def network(self, outputs: int) -> nn.Sequential:
         """Return a standardising layer and the model, which is convolutional for a ResNet or Neural ODE."""
         model = self.config.model
-        mean, scale = np.reshape([self.about["mean"], self.about["scale"]], (2, -1, 1, 1))
+        mean, scale = np.reshape([self.pixels["mean"], self.pixels["scale"]], (2, -1, 1, 1))
         layers: dict[str, nn.Module] = {"standardise": Standardize(mean, scale)}
         if isinstance(model, FlowSettings):
             layers["model"] = convolutional(model, self.shape, outputs)
@@ -101,11 +104,13 @@ class ImageInputs(Inputs):
         )
 
     def augment(self, x: Tensor, rows: Tensor, draw: Draw) -> Tensor:
-        """Return the images `x[rows]`, each under a random affine transform of the size `data.jitter`."""
+        """Return the images `x[rows]`, most under a random affine transform of the size `data.jitter`."""
         if not self.config.data.jitter or draw.second_order:
             return x[rows]
         # The transform depends on the row and the step alone, not on how processes share the batch.
-        transforms = torch.rand(TRANSFORMS, 2, 3, generator=draw.generator()) * 2 - 1
+        generator = draw.generator()
+        transforms = torch.rand(TRANSFORMS, 2, 3, generator=generator) * 2 - 1
+        transforms[torch.rand(TRANSFORMS, generator=generator) < UNTRANSFORMED_SHARE] = 0
         images = x[rows].to(getattr(torch, self.config.train.dtype))
         return warp(images, self.config.data.jitter * transforms[rows.cpu() % TRANSFORMS])
 
@@ -113,20 +118,20 @@ class ImageInputs(Inputs):
         """Return for export the input encoding (none), random example images, and the input's name."""
         noise = torch.rand(EXAMPLE_ROWS, *self.shape, dtype=dtype, generator=torch.Generator().manual_seed(0))
         name = f"images of shape {self.shape} (channels, height, width), with pixels as in training"
-        return nn.Identity(), noise * self.about["largest"], [name]
+        return nn.Identity(), noise * self.pixels["largest"], [name]
 
 
-def _check(examples: Examples, about: dict[str, Any]) -> None:
+def _check(examples: Examples, pixels: dict[str, Any]) -> None:
     """Refuse images whose shape or scale is not that of the training images."""
     images, source = examples.x, examples.table.source
-    if list(images.shape[1:]) != about["shape"]:
+    if list(images.shape[1:]) != pixels["shape"]:
         raise DataError(
             f"{source} has images of shape {list(images.shape[1:])} (channels, height, width), "
-            f"and the training images have {about['shape']}."
+            f"and the training images have {pixels['shape']}."
         )
-    largest = max(float(images.max()), -float(images.min()))
-    if largest and max(largest, about["largest"]) > RANGE_MISMATCH * min(largest, about["largest"]):
+    largest, trained = max(float(images.max()), -float(images.min())), pixels["largest"]
+    if largest and max(largest, trained) > RANGE_MISMATCH * min(largest, trained):
         raise DataError(
-            f"{source} has pixels up to {largest:.3g}, and the training images up to {about['largest']:.3g}. "
+            f"{source} has pixels up to {largest:.3g}, and the training images up to {trained:.3g}. "
             "Bring them to the same scale."
         )

@@ -84,7 +84,11 @@ def from_arrays(path: Path, data: Any, part: str) -> Examples:
 
 
 def from_table(table: Table, data: Any, columns: list[str]) -> Examples:
-    """Return the images in `columns` or, if `table` names its pixels otherwise, in all but the label."""
+    """Return the images in the rows of `table`, with their labels if it has any.
+
+    `columns` are the training table's pixel columns. If that is empty, or if `table` has the right number of
+    columns under other names, every column but the label is a pixel.
+    """
     table = table.matching([*columns, *data.target])
     names, pixels = _free_columns(table, data), math.prod(data.image)
     if columns and not set(columns) <= set(names) and len(names) in (pixels, pixels + 1):
