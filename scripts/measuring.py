@@ -67,7 +67,7 @@ def train(config: dict[str, Any], *overrides: str) -> Measured:
 
 def main(figures: dict[str, Callable[[Path], Iterable[tuple[str, object, float]]]]) -> None:
     parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
-    parser.add_argument("data", type=Path, metavar="DATA_FOLDER")
+    parser.add_argument("data", type=Path, metavar="DATA_FOLDER", nargs="?", default=Path())
     parser.add_argument("--only", nargs="+", choices=list(figures), default=list(figures))
     arguments = parser.parse_args()
     print("| Figure | Score | Seconds |\n|---|---|---|")
