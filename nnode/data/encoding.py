@@ -14,6 +14,7 @@ from nnode.data.table import Table, normalized
 from nnode.errors import DataError
 
 MAX_CATEGORIES = 100
+"""A column's one-hot encoding has only its commonest labels, up to this many."""
 ROUNDING_ERROR = 1e-14
 """A standard deviation below this share of the largest value, 50 times float64's precision, counts as 0."""
 

@@ -42,6 +42,7 @@ INSPECTED_ROWS = 100
 BLOCK_CHARACTERS = 1_000_000
 """About how much text pandas parses at once."""
 MAX_FOOTER_ROWS = 30
+"""Only this many last rows may be skipped as remarks or totals."""
 _NO_DECIMAL_MARK = "\x1e"
 """A character that no number holds. With it as the decimal mark, pandas parses only integers."""
 

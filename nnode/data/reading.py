@@ -47,15 +47,14 @@ def read_table(
         DataError: The file is missing or is no table. A cell that cannot be read raises only when it is used.
     """
     settings = settings or Reading()
-    if not isinstance(source, pd.DataFrame | str | Path):
+    if isinstance(source, pd.DataFrame):
+        context = ReadContext("the DataFrame", settings, original)
+        raw = read_frame(source, context)
+    elif isinstance(source, str | Path):
+        context = ReadContext(Path(source).name, settings, original)
+        raw = _read_file(Path(source), context)
+    else:
         raise DataError(f"A table is a path or a DataFrame, not a {type(source).__name__}.")
-    name = "the DataFrame" if isinstance(source, pd.DataFrame) else Path(source).name
-    context = ReadContext(name, settings, original)
-    if not isinstance(source, pd.DataFrame) and str(source).startswith(BUILTIN):
-        source = simulate(str(source).removeprefix(BUILTIN))
-    raw = (
-        read_frame(source, context) if isinstance(source, pd.DataFrame) else _read_file(Path(source), context)
-    )
     columns = typed_columns(named_columns(raw, context), raw.decimal, context)
     rows, notes = np.arange(len(raw.lines)), tuple(context.notes)
     for note in () if quiet else notes:
@@ -65,6 +64,9 @@ def read_table(
 
 
 def _read_file(path: Path, context: ReadContext) -> RawTable:
+    """Read a file by its ending, or the simulated table `builtin:NAME`."""
+    if str(path).startswith(BUILTIN):
+        return read_frame(simulate(str(path).removeprefix(BUILTIN)), context)
     try:
         if not path.is_file():
             raise DataError(f"{path} is not a file." if path.exists() else f"There is no file {path}.")

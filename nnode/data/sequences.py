@@ -19,6 +19,7 @@ RECORDS_PER_MISTAKE = 50
 """A table is still taken for sequences if one record, and one more in every so many, has two targets."""
 MIN_RECORDS = 12
 MIN_ROWS_PER_RECORD = 3
+"""A column names records only if it has `MIN_RECORDS` values or more, with this many rows each on average."""
 SEARCHED_COLUMNS = 20
 """The group and the time are looked for among this many first columns, and as many last ones."""
 _TARGET = re.compile(r"label|class|target|outcome")

@@ -44,7 +44,7 @@ def split(
 ) -> Parts:
     """Split `table` as `settings.rows`, `settings.test` and `settings.validation` say.
 
-    The other arguments decide which rows a fraction holds out. Without any, the rows are random.
+    The other arguments decide which rows a fraction holds out. By default, the rows are random.
 
     Args:
         table: The rows to split.
@@ -189,6 +189,7 @@ def duplicate_codes(table: Table, names: Sequence[str]) -> np.ndarray:
     for name in names:
         is_text = table.kind(name) == "text"
         cells = table.codes(name, missing=True)[0] if is_text else table.unchecked_values(name)
+        # Adding 0.0 makes −0 equal to 0, and replacing NaN makes all missing cells equal.
         hashes = pd.util.hash_array(hashes) + pd.util.hash_array(np.nan_to_num(cells + 0.0, nan=-np.inf))
     return np.unique(hashes, return_inverse=True)[1] if names else np.arange(len(table))
 

@@ -24,6 +24,7 @@ from nnode.runs.notes import silenced
 from nnode.runs.run import Run, load
 
 FIXED_STEPS = (1, 2, 4, 8, 16, 32)
+"""The numbers of RK4 steps that are tried in place of an adaptive solve."""
 DEVIATION = 1e-4
 """An adaptive solve becomes the fewest RK4 steps that stay this close, relative to each output's size."""
 MAX_LISTED = 12

@@ -14,7 +14,9 @@ from matplotlib.figure import Figure
 from nnode.contract import Arrows, Band, Heatmap, Plot, Series
 
 MAX_POINTS = 20_000
+"""A scatter plot with more points is thinned."""
 MAX_NUMBERED_CELLS = 400
+"""A matrix with more cells is drawn without its names and values."""
 MAX_LEGEND = 20
 STYLE = {
     "text.parse_math": False,  # A column may be called $x$.

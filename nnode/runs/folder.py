@@ -12,6 +12,7 @@ from nnode.errors import RunError
 from nnode.runs import storage
 
 FORMAT = 1
+"""The version of a run folder's layout. Raise it when a change would make older releases misread a run."""
 
 
 def check_free(path: Path) -> None:

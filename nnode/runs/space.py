@@ -18,7 +18,9 @@ from nnode.runs import configs
 
 DEFAULT_TRIALS = 20
 MAX_GRID = 2000
+"""The most combinations of choices that are listed and validated before the first trial."""
 MAX_ATTEMPTS = 100
+"""How many points are tried in the search for one whose config is valid."""
 
 Point = dict[str, Any]
 """A trial's settings by dotted key: a number for an interval, or the index of a choice in its list.

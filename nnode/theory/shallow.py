@@ -24,6 +24,7 @@ from nnode.theory.approximation import (
 MAX_UNITS = 100_000
 MAX_SAMPLED_UNITS = 4096
 _SAMPLES = 2**18 + 1
+"""The grid points on which a function's slope and curvature are estimated."""
 
 
 def _interpolant(knots: Tensor, values: Tensor) -> MLP:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MAX_DEGREE = 32
+"""The highest degree of the Chebyshev interpolant that a deep network computes."""
 
 
 @dataclass(frozen=True)

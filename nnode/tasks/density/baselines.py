@@ -10,6 +10,7 @@ from nnode.nn.normalizing import log_normal
 from nnode.tasks.verdict import verdict
 
 MAX_CENTRES = 4096
+"""The most training rows on which the kernel estimate centres a Gaussian."""
 BLOCK_ROWS = 512
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from nnode.contract import Heatmap, Plot, Series
 
 MAX_MARGINALS = 4
+"""Only the first columns get a histogram of their own."""
 
 
 def _axis(values: np.ndarray, count: int) -> np.ndarray:

@@ -23,6 +23,7 @@ from nnode.tasks.density.settings import Config, DensityModel
 
 OUTPUT = "log_density"
 BLOCK_ROWS = 4096
+"""How many rows go through the flow at once outside training."""
 MAX_SCORED_ROWS = 8192
 """The most rows in the training and validation scores. Test rows are all scored."""
 MAX_SAMPLE_ENTRIES = 10**8
@@ -30,6 +31,7 @@ MAX_SAMPLE_ENTRIES = 10**8
 FARTHEST = 1e6
 """A point this many standard deviations from the mean has density zero, without a solve."""
 SCORING_TOLERANCE = 1e-5
+"""The loosest rtol and atol of the solves behind scores, predictions and samples."""
 
 
 def _with_defaults(model: DensityModel, columns: int) -> DensityModel:

@@ -9,6 +9,7 @@ from nnode.tasks.sequences.records import Records
 
 RESAMPLED_TIMES = 5
 BLOCK_ROWS = 16_384
+"""How many rows, padding included, are summarised at once."""
 
 
 def summaries(records: Records) -> np.ndarray:

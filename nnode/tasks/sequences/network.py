@@ -9,6 +9,7 @@ from nnode.nn.irregular import gaps, interpolated
 from nnode.tasks.sequences.settings import ModelSettings, NeuralCDESettings, RNNSettings
 
 POOLED_FEATURES = 128
+"""The ReLU units through which each state passes before it is pooled over time."""
 LAST_ROW_WEIGHT = 0.5
 """The last row's features are noisier than the mean over all rows, so the readout learns from them slower."""
 

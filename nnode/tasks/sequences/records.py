@@ -60,10 +60,11 @@ def with_record_targets(table: Table, data: SequenceData) -> Table:
             f"the first is at {table.where(int(source.argmin()))}."
         )
     table, origin = table.take(source >= 0), table.rows[source[source >= 0]]
-    cells = np.arange(len(table.lines))
-    cells[table.rows] = origin
+    # For each row of the file, the row from which it takes its target.
+    taken = np.arange(len(table.lines))
+    taken[table.rows] = origin
     filled = replace(
-        column, values=column.values[cells], cells=None if column.cells is None else column.cells[cells]
+        column, values=column.values[taken], cells=None if column.cells is None else column.cells[taken]
     )
     return table.with_columns({data.target: filled})
 

@@ -113,9 +113,9 @@ class Sequences(Task):
         if given.only_second_order:
             return {"loss": loss, "steps": SECOND_ORDER_STEPS}
         steps = STEPS_PER_ROOT_RECORD * len(self.parts["train"]) ** 0.5
-        steps = round(min(max(steps, MIN_STEPS), MAX_STEPS), -2) * (
-            1 + UNAUGMENTED_SHARE * self._has_unaugmented_stage
-        )
+        steps = round(min(max(steps, MIN_STEPS), MAX_STEPS), -2)
+        if self._has_unaugmented_stage:
+            steps *= 1 + UNAUGMENTED_SHARE
         is_plain_sgd = "sgd" in optimizer_names(given)
         return {
             "loss": loss,

@@ -78,7 +78,7 @@ def points_of(table: Table, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
 
     `names` are the parameter columns. The results are [rows] and [points, parameters].
     """
-    values = table.numbers(names) + 0.0
+    values = table.numbers(names) + 0.0  # The sum turns −0 into 0.
     codes = pd.DataFrame(values).groupby(list(range(len(names))), sort=False).ngroup().to_numpy()
     return codes, values[np.unique(codes, return_index=True)[1]]
 

@@ -9,6 +9,7 @@ from nnode.contract import Plot, Series
 from nnode.tasks.steady_states.observations import StateSets
 
 CELLS = 60
+"""The phase diagram's grid has this many points along each axis."""
 BRANCH_POINTS = 200
 MAX_PLOTTED_STATES = 4
 

@@ -19,6 +19,7 @@ NEAR_SAMPLES = 12
 SHARED_SAMPLES = 256
 """States drawn from all over the data for the whole batch. They teach Φ to vanish away from its bumps."""
 VALIDATION_POINTS = 2048
+"""The most points on which the validation loss is computed."""
 NOISE_PATTERNS = 251
 """Random offsets are drawn for this many rows, and a row takes those at its index modulo this prime."""
 LOSS_WEIGHTS = {"far": 4, "stability": 0.2, "width": 0.1}

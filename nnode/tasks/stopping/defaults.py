@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 BATCH = 2048
+"""The paths in a batch. A path's gain is mostly noise, so small batches learn little."""
 BASELINE_PATHS = 200_000
 """The most paths that the Longstaff-Schwartz baseline is fitted to."""
 PATH_ENTRIES = 40_000_000
@@ -44,13 +45,13 @@ def with_defaults(config: Any, states: int, dates: int) -> Any:
     problem = config.problem
     if problem.process is not None:
         # A trial of a few steps should not be followed by a long simulation.
-        effort = min((config.train.steps or _steps(dates)) / _steps(dates), 1)
-        span = max(dates / 9, 1)
+        step_ratio = min((config.train.steps or _steps(dates)) / _steps(dates), 1)
+        date_ratio = max(dates / 9, 1)
         counts = {
-            "train": max(min(2_000_000 / span**0.5, PATH_ENTRIES / states) * effort, 1000),
-            "lower": max(4_096_000 / span * effort, 1000),
-            "outer": max(1024 / span**1.5 * effort**0.5, 16),
-            "inner": max(16_384 / span**0.5 * effort, 64),
+            "train": max(min(2_000_000 / date_ratio**0.5, PATH_ENTRIES / states) * step_ratio, 1000),
+            "lower": max(4_096_000 / date_ratio * step_ratio, 1000),
+            "outer": max(1024 / date_ratio**1.5 * step_ratio**0.5, 16),
+            "inner": max(16_384 / date_ratio**0.5 * step_ratio, 64),
         }
         chosen = {key: round(count) for key, count in counts.items() if getattr(problem.paths, key) is None}
         problem = problem.model_copy(update={"paths": problem.paths.model_copy(update=chosen)})

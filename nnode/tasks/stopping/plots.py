@@ -6,6 +6,7 @@ from nnode.contract import Heatmap, Plot, Series
 from nnode.tasks.stopping.rule import Rule
 
 CELLS = 120
+"""A heat map has this many cells along each axis of a state."""
 LEGEND = "1 = stop, 0 = continue"
 
 

@@ -10,6 +10,7 @@ from nnode.errors import ConfigError
 from nnode.tasks.stopping.settings import GBMSettings, SimulatorSettings
 
 BLOCK_ENTRIES = 2**18
+"""About how many numbers, paths times states, are simulated at once."""
 START_DISPERSION = 0.1
 """Training paths start as widely spread as they would be after this share of the whole time."""
 

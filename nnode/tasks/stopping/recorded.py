@@ -10,6 +10,7 @@ from nnode.errors import ConfigError, DataError
 from nnode.tasks.stopping.settings import MAX_DATES, MAX_STATES
 
 YEAR = 365.25 * 86_400
+"""The seconds in a year."""
 SAME_TIME = 0.01
 """Times that differ by less than this share of the shortest step are the same date."""
 
@@ -134,7 +135,8 @@ def dates_in(table: Table, times: np.ndarray, time: str | None) -> np.ndarray:
             f"{table.source} needs a column t of times since the start, "
             f"or a column date of whole numbers from 0 to {len(times) - 1}."
         )
-    allowed = np.arange(len(times)) if name == "date" != time else times
+    holds_indices = name == "date" and time != "date"
+    allowed = np.arange(len(times)) if holds_indices else times
     values = table.values(name)
     dates = np.searchsorted((allowed[1:] + allowed[:-1]) / 2, values)
     if (misplaced := np.abs(values - allowed[dates]) > 5 * SAME_TIME * np.diff(allowed).min()).any():

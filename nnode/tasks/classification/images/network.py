@@ -15,7 +15,9 @@ from nnode.nn.families import build_block, lifted
 LARGEST_STATE_SIDE = 8
 """Images are downsampled to this size before the residual blocks, where nearly all the work is."""
 GROUPS = 8
+"""The groups of a group normalisation, if that divides the channels."""
 WINDOW = (3, 3)
+"""The kernel size of the convolutions in the vector field."""
 
 
 def _normalised(channels: int, activation: Any) -> list[nn.Module]:

@@ -9,7 +9,9 @@ from nnode.data import Table
 from nnode.errors import DataError
 
 SMALLEST_RECOGNISED_SIDE = 12
+"""A table with fewer columns may have a square number of them by chance."""
 SAMPLE_ROWS = 200
+"""The rows that are looked at to recognise an image."""
 MAX_ROUGHNESS = 0.75
 """In a picture, neighbours differ by less than this share of what distant pixels do."""
 LABEL_NAMES = ("label", "labels", "class", "target", "y")
