@@ -50,9 +50,6 @@ def read_table(
     if isinstance(source, pd.DataFrame):
         context = ReadContext("the DataFrame", settings, original)
         raw = read_frame(source, context)
-    elif str(source).startswith(BUILTIN):
-        context = ReadContext(str(source), settings, original)
-        raw = read_frame(simulate(str(source).removeprefix(BUILTIN)), context)
     elif isinstance(source, str | Path):
         context = ReadContext(Path(source).name, settings, original)
         raw = _read_file(Path(source), context)
@@ -67,6 +64,9 @@ def read_table(
 
 
 def _read_file(path: Path, context: ReadContext) -> RawTable:
+    """Read a file by its ending, or the simulated table `builtin:NAME`."""
+    if str(path).startswith(BUILTIN):
+        return read_frame(simulate(str(path).removeprefix(BUILTIN)), context)
     try:
         if not path.is_file():
             raise DataError(f"{path} is not a file." if path.exists() else f"There is no file {path}.")
