@@ -15,7 +15,7 @@ from nnode.contract import Draw, Loss, Portable, Results, Stage, Task, reported_
 from nnode.data import Table, read_table, split
 from nnode.errors import ConfigError, DataError
 from nnode.methods import METHODS
-from nnode.tasks.density.baselines import baselines, verdict
+from nnode.tasks.density.baselines import baselines, likelihood_verdict
 from nnode.tasks.density.model import LogDensity, Model
 from nnode.tasks.density.plots import plots
 from nnode.tasks.density.points import Whitening, chosen_columns, complete_rows, identifying_columns
@@ -23,6 +23,7 @@ from nnode.tasks.density.settings import Config, DensityModel
 
 OUTPUT = "log_density"
 BLOCK_ROWS = 4096
+"""How many rows go through the flow at once outside training."""
 MAX_SCORED_ROWS = 8192
 """The most rows in the training and validation scores. Test rows are all scored."""
 MAX_SAMPLE_ENTRIES = 10**8
@@ -30,6 +31,7 @@ MAX_SAMPLE_ENTRIES = 10**8
 FARTHEST = 1e6
 """A point this many standard deviations from the mean has density zero, without a solve."""
 SCORING_TOLERANCE = 1e-5
+"""The loosest rtol and atol of the solves behind scores, predictions and samples."""
 
 
 def _with_defaults(model: DensityModel, columns: int) -> DensityModel:
@@ -156,7 +158,7 @@ class Density(Task):
         given = pd.DataFrame(points[part], columns=self.names).rename(columns={OUTPUT: f"{OUTPUT}_given"})
         return Results(
             metrics,
-            verdict(logs[part], baseline_logs, part),
+            likelihood_verdict(logs[part], baseline_logs, part),
             given.assign(**{OUTPUT: logs[part]}) if part == "test" else None,
             plots(self.names, points[part], self.sample(4000).to_numpy(), self.log_density),
         )

@@ -55,6 +55,7 @@ class SupervisedStage(Stage):
             for name, part in task.parts.items()
             if name != "test"
         }
+        self._uses_adamw = any(entry.name == "adamw" for entry in task.config.train.chain)
         self._precomputed: list[Tensor] = []
 
     def parameters(self) -> Iterable[Tensor]:
@@ -70,9 +71,11 @@ class SupervisedStage(Stage):
         return *(inputs.index_select(0, rows) for inputs in self._precomputed), self.targets["train"][rows]
 
     @torch.no_grad()
-    def decay(self, rate: float) -> None:
-        """Apply the inputs' own penalty, after AdamW has multiplied the weights by 1 − `rate`."""
-        self.task.inputs.decay(rate)
+    def proximal_step(self, lr: float) -> None:
+        """Apply the inputs' own penalty, which goes with AdamW's weight decay and is a multiple of it."""
+        train = self.task.config.train
+        if train.weight_decay and self._uses_adamw:
+            self.task.inputs.decay(lr * train.weight_decay)
 
     def end(self) -> None:
         self._precomputed = []
