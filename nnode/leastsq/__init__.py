@@ -7,10 +7,12 @@
 | `levenberg` | One Levenberg-Marquardt step on those equations |
 | `blocks` | Unknowns that each affect one block of residuals: solve for them, or eliminate them |
 | `covariance` | Standard errors, and the weights that the data leave undetermined |
+| `evidence` | The strength of Gaussian priors on the weights, chosen from the data |
 """
 
 from nnode.leastsq.blocks import BlockJacobian, Eliminated, minimise_blocks
 from nnode.leastsq.covariance import Covariance, jackknife_root
+from nnode.leastsq.evidence import occam_penalty, update_precisions
 from nnode.leastsq.jacobian import RowCopies, flat_gradients, jacobian_rows
 from nnode.leastsq.levenberg import levenberg_marquardt_step
 from nnode.leastsq.normal import LocalModel, NormalEquations, Quadratic, StepLimit
@@ -29,4 +31,6 @@ __all__ = [
     "jacobian_rows",
     "levenberg_marquardt_step",
     "minimise_blocks",
+    "occam_penalty",
+    "update_precisions",
 ]

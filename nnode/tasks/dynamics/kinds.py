@@ -22,8 +22,6 @@ MAX_HIDDEN_LINEAR = 4
 """The most hidden states of the linear baseline."""
 MANY_ROWS = 4000
 """With more training rows than this, the default network is twice as wide."""
-SDE_PENALTY = 0.3
-"""A stronger prior shrinks a new network to zero before it has lowered the loss."""
 MAX_CUBIC_STATES, MAX_QUADRATIC_STATES = 3, 5
 """Either polynomial then has about 50 to 75 coefficients, as many as the network beside it."""
 
@@ -89,7 +87,6 @@ def with_defaults(model: Model, data: Data, rows: int) -> Model:
                 solver=USUAL,
                 states=states,
                 restarts=0 if stochastic else 2,
-                penalty=SDE_PENALTY if stochastic else None,
                 degree=default_degree(size, outputs, rows, stochastic),
                 feedthrough=bool(data.inputs) and size > outputs and not stochastic,
             )

@@ -38,6 +38,9 @@ MIN_IMPROVEMENT = 0.999
 """A candidate must beat the best by this factor. Of equal fits, that from the user's own guess then stays."""
 SAME_NETWORK_FIT = 0.05
 """Attempts of a flexible model agree if their errors differ by less than this part."""
+SAME_PARAMETERS = 0.01
+"""Attempts of plain equations also agree if no parameter differs by this part. On long windows of a
+sensitive system their errors may still differ, since the nodes converge slowly."""
 RESTARTS_PER_AGREEMENT = 3
 """So raising `model.restarts` makes the search longer even where the first attempts agree."""
 POOR_FIT = 0.05
@@ -171,7 +174,10 @@ class ShootingFit(Fit):
             error += BOUNDED_ERROR * (free_run_error(self.error_model, records, run) > BOUNDED_ERROR)
         least = state.best.error if state.best else np.inf
         tolerance = SAME_NETWORK_FIT if self.flexible else 1 - MIN_IMPROVEMENT
-        if abs(error - least) <= tolerance * min(error, least) + MIN_NOISE**2:
+        same = abs(error - least) <= tolerance * min(error, least) + MIN_NOISE**2
+        if state.best and not self.flexible:
+            same |= bool((self.flat_weights() - state.best.weights).abs().max() < SAME_PARAMETERS)
+        if same:
             state.agreements += restarted
         elif error < least:
             state.agreements = 0

@@ -58,11 +58,13 @@ class Maximum:
         shared: [shared], the unknowns that all records share.
         local: [blocks, locals], the effects and starts.
         value: −2 ln L, with any penalty.
+        precisions: Those of `FitState`.
     """
 
     shared: Tensor
     local: Tensor
     value: float
+    precisions: Tensor = EMPTY
 
 
 @dataclass(kw_only=True)
@@ -91,6 +93,7 @@ class FitState:
         recent_losses: The loss after each of the last few Levenberg-Marquardt steps on these windows.
         secants: [steps, 2, shared], the unknowns and the gradient before the last few steps on a likelihood.
         promise: The fall of −2 ln L that an undamped step would have given, before the latest step.
+        precisions: [parts], of the prior on each nonlinear part of a Neural SDE.
         best: The best candidate so far, or None.
         maximum: The best attempt at a likelihood so far, or None.
         agreements: How many attempts from other guesses have matched the latest of those two.
@@ -105,6 +108,7 @@ class FitState:
     recent_losses: Tensor = EMPTY
     secants: Tensor = EMPTY
     promise: float = math.inf
+    precisions: Tensor = EMPTY
     best: Candidate | None = None
     maximum: Maximum | None = None
     agreements: int = 0

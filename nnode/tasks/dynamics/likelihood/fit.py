@@ -100,6 +100,15 @@ class LikelihoodFit(ShootingFit):
         penalty = 1.0 if self.config.model.penalty is None else self.config.model.penalty
         return self.mask(self.system.penalised()).double() * penalty**0.5
 
+    @property
+    def adapts_prior(self) -> bool:
+        """Whether `adapt_prior` is to be called before each step."""
+        return False
+
+    def adapt_prior(self, information: Tensor) -> None:
+        """Change `prior_factors` to suit the data's `information` [shared, shared]."""
+        raise NotImplementedError
+
     def plans(self) -> list[StagePlan]:
         """Return the stages of the pooled fit, without its final one."""
         if self.system.stochastic or not self.weights:
@@ -209,14 +218,16 @@ class LikelihoodFit(ShootingFit):
         if value < best + SAME_MAXIMUM:
             state.agreements = state.agreements + 1 if value > best - SAME_MAXIMUM else 0
         if value < best - MIN_GAIN:
-            state.maximum = Maximum(shared=self.flat_shared(), local=state.nodes, value=value)
+            state.maximum = Maximum(
+                shared=self.flat_shared(), local=state.nodes, value=value, precisions=state.precisions
+            )
 
     def restore_maximum(self) -> None:
         """Put the best attempt's unknowns back."""
         if (best := self.state.maximum) is None:
             raise TrainingError(NO_SIMULATION)
         self._set_shared(best.shared)
-        self.state.nodes = best.local
+        self.state.nodes, self.state.precisions = best.local, best.precisions
 
     def validation(self) -> Records:
         """Return the validation records, led by all of their training rows."""

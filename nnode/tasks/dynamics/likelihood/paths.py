@@ -24,6 +24,9 @@ from nnode.tasks.dynamics.windows import Windows
 
 STEPS_PER_TIME_SCALE, MAX_STEPS = 16, 256
 """The steps of a path for each time scale, and at most between two points."""
+MAX_WEIGHT_DEVIATION = 0.2
+"""With hidden states, the largest standard deviation of the drawn weights in any direction. The weights are
+of size 1, so a step this long is linear to about 4%."""
 
 
 @dataclass(frozen=True)
@@ -91,9 +94,11 @@ class PathPredictor(Predictor):
         `root` is a square root of the covariance of the shared unknowns, [shared, k].
         """
         system, variability = self.system, self.variability
-        # Hidden states can be rescaled or mixed with no effect on the outputs. The covariance is huge in
-        # those directions, and a straight step along them would change the model, so no weights are drawn.
-        root = root * system.fully_observed
+        if not system.fully_observed:
+            # Hidden states can be rescaled or mixed with no effect on the outputs. The covariance is huge
+            # along those curves in the weights, and a long straight step would leave them.
+            directions, deviations, _ = torch.linalg.svd(root, full_matrices=False)
+            root = directions * deviations.clamp(max=MAX_WEIGHT_DEVIATION)
         reach = MAX_DEVIATION * system.constant(system.scales.outputs.scale)
         for members, warmup, _ in self.batches(records):
             points = points_of(records, members)

@@ -12,7 +12,7 @@ from torch import Tensor
 from nnode.config.train import Train
 from nnode.contract import Draw, Loss, Stage
 from nnode.errors import ConfigError, TrainingError
-from nnode.leastsq import LocalModel, Quadratic, StepLimit
+from nnode.leastsq import LocalModel, Quadratic, StepLimit, occam_penalty
 from nnode.tasks.dynamics.likelihood.conditional import (
     QUADRATIC_REGION,
     Conditional,
@@ -63,6 +63,7 @@ class LikelihoodStage(Stage):
         self.name = "final fit" if attempt is None else f"likelihood, attempt {attempt + 1}"
         self.share, self.may_fail = ATTEMPT_SHARE, not self.final
         self._solved: list[tuple[Tensor, Conditional]] = []
+        self._linearised: tuple[Tensor, Linearisation] | None = None
 
     @cached_property
     def innovations(self) -> Innovations:
@@ -113,10 +114,11 @@ class LikelihoodStage(Stage):
 
     def _linearise(self) -> tuple[Tensor, Linearisation]:
         """Return the gradient of `_value`, and the linearisation of the likelihood."""
-        near = linearise(self.innovations, self._conditional().local)
-        return near.gradient.sum(
-            0
-        ) + 2 * self.fit.prior_factors().square() * self.fit.flat_shared().detach(), near
+        unknowns = self.fit.flat_shared().detach()
+        if not (self._linearised and torch.equal(self._linearised[0], unknowns)):
+            self._linearised = unknowns, linearise(self.innovations, self._conditional().local)
+        near = self._linearised[1]
+        return near.gradient.sum(0) + 2 * self.fit.prior_factors().square() * unknowns, near
 
     @cached_property
     def _count(self) -> int:
@@ -127,7 +129,11 @@ class LikelihoodStage(Stage):
         """Keep the locals that the last step led to, as the first guess for this one."""
         state, conditional = self.fit.state, self._conditional()
         state.nodes, state.node_update = conditional.local, None
-        self._solved = [(self.fit.flat_shared().detach(), conditional)]
+        self._solved, self._linearised = [(self.fit.flat_shared().detach(), conditional)], None
+        if self.fit.adapts_prior and (before := self._value()) < math.inf:
+            self.fit.adapt_prior(self._linearise()[1].information)
+            # Earlier values are shifted with the new prior, so that they still show what the steps gained.
+            state.recent_losses = state.recent_losses + (self._value() - before)
         if draw.second_order:
             losses = state.recent_losses[-STALLED_STEPS:].to(state.nodes)
             state.recent_losses = torch.cat([losses, losses.new_tensor([self._value()])])
@@ -173,6 +179,8 @@ class LikelihoodStage(Stage):
         alone would overshoot there, and crawl.
         """
         state = self.fit.state
+        if self.fit.adapts_prior:
+            return curvature  # The gradients of different steps belong to different priors.
         now, losses = torch.stack([self.fit.flat_shared(), gradient])[None], state.recent_losses
         is_close = len(state.secants) and len(losses) > 1 and losses[-2] - losses[-1] < QUADRATIC_REGION
         state.secants = torch.cat([state.secants[-SECANTS:], now]) if is_close else now
@@ -186,6 +194,9 @@ class LikelihoodStage(Stage):
         if self._skipped:
             return
         state, value = self.fit.state, self._value()
+        if self.fit.adapts_prior and value < math.inf and not self.final:
+            # Attempts end with different priors, so only their evidence compares.
+            value += occam_penalty(self._linearise()[1].information, self.fit.prior_factors().square())
         state.nodes, state.node_update, self._solved = self._conditional().local, None, []
         if not self.final:
             self.fit.offer_maximum(value)
