@@ -7,7 +7,7 @@ from torch import Tensor
 from nnode.tasks.dynamics.multistart import FINAL_POINTS, ShootingFit
 from nnode.tasks.dynamics.records import Records
 from nnode.tasks.dynamics.residuals import FAILED, ErrorModel
-from nnode.tasks.dynamics.schedule import StagePlan
+from nnode.tasks.dynamics.schedule import StagePlan, is_sharp
 from nnode.tasks.dynamics.shooting import Shooting
 from nnode.tasks.dynamics.state import Attempt
 from nnode.tasks.dynamics.systems.base import shared
@@ -35,8 +35,8 @@ def initialise_attempt(fit: ShootingFit, plan: StagePlan) -> None:
     fit.state.attempt = Attempt(row_states=row_states)
     if isinstance(system, StartsLinear):
         system.initialise_from(fit.linear)
-        if isinstance(system, Neural) and plan.attempt % 3 == 2:
-            system.enlarge_hidden_weights()
+        if isinstance(system, Neural) and is_sharp(plan.attempt):
+            system.initialise_as_splines()
         # The baseline's run gives the hidden states their first values.
         windows = Windows.cover(train, plan.horizon, FINAL_POINTS, fit.linear.centre)
         linear = Shooting(fit.linear, windows, ErrorModel.standardised(system.scales), fit.node_prior)

@@ -21,7 +21,8 @@ ROUGH = {"method": "tsit5", "rtol": 1e-3, "atol": 1e-4}
 MAX_HIDDEN_LINEAR = 4
 """The most hidden states of the linear baseline."""
 MANY_ROWS = 4000
-"""With more training rows than this, the default network is twice as wide."""
+"""With more training rows than this, the default network is twice as wide. So it is for one or two observed
+states, where it would otherwise have too few units to follow a field with several turns."""
 MAX_CUBIC_STATES, MAX_QUADRATIC_STATES = 3, 5
 """Either polynomial then has about 50 to 75 coefficients, as many as the network beside it."""
 
@@ -77,11 +78,11 @@ def with_defaults(model: Model, data: Data, rows: int) -> Model:
             if augment is not None and model.states not in (None, outputs + augment):
                 raise ConfigError("model.states and model.augment disagree. Keep one.", "model.augment")
             states = default_states(data) if augment is None else outputs + augment
-            width = min(4 * max(model.states or states, 2) * (2 if rows > MANY_ROWS else 1), 64)
             depth = 4 if isinstance(model, settings.ResNet) else 2
             size, stochastic = model.states or states, isinstance(model, settings.NeuralSDE)
+            wide = rows > MANY_ROWS or (size == outputs <= 2 and not stochastic)
             model = model.with_defaults(
-                width=width,
+                width=min(4 * max(size, 2) * (2 if wide else 1), 64),
                 depth=depth,
                 activation="silu",
                 solver=USUAL,

@@ -163,8 +163,8 @@ class ShootingFit(Fit):
     def offer_candidate(self, penalty: float, training_error: float, restarted: bool) -> None:
         """Keep the current attempt as the best one, if it is. A `restarted` one may confirm the best."""
         state, system = self.state, self.system
-        # The error in a chaotic attempt's short windows ranks behind that of any run that tracks the data.
-        error = training_error + TRACKING_ERROR * state.attempt.chaotic
+        # The error in a chaotic attempt's short windows ranks behind any good fit of the long ones.
+        error = training_error + POOR_FIT * state.attempt.chaotic
         if self.flexible and self.has_validation:
             error = self.validation_error()
         elif not self.mechanistic:
@@ -181,7 +181,8 @@ class ShootingFit(Fit):
             state.agreements += restarted
         elif error < least:
             state.agreements = 0
-        if error < MIN_IMPROVEMENT * least:
+        # A weaker penalty lowers the training error by fitting noise, so a small gain in that is no gain.
+        if error < (MIN_IMPROVEMENT if self.has_validation else 1 - tolerance) * least:
             state.best = Candidate(
                 attempt=deepcopy(state.attempt),
                 weights=self.flat_weights(),

@@ -11,8 +11,8 @@ import numpy as np
 
 HORIZON_GROWTH = 3
 """The factor between the horizons of successive stages."""
-PENALTIES = (1.0, 0.5, 1.0)
-"""The default `model.penalty` of the attempts in turn, so that validation can choose a weaker one."""
+PENALTY, SHARP_PENALTY = 1.0, 0.1
+"""The default `model.penalty`, and that of an attempt that `is_sharp`. Sharp turns need large weights."""
 WARM_UP_PENALTY = 0.03
 """The part of its penalty with which an attempt begins. A new network has not lowered the error yet, so
 the whole penalty would shrink its weights to zero, where it has no gradient."""
@@ -65,6 +65,14 @@ class StagePlan:
         return names.get(self.role, f"attempt {self.attempt + 1}, horizon {self.horizon}")
 
 
+def is_sharp(attempt: int) -> bool:
+    """Return whether this attempt, counted from 0, looks for a network with sharp turns: every third does.
+
+    The first one runs only if two smooth fits before it disagree or are poor.
+    """
+    return attempt % 3 == 2
+
+
 def growing_horizons(first: int, last: int) -> list[int]:
     """Return horizons from `first` to `last`, each about `HORIZON_GROWTH` times the one before."""
     if first >= last:
@@ -91,7 +99,7 @@ def schedule(
         horizons: The rising horizons of one attempt.
         final_horizon: The horizon of the final stage.
         restarts: The attempts after the first.
-        penalty: `model.penalty`, or None for `PENALTIES`.
+        penalty: `model.penalty`, or None for the defaults.
         flexible: Whether the model can overfit. Fitting it to many digits would gain nothing.
         penalised: Whether it has weights that the penalty applies to.
         fully_observed: Whether every state is an output.
@@ -102,7 +110,7 @@ def schedule(
     # From a good guess, plain equations are best fitted to whole records: short windows may lead them away.
     plans = [replace(candidate, initialises=True)] if len(horizons) > 1 and not flexible else []
     for attempt in range(restarts + 1):
-        weight = PENALTIES[attempt % len(PENALTIES)] if penalty is None else penalty
+        weight = (SHARP_PENALTY if is_sharp(attempt) else PENALTY) if penalty is None else penalty
         stages = [StagePlan(Role.INTERMEDIATE, horizon, attempt, weight) for horizon in horizons[:-1]]
         if attempt and start_is_known and len(horizons) <= 2 and not (fully_observed or flexible):
             # In records this short, windows only trade a known start for hidden states that must be guessed.

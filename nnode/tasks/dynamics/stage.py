@@ -241,9 +241,8 @@ class ShootingStage(Stage):
         if not (isinstance(system, Neural) and system.size <= MAX_STATES and self._penalty):
             return None
         states = attempt.row_states[self.records.file_rows(shooting.windows.points)]
-        return ExpansionPrior.along(
-            system, shooting.windows, states, attempt.prior_scale / shooting.count**0.5
-        )
+        scale = attempt.prior_scale * (self._penalty / shooting.count) ** 0.5
+        return ExpansionPrior.along(system, shooting.windows, states, scale)
 
     def loss(self, batch: Tensor | None) -> Loss:
         """Return the loss on the windows with the indices `batch`, or on all for None."""

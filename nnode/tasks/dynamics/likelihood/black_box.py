@@ -75,7 +75,7 @@ class NeuralSDEFit(LikelihoodFit):
         system, linear = self.system, deepcopy(self.linear)
         regress(linear, self.train)
         system.initialise_from(linear)
-        system.enlarge_hidden_weights()
+        system.initialise_as_splines()
         first = FIRST_PRECISION if self.adapts_prior else self.config.model.penalty
         self.state.precisions = system.constant([first] * len(self._groups))
         if self.adapts_prior and attempt == 0:

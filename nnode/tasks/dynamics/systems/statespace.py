@@ -20,6 +20,9 @@ from nnode.tasks.dynamics.systems.base import (
     zero_initialise,
 )
 
+KNOT_RANGE, KNOT_SLOPE = 1.6, 4.0
+"""In standard deviations of an input: how far the knots reach, and the reciprocal of the width of a bend."""
+
 
 class StartsLinear(BlackBox):
     """A system that can be initialised as a copy of a linear one."""
@@ -130,14 +133,17 @@ class Neural(Linear):
             return lambda z: step_size * (linear(z) + nonlinear(z))
         return lambda z: linear(z) + nonlinear(z)
 
-    def enlarge_hidden_weights(self) -> None:
-        """Redraw the field's hidden layers with larger weights, so that their units bend within the data.
+    def initialise_as_splines(self) -> None:
+        """Make each unit of the field's first layer read one input, and bend sharply at a knot of its own.
 
-        The usual ones are nearly linear there. They overfit less, but are slow to fit a sharp turn.
+        The knots are spread evenly over the data, so the units form a spline basis in each input. The usual
+        random units are nearly linear there. They overfit less, but seldom find a field with several turns.
         """
-        for layer, _ in list(self.network.pairs())[:-1]:
-            nn.init.normal_(layer.weight, std=(2 / layer.in_features) ** 0.5)
-            nn.init.normal_(layer.bias)
+        for layer, _ in list(self.network.pairs())[:-1][:1]:
+            units, inputs = layer.weight.shape
+            slopes = KNOT_SLOPE * torch.randn(units).sign().to(layer.weight)
+            layer.weight.zero_()[torch.arange(units), torch.arange(units) % inputs] = slopes
+            layer.bias.copy_(-slopes * torch.linspace(-KNOT_RANGE, KNOT_RANGE, units).to(slopes))
 
     def penalised(self) -> list[Tensor]:
         """Return the parameters that `model.penalty` draws towards zero: those of the nonlinear parts."""
