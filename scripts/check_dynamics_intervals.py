@@ -47,6 +47,19 @@ def diffusing(rng):
     return pd.DataFrame({"record": 0, "t": 0.5 * np.arange(300), "y": x + rng.normal(0, 0.3, 300)})
 
 
+def oscillating(rng):
+    """Six records of x'' = −2x − 0.4x' + 0.5·noise. x' is hidden, and 15% of the samples of x are missing."""
+    x, v = rng.normal(size=(2, 6))
+    path = []
+    for kick in rng.normal(0, 0.5 * 0.005**0.5, (4000, 6)):
+        path.append(x)
+        v = v + 0.005 * (-2 * x - 0.4 * v) + kick
+        x = x + 0.005 * v
+    y = np.array(path[::50]).T.ravel() + rng.normal(0, 0.1, 480)
+    y[rng.random(480) < 0.15] = np.nan
+    return pd.DataFrame({"record": np.repeat(np.arange(6), 80), "t": np.tile(np.arange(80) / 4, 6), "y": y})
+
+
 STUDIES = {
     "population": (
         subjects,
@@ -59,6 +72,16 @@ STUDIES = {
         {"parameters": guesses(k=1, s=0.5), "equations": {"y": "-k*y"}, "diffusion": {"y": "s"}},
         {"k": 0.5, "s": 1},
     ),
+    "hidden": (
+        oscillating,
+        {
+            "parameters": guesses(k=1, c=1, s=1),
+            "equations": {"y": "v", "v": "-k*y - c*v"},
+            "diffusion": {"v": "s"},
+        },
+        {"k": 2, "c": 0.4, "s": 0.5},
+    ),
+    "neural_sde": (oscillating, {"kind": "neural_sde", "states": 2}, {}),
 }
 
 
@@ -69,7 +92,7 @@ def coverage(study, seed):
     config = {"task": "dynamics", "data": data, "model": {"kind": "equations", **model}}
     with tempfile.TemporaryDirectory() as folder:
         run = nnode.train(config, out=Path(folder, "run"))
-        limits = {name: one["interval"] for name, one in run.metrics["parameters"].items()}
+        limits = {name: one["interval"] for name, one in run.metrics.get("parameters", {}).items()}
         held = [limits[name][0] <= value <= (limits[name][1] or np.inf) for name, value in truth.items()]
         return *held, run.evaluate(simulate(rng))["coverage"]
 

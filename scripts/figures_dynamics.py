@@ -1,4 +1,4 @@
-"""The figures of the dynamics task. DATA_FOLDER holds dynamics/ and records/, as the docs describe."""
+"""The figures of the dynamics task. DATA_FOLDER holds the files that docs/dynamics.md lists."""
 
 import tempfile
 from pathlib import Path
@@ -125,6 +125,96 @@ def remifentanil(data):
     yield "Remifentanil, log-MSE", float((np.log(rows.conc / rows.conc_true) ** 2).mean()), run.seconds
 
 
+def likelihood(label, run):
+    return f"{label}, −2 ln L", f"{run.metrics['train']['minus_2_log_likelihood']:.3f}", run.seconds
+
+
+def varying(**guesses):
+    return {name: one | {"varies": True} for name, one in positive(**guesses).items()}
+
+
+def pheno(data):
+    model = {
+        "kind": "equations",
+        "parameters": varying(CL=0.01, V=1) | {"low": 0.1},
+        "define": {"volume": "V*WGT*(1 + where(APGR < 5, low, 0))"},
+        "equations": {"body": "-CL*WGT/volume*body"},
+        "initial": {"body": 0},
+        "observe": {"DV": "body/volume"},
+        "noise": {"DV": "proportional"},
+    }
+    columns = {"layout": "nonmem", "covariates": ["WGT", "APGR"], **EVERY_ROW}
+    run = train(config(data / "records/pheno.dta", columns, model))
+    yield likelihood("Phenobarbital with effects", run)
+    yield from parameters("Phenobarbital with effects", run)
+    sizes = [run.metrics["parameters"][name]["spread"] for name in ("CL", "V")]
+    sizes.append(run.metrics["noise"]["DV"]["proportional"])
+    yield "Phenobarbital with effects, spreads and noise", ", ".join(f"{x:.4f}" for x in sizes), run.seconds
+
+
+def warfarin(data):
+    model = {
+        "kind": "equations",
+        "parameters": varying(ktr=1, ka=1, CL=0.1, V=10, ec50=0.5, kout=0.05, e0=100)
+        | {"emax": {"init": 0.8, "min": 0, "max": 1, "varies": True}},
+        "define": {"c": "centre/V"},
+        "equations": {
+            "depot": "-ktr*depot",
+            "gut": "ktr*depot - ka*gut",
+            "centre": "ka*gut - CL*c",
+            "pca": "e0*kout*(1 - emax*c/(ec50 + c)) - kout*pca",
+        },
+        "initial": {"depot": 0, "gut": 0, "centre": 0, "pca": "e0"},
+        "observe": {"cp": "c"},
+        "noise": {"cp": "combined", "pca": "additive"},
+    }
+    settings = config(data / "records/warfarin.csv", {"layout": "nonmem", **EVERY_ROW}, model)
+    yield likelihood("Warfarin", train(settings))
+
+
+def boehm(data):
+    """STAT5A and STAT5B form three dimers, which enter the nucleus (n) and return as monomers."""
+    observe = {
+        "pSTAT5A_rel": "100*(AB + 2*AA*sp)/(AB + A*sp + 2*AA*sp)",
+        "pSTAT5B_rel": "100*(AB + 2*BB*(1 - sp))/(AB + (B + 2*BB)*(1 - sp))",
+        "rSTAT5A_rel": "100*(AB + (A + 2*AA)*sp)/(2*AB + (A + 2*AA)*sp + (B + 2*BB)*(1 - sp))",
+    }
+    dimers = dict.fromkeys(["AB", "AA", "BB", "nAA", "nAB", "nBB"], 0)
+    model = {
+        "kind": "equations",
+        "parameters": positive(deg=0.1, exh=0.01, exo=0.01, imh=0.1, imo=1, kp=1e4),
+        "constants": {"cyt": 1.4, "nuc": 0.45, "sp": 0.107},
+        "define": {"epo": "1.25e-7*exp(-deg*t)", "v1": "epo*A^2*kp", "v2": "epo*A*B*kp", "v3": "epo*B^2*kp"},
+        "equations": {
+            "A": "-2*v1 - v2 + nuc/cyt*(2*exo*nAA + exh*nAB)",
+            "B": "-2*v3 - v2 + nuc/cyt*(2*exo*nBB + exh*nAB)",
+            "AB": "v2 - imh*AB",
+            "AA": "v1 - imo*AA",
+            "BB": "v3 - imo*BB",
+            "nAA": "cyt/nuc*imo*AA - exo*nAA",
+            "nAB": "cyt/nuc*imh*AB - exh*nAB",
+            "nBB": "cyt/nuc*imo*BB - exo*nBB",
+        },
+        "initial": {"A": "207.6*0.693", "B": "207.6*(1 - 0.693)"} | dimers,
+        "observe": observe,
+        "noise": dict.fromkeys(observe, "additive"),
+    }
+    columns = {"time": "time", "pivot": {"names": "observableId", "values": "measurement"}, **EVERY_ROW}
+    yield likelihood("Boehm", train(config(data / "records/boehm.tsv", columns, model)))
+
+
+def treasury(data):
+    model = {
+        "kind": "equations",
+        "parameters": positive(k=0.5, m=5, s=1),
+        "equations": {"Rate": "k*(m - Rate)"},
+        "diffusion": {"Rate": "s*sqrt(Rate)"},
+        "noise": {"Rate": "none"},
+    }
+    columns = {"dt": 1 / 252, "outputs": ["Rate"], **EVERY_ROW}
+    yield from parameters("Treasury", train(config(data / "series/treasury.csv", columns, model)))
+
+
 def lynx_hare(data):
     model = {
         "kind": "equations",
@@ -181,5 +271,5 @@ def spirals(_):
 
 if __name__ == "__main__":
     figures = [pendulum, torchdiffeq, tanks, tanks_equations, silverbox, emps, remifentanil]
-    figures += [lynx_hare, theophylline, phenobarbital, sine, spirals]
+    figures += [pheno, warfarin, boehm, treasury, lynx_hare, theophylline, phenobarbital, sine, spirals]
     main({figure.__name__: figure for figure in figures})

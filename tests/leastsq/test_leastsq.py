@@ -3,7 +3,8 @@ import math
 import numpy as np
 import pytest
 import torch
-from scipy.optimize import curve_fit, least_squares
+from scipy.optimize import curve_fit, least_squares, minimize
+from scipy.stats import multivariate_normal
 
 from nnode.leastsq import (
     BlockJacobian,
@@ -15,7 +16,10 @@ from nnode.leastsq import (
     jacobian_rows,
     levenberg_marquardt_step,
     minimise_blocks,
+    occam_penalty,
+    update_precisions,
 )
+from nnode.leastsq.evidence import FLAT_PRECISION
 
 T = torch.linspace(0, 4, 30, dtype=torch.float64)
 
@@ -127,3 +131,24 @@ def test_both_jacobians_equal_the_closed_form():
     copies = RowCopies([weight, unused], x)
     jacobian = copies.jacobian((copies.inputs * copies(weight)).sum(1, keepdim=True).sin())
     torch.testing.assert_close(jacobian[:, 0], torch.cat([slope * weight.detach(), expected], 1))
+
+
+def test_the_precisions_reach_the_greatest_evidence_of_a_linear_model():
+    design, groups = random(40, 6), torch.eye(2).double().repeat_interleave(3, 1)
+    observed = design @ (random(6) * (torch.tensor([2, 0.5]).double() @ groups)) + random(40)
+    information = design.T @ design
+
+    def exact(log_precisions):
+        variances = 1 / (np.exp(log_precisions) @ groups.numpy() + FLAT_PRECISION)
+        covariance = np.eye(40) + design.numpy() * variances @ design.numpy().T
+        return -2 * multivariate_normal.logpdf(observed, cov=covariance) - 40 * np.log(2 * np.pi)
+
+    precisions = torch.ones(2).double()
+    for _ in range(20):
+        each = precisions @ groups + FLAT_PRECISION
+        weights = torch.linalg.solve(information + each.diag(), design.T @ observed)
+        precisions = update_precisions(information, weights, groups, precisions)
+    fitted = (observed - design @ weights).square().sum() + each @ weights.square()
+    found = float(fitted) + occam_penalty(information, precisions @ groups)
+    assert found == pytest.approx(exact(precisions.log().numpy()), abs=1e-6)
+    assert found == pytest.approx(minimize(exact, np.zeros(2)).fun, abs=0.02)

@@ -1,4 +1,9 @@
-"""From a table to records: for each, its distinct times in order, with inputs, doses and observations."""
+"""From a table to records: for each, its distinct times in order, with inputs, doses and observations.
+
+A *row* is one of the table, and a *point* is one distinct time of a record. Reading NONMEM's layout adds rows
+that the file lacks, such as repeated doses, which the column `ADDED` marks. It also moves a row slightly
+later, by the column `DELAY`, to keep the file's order among the rows of one time.
+"""
 
 import logging
 from dataclasses import dataclass
@@ -22,8 +27,9 @@ MAX_CATEGORIES = 100
 """Each label of a text covariate becomes a feature."""
 MAX_EMPTY_REPLICATES = 10**7
 """Every point is padded to the most replicates of any. This bounds the padding."""
-MAX_RESTARTS_PER_ROW = 1 / 3
-"""The time goes back in half of the rows of a shuffled record, and in less than this part of a sorted one."""
+MAX_BACKWARD_FRACTION = 1 / 3
+"""A record counts as sorted if its time goes back in at most this fraction of its rows. In a shuffled one it
+does so in half."""
 
 
 class ColumnEncoding(BaseModel, frozen=True):
@@ -76,7 +82,7 @@ class Records:
     at_origin: np.ndarray
     """Whether each record is the start of its experiment, where `initial` formulas hold."""
     warmup: np.ndarray
-    """How many points of each record the model may see."""
+    """[records]: the number of first points whose outputs a prediction may read."""
 
     def __len__(self) -> int:
         return len(self.edges) - 1
@@ -214,13 +220,17 @@ def read_records(
 def warmup_points(
     table: Table, point: np.ndarray, edges: np.ndarray, rows: int, skipped: np.ndarray | int = 0
 ) -> np.ndarray:
-    """Return [records]: the points in a warm-up of `rows` distinct times, after the first `skipped` points.
+    """Return [records]: the number of points up to the end of each record's warm-up.
+
+    The warm-up starts after the first `skipped` points, which the result includes, and has `rows` of the
+    file's distinct times.
 
     `point` and `edges` are those of `Records`. Points that a layout has added or delayed do not count.
     """
     counted = np.arange(edges[-1])
     if ADDED in table:
         counted = np.unique(point[table.values(ADDED) + table.values(DELAY) == 0])
+    # The warm-up ends just before the next point that counts, so that it takes in the added points between.
     following = np.minimum(np.searchsorted(counted, edges[:-1] + skipped) + rows, len(counted))
     return np.minimum(np.append(counted, edges[-1])[following], edges[1:]) - edges[:-1]
 
@@ -228,7 +238,7 @@ def warmup_points(
 def check_clock(table: Table, data: Data) -> None:
     """Refuse a record whose time starts again with a second dose, since the two doses would be added up.
 
-    `table` holds all rows of a file. Rows may be shuffled, so only a record that is mostly in order can tell.
+    `table` holds all rows of a file. A shuffled record is not checked, since its time goes back anyway.
     """
     if not (data.time and len(table) and (data.impulses or data.layout)):
         return
@@ -237,7 +247,7 @@ def check_clock(table: Table, data: Data) -> None:
     rows, groups = rows[np.argsort(groups, kind="stable")], np.sort(groups)
     time, same = table.values(data.time)[rows], np.append(False, np.diff(groups) == 0)
     back = same & (time < np.roll(time, 1))
-    in_order = np.bincount(groups, back) <= MAX_RESTARTS_PER_ROW * np.bincount(groups)
+    in_order = np.bincount(groups, back) <= MAX_BACKWARD_FRACTION * np.bincount(groups)
     columns = [*data.impulses.values(), *(name for name in data.inputs if name.startswith(INFUSION))]
     doses = np.nan_to_num(table.numbers(columns, missing=True))[rows]
     for dosed in (doses != 0).T & in_order[groups]:

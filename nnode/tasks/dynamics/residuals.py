@@ -14,14 +14,17 @@ FAILED = 1e3
 """The residual of an observation that the simulation never reached, and the largest of any other. It is
 finite so that one failed window does not make a loss that cannot be compared."""
 LOG_FLOOR = 1e-3
-"""Below this part of the observation the logarithm goes on as a line, so a negative output has a gradient."""
+"""Below this fraction of the observation the logarithm goes on as a line, so a negative output has a gradient."""
 
 
 @dataclass(frozen=True)
 class ErrorModel:
-    """Additive noise of relative size `spread` in each output or, if `logarithmic`, log-normal noise."""
+    """Divides each output's error by its `scale`, in that output's units.
 
-    spread: tuple[float, ...]
+    If `logarithmic`, the residual is instead the error of the logarithm, and `scale` is not used.
+    """
+
+    scale: tuple[float, ...]
     logarithmic: bool = False
 
     @classmethod
@@ -43,7 +46,7 @@ class ErrorModel:
             floored = ratio.clamp(min=LOG_FLOOR)
             residuals, derivatives = floored.log() + (ratio - floored) / LOG_FLOOR, 1 / (floored * observed)
         else:
-            derivatives = 1 / observed.new_tensor(self.spread)
+            derivatives = 1 / observed.new_tensor(self.scale)
             residuals = (simulated - observed) * derivatives
         failed = failed | (residuals.abs() > FAILED)
         residuals = residuals.masked_fill(failed, FAILED).masked_fill(missing, 0.0)

@@ -97,7 +97,7 @@ class Simulator(nn.Module):
             .cpu()
             .numpy()
         )
-        noise = noise if self.error_model.logarithmic else noise * self.error_model.spread
+        noise = noise if self.error_model.logarithmic else noise * self.error_model.scale
         self.calibration = self.calibration.model_copy(
             update={"noise": noise.tolist(), "factors": [1.0] * len(noise)}
         )

@@ -1,12 +1,14 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy.optimize import least_squares
 from scipy.signal import lsim
 
 import nnode
 from nnode.data.builtin import simulate
 from nnode.errors import ConfigError, TrainingError
+from nnode.tasks.dynamics.initialisation import initialise_attempt
 
 EVERY_ROW = {"test": 0, "validation": 0}
 
@@ -219,7 +221,9 @@ def test_mistakes_are_named(fit, decay, change, words):
         fit(frame, data, model | change)
 
 
-def test_a_guess_that_swings_between_the_rows_is_left_behind(fit, truth):
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@torch.no_grad()
+def test_gradient_matching_leaves_a_guess_that_oscillates_between_the_rows(untrained, truth, dtype):
     t = np.arange(0, 30, 0.5)
     states = truth(lambda _, y: y * [1.1 - 0.4 * y[1], 0.1 * y[0] - 0.4], [10, 5], t)
     model = {
@@ -229,8 +233,11 @@ def test_a_guess_that_swings_between_the_rows_is_left_behind(fit, truth):
         "restarts": 1,
     }
     frame = pd.DataFrame(states, columns=["x", "y"])
-    run = fit(frame, {"dt": 0.5, "outputs": ["x", "y"], **EVERY_ROW}, model)
-    np.testing.assert_allclose(columns(run)[0], [1.1, 0.4, 0.4, 0.1], rtol=1e-4)
+    task = untrained(frame, {"dt": 0.5, "outputs": ["x", "y"], **EVERY_ROW}, model, train={"dtype": dtype})
+    task.system.calibrate(task.fit.train)
+    initialise_attempt(task.fit, next(plan for plan in task.fit.plans() if plan.attempt == 1))
+    # The trapezoidal rule has an error of its own at this spacing.
+    np.testing.assert_allclose(torch.cat([*task.system.unknowns().values()]), [1.1, 0.4, 0.4, 0.1], rtol=0.1)
 
 
 def test_a_first_step_does_not_throw_a_rate_to_zero(fit, decay):

@@ -5,6 +5,7 @@ import torch
 from scipy.signal import lfilter
 
 import nnode
+from nnode.data.builtin import double_well
 from nnode.errors import ConfigError
 from nnode.tasks.dynamics.likelihood.differences import expand
 from nnode.tasks.dynamics.likelihood.recursion import expand_filter
@@ -37,14 +38,23 @@ def test_the_derivatives_of_the_filter_match_finite_differences(untrained):
 
 
 def test_a_double_well_is_learned_and_its_interval_spans_both_wells(fit):
-    run = nnode.load(fit("builtin:double_well", {"time": "t", "outputs": "x"}, SDE).path)
+    data = {"time": "t", "group": "path", "outputs": "x", "test": 0, "validation": 0}
+    run = nnode.load(fit(pd.DataFrame(double_well(np.random.default_rng(0))).assign(path=0), data, SDE).path)
     system, x = run.model.system, torch.linspace(-1.25, 1.25, 11).double()[:, None]
     (offset, factor), time = system.units(), system.scales.time
     with torch.no_grad():
         drift, diffusion = (part(shared)((x - offset) / factor) for part in (system.field, system.diffusion))
     np.testing.assert_allclose(drift * factor / time, x - x**3, atol=0.3)
     np.testing.assert_allclose(diffusion * factor / time**0.5, 0.7, atol=0.12)
-    assert 0.8 < run.metrics["test"]["coverage"] < 0.96  # 500 strongly correlated points
+
+    # The test rows are one path with few hops between the wells, so coverage is measured on 300 new ones.
+    rng = np.random.default_rng(0)
+    path = [rng.choice([-1.0, 1.0], 300)]
+    for _ in range(300):
+        path.append(path[-1] + 0.01 * (path[-1] - path[-1] ** 3) + rng.normal(0, 0.07, 300))
+    seen = np.array(path[100::50]).T + rng.normal(0, 0.05, (300, 5))
+    new = pd.DataFrame({"path": np.repeat(np.arange(300), 5), "t": np.tile(np.arange(5) / 2, 300)})
+    assert 0.87 < run.evaluate(new.assign(x=seen.ravel()))["coverage"] < 0.93
 
     # The stationary density is proportional to exp((x² − x⁴/2)/0.7²).
     grid = np.linspace(-3, 3, 601)
@@ -55,17 +65,22 @@ def test_a_double_well_is_learned_and_its_interval_spans_both_wells(fit):
     np.testing.assert_allclose([late.x_lower, late.x_upper], [-limit, limit], atol=0.15)
 
 
-def test_a_hidden_state_an_input_and_gaps_give_the_likelihood_of_the_true_model(fit):
+def test_a_linear_system_with_a_hidden_state_and_gaps_is_not_overfitted(fit):
+    def study(records, rng):
+        u, shocks = rng.normal(size=(records, 8)).repeat(5, 1), rng.normal(0, 0.2, (records, 40))
+        y = lfilter([1], [1, -1.6, 0.8], 0.3 * np.pad(u, [(0, 0), (1, 0)])[:, :-1] + shocks)
+        frame = pd.DataFrame({"record": np.repeat(np.arange(records), 40), "u": u.ravel(), "y": y.ravel()})
+        return frame.assign(y=frame.y.mask(frame.index % 50 == 25)), shocks
+
     rng = np.random.default_rng(0)
-    u, shocks = np.repeat(rng.normal(size=100), 5), rng.normal(0, 0.2, 500)
-    y = lfilter([1], [1, -1.6, 0.8], 0.3 * np.roll(u, 1) + shocks)
-    frame = pd.DataFrame({"u": u, "y": y}).assign(y=lambda frame: frame.y.mask(frame.index % 50 == 25))
-    data = {"dt": 1, "inputs": "u", "outputs": "y", "warmup": 5}
-    run = fit(frame, data, SDE | {"width": 2, "penalty": 10}, train={"steps": 24})
-    truth = np.sum(np.log(2 * np.pi * 0.04) + shocks[:375] ** 2 / 0.04)
+    frame, shocks = study(10, rng)
+    data = {"dt": 1, "group": "record", "inputs": "u", "outputs": "y", "warmup": 5, "test": 0}
+    run = fit(frame, data | {"validation": 0}, SDE | {"width": 4})
+    truth = np.sum(np.log(2 * np.pi * 0.04) + shocks[:, 1:] ** 2 / 0.04)
     assert run.metrics["train"]["minus_2_log_likelihood"] == pytest.approx(truth, abs=60)
-    assert run.metrics["test"]["coverage"] > 0.75
-    assert run.metrics["test"]["rmse"] < 0.6 * run.metrics["baselines"]["mean"]["rmse"]
+    scores = run.evaluate(study(40, rng)[0])
+    assert 0.86 < scores["coverage"] < 0.94
+    assert scores["nrmse"] < 0.6
 
 
 def test_noise_must_name_an_output(untrained):
