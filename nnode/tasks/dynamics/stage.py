@@ -45,8 +45,6 @@ HORIZON_FACTORS, MAX_ERROR_RISE = (4, 2, 1.4), 3.0
 """A horizon that grows gradually takes the largest of these factors that raises the error by at most this."""
 MAX_AUTOCORRELATION_TIME = 30.0
 """Errors that persist for longer come from the model's lack of fit, which a stronger prior would add to."""
-NOISE_HYSTERESIS = 0.05
-"""A smaller relative change of the prior's scale is ignored, so that the loss can converge."""
 CONVERGENCE_STEPS, ZERO_LOSS = 3, 1e-16
 """The steps over which `StagePlan.tolerance` is measured, and the change of the loss that is rounding."""
 HOPELESS = 0.1
@@ -181,10 +179,10 @@ class ShootingStage(Stage):
         """
         shooting, nodes, attempt = self.shooting, self.fit.state.nodes, self.fit.state.attempt
         noise = min(max(shooting.variance(nodes, with_failures=False) ** 0.5, MIN_NOISE), 1)
-        scale = noise * min(shooting.autocorrelation_time(nodes), MAX_AUTOCORRELATION_TIME) ** 0.5
-        if abs(scale - attempt.prior_scale) > NOISE_HYSTERESIS * attempt.prior_scale:
-            self.system.noise.fill_(noise)
-            attempt.prior_scale = scale
+        self.system.noise.fill_(noise)
+        attempt.prior_scale = (
+            noise * min(shooting.autocorrelation_time(nodes), MAX_AUTOCORRELATION_TIME) ** 0.5
+        )
 
     def _current_nodes(self) -> Tensor:
         """Return the nodes, moved to follow the weights if a Levenberg-Marquardt step is under way."""
