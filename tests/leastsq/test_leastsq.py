@@ -143,11 +143,11 @@ def test_the_precisions_reach_the_greatest_evidence_of_a_linear_model():
         covariance = np.eye(40) + design.numpy() * variances @ design.numpy().T
         return -2 * multivariate_normal.logpdf(observed, cov=covariance) - 40 * np.log(2 * np.pi)
 
-    precisions = torch.ones(2).double()
+    precisions, weights = torch.ones(2).double(), torch.ones(6).double()
     for _ in range(20):
+        precisions = update_precisions(information, weights, groups, precisions)
         each = precisions @ groups + FLAT_PRECISION
         weights = torch.linalg.solve(information + each.diag(), design.T @ observed)
-        precisions = update_precisions(information, weights, groups, precisions)
     fitted = (observed - design @ weights).square().sum() + each @ weights.square()
     found = float(fitted) + occam_penalty(information, precisions @ groups)
     assert found == pytest.approx(exact(precisions.log().numpy()), abs=1e-6)

@@ -14,7 +14,8 @@ FAILED = 1e3
 """The residual of an observation that the simulation never reached, and the largest of any other. It is
 finite so that one failed window does not make a loss that cannot be compared."""
 LOG_FLOOR = 1e-3
-"""Below this fraction of the observation the logarithm goes on as a line, so a negative output has a gradient."""
+"""Where the output is below this fraction of the observation, the logarithm goes on as a line. A negative
+output then has a gradient."""
 
 
 @dataclass(frozen=True)

@@ -39,10 +39,11 @@ class StagePlan:
         role: What becomes of its result.
         horizon: The observed points in its longest window. The stage may stop short of that.
         attempt: Counts from 0, and decides how the weights are initialised.
-        penalty: The weight of the prior on network weights. A refit takes that of the best candidate.
+        penalty: The weight of the priors on a network. A refit takes that of the best candidate.
         share: Its part of `train.steps`, relative to the other stages.
         tolerance: It has converged once a few steps lower the loss by less than this part.
         initialises: Whether it starts an attempt.
+        warms_up: Whether the prior on network weights has only the part `WARM_UP_PENALTY` of its weight.
     """
 
     role: Role
@@ -52,6 +53,7 @@ class StagePlan:
     share: float = 1
     tolerance: float = 1e-2
     initialises: bool = False
+    warms_up: bool = False
 
     @property
     def refits_best(self) -> bool:
@@ -117,7 +119,7 @@ def schedule(
             stages = [replace(stage, horizon=horizons[-1]) for stage in stages]
         stages.append(replace(candidate, attempt=attempt, penalty=weight))
         if penalised:
-            warm_up = StagePlan(Role.INTERMEDIATE, horizons[0], attempt, WARM_UP_PENALTY * weight, share=0.75)
+            warm_up = StagePlan(Role.INTERMEDIATE, horizons[0], attempt, weight, share=0.75, warms_up=True)
             if fully_observed:
                 # With no hidden state a few rows show the field, and their loss has fewer local minima still.
                 stages.insert(

@@ -26,7 +26,7 @@ from nnode.tasks.dynamics.multistart import (
     ShootingFit,
 )
 from nnode.tasks.dynamics.residuals import FAILED
-from nnode.tasks.dynamics.schedule import Role, StagePlan
+from nnode.tasks.dynamics.schedule import WARM_UP_PENALTY, Role, StagePlan
 from nnode.tasks.dynamics.shooting import Shooting
 from nnode.tasks.dynamics.stability import MAX_STATES, ExpansionPrior
 from nnode.tasks.dynamics.state import EMPTY, NodeUpdate
@@ -230,7 +230,8 @@ class ShootingStage(Stage):
     def _prior_factors(self) -> Tensor:
         """Return [weights]: the factor that makes each weight a residual of its prior, or 0 for none."""
         penalised = set(map(id, self.system.penalised()))
-        factor = self._penalty**0.5 * self.fit.state.attempt.prior_scale
+        penalty = self._penalty * (WARM_UP_PENALTY if self.plan.warms_up else 1)
+        factor = penalty**0.5 * self.fit.state.attempt.prior_scale
         return torch.cat([w.new_full((w.numel(),), factor * (id(w) in penalised)) for w in self.fit.weights])
 
     def _expansion_prior(self) -> ExpansionPrior | None:

@@ -5,7 +5,6 @@ import torch
 from scipy.signal import lfilter
 
 import nnode
-from nnode.data.builtin import double_well
 from nnode.errors import ConfigError
 from nnode.tasks.dynamics.likelihood.differences import expand
 from nnode.tasks.dynamics.likelihood.recursion import expand_filter
@@ -38,8 +37,8 @@ def test_the_derivatives_of_the_filter_match_finite_differences(untrained):
 
 
 def test_a_double_well_is_learned_and_its_interval_spans_both_wells(fit):
-    data = {"time": "t", "group": "path", "outputs": "x", "test": 0, "validation": 0}
-    run = nnode.load(fit(pd.DataFrame(double_well(np.random.default_rng(0))).assign(path=0), data, SDE).path)
+    data = {"time": "t", "outputs": "x", "validation": 0}
+    run = nnode.load(fit("builtin:double_well", data, SDE).path)
     system, x = run.model.system, torch.linspace(-1.25, 1.25, 11).double()[:, None]
     (offset, factor), time = system.units(), system.scales.time
     with torch.no_grad():
@@ -47,14 +46,15 @@ def test_a_double_well_is_learned_and_its_interval_spans_both_wells(fit):
     np.testing.assert_allclose(drift * factor / time, x - x**3, atol=0.3)
     np.testing.assert_allclose(diffusion * factor / time**0.5, 0.7, atol=0.12)
 
-    # The test rows are one path with few hops between the wells, so coverage is measured on 300 new ones.
-    rng = np.random.default_rng(0)
-    path = [rng.choice([-1.0, 1.0], 300)]
-    for _ in range(300):
-        path.append(path[-1] + 0.01 * (path[-1] - path[-1] ** 3) + rng.normal(0, 0.07, 300))
-    seen = np.array(path[100::50]).T + rng.normal(0, 0.05, (300, 5))
-    new = pd.DataFrame({"path": np.repeat(np.arange(300), 5), "t": np.tile(np.arange(5) / 2, 300)})
-    assert 0.87 < run.evaluate(new.assign(x=seen.ravel()))["coverage"] < 0.93
+    # The test rows are one path with few hops between the wells, so coverage is measured on 3,000 true ones.
+    rng, start = np.random.default_rng(0), np.linspace(-1.4, 1.4, 6)
+    path = [start[:, None] + rng.normal(0, 0.05, (6, 500))]
+    for _ in range(200):
+        path.append(path[-1] + 0.01 * (path[-1] - path[-1] ** 3) + rng.normal(0, 0.07, (6, 500)))
+    plans = (pd.DataFrame({"t": np.arange(5) / 2, "x": first}) for first in start)
+    limits = np.array([run.predict(plan, interval=0.9)[["x_lower", "x_upper"]][1:] for plan in plans]).T
+    seen = np.array(path[50::50]) + rng.normal(0, 0.05, (4, 6, 500))
+    assert 0.87 < np.mean((limits[0, ..., None] < seen) & (seen < limits[1, ..., None])) < 0.93
 
     # The stationary density is proportional to exp((x² − x⁴/2)/0.7²).
     grid = np.linspace(-3, 3, 601)
