@@ -193,8 +193,11 @@ class ShootingStage(Stage):
     def batch(self, draw: Draw) -> Tensor | None:
         """Update the nodes, the noise and the horizon. Return indices of windows, or None for all."""
         state = self.fit.state
-        if state.node_update:
-            state.nodes = self.shooting.try_node_step(self._current_nodes(), state.node_update.step)[0]
+        # At a minimum Levenberg-Marquardt stops asking for Jacobians, and so leaves no update. Its losses
+        # are still recorded, or the stage would never be seen to converge.
+        if state.node_update or (draw.second_order and len(state.recent_losses)):
+            if update := state.node_update:
+                state.nodes = self.shooting.try_node_step(self._current_nodes(), update.step)[0]
             state.node_update = None
             if draw.step % ESTIMATE_NOISE_EVERY == 0 and self.fit.flexible:
                 self._estimate_noise()

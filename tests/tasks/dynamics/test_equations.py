@@ -83,6 +83,10 @@ def test_doses_and_covariates_agree_with_the_closed_form(fit):
     )
 
 
+def test_a_fit_that_has_reached_its_minimum_stops(fit, decay):
+    assert fit(*decay).about["steps"] < 40
+
+
 def test_replicates_in_any_order_each_count(fit, decay):
     frame, data, model = decay
     frame = pd.concat([frame, frame[2:9].assign(y=frame.y + 0.05)]).sample(frac=1, random_state=0)
