@@ -24,6 +24,9 @@ from nnode.tasks.dynamics.windows import Windows
 
 STEPS_PER_TIME_SCALE, MAX_STEPS = 16, 256
 """The steps of a path for each time scale, and at most between two points."""
+MIN_PATH_POINTS = 2**15
+"""Short records get more than `DRAWS` paths, for about this many points in all. With 256 paths, the coverage
+of a 90% interval is off by about 0.02, and the errors of a few correlated points do not average out."""
 MAX_WEIGHT_DEVIATION = 0.2
 """With hidden states, the largest standard deviation of the drawn weights in any direction. The weights are
 of size 1, so a step this long is linear to about 4%."""
@@ -102,7 +105,8 @@ class PathPredictor(Predictor):
         reach = MAX_DEVIATION * system.constant(system.scales.outputs.scale)
         for members, warmup, _ in self.batches(records):
             points = points_of(records, members)
-            parts = np.array_split(np.arange(DRAWS), min(math.ceil(DRAWS * len(points) / BATCH_CELLS), DRAWS))
+            draws = max(MIN_PATH_POINTS // len(points), DRAWS)
+            parts = np.array_split(np.arange(draws), min(math.ceil(draws * len(points) / BATCH_CELLS), draws))
             paths = [
                 self._simulate(records, members, warmup, root, k, len(part))[0]
                 for k, part in enumerate(parts)
