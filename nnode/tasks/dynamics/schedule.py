@@ -11,8 +11,8 @@ import numpy as np
 
 HORIZON_GROWTH = 3
 """The factor between the horizons of successive stages."""
-PENALTIES = (1.0, 0.5, 1.0)
-"""The default `model.penalty` of the attempts in turn, so that validation can choose a weaker one."""
+PENALTY, SHARP_PENALTY = 1.0, 0.1
+"""The default `model.penalty`, and that of an attempt that `is_sharp`. Sharp turns need large weights."""
 WARM_UP_PENALTY = 0.03
 """The part of its penalty with which an attempt begins. A new network has not lowered the error yet, so
 the whole penalty would shrink its weights to zero, where it has no gradient."""
@@ -39,10 +39,11 @@ class StagePlan:
         role: What becomes of its result.
         horizon: The observed points in its longest window. The stage may stop short of that.
         attempt: Counts from 0, and decides how the weights are initialised.
-        penalty: The weight of the prior on network weights. A refit takes that of the best candidate.
+        penalty: The weight of the priors on a network. A refit takes that of the best candidate.
         share: Its part of `train.steps`, relative to the other stages.
         tolerance: It has converged once a few steps lower the loss by less than this part.
         initialises: Whether it starts an attempt.
+        warms_up: Whether the prior on network weights has only the part `WARM_UP_PENALTY` of its weight.
     """
 
     role: Role
@@ -52,6 +53,7 @@ class StagePlan:
     share: float = 1
     tolerance: float = 1e-2
     initialises: bool = False
+    warms_up: bool = False
 
     @property
     def refits_best(self) -> bool:
@@ -63,6 +65,14 @@ class StagePlan:
         """The name that the progress bar shows."""
         names = {Role.FINAL: "final fit", Role.HELD_INPUTS: "held inputs"}
         return names.get(self.role, f"attempt {self.attempt + 1}, horizon {self.horizon}")
+
+
+def is_sharp(attempt: int) -> bool:
+    """Return whether this attempt, counted from 0, looks for a network with sharp turns: every third does.
+
+    The first one runs only if two smooth fits before it disagree or are poor.
+    """
+    return attempt % 3 == 2
 
 
 def growing_horizons(first: int, last: int) -> list[int]:
@@ -91,7 +101,7 @@ def schedule(
         horizons: The rising horizons of one attempt.
         final_horizon: The horizon of the final stage.
         restarts: The attempts after the first.
-        penalty: `model.penalty`, or None for `PENALTIES`.
+        penalty: `model.penalty`, or None for the defaults.
         flexible: Whether the model can overfit. Fitting it to many digits would gain nothing.
         penalised: Whether it has weights that the penalty applies to.
         fully_observed: Whether every state is an output.
@@ -102,14 +112,14 @@ def schedule(
     # From a good guess, plain equations are best fitted to whole records: short windows may lead them away.
     plans = [replace(candidate, initialises=True)] if len(horizons) > 1 and not flexible else []
     for attempt in range(restarts + 1):
-        weight = PENALTIES[attempt % len(PENALTIES)] if penalty is None else penalty
+        weight = (SHARP_PENALTY if is_sharp(attempt) else PENALTY) if penalty is None else penalty
         stages = [StagePlan(Role.INTERMEDIATE, horizon, attempt, weight) for horizon in horizons[:-1]]
         if attempt and start_is_known and len(horizons) <= 2 and not (fully_observed or flexible):
             # In records this short, windows only trade a known start for hidden states that must be guessed.
             stages = [replace(stage, horizon=horizons[-1]) for stage in stages]
         stages.append(replace(candidate, attempt=attempt, penalty=weight))
         if penalised:
-            warm_up = StagePlan(Role.INTERMEDIATE, horizons[0], attempt, WARM_UP_PENALTY * weight, share=0.75)
+            warm_up = StagePlan(Role.INTERMEDIATE, horizons[0], attempt, weight, share=0.75, warms_up=True)
             if fully_observed:
                 # With no hidden state a few rows show the field, and their loss has fewer local minima still.
                 stages.insert(

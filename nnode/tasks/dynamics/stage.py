@@ -26,7 +26,7 @@ from nnode.tasks.dynamics.multistart import (
     ShootingFit,
 )
 from nnode.tasks.dynamics.residuals import FAILED
-from nnode.tasks.dynamics.schedule import Role, StagePlan
+from nnode.tasks.dynamics.schedule import WARM_UP_PENALTY, Role, StagePlan
 from nnode.tasks.dynamics.shooting import Shooting
 from nnode.tasks.dynamics.stability import MAX_STATES, ExpansionPrior
 from nnode.tasks.dynamics.state import EMPTY, NodeUpdate
@@ -45,8 +45,6 @@ HORIZON_FACTORS, MAX_ERROR_RISE = (4, 2, 1.4), 3.0
 """A horizon that grows gradually takes the largest of these factors that raises the error by at most this."""
 MAX_AUTOCORRELATION_TIME = 30.0
 """Errors that persist for longer come from the model's lack of fit, which a stronger prior would add to."""
-NOISE_HYSTERESIS = 0.05
-"""A smaller relative change of the prior's scale is ignored, so that the loss can converge."""
 CONVERGENCE_STEPS, ZERO_LOSS = 3, 1e-16
 """The steps over which `StagePlan.tolerance` is measured, and the change of the loss that is rounding."""
 HOPELESS = 0.1
@@ -184,10 +182,10 @@ class ShootingStage(Stage):
         """
         shooting, nodes, attempt = self.shooting, self.fit.state.nodes, self.fit.state.attempt
         noise = min(max(shooting.variance(nodes, with_failures=False) ** 0.5, MIN_NOISE), 1)
-        scale = noise * min(shooting.autocorrelation_time(nodes), MAX_AUTOCORRELATION_TIME) ** 0.5
-        if abs(scale - attempt.prior_scale) > NOISE_HYSTERESIS * attempt.prior_scale:
-            self.system.noise.fill_(noise)
-            attempt.prior_scale = scale
+        self.system.noise.fill_(noise)
+        attempt.prior_scale = (
+            noise * min(shooting.autocorrelation_time(nodes), MAX_AUTOCORRELATION_TIME) ** 0.5
+        )
 
     def _current_nodes(self) -> Tensor:
         """Return the nodes, moved to follow the weights if a Levenberg-Marquardt step is under way."""
@@ -198,8 +196,11 @@ class ShootingStage(Stage):
     def batch(self, draw: Draw) -> Tensor | None:
         """Update the nodes, the noise and the horizon. Return indices of windows, or None for all."""
         state = self.fit.state
-        if state.node_update:
-            state.nodes = self.shooting.try_node_step(self._current_nodes(), state.node_update.step)[0]
+        # At a minimum Levenberg-Marquardt stops asking for Jacobians, and so leaves no update. Its losses
+        # are still recorded, or the stage would never be seen to converge.
+        if state.node_update or (draw.second_order and len(state.recent_losses)):
+            if update := state.node_update:
+                state.nodes = self.shooting.try_node_step(self._current_nodes(), update.step)[0]
             state.node_update = None
             if draw.step % ESTIMATE_NOISE_EVERY == 0 and self.fit.flexible:
                 self._estimate_noise()
@@ -235,7 +236,8 @@ class ShootingStage(Stage):
     def _prior_factors(self) -> Tensor:
         """Return [weights]: the factor that makes each weight a residual of its prior, or 0 for none."""
         penalised = set(map(id, self.system.penalised()))
-        factor = self._penalty**0.5 * self.fit.state.attempt.prior_scale
+        penalty = self._penalty * (WARM_UP_PENALTY if self.plan.warms_up else 1)
+        factor = penalty**0.5 * self.fit.state.attempt.prior_scale
         return torch.cat([w.new_full((w.numel(),), factor * (id(w) in penalised)) for w in self.fit.weights])
 
     def _expansion_prior(self) -> ExpansionPrior | None:
@@ -244,9 +246,8 @@ class ShootingStage(Stage):
         if not (isinstance(system, Neural) and system.size <= MAX_STATES and self._penalty):
             return None
         states = attempt.row_states[self.records.file_rows(shooting.windows.points)]
-        return ExpansionPrior.along(
-            system, shooting.windows, states, attempt.prior_scale / shooting.count**0.5
-        )
+        scale = attempt.prior_scale * (self._penalty / shooting.count) ** 0.5
+        return ExpansionPrior.along(system, shooting.windows, states, scale)
 
     def loss(self, batch: Tensor | None) -> Loss:
         """Return the loss on the windows with the indices `batch`, or on all for None."""
