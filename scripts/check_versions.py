@@ -38,7 +38,9 @@ def main():
         builder.create(folder)
         python = builder.ensure_directories(folder).env_exec_cmd
         install = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-        subprocess.run([*install, *requirements(args.versions == "lowest", args.without)], check=True)
+        # An environment that was kept from an earlier call may have older versions.
+        wanted = requirements(args.versions == "lowest", args.without)
+        subprocess.run([*install, "--upgrade", "--upgrade-strategy", "eager", *wanted], check=True)
         subprocess.run([*install, "--no-deps", "--editable", ROOT], check=True)
         return subprocess.run([python, "-m", "pytest", "-n", "auto", *for_pytest], cwd=ROOT).returncode
 
