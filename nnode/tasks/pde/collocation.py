@@ -13,6 +13,7 @@ from nnode.tasks.pde.geometry import Sample, Subdomain
 from nnode.tasks.pde.jets import with_lower_orders
 from nnode.tasks.pde.marching import TimeMarching
 from nnode.tasks.pde.sampling import POOL_FACTOR, adaptive_sample
+from nnode.tasks.pde.singularities import Singularities
 from nnode.tasks.pde.solution import CHUNK_POINTS, flat
 from nnode.tasks.pde.stage import Batch, ProblemStage, residual_blocks, sharded
 from nnode.tasks.pde.terms import Term
@@ -38,6 +39,8 @@ class Collocation(ProblemStage):
 
     marching: TimeMarching | None = None
     """For an initial-value problem, what limits the points to a growing window of time."""
+    singularities: Singularities | None = None
+    """Where the conditions jump or have a kink, if they do."""
     resample_every = 4
     """Steps of a second-order optimiser on the same points."""
     goal = -1.0
@@ -98,6 +101,7 @@ class Collocation(ProblemStage):
 
         The gradient keeps points on a steep front once the residual there is small. The pool is graded, since
         a network can otherwise hide a thin layer between a condition and the first points of the equation.
+        The finest features lie at singular points, so a further share has the pool's density times 1/r.
         """
         assert isinstance(term.subdomain, Subdomain)
         count, variables = self.point_count(term, points), self.solution.variables
@@ -106,7 +110,10 @@ class Collocation(ProblemStage):
             pool, count = early, round(count * max(horizon, MIN_WINDOW_POINTS))
 
         def indicators(probes: Sample) -> Tensor:
-            return torch.stack([self._residual_norms(term, probes), self._gradient_norms(probes.points)], 1)
+            sizes = [self._residual_norms(term, probes), self._gradient_norms(probes.points)]
+            if self.singularities:
+                sizes.append((1 / self.singularities.distances(probes.points) - 1) / probes.weights)
+            return torch.stack(sizes, 1)
 
         return adaptive_sample(pool, count, indicators, variables.high - variables.low, rng)
 

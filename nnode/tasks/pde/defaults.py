@@ -3,14 +3,17 @@
 from typing import Any
 
 from nnode.config.train import Train
-from nnode.tasks.pde.settings import MLP, Model, Problem
+from nnode.methods import METHODS
+from nnode.tasks.pde.jets import SOLVER_DEFAULTS
+from nnode.tasks.pde.settings import MLP, Model, NeuralODE, Problem
 
 MANY_AXES = 5
 """From this many coordinates on, the derivatives make a step so costly that it gets one layer fewer."""
 PICARD_STEPS = 30
 """Steps for each iterate, which starts from the one before."""
-TOLERANCE, TOLERANCE_WITH_STEPS = 5e-7, 5e-8
-"""Progress is slow below the first. A user who asks for more steps wants that progress all the same."""
+TOLERANCE, TIGHT_TOLERANCE = 5e-7, 5e-8
+"""Progress is slow below the first. The second is for a user who asks for more steps, and for a problem with
+singular points: near those the residual has little weight, so it understates the error."""
 MAX_LM_WEIGHTS = 5000
 """Beyond these a step of Levenberg-Marquardt takes many seconds, and Adam then L-BFGS is the default."""
 
@@ -20,11 +23,12 @@ def _axes(problem: Problem) -> int:
     return len(problem.domain) + len(problem.family)
 
 
-def model(settings: Model, problem: Problem) -> Model:
+def model(settings: Model, problem: Problem, is_singular: bool) -> Model:
     """Return the model's settings, with the sizes and activations that the user left unset filled in.
 
     The network has about a thousand weights, since a step's time grows with their square. In one dimension a
     narrower one takes as many steps and less time. Systems and more coordinates get more units.
+    `is_singular` says whether the conditions jump or have a kink.
     """
     axes, larger = _axes(problem), len(problem.unknowns) > 1 or _axes(problem) > 2
     if not isinstance(settings, MLP):
@@ -33,11 +37,12 @@ def model(settings: Model, problem: Problem) -> Model:
             width=width, depth=2, activation="tanh", solver={"method": "rk4", "steps": 1}
         )
     chosen = settings.width or settings.depth or settings.activation
+    may_be_steep = larger or is_singular or problem.time in problem.domain
     if axes >= MANY_AXES:
         width, depth = 28, 3
-    elif axes == 2 and problem.energy is None and (larger or problem.time in problem.domain) and not chosen:
+    elif axes == 2 and problem.energy is None and may_be_steep and not chosen:
         # For the same weights, six narrow layers resolve a front ten times as accurately as three wide ones.
-        # A single stationary equation seldom has a front, and Poisson's takes three times as long with them.
+        # One stationary equation with smooth conditions seldom has one, and takes three times as long so.
         # With the user's own width so many layers could be slow, and with relu3 they overflow.
         width, depth = 13 + 2 * larger, 7
     else:
@@ -59,9 +64,14 @@ def points(problem: Problem) -> int:
     return 4096 if axes > 2 else 1024 if len(problem.unknowns) > 1 else 2048
 
 
-def completed(problem: Problem, train: Train) -> Problem:
-    """Return the problem's settings, with the points and the tolerance filled in if they are unset."""
-    tolerance = TOLERANCE_WITH_STEPS if train.given("steps") else TOLERANCE
+def completed(problem: Problem, settings: Model, train: Train, is_singular: bool) -> Problem:
+    """Return the problem's settings, with the points and the tolerance filled in if they are unset.
+
+    `settings` are the model's. If it makes an adaptive solve, no fit is more accurate than that solve.
+    """
+    tolerance = TIGHT_TOLERANCE if is_singular or train.given("steps") else TOLERANCE
+    if isinstance(settings, NeuralODE) and METHODS[settings.solver.options()["method"]].adaptive:
+        tolerance = max(tolerance, settings.solver.rtol or SOLVER_DEFAULTS["rtol"])
     unset = {"points": points(problem), "tolerance": tolerance}
     return problem.model_copy(update={key: x for key, x in unset.items() if getattr(problem, key) is None})
 

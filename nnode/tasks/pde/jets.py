@@ -30,6 +30,7 @@ Indices = tuple[Index, ...]
 
 MAX_FIXED_STEPS = 64
 """The most Runge-Kutta steps that stand in for an adaptive solve. Each keeps four evaluations in memory."""
+SOLVER_DEFAULTS = {key: signature(solve).parameters[key].default for key in ("rtol", "atol")}
 
 
 def with_lower_orders(wanted: Iterable[Index]) -> Indices:
@@ -161,9 +162,8 @@ def _with_fixed_steps(block: ODEBlock, states: Tensor) -> ResNet:
     """
     if not METHODS[block.method].adaptive:
         return block.to_resnet()
-    wanted, steps = block(states), 1
-    rtol, atol = (block.solver.get(key, signature(solve).parameters[key].default) for key in ("rtol", "atol"))
-    allowed = atol + rtol * wanted.norm(dim=1)
+    wanted, steps, options = block(states), 1, SOLVER_DEFAULTS | block.solver
+    allowed = options["atol"] + options["rtol"] * wanted.norm(dim=1)
     while True:
         network = block.to_resnet(steps * len(block.fields), "rk4")
         if steps >= MAX_FIXED_STEPS or ((network(states) - wanted).norm(dim=1) <= allowed).all():

@@ -43,7 +43,7 @@ class Scales:
     Args:
         variables: the problem's coordinates and unknowns.
         terms: its traced terms, with the equation first.
-        parameters: the initial values of the fitted constants.
+        parameters: the initial values of the fitted parameters.
         given: the scales that the user set, by the unknown's index.
     """
 

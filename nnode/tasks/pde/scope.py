@@ -37,7 +37,7 @@ class Scope:
         variables: the problem's names.
         points: [points, coordinates].
         source: returns a symbol's values, [points]. Without it there are no unknowns and no derivatives.
-        parameters: the fitted constants by name, each [1], or [points, 1] for a copy at each point.
+        parameters: the fitted parameters by name, each [1], or [points, 1] for a copy at each point.
         normals: the outward normals, [points, coordinates], which `dn` needs.
     """
 

@@ -77,7 +77,8 @@ def contraction(changes: torch.Tensor) -> dict[str, Any]:
     `contraction` is the median ratio q of successive changes. If the iteration converges, `error_bound` is
     Banach's bound, q/(1 − q) times the last change.
     """
-    sizes = changes.tolist()
+    # An iterate that starts within the tolerance takes no step, which says nothing of the error.
+    sizes = changes[changes != 0].tolist()
     ratios = [after / before for before, after in pairwise(sizes) if before > RESOLVED * max(sizes)]
     summary: dict[str, Any] = {"iterations": len(sizes), "changes": sizes}
     if ratios:

@@ -108,7 +108,8 @@ class Problem(Settings):
     scale: dict[str, Positive] = Field(default_factory=dict)
     """The size of an unknown's variation. By default it is estimated from the conditions and sources."""
     tolerance: NonNegative | None = None
-    """The scaled residual at which training stops early: 5e-7, or 5e-8 if you set `train.steps`."""
+    """The scaled residual at which training stops early: 5e-7, or 5e-8 if you set `train.steps` or a
+    condition jumps or has a kink; and at least the `rtol` of an adaptive solver."""
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:

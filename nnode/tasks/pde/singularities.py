@@ -43,12 +43,16 @@ class Singularities:
     def __init__(self, points: Tensor, variables: Variables) -> None:
         self.points, self.variables, self._tree = points, variables, _tree(points, variables)
 
+    def distances(self, points: Tensor) -> Tensor:
+        """Return each point's distance from the nearest singular one, in units of `RADIUS` and at most 1."""
+        distances, _ = self._tree.query(_in_unit_cube(points, self.variables), distance_upper_bound=RADIUS)
+        return (points.new_tensor(distances) / RADIUS).clamp(max=1)
+
     def weights(self, term: Term, points: Tensor) -> Tensor:
         """Return the factor on each of the term's residuals at `points`, [points, equations]."""
-        distances, _ = self._tree.query(_in_unit_cube(points, self.variables), distance_upper_bound=RADIUS)
         orders = [max(len(symbol.index) for symbol in symbols) for symbols in term.symbols]
         powers = (points.new_tensor(orders) - 1).clamp(min=1)
-        return (points.new_tensor(distances)[:, None] / RADIUS).clamp(max=1) ** powers
+        return self.distances(points)[:, None] ** powers
 
 
 def find_singularities(terms: list[Term], scales: Scales) -> Singularities | None:
@@ -56,7 +60,9 @@ def find_singularities(terms: list[Term], scales: Scales) -> Singularities | Non
     variables = scales.variables
     if not 1 < len(variables.axes) <= MAX_COORDINATES:
         return None
-    found = [points[_jumps(points, values, variables)] for points, values in _prescribed(terms, scales)]
+    found = [
+        points[next_to_jumps(points, values, variables)] for points, values in _prescribed(terms, scales)
+    ]
     return Singularities(torch.cat(found), variables) if any(map(len, found)) else None
 
 
@@ -99,7 +105,7 @@ def _constant_unknowns(sample: Sample, scales: Scales) -> Scope:
     return Scope(scales.variables, sample.points, source, scales.parameters, sample.normals)
 
 
-def _jumps(points: Tensor, values: Tensor, variables: Variables) -> np.ndarray:
+def next_to_jumps(points: Tensor, values: Tensor, variables: Variables) -> np.ndarray:
     """Return the indices of the `points` next to which a column of `values` [points, columns] jumps."""
     tree, table = _tree(points, variables), values.detach().nan_to_num(0, 0, 0).numpy()
     many = NEIGHBOURS * ZOOM ** (points.shape[1] - 1)

@@ -26,8 +26,8 @@ JACOBIAN_BLOCK_ENTRIES = 2**20
 class Solution(nn.Module):
     """A map from coordinates [points, coordinates] to unknowns [points, unknowns].
 
-    It holds the `network`, the fitted `constants` and, in a Picard iteration, the `previous` iterate's
-    network. `config` is the whole config of the task, and `variables` those of its problem.
+    It holds the `network`, the `problem.parameters` as `constants` and, in a Picard iteration, the
+    `previous` iterate's network. `config` is the whole config of the task, and `variables` its problem's.
     """
 
     def __init__(self, config: Any, variables: Variables) -> None:

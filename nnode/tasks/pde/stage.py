@@ -42,7 +42,7 @@ class ProblemStage(Stage):
         """Whether this stage is one iterate of Picard's method."""
 
     def parameters(self) -> list[Tensor]:
-        """Return the network's weights and the fitted constants."""
+        """Return the network's weights and the fitted parameters."""
         return self.solution.trained()
 
     def point_count(self, term: Term, points: int) -> int:

@@ -52,9 +52,11 @@ class PDE(Task):
     def from_data(cls, config: Config) -> Self:
         """Check and scale the problem, read any measurements, and initialise a network for it."""
         prepared, problem = PreparedProblem(config), config.problem
+        is_singular = prepared.singularities is not None
+        model = defaults.model(config.model, problem, is_singular)
         chosen: dict[str, Any] = {
-            "model": defaults.model(config.model, problem),
-            "problem": defaults.completed(problem, config.train),
+            "model": model,
+            "problem": defaults.completed(problem, model, config.train, is_singular),
         }
         if config.data and prepared.measured:
             chosen["data"] = config.data.model_copy(update=prepared.measured.reading)
@@ -112,7 +114,7 @@ class PDE(Task):
         if problem.energy is not None:
             return Ritz(self.solution, self.prepared.terms, problem.points, self.scratch)
         stage = Collocation(self.solution, self.prepared.terms, problem.points, self.scratch)
-        stage.goal = problem.tolerance**2
+        stage.goal, stage.singularities = problem.tolerance**2, self.prepared.singularities
         return stage
 
     def results(self) -> Results:

@@ -50,7 +50,7 @@ class Term:
     symbols: list[set[Symbol]] = field(default_factory=list)
     """For each equation, the derivatives of the unknowns that it depends on."""
     parameters: set[str] = field(default_factory=set)
-    """The names of the fitted constants that it depends on."""
+    """The names of the fitted parameters that it depends on."""
     indices: Indices = ((),)
     """The derivatives of the network that evaluating it needs."""
     previous_indices: Indices = ()

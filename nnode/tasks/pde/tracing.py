@@ -1,4 +1,8 @@
-"""Tracing: evaluating a term once on placeholders, to find the derivatives and parameters that it uses."""
+"""Tracing: evaluating a term once on placeholders, to find the derivatives and parameters that it uses.
+
+A term is a group of equations that share their points, such as one condition. A symbol is an unknown or one
+of its partial derivatives, and a parameter is a number that training fits (`problem.parameters`).
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,13 +15,16 @@ from nnode.formula import Function
 from nnode.tasks.pde.geometry import Sample
 from nnode.tasks.pde.jets import with_lower_orders
 from nnode.tasks.pde.scope import Scope
+from nnode.tasks.pde.singularities import next_to_jumps
 from nnode.tasks.pde.terms import Term, gradients
 from nnode.tasks.pde.variables import Variables
 
 DISCONTINUOUS = ("<", "<=", ">", ">=", "step", "sign", "floor", "ceil")
+POINTS = 2048
+"""Enough to tell a jump in a formula from a steep slope."""
 
 
-def depends_on(value: Tensor, named: Mapping) -> set:
+def dependencies[Key](value: Tensor, named: Mapping[Key, Tensor]) -> set[Key]:
     """Return the keys of those tensors in `named` that `value` depends on in the autograd graph."""
     return {
         name
@@ -50,10 +57,11 @@ class _Placeholders(Scope):
         return Function(apply, function.arguments)
 
     def total_derivative(self, value: Any, axis: int) -> Tensor:
+        """Differentiate as `Scope` does, but raise `FormulaError` if `value` may jump along that axis."""
         across = {
-            n: jump for n, jump in enumerate(self.jumps) if depends_on(jump, {0: self.coordinates[axis]})
+            n: jump for n, jump in enumerate(self.jumps) if dependencies(jump, {0: self.coordinates[axis]})
         }
-        if isinstance(value, Tensor) and depends_on(value, across) and depends_on(value, self.symbols):
+        if isinstance(value, Tensor) and dependencies(value, across) and self._may_jump(value):
             raise FormulaError(
                 f"This differentiates across a jump in {self.variables.axes[axis]}, "
                 "which the residual would miss. "
@@ -61,18 +69,29 @@ class _Placeholders(Scope):
             )
         return super().total_derivative(value, axis)
 
+    def _may_jump(self, value: Tensor) -> bool:
+        """Return whether a piecewise `value` [points] may be discontinuous.
+
+        Its pieces can meet, as in where(x > 0, x^2, 0). The values show that only if they need no unknown.
+        """
+        scaled = (value / value.std())[:, None]
+        return bool(
+            dependencies(value, self.symbols) or len(next_to_jumps(self.points, scaled, self.variables))
+        )
+
 
 def trace(term: Term, variables: Variables, parameters: Mapping[str, Tensor]) -> None:
-    """Set the term's `symbols`, `parameters`, `indices` and `previous_indices`.
+    """Record in `term` the `symbols` and `parameters` that it uses, and the derivatives that it needs.
 
-    `parameters` are the fitted constants by name, which must require gradients. Raise `ConfigError` if a
-    formula is invalid, or if an energy is concave in one of its highest derivatives.
+    The latter are multi-indices: `indices` for the network, and `previous_indices` for the previous Picard
+    iterate. The values in `parameters` must require gradients. Raise `ConfigError` if a formula is invalid,
+    or if an energy is concave in one of its highest derivatives.
     """
-    sample = term.sample(16, np.random.default_rng(0))[:16]
+    sample = term.sample(POINTS, np.random.default_rng(0))
     scope = _Placeholders(variables, sample, parameters)
     columns = term.evaluate(scope, sample)
-    term.symbols = [depends_on(column, scope.symbols) for column in columns]
-    term.parameters = set().union(*(depends_on(column, parameters) for column in columns))
+    term.symbols = [dependencies(column, scope.symbols) for column in columns]
+    term.parameters = set().union(*(dependencies(column, parameters) for column in columns))
     term.indices = with_lower_orders(symbol.index for symbol in scope.symbols if not symbol.previous)
     if of_previous := [symbol.index for symbol in scope.symbols if symbol.previous]:
         term.previous_indices = with_lower_orders(of_previous)

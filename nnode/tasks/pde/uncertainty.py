@@ -1,4 +1,4 @@
-"""Standard errors of a problem's fitted constants."""
+"""Standard errors of `problem.parameters`, the numbers in an equation that are fitted to measurements."""
 
 import math
 
@@ -13,25 +13,27 @@ from nnode.tasks.pde.stage import ProblemStage, residual_blocks
 
 @torch.enable_grad()
 def standard_errors(stage: ProblemStage) -> dict[str, float]:
-    """Return each fitted constant's standard error, by name, with the network's weights as free unknowns.
+    """Return each parameter's standard error, by name. It allows for the network's weights being fitted too.
 
-    Only the measurements are noisy, each term with the variance of its own residuals. The result is NaN for a
-    constant that the data do not determine, and for all if the network has no Jacobian or too many weights.
+    Only the measurements are noisy, each measured unknown with the variance of its own residuals. The result
+    is NaN for a parameter that the data do not determine. It is NaN for all if there are no more measurements
+    than parameters, or if the network is too large or of a kind whose Jacobian cannot be computed by point.
     """
     solution, batch = stage.solution, stage.uniform_batch(stage.points, np.random.default_rng(2))
-    values, trained = solution.constants(), solution.trained()
+    parameters, trained = solution.constants(), solution.trained()
     measured = [term for term in batch if term.role == "data"]
     count = sum(len(batch[term]) for term in measured)
-    if not solution.network.has_jacobian or len(flat(trained)) > MAX_LM_WEIGHTS or count <= len(values):
-        return dict.fromkeys(values, math.nan)
+    if not solution.network.has_jacobian or len(flat(trained)) > MAX_LM_WEIGHTS or count <= len(parameters):
+        return dict.fromkeys(parameters, math.nan)
     covariance = Covariance(
-        rows for term in batch for _, rows in residual_blocks(solution, term, batch[term])
+        jacobian for term in batch for _, jacobian in residual_blocks(solution, term, batch[term])
     )
-    noisy = []
+    # Each fitted parameter takes one degree of freedom from the residuals, which makes them too small.
+    correction, variances_and_jacobians = count / (count - len(parameters)), []
     for term in measured:
-        residuals, rows = map(torch.cat, zip(*residual_blocks(solution, term, batch[term]), strict=True))
-        noisy.append((residuals.square().mean().item() * count / (count - len(values)), rows))
-    gradients = torch.stack([flat_gradients(value.sum(), trained) for value in values.values()])
-    errors = covariance.sandwich_errors(gradients, noisy)
+        residuals, jacobian = map(torch.cat, zip(*residual_blocks(solution, term, batch[term]), strict=True))
+        variances_and_jacobians.append((residuals.square().mean().item() * correction, jacobian))
+    gradients = torch.stack([flat_gradients(value.sum(), trained) for value in parameters.values()])
+    errors = covariance.sandwich_errors(gradients, variances_and_jacobians)
     errors[((gradients != 0) & covariance.undetermined).any(1)] = math.nan
-    return dict(zip(values, errors.tolist(), strict=True))
+    return dict(zip(parameters, errors.tolist(), strict=True))

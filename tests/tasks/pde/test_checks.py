@@ -34,6 +34,7 @@ def plus(**condition):
         ({"residual": "x + t"}, "does not depend on u"),
         ({"residual": "dn(u)"}, "only the boundary"),
         ({"residual": "d(u, t) - d(where(x < 0.5, 1, 9)*d(u, x), x)"}, "across a jump in x"),
+        ({"residual": "d(u, t) - d(u, x, x) - d(where(x < 0.5, 0, 1e-4), x)"}, "across a jump in x"),
         ({"residual": "d(u, t) + sqrt(x - 0.5)"}, "not finite at x = 0"),
         ({"residual": "d(u, t, t) - d(u, x, x)"}, "need 2 conditions at a fixed t"),
         ({"residual": "d(u, t) - previous(u)"}, "Add picard"),
@@ -130,3 +131,8 @@ def test_the_command_names_the_line_and_leaves_no_run(command, tmp_path):
     assert result.code == 2
     assert "line 4: problem.residual: Unknown name kk" in result.err
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("source", ["where(x > 0.5, (x - 0.5)^2, 0)", "where(x > 0.5, x, 1 - x)"])
+def test_a_source_whose_pieces_meet_may_be_differentiated(source):
+    assert check({"residual": f"d(u, t) - d(u, x, x) - d({source}, x)"})["weights"]

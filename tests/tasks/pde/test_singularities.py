@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from nnode.contract import Draw
+
 HEAT = {"domain": {"x": [0, 2], "t": [0, 1]}, "residual": "d(u, t) - d(u, x, x)"}
 SQUARE = {"domain": {"x": [0, 1], "y": [0, 1]}, "residual": "laplace(u)"}
 WALLS = {"where": "boundary", "u": 0}
@@ -63,10 +65,26 @@ def test_conditions_that_contradict_each_other_along_a_side_are_not_excused(solv
 
 def test_a_jump_in_the_boundary_values_is_solved(solve):
     angle = {"exact": "atan2(y, x - 0.5)"}
-    run = solve(square({"where": "boundary", "u": angle["exact"]}) | angle, steps=40, points=256)
-    assert run.metrics["test"]["relative_l2"] < 0.02
+    problem, deep = square({"where": "boundary", "u": angle["exact"]}) | angle, {"width": 6, "depth": 6}
+    run = solve(problem, steps=40, points=256, model={"kind": "mlp"} | deep)
+    assert run.metrics["test"]["relative_l2"] < 0.01
     assert "jump or have a kink" in run.about["verdict"]
 
 
 def test_a_jump_does_not_shorten_the_length_scale(build):
     assert build(heat("x > 1")).prepared.scales.lengths[0] > 0.5
+
+
+def test_points_gather_at_a_jump_before_the_network_shows_it(build):
+    task = build(heat("where(x > 0.7, sin(pi*x), 0)") | {"points": 512})
+    stage = task.stages(task.config.train)[0]
+    sample = stage.batch(Draw(second_order=True, step=70, steps=100))[stage.terms[0]]
+    x, t = sample.points.T
+    # This rectangle is a thousandth of the domain.
+    assert (((x - 0.7).abs() < 0.05) & (t < 0.02)).sum() > 25
+    assert sample.weights @ (x * t) == pytest.approx(0.5, rel=0.03)
+
+
+def test_a_jump_gets_the_deep_network_and_a_tight_tolerance(build):
+    smooth, jump = (build(square({"where": "boundary", "u": u})).config for u in ("x", "x > 0.5"))
+    assert jump.model.depth > smooth.model.depth and jump.problem.tolerance < smooth.problem.tolerance

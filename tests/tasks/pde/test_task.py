@@ -124,7 +124,7 @@ def test_picard_contracts_at_the_rate_of_the_linearised_map(solve):
     metrics = solve(
         LINE | problem | {"picard": {"iterations": 6}, "exact": BRATU}, steps=90, points=48
     ).metrics
-    assert metrics["test"]["max_error"] < 1e-5
+    assert metrics["test"]["max_error"] < 1e-5 and metrics["picard"]["error_bound"] > 0
     assert metrics["picard"]["contraction"] == pytest.approx(np.exp(0.122) / np.pi**2, rel=0.05)
 
 
@@ -202,3 +202,10 @@ def test_the_processes_losses_average_to_the_whole(build):
         for rank, count in [(0, 1), (0, 3), (1, 3), (2, 3)]
     )
     assert np.mean(parts) == pytest.approx(whole)
+
+
+def test_no_fit_is_sought_beyond_the_tolerance_of_an_adaptive_solver(build):
+    assert (
+        build(STRING, model={"kind": "neural_ode", "solver": {"rtol": 1e-3}}).config.problem.tolerance == 1e-3
+    )
+    assert build(STRING, model={"kind": "neural_ode"}).config.problem.tolerance < 1e-6
