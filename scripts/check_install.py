@@ -1,4 +1,4 @@
-"""Install the last commit from a wheel and from a git URL, make it read-only, and run `init` and `train`.
+"""Install the last commit from a wheel and from a git URL, make it read-only, and run the README's job.
 
 Dependencies come from the Python that runs this script. Root ignores permissions, so the check also
 fails if any file of the installation changed.
@@ -26,7 +26,7 @@ def check(source, folder):
     subprocess.run([*PIP, "install", "--no-deps", "--target", site, source], check=True)
     work.mkdir()
     rows = [f"{k / 10},{math.cos(k / 10):.5f},{-math.sin(k / 10):.5f}" for k in range(200)]
-    (work / "swing.csv").write_text("\n".join(["t,angle,speed", *rows]))
+    (work / "swing.csv").write_text("\n".join(["t,angle,velocity", *rows]))
     before, environment = listing(site), os.environ | {"PYTHONPATH": str(site)}
 
     def output(*line):
@@ -36,8 +36,9 @@ def check(source, folder):
     try:
         assert str(site) in output(sys.executable, "-c", "import nnode; print(nnode.__file__)").decode()
         nnode = site / "bin" / "nnode"
-        (work / "config.yaml").write_bytes(output(nnode, "init", "swing.csv"))
-        output(nnode, "train", "config.yaml", "model.kind=neural_ode", "train.steps=50", "--out", "run")
+        assert b"task: dynamics" in output(nnode, "init", "swing.csv")
+        print(output(nnode, "train", ROOT / "configs/pendulum.yaml", "--out", "run").decode().splitlines()[0])
+        assert len(output(nnode, "predict", "run", "swing.csv").splitlines()) > len(rows) / 2
     finally:
         subprocess.run(["chmod", "-R", "u+w", site], check=True)
     about = json.loads((work / "run" / "run.json").read_bytes())
@@ -51,7 +52,7 @@ def main():
         subprocess.run([*PIP, "wheel", "--no-deps", "--wheel-dir", folder, url], check=True)
         for label, source in (("wheel", next(folder.glob("*.whl"))), ("git", url)):
             check(source, folder / label)
-            print(f"From {label}, read-only: init and train work.", flush=True)
+            print(f"From {label}, read-only: init, train and predict work.", flush=True)
 
 
 if __name__ == "__main__":
