@@ -118,7 +118,8 @@ class _Worker:
         file = self.path / "optuna" / "journal.log"
         with self.lock, storage.writing(file):
             # A kill or a full disk can leave half a record at the end, on which no worker has acted. Optuna
-            # would append straight after it, as it did in release 0.1, and then fail to read that line.
+            # would append straight after it, and then fail to read that line. So cut off such a fragment,
+            # and also any at the start of a line, which a journal written by nnode 0.1 may have.
             content = file.read_bytes() if file.exists() else b""
             whole = re.sub(rb'(?m)^.+(?=\{"op_code":)', b"", content[: content.rfind(b"}\n") + 1])
             if content != (whole := whole + b"\n" * bool(whole)):
@@ -227,7 +228,12 @@ class _Worker:
         return name, math.inf if score is None else score
 
     def finish(self, made: bool) -> Sweep:
-        """Write the table and best/. `made` says whether this process created the folder."""
+        """Write the table and best/, and return the result. Its `best` is None while no trial has a score.
+
+        If every trial has ended without a score, raise `RunError`. If none even left a run folder, discard
+        the sweep and raise this worker's first error instead. `made` says whether this process created the
+        sweep's folder.
+        """
         with self._study() as study:
             trials = study.get_trials()
             outcomes = [study.user_attrs.get(str(trial.number), {}) for trial in trials]

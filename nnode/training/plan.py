@@ -26,7 +26,7 @@ class Phase:
 
     stage: Stage
     number: int
-    """The stage's place among the stages."""
+    """The index of the stage, from 0."""
     optimizer: OptimizerSpec
     """The optimiser's entry in `train.optimizer`, as `Stage.optimizers` returned it."""
     steps: int
@@ -45,6 +45,10 @@ def apportion(total: int, shares: list[float]) -> list[int]:
 def resolve(given: Train, defaults: dict[str, Any], rows: int | None) -> Train:
     """Return the final `train.*` settings, with the length stated in steps and not in epochs.
 
+    If the user gives optimisers but no length, the length is the sum of the steps that their entries fix,
+    plus the default length if any entry fixes none. That default is at most `DEFAULT_LM_STEPS` where the
+    user chooses `lm` alone in place of another optimiser.
+
     Args:
         given: The user's settings. Those that were set override the defaults.
         defaults: The task's defaults, by key.
@@ -58,7 +62,6 @@ def resolve(given: Train, defaults: dict[str, Any], rows: int | None) -> Train:
     train = Train.model_validate(inherited | chosen)
     fixed = [entry.steps for entry in train.chain if entry.steps]
     steps = _epoch_steps(train, rows) if train.epochs else train.steps
-    # Without a length from the user, entries that fix their own steps add them to the default length.
     if not own_length and given.given("optimizer"):
         steps = steps or DEFAULT_STEPS
         if train.optimizer == "lm" and defaults.get("optimizer") != "lm":
@@ -105,7 +108,11 @@ def _check_least_squares(stage: Stage) -> None:
 
 
 def plan(stages: list[Stage], train: Train) -> list[Phase]:
-    """Return the phases in order: stage by stage, and within a stage optimiser by optimiser."""
+    """Return the phases in order: stage by stage, and within a stage optimiser by optimiser.
+
+    `train.steps` is divided first among the optimisers. The steps of each are then divided among the stages
+    that run it, in proportion to `Stage.share`. A stage may leave out the last optimisers of the list.
+    """
     chain = [entry.model_copy(update={"lr": entry.lr or train.lr}) for entry in train.chain]
     chains, phases = [stage.optimizers(chain) for stage in stages], []
     for place, steps in enumerate(_optimizer_steps(train)):

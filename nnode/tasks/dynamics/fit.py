@@ -1,4 +1,8 @@
-"""What the two ways of fitting share: the records of each split, the loss, and the runs that are scored."""
+"""The base of the fits by multiple shooting and by an encoder: each split's records, the loss, and scoring.
+
+A *free run* simulates a record from its inputs, and reads its outputs only during the *warm-up*, its first
+points. A *node* is the initial state of a window, and the *horizon* is the length of a window.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -85,7 +89,10 @@ class Fit(ABC):
         return free_run(self.linear, ErrorModel.standardised(self.system.scales), records)
 
     def with_training_warmup(self, train: Records) -> Records:
-        """Return training records whose warm-up covers the points that training estimates a start from."""
+        """Return `train` with a warm-up of the points from which training estimates each initial state.
+
+        Here those are the first `data.warmup` points of each record, or all of a shorter one.
+        """
         return replace(train, warmup=np.minimum(self.config.data.warmup, np.diff(train.edges)))
 
     def set_typical_start(self, run: FreeRun) -> None:
@@ -99,7 +106,7 @@ class Fit(ABC):
         return True
 
     def uncertainty(self) -> Uncertainty | None:
-        """Return the covariance of the trained weights, or None if they are too many."""
+        """Return the covariance of the trained weights, or None if it is not estimated, as here."""
         return None
 
     def residuals(self) -> Tensor:
@@ -113,12 +120,21 @@ class Fit(ABC):
 
     @cached_property
     def shortest_horizon(self) -> int:
-        """A horizon that spans two time scales, and holds twice as many observations as a node has states."""
+        """The length of the shortest windows, in observed points.
+
+        A window spans at least twice the time in which the fastest output changes by its standard deviation.
+        So that it determines its node, it also holds over two observed values for each of up to 16 states.
+        """
         density = (~np.isnan(self.train.outputs)).any(1).sum() / self.train.observed.sum()
         return max(2 * self.system.scales.rows, int(2 * min(self.system.size, 16) / density) + 1)
 
     def fit_baseline(self) -> None:
-        """Fit `linear`. It spends spare states on drifts, so a smaller one replaces it if it is better."""
+        """Fit `linear`, the linear baseline, in place.
+
+        With more states than it needs, it overfits slow drifts in the data. So a model with one state for
+        each output, and at least two, is fitted too. It is copied into `linear` if its free run has the
+        smaller error on the validation records, or on the training records if there are none.
+        """
         linear, data, shortest = self.linear, self.config.data, self.shortest_horizon
         horizons = growing_horizons(shortest, min(self.longest_horizon, max(BASELINE_HORIZON, 2 * shortest)))
         fit_linear_system(linear, self.train, horizons)

@@ -99,7 +99,7 @@ class Records:
 
     @cached_property
     def rows(self) -> np.ndarray:
-        """For each point, the position of its first row among those of the file."""
+        """For each point, the position of its first row among the file's rows and any added ones."""
         rows = np.full(len(self.time), len(self.table.lines))
         np.minimum.at(rows, self.point, self.table.rows)
         return rows

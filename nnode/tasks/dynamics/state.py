@@ -1,4 +1,9 @@
-"""All that a fit by multiple shooting changes, apart from the model, and its form in a checkpoint."""
+"""All that a fit by multiple shooting changes, apart from the model, and its form in a checkpoint.
+
+An *attempt* is a fit from one first guess of the weights. Records are cut into *windows* whose length is the
+*horizon*, and a window's *node* is its initial state, which is an unknown of the fit. A fit by likelihood
+has *blocks* in place of windows, and their *locals* are their random effects and any fitted initial state.
+"""
 
 import math
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -19,8 +24,8 @@ class Attempt:
             there. New windows take the first guess of their nodes from it, however the records are cut.
         horizon: The horizon that has been reached. It is 0 before the first stage.
         chaotic: Whether the horizon stopped growing because the model is chaotic.
-        prior_scale: The error per observation against which network weights have a prior of unit variance.
-            It is 0 until the attempt has measured its error.
+        prior_scale: The s in the loss term penalty·s²·‖network weights‖². It is the RMS residual times the
+            square root of the residuals' autocorrelation time, and 0 until the attempt has measured those.
     """
 
     row_states: Tensor = EMPTY
@@ -36,8 +41,8 @@ class Candidate:
     Attributes:
         attempt: Where it ended.
         weights: [weights], the system's parameters as one vector.
-        noise: The system's `noise`.
-        holds: The system's `holds`.
+        noise: The RMS residual that training left.
+        holds: Whether the inputs are held from row to row (zero-order hold), and not interpolated linearly.
         penalty: The penalty that it was fitted under.
         error: What candidates are compared by. Lower is better.
     """
@@ -58,7 +63,7 @@ class Maximum:
         shared: [shared], the unknowns that all records share.
         local: [blocks, locals], the effects and starts.
         value: −2 ln L, with any penalty.
-        precisions: Those of `FitState`.
+        precisions: [parts], the value of `FitState.precisions` at this maximum.
     """
 
     shared: Tensor
@@ -92,11 +97,13 @@ class FitState:
         node_update: What the latest step leaves to do to the nodes, or None.
         recent_losses: The loss after each of the last few Levenberg-Marquardt steps on these windows.
         secants: [steps, 2, shared], the unknowns and the gradient before the last few steps on a likelihood.
-        promise: The fall of −2 ln L that an undamped step would have given, before the latest step.
+        promise: The decrease of −2 ln L that its quadratic model predicted for an undamped step, at the
+            latest linearisation. A stage ends once this is small.
         precisions: [parts], of the prior on each nonlinear part of a Neural SDE.
         best: The best candidate so far, or None.
         maximum: The best attempt at a likelihood so far, or None.
-        agreements: How many attempts from other guesses have matched the latest of those two.
+        agreements: How many attempts from other guesses have matched `best`, or `maximum` once a
+            likelihood is being maximised.
         validation_outputs: [points, outputs], the free run over the validation records, kept from before
             the final stage fits those too. Empty if it does not.
         validation_states: [points, states], the states of that run.

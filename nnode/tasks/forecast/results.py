@@ -58,7 +58,17 @@ class Scorer:
     def evaluate(
         self, blocks: list[Windows], models: list[Forecaster], intervals: list[Intervals | None]
     ) -> tuple[dict[str, Any], np.ndarray, tuple[np.ndarray, ...]]:
-        """Forecast each of `blocks` with its model. Return the scores, the forecasts, and any bounds."""
+        """Forecast the windows of each fold with its model, and score them all together.
+
+        Args:
+            blocks: The windows of each fold, in order. Later folds may be left out.
+            models: The forecaster of each fold.
+            intervals: The calibrated intervals of each fold, or an empty list to leave out the bounds.
+
+        Returns:
+            The scores, the forecasts `[windows, horizon, targets]`, and `(lower, upper)` bounds of the same
+            shape. The last is `()` unless every block has intervals at `REPORTED_LEVEL`.
+        """
         windows = _joined(blocks)
         each = [
             block.forecasts(model, model.weights.device) for block, model in zip(blocks, models, strict=False)
@@ -76,7 +86,16 @@ class Scorer:
     def results(
         self, folds: list[Fold], splits: list[CrossValidation], intervals: list[Intervals | None]
     ) -> Results:
-        """Score each part, and compare the models with the baselines on the most held-out one."""
+        """Score the training, validation and test windows, and compare the models with the baselines.
+
+        The baselines, pictures and verdict are for the last of those three parts that has windows. Training
+        and validation scores are of the first fold, and test scores pool all folds.
+
+        Args:
+            folds: The windows of the first fit, and of each refit in walk-forward validation.
+            splits: The cross-validation of each fold, which holds its trained model.
+            intervals: The calibrated intervals of each fold, or None where there are none.
+        """
         data, models = self.data, [split.model for split in splits]
         parts = {
             "train": [self.selected(folds[0].train, MAX_SCORED_CELLS / 8)],
@@ -89,7 +108,8 @@ class Scorer:
                 continue
             part, limits = name, tuple[np.ndarray, ...]()
             if name == "validation":
-                # The whole model has learned from these rows, so its parts that left them out are scored.
+                # The ensemble has learned from these rows, so score only the linear fit and the network
+                # that were trained without them.
                 forecasts = blocks[0].forecasts(splits[0].validation_forecast, models[0].weights.device)
                 metrics[name] = self.scores(blocks[0], blocks[0].truth(), forecasts)
             else:
@@ -143,6 +163,7 @@ class Scorer:
         """Return by name the baselines that are fitted to `fold`, to forecast `block`.
 
         For test rows, the linear forecast and the trees learn from the validation rows, as the model does.
+        `share` is the fraction of the trees' compute budget that this fold may use.
         """
         model = split.model
         linear = model.linear if is_test or not len(fold.validation) else split.validation_linear
@@ -166,6 +187,6 @@ class Scorer:
 
 
 def _joined(blocks: list[Windows]) -> Windows:
-    """Return the windows of all `blocks`, which are of one series."""
+    """Return the windows of all `blocks` as one `Windows` over the `series` of the first."""
     origins, scored_steps = np.hstack([(block.origins, block.scored_steps) for block in blocks])
     return replace(blocks[0], origins=origins, scored_steps=scored_steps)

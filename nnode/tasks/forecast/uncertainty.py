@@ -18,7 +18,11 @@ FLOOR = 0.02
 
 
 def calibrate(split: CrossValidation) -> Intervals | None:
-    """Return the intervals of a fold's forecaster, from the errors of the parts that left out block 0."""
+    """Return the prediction intervals of a fold's forecaster, or None if there are no errors to fit them to.
+
+    The errors are those of the linear fit and the network that were trained without the validation windows.
+    Their errors on the training windows fit the width, and those on the validation windows calibrate it.
+    """
     model = split.model
 
     def errors(windows: Windows) -> Errors:
@@ -53,10 +57,11 @@ def bounds(
 
 
 def _features(model: Forecaster, windows: Windows, forecasts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return what the size of an error depends on, `[*forecasts.shape, features]`, and its expected unit.
+    """Return the features that predict an error's size, and the scale by which errors are first divided.
 
-    The unit is that of the network's correction, so that the width follows the step and the window's
-    deviation even where the features add nothing.
+    Their shapes are `[windows, horizon, targets, features]` and `[windows, horizon, targets]`. The scale, in
+    the user's units, is the expected size of the residuals that the network learns. It makes the width follow
+    the step and the window's standard deviation even where the features add nothing.
     """
     inputs, (mean, scale) = windows.inputs().to(model.weights.device), windows.units()
     own = inputs.past[..., : model.shape.targets]

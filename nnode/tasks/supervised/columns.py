@@ -1,4 +1,9 @@
-"""Inputs that are the columns of a table, and the default network and training for them."""
+"""Inputs that are the columns of a table, and the default network and training for them.
+
+A numeric column may be extended with its *rank*, a piecewise linear estimate of its distribution function
+through the points called *knots*, and with *ramps*, the features of a piecewise linear encoding of that rank.
+A `Member` gives the encoding and the lasso of one network of the ensemble.
+"""
 
 import logging
 from collections import OrderedDict
@@ -52,7 +57,8 @@ ENSEMBLE_DECAY = 2
 MAX_WEIGHT_DECAY = 0.2
 """The decay grows as the table shrinks, but beyond this it underfits."""
 UNRECORDED_MEMBERS = (Member(8), Member(8, frequency=12), Member(32), Member(8, frequency=5))
-"""Those of a run whose `fitted` lists none: the first for a lone network, and all for an older ensemble."""
+"""The members of a run whose `fitted` has "ramps" but no "members". A single network takes the first. An
+ensemble that was saved before its members were recorded takes them in turn."""
 
 
 class ColumnInputs(Inputs):
@@ -71,7 +77,11 @@ class ColumnInputs(Inputs):
 
     @classmethod
     def prepare(cls, config: Any, table: Table, *, stratified: bool) -> Prepared:
-        """Split `table`, by class if `stratified`, and fit its encoding to the training rows."""
+        """Split `table`, by class if `stratified`, and fit its encoding to the training rows.
+
+        Returns the config with its defaults filled in, the `fitted` dict that `__init__` reads, and the
+        encoded rows of each part that has any.
+        """
         data = config.data
         names = feature_candidates(table, data)
         # An ID would tell apart rows that are otherwise the same, and so let them fall on both sides.
@@ -151,6 +161,7 @@ class ColumnInputs(Inputs):
         return nn.Sequential(OrderedDict(layers))
 
     def columns(self) -> dict[str, slice]:
+        """Return, for each feature column of the table, its positions among the encoded inputs."""
         edges = accumulate((len(feature.outputs) for feature in self.encoder.features), initial=0)
         return {name: slice(*ends) for name, ends in zip(self.encoder.names, pairwise(edges), strict=True)}
 
@@ -166,7 +177,10 @@ class ColumnInputs(Inputs):
         return TrainingDefaults(_default_steps(rows), batch_size, lr, round(weight_decay, 3))
 
     def decay(self, rate: float) -> None:
-        """Take the proximal step of each first layer's lasso, which zeroes the weights that do not help."""
+        """Soft-threshold the weights of each first layer, which is the proximal step of its lasso.
+
+        `rate` is the learning rate times `train.weight_decay`. The threshold is `rate * member.lasso`.
+        """
         for layer, member in zip(self.first_layers, self.members, strict=False):
             threshold = rate * member.lasso
             layer.weight.sub_(layer.weight.clamp(-threshold, threshold))
@@ -240,6 +254,7 @@ def _default_steps(rows: int) -> int:
 
 
 def _with_default_sizes(config: Any, members: int) -> Any:
+    """Return `config.model` with defaults for its sizes, `members`, activation and solver."""
     sizes = SIZES.get(config.model.kind, {})
     if any(optimizer.name == "lm" for optimizer in config.train.chain):
         sizes = sizes | {"width": LM_WIDTH}

@@ -2,6 +2,10 @@
 
 A block adds ℓ(û) + ln|Ω| + ln|H|. Here û are its most likely locals, Ω is the covariance of the effects, and
 H is their Fisher information at û, the prior's included. A fitted start is maximised over, not integrated.
+
+A block's *locals* are its random effects, followed by its initial state if that is fitted. ℓ is −2 ln of the
+density of its observations given the locals, plus uᵀΩ⁻¹u of the effects u. The *shared* unknowns are those of
+all blocks: first the `common` ones (weights and noise), then the log standard deviation of each effect.
 """
 
 from collections.abc import Iterator
@@ -67,10 +71,13 @@ def linearise(innovations: Innovations, local: Tensor) -> Linearisation:
 
 
 def _gradient(innovations: Innovations, near: Expansion, local: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the `gradient` and the `sensitivity` of some blocks.
+    """Return `Linearisation.gradient` and `Linearisation.sensitivity` for some blocks.
+
+    `near` holds their residuals and log variances, with derivatives, at their most likely locals `local`.
 
     The locals minimise ℓ but not ln|H|, so their response to the shared unknowns is part of the gradient. The
-    implicit function theorem gives it from the exact Hessian of ℓ.
+    implicit function theorem gives it from the exact Hessian of ℓ. The expected Hessian is used instead where
+    the exact one is not positive definite, and in a model without effects.
     """
     own, effects, common = innovations.local, innovations.effects, innovations.common
     prior, rows = prior_precision(innovations), whitened(near).flatten(1, 2)
@@ -79,6 +86,7 @@ def _gradient(innovations: Innovations, near: Expansion, local: Tensor) -> tuple
     hessian = 2 * rows[..., own].mT @ rows
     by_spread = local.new_zeros(len(local), effects)
     if effects:
+        # The derivative of ln|H| at fixed locals, tr(H⁻¹ ∂H), where `covariance` is H⁻¹.
         weight, (by_residual, by_variance) = precision(near.value[:, 1]), near.first.unbind(1)
         covariance = torch.linalg.inv_ex(hessian[:, :effects, own[:effects]] / 2 + prior[:effects].diag())[0]
         through = near.first[..., own[:effects]] @ covariance[:, None]
@@ -86,10 +94,12 @@ def _gradient(innovations: Innovations, near: Expansion, local: Tensor) -> tuple
         through[:, 0] *= 2 * weight[..., None]
         gradient += torch.einsum("bkce,bkced->bd", through, near.second[..., :effects, :])
         gradient -= torch.einsum("bc,bcd->bd", leverage, by_variance)
+        # The derivative of ℓ + ln|Ω| + ln|H| in each log standard deviation, at fixed locals.
         by_spread = 2 - 2 * prior[:effects] * (
             local[:, :effects].square() + covariance.diagonal(dim1=1, dim2=2)
         )
 
+        # The rows of the exact Hessian of ℓ that belong to the locals, without the prior.
         residual = near.value[:, 0, :, None]
         net = by_residual - residual * by_variance
         exact = torch.einsum("bkc,bkcld->bld", derivatives, near.second)
@@ -145,7 +155,13 @@ def scoring_rows(
 ) -> Iterator[tuple[BlockJacobian, Tensor]]:
     """Yield a least-squares problem with the gradient and information of a likelihood without effects.
 
-    Each observation has two rows, for its mean and its variance. They come with its entry of `groups`.
+    Each observation has two rows, for its mean and its variance, so that a Gauss-Newton step on them is a
+    step of Fisher scoring. Each chunk of blocks is yielded with the group of each of its rows.
+
+    Args:
+        innovations: The model and its data.
+        local: [blocks, locals], where to linearise.
+        groups: [blocks, cells], a label for each observation, which both of its rows get.
     """
     coordinates, common = innovations.coordinates(local), innovations.common
     axes = list(range(coordinates.shape[1]))
@@ -161,7 +177,10 @@ def scoring_rows(
 
 
 def information_root(information: Tensor) -> Tensor:
-    """Return a matrix whose Gram matrix is `information`, to rounding in each row and column's own size."""
+    """Return R, of the same square shape, with RᵀR = `information`. Negative eigenvalues count as 0.
+
+    The matrix is first scaled to a unit diagonal, so that its small entries keep their relative accuracy.
+    """
     sizes = information.diagonal().clamp(min=torch.finfo(information.dtype).tiny).sqrt()
     values, vectors = torch.linalg.eigh((information / sizes / sizes[:, None]).nan_to_num(0.0, 0.0, 0.0))
     return values.clamp(min=0).sqrt()[:, None] * vectors.T * sizes
