@@ -116,7 +116,11 @@ class Space:
             self._first_valid(key, self._corners())
 
     def _first_valid(self, key: str, points: Iterator[Point]) -> Point:
-        """Return the first of `points` with a valid config that keeps `key`, or raise the likeliest error."""
+        """Return the first of `points` whose config is valid, and from which `at` does not leave out `key`.
+
+        With an empty `key`, any valid config will do. If none of the first `MAX_ATTEMPTS` points does, raise
+        the error of the last invalid config or, if all were valid, the first error that left out `key`.
+        """
         errors: list[ConfigError] = []
         for point in itertools.islice(points, MAX_ATTEMPTS):
             try:

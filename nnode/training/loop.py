@@ -47,7 +47,8 @@ class Loop:
     """Trains a model through its phases: set `observers` and `save`, `restore` to resume, and `run`.
 
     Args:
-        model: The module that holds the stages' parameters. The `scratch` of a `Task` is checkpointed too.
+        model: The module that holds the stages' parameters. If it is a `Task`, checkpoints also hold its
+            further training state, `scratch`.
         phases: The phases in order, from `plan`.
         train: The final `train.*` settings, from `resolve`.
         seed: Decides the batches.
@@ -217,6 +218,8 @@ class Loop:
             validates = state.step % validate_every == 0 or state.step == length or runner.converged
             if validates or state.step % log_every == 0:
                 self._log(runner.scalars() | (runner.validate() if validates else {}), runner)
+                # A callback may have changed the model. Make its parameters views of the flat weight vector
+                # again, and have any compiled form of the network checked against it.
                 if self.train.callbacks and not runner.over:
                     runner.weights.check_unchanged(runner.phase.stage.parameters())
                     runner.weights.attach()

@@ -96,6 +96,7 @@ class Supervised(NetworkStage):
         return tuple(tensor.index_select(0, rows) for tensor in self.data)
 
     def table(self) -> Batch | None:
+        """Return all training rows, from which compiled steps draw their batches. None for a DataLoader."""
         return None if isinstance(self.data, DataLoader) else self.data
 
     def loss(self, batch: Batch) -> Loss:

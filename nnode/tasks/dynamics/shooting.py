@@ -100,6 +100,10 @@ class Shooting:
         return self.cache[-1][1]
 
     def _errors(self, nodes: Tensor) -> Tensor:
+        """Return [points, windows, replicates, outputs]: the residual of each observation.
+
+        It is 0 where nothing was observed, and `FAILED` where the simulation did not reach the point.
+        """
         return self.error_model(self.simulate(nodes).outputs, self.windows.outputs)[0]
 
     def errors(self, nodes: Tensor) -> Tensor:
@@ -142,7 +146,8 @@ class Shooting:
     def variance(self, nodes: Tensor, with_failures: bool = True) -> float:
         """Return the summed squared residuals over the degrees of freedom that the nodes leave.
 
-        Without `with_failures`, observations that the simulation failed to reach add nothing to the sum.
+        The divisor is at least a tenth of the number of observations. Without `with_failures`, observations
+        that the simulation failed to reach add nothing to the sum.
         """
         errors = self._errors(nodes)
         errors = errors if with_failures else errors[errors < FAILED]
@@ -156,7 +161,10 @@ class Shooting:
         return max((1 + correlation) / max(1 - correlation, TINY), 1.0)
 
     def amplification(self, nodes: Tensor) -> float:
-        """Return the median factor by which a window has magnified a small change of its start at its end."""
+        """Return the median over windows of ‖x(end; x₀ + δ) − x(end; x₀)‖/δ, a measure of chaos.
+
+        The same small δ is added to every state, so a system that preserves the change gives √states.
+        """
         change = torch.finfo(nodes.dtype).eps ** 0.25
         # This state includes the `initial` formulas and the first dose, so neither is applied again.
         first = self.simulate(nodes).states[0]

@@ -8,10 +8,12 @@ RECORDS_PER_FEATURE = 16
 
 
 def default_augmentation(records: int, features: int) -> dict[str, float]:
-    """Return `data.noise` and `data.dropout` for a label, given the numbers of training records and features.
+    """Return the default `data.noise` and `data.dropout` for classifying records.
+
+    `records` and `features` are the numbers of training records and of feature columns.
 
     Noise on the inputs acts like a ridge penalty of its variance, and the best such penalty is proportional
-    to features/records. So the noise follows the square root of that ratio, and the dropout goes with it.
+    to features/records. So the noise follows the square root of that ratio, and so does the dropout.
     """
     strength = min((RECORDS_PER_FEATURE * features / records) ** 0.5, 1.0)
     return {"noise": round(MAX_NOISE * strength, 3), "dropout": round(MAX_DROPOUT * strength, 3)}
