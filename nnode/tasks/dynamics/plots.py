@@ -125,6 +125,7 @@ def _portrait(system: System, states: np.ndarray, measured: np.ndarray, part: st
     layers: list = [_arrows(system, states)] if system.size == 2 and not system.time_dependent else []
     names = system.names[:2]
     if isinstance(system, Neural) and system.sensor:
+        # Each output is a nonlinear function of its state, so measurements cannot be drawn on these axes.
         names = [f"state behind {name}" if k in system.measured else name for k, name in enumerate(names)]
     elif 0 in system.measured and 1 in system.measured:
         x, y = (measured[:, system.measured[k]] for k in (0, 1))

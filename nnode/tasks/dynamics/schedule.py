@@ -12,7 +12,7 @@ import numpy as np
 HORIZON_GROWTH = 3
 """The factor between the horizons of successive stages."""
 PENALTY, SHARP_PENALTY = 1.0, 0.1
-"""The default `model.penalty`, and that of an attempt that `is_sharp`. Sharp turns need large weights."""
+"""The default `model.penalty`, and that of an attempt that `is_sharp`. Steep fields need large weights."""
 WARM_UP_PENALTY = 0.03
 """The part of its penalty with which an attempt begins. A new network has not lowered the error yet, so
 the whole penalty would shrink its weights to zero, where it has no gradient."""
@@ -68,9 +68,10 @@ class StagePlan:
 
 
 def is_sharp(attempt: int) -> bool:
-    """Return whether this attempt, counted from 0, looks for a network with sharp turns: every third does.
+    """Return whether this attempt, counted from 0, is meant to fit a strongly nonlinear vector field.
 
-    The first one runs only if two smooth fits before it disagree or are poor.
+    Such an attempt initialises its network as a spline basis, and has a weaker default penalty. They are the
+    attempts 2, 5, 8 and so on, so none runs if attempts 0 and 1 agree well enough to skip the rest.
     """
     return attempt % 3 == 2
 

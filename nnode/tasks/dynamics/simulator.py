@@ -55,7 +55,11 @@ class Simulator(nn.Module):
         return free_run(self.system, self.error_model, records, guess)
 
     def mixtures(self, records: Records, run: FreeRun, level: float = COVERAGE_LEVEL) -> Iterable[Mixture]:
-        """Return the distribution of a new observation at each point of `run`, for an interval of `level`."""
+        """Return the predictive distribution of a new observation at each point of `run`.
+
+        Each `Mixture` of Gaussians covers some of the points. Its spread is adjusted to suit an interval of
+        probability `level`, by default `COVERAGE_LEVEL`.
+        """
         if self.root is None or self.calibration is None:
             raise RunError("This run was stored without what intervals need. Train it again to get them.")
         if self.predictor:

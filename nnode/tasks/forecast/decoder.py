@@ -1,7 +1,9 @@
 """The step decoder: one small network, shared by all steps of the horizon, that refines each forecast.
 
-The window's network has separate weights for every step, so it must learn a rule such as "rain halves the
-morning peak" once for each distance ahead. The decoder learns it once.
+The main network, which reads the whole window, has separate output weights for every step. So it must learn a
+rule such as "rain halves the morning peak" once for each distance ahead. The decoder learns it once.
+
+A *sample* is one window, or one target of one window where the targets are forecast separately.
 """
 
 import torch
@@ -11,7 +13,7 @@ from nnode.nn.mlp import MLP
 from nnode.tasks.forecast.scaling import ClampedStandardize
 
 CODE = 8
-"""The features that the window's network passes to the decoder, beside its own forecast."""
+"""The size of the latent vector that the main network gives the decoder, beside its output at each step."""
 WIDTH = 64
 
 
@@ -40,6 +42,14 @@ class StepDecoder(nn.Module):
         return torch.cat([self.measured(measured), bounded], 2)
 
     def forward(self, member: int, inputs: Tensor, forecast: Tensor, code: Tensor) -> Tensor:
-        """Return `forecast` corrected. `code` is `[samples, CODE]`, the others `[samples, steps, ...]`."""
+        """Return `forecast` plus the decoder's output, `[samples, steps, targets]`.
+
+        Args:
+            member: The index of the ensemble member whose decoder is used.
+            inputs: `[samples, steps, measured + bounded]`, from the method `inputs`.
+            forecast: `[samples, steps, targets]`, the main network's output, before it is scaled and added to
+                any linear forecast.
+            code: `[samples, CODE]`, the main network's latent vector.
+        """
         code = code.unsqueeze(1).expand(-1, forecast.shape[1], -1)
         return forecast + self.networks[member](torch.cat([inputs, forecast, code], 2))

@@ -4,6 +4,9 @@ The filter linearises the system at its own latest estimate, which makes it sequ
 instead solved at once from a guess of those estimates, the resulting linear model is filtered, and its means
 become the next guess. The fixed point is the sequential filter. Each pass makes at least one more point
 exact, and a few passes usually settle all of them. States are scaled, as in `System`.
+
+In shapes, a *row* is one member of the batch, a window under one setting of the weights. A *point* is one of
+its times, and the *cells* of a point are its replicates × outputs.
 """
 
 from typing import Any, NamedTuple
@@ -120,8 +123,9 @@ def linearised(
 def prior(system: System, w: Weights, windows: Windows, signal: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the first state's mean and covariance, and a mask [rows, outputs] of the outputs that set it.
 
-    A state with an `initial` formula is known exactly. Any other is as uncertain as it is large, unless it
-    is observed at the first point. The likelihood is then conditional on that observation.
+    The mean is [rows, states], and the covariance [rows, states, states] is diagonal. A state that an
+    `initial` formula gives has variance 0. Any other has variance 1 in scaled units, or `DIFFUSE_VARIANCE` if
+    it is observed at the first point. The likelihood is then conditional on that observation.
     """
     first, free = windows.outputs[0, :, 0], system.fitted_entries(windows)
     variance, sets_start = free.to(first), torch.zeros_like(first, dtype=torch.bool)

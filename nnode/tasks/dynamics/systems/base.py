@@ -64,7 +64,7 @@ class System(nn.Module, ABC):
     """A model on a scaled state, and on time in units of `scales.time`. Data are in the user's units.
 
     The *features* are what the field reads beside the state: the inputs, the covariates, and perhaps the time
-    to the next row and the time.
+    to the next row and the time. A *node* is the fitted initial state of one window of a record.
 
     Args:
         data: Names the columns.
@@ -151,12 +151,14 @@ class System(nn.Module, ABC):
     def start(self, w: Weights, nodes: Tensor, features: Tensor, at_origin: Tensor) -> Tensor:
         """Return [windows, states]: the state at each window's first point, before any dose.
 
-        It is the node, apart from the entries that `initial` formulas give where `at_origin` [windows, 1].
+        It is `nodes` [windows, states]. A subclass replaces the entries that have a `model.initial` formula,
+        in the windows that begin their experiment, which `at_origin` [windows, 1] marks. `features`
+        [windows, features] are those at the first point.
         """
         return nodes
 
     def fitted_entries(self, windows: Windows) -> Tensor:
-        """Return a mask [windows, states] of the entries of the nodes that `start` reads."""
+        """Return a mask [windows, states] of the fitted entries of the nodes, which no formula gives."""
         return windows.at_origin.new_ones(len(windows), self.size)
 
     def penalised(self) -> list[Tensor]:

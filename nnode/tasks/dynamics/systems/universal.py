@@ -44,12 +44,12 @@ class LotkaVolterra(Algebraic):
         """Return the vector field of the scaled log z, with each parameter p replaced by `w(p)`."""
         rate, size, deviation = affine(self.linear, w), self.size, self.deviation
         if not self.feature_count:
-            return lambda z: rate(deviation(z))
-        return lambda z: rate(torch.cat([deviation(z[:, :size]), z[:, size:]], 1))
+            return lambda inputs: rate(deviation(inputs))
+        return lambda inputs: rate(torch.cat([deviation(inputs[:, :size]), inputs[:, size:]], 1))
 
 
 class Riccati(Algebraic):
-    """zᵢ' = wᵀQᵢw with w = (z, u, 1). Each product of two entries has one coefficient."""
+    """zᵢ' = vᵀQᵢv with v = (z, u, 1). Each product of two entries has one coefficient."""
 
     def __init__(self, data: Data, scales: Scales, model: Universal) -> None:
         super().__init__(data, scales, model)
@@ -64,8 +64,9 @@ class Riccati(Algebraic):
     def field(self, w: Weights) -> Field:
         """Return the vector field, with each parameter p replaced by `w(p)`."""
         linear, quadratic, count = affine(self.linear, w), affine(self.quadratic, w), self.linear.in_features
-        return lambda z: (
-            linear(z) + quadratic(torch.cat([z[:, j:] * z[:, j : j + 1] for j in range(count)], 1))
+        return lambda inputs: (
+            linear(inputs)
+            + quadratic(torch.cat([inputs[:, j:] * inputs[:, j : j + 1] for j in range(count)], 1))
         )
 
     def penalised(self) -> list[Tensor]:
@@ -88,7 +89,9 @@ class SSystem(Algebraic):
     def field(self, w: Weights) -> Field:
         """Return the vector field of the scaled log z, with each parameter p replaced by `w(p)`."""
         growth, decay = affine(self.linear, w), affine(self.decay, w)
-        return lambda z: (torch.exp(LOG_SCALE * growth(z)) - torch.exp(LOG_SCALE * decay(z))) / LOG_SCALE
+        return lambda inputs: (
+            (torch.exp(LOG_SCALE * growth(inputs)) - torch.exp(LOG_SCALE * decay(inputs))) / LOG_SCALE
+        )
 
     def set_linear_field(self, matrix: Tensor) -> None:
         super().set_linear_field(matrix / 2)
