@@ -24,13 +24,14 @@ def permutation_importance(
     """Return by column, largest first, the rise in `error(x, truth)` when that column is shuffled.
 
     `columns` gives each one's place in the encoded inputs `x`, `[rows, inputs, ...]`. At most `max_rows`
-    rows are scored, by default 2,000.
+    rows are scored, by default 2,000. The result is empty if there are fewer than two columns, or if the
+    limits allow fewer than `MIN_ROWS` rows.
     """
     count = min(max_rows, MAX_ROWS, MAX_PREDICTIONS // max(len(columns), 1))
     if len(columns) < 2 or count < MIN_ROWS:
         return {}
     generator = np.random.default_rng(0)
-    # Few rows are repeated, so that each meets several others' values.
+    # A small table is repeated up to five times, so that each row is paired with several other rows.
     rows = np.resize(generator.permutation(len(x)), min(count, 5 * len(x)))
     x, truth, order = (
         x[torch.from_numpy(rows)],

@@ -145,7 +145,11 @@ def least_squares_uncertainty(
 
 
 def effect_units(unknowns: Bounded) -> list[float]:
-    """Return what a change of 1 in each `raw` adds to the logarithm or logit, or else to the value."""
+    """Return for each parameter the factor from its unconstrained `raw` to the scale of its random effect.
+
+    That scale is the logit of its position between two bounds, the logarithm of its distance from a single
+    bound, or the value itself if it has no bound.
+    """
     triples = zip(unknowns.unknowns.values(), unknowns.bounded, unknowns.units.tolist(), strict=True)
     return [unit * (1.0 if bounded else abs(one.init) or 1.0) for one, bounded, unit in triples]
 

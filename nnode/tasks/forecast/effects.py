@@ -1,4 +1,9 @@
-"""The linear effects of known columns: one regression that all steps of the horizon share."""
+"""The linear effects of known columns: one regression that all steps of the horizon share.
+
+A *known* column is one whose future values are given with each forecast. Its *views* are its regressors for a
+step: its values at that step, the step before, the forecast origin and one season earlier. Without a season,
+the last is its mean over the window.
+"""
 
 import numpy as np
 import torch
@@ -19,10 +24,12 @@ MAX_CELLS = 2_000_000
 def fit_effects(
     model: Forecaster, first: Autoregression, train: Windows, validation: Windows
 ) -> Autoregression:
-    """Fit `model.effects`, given the `first` autoregression, which ignored them. Return one that does not.
+    """Fit the known columns' coefficients, `model.effects`, and return an autoregression that suits them.
 
-    This is one round of backfitting. The first autoregression had the effects in its noise, so the second
-    is more exact.
+    This is one round of backfitting. The effects are fitted to the residuals of `first`, which ignored the
+    known columns. A second autoregression is fitted to what they leave unexplained, and the effects are
+    fitted again to its residuals. Its coefficients are also copied to `model.weights`. Without known columns,
+    `first` is returned and nothing changes.
     """
     if not model.steps.known:
         return first

@@ -72,7 +72,7 @@ class SupervisedStage(Stage):
 
     @torch.no_grad()
     def proximal_step(self, lr: float) -> None:
-        """Apply the inputs' own penalty, which goes with AdamW's weight decay and is a multiple of it."""
+        """Under AdamW, apply the penalty of `task.inputs`, such as a lasso, scaled by the weight decay."""
         train = self.task.config.train
         if train.weight_decay and self._uses_adamw:
             self.task.inputs.decay(lr * train.weight_decay)
@@ -144,7 +144,7 @@ class EnsembleStage(SupervisedStage):
         return {"loss": sum(least) / len(least), **self._validation_scores(torch.stack(outputs).mean(0))}
 
     def end(self) -> None:
-        """Give each member its best weights, and weigh the members."""
+        """Restore each member's best weights, and choose its share in the ensemble's average."""
         super().end()
         if "validation" in self.targets:
             for k, member in enumerate(self.task.members):

@@ -32,7 +32,11 @@ class StartsLinear(BlackBox):
         """Make the field `matrix @ (x, features, 1)` near the origin, with the outputs as first states."""
 
     def initialise_from(self, linear: Linear) -> None:
-        """Copy `linear`. States that it lacks become random lags of the others, with no effect yet."""
+        """Make this system equal to the fitted model `linear`, which may have fewer states.
+
+        Each extra state is a low-pass filter, with a random rate, of a random linear combination of the
+        states of `linear`. It does not act on those yet, so it leaves the outputs unchanged.
+        """
         order, size, given = linear.size, self.size, len(self.scales.ranges)
         matrix = self.centre.new_zeros(size, size + self.feature_count + 1)
         rates = torch.empty(size - order).uniform_(-1, 1).exp().to(matrix)
@@ -86,7 +90,7 @@ def monomials(x: Tensor, degree: int) -> Tensor:
 
 
 class Neural(Linear):
-    """A Neural ODE, a ResNet or a stepper. They differ only in how the field is integrated.
+    """A Neural ODE, a ResNet or a stepper (a map from row to row), which integrate one field differently.
 
     The field is the sum of a linear part, a network, and a polynomial in the state. Beyond the training data
     a network goes on as a straight line, whereas a polynomial keeps bending, as many physical laws do.
@@ -120,7 +124,7 @@ class Neural(Linear):
         return self.unscaled(seen)
 
     def field(self, w: Weights) -> Field:
-        """Return the sum of the linear field and the network, with each parameter p replaced by `w(p)`."""
+        """Return linear part + network + any polynomial, with each parameter p replaced by `w(p)`."""
         linear, learned = affine(self.linear, w), network(self.network, w)
         polynomial, size, degree = self.polynomial and affine(self.polynomial, w), self.size, self.degree
 
