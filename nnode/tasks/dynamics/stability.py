@@ -48,7 +48,11 @@ class ExpansionPrior:
 
     @classmethod
     def along(cls, system: System, windows: Windows, states: Tensor, scale: float) -> Self:
-        """Take points from `states` [points, windows, states], for residuals of the size `scale`."""
+        """Return the prior at up to `POINTS` evenly spaced points of `states` [points, windows, states].
+
+        Its squared residuals then sum to about `scale`² · `WEIGHT` times the integral of the squared rate of
+        expansion over the scaled time of all `windows`.
+        """
         points = torch.cat([states, window_features(system, windows)], 2)[windows.inside]
         points = points[np.unique(np.linspace(0, len(points) - 1, POINTS).astype(int))]
         duration = float(windows.time.diff(dim=0).nansum()) / system.scales.time

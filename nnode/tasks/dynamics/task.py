@@ -120,7 +120,11 @@ class Dynamics(Task):
 
     @classmethod
     def for_checkpoint(cls, config: Config, names: Collection[str]) -> Self:
-        """Release 0.1.0 had no polynomial and no feedthrough, so its checkpoints go on without them."""
+        """Return the task for a resumed run, as `from_data` does.
+
+        A config without `model.degree` is from release 0.1.0, whose field had no polynomial and no
+        feedthrough, so those are turned off.
+        """
         if isinstance(config.model, NeuralField) and config.model.degree is None:
             model = config.model.model_copy(update={"degree": 1, "feedthrough": False})
             config = config.model_copy(update={"model": model})
@@ -222,7 +226,10 @@ class Dynamics(Task):
 
     @torch.no_grad()
     def states(self, source: Any) -> pd.DataFrame:
-        """Return the simulated states for each row of `source`. The first row's start an exported model."""
+        """Return the simulated states for each row of `source`.
+
+        Those of the first row can serve as the initial state of an exported model.
+        """
         records, run = self._simulate(source, only_warmup=True)
         return self._by_row(records, dict(zip(self.system.names, run.states.T, strict=True)))
 

@@ -1,8 +1,8 @@
 """The linear effects of known columns: one regression that all steps of the horizon share.
 
 A *known* column is one whose future values are given with each forecast. Its *views* are its regressors for a
-step: its values at that step, the step before, the forecast origin and one season earlier. Without a season,
-the last is its mean over the window.
+step: its values at that step, at the step before, at the forecast origin, and at the latest row of the window
+that lies whole seasons before the step. Without a season, the last is its mean over the window.
 """
 
 import numpy as np

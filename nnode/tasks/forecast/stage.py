@@ -1,4 +1,8 @@
-"""Training the networks of one forecaster on the windows of one fold."""
+"""Training the networks of one forecaster on the windows of one fold.
+
+A *block* is a stretch of time in the cross-validation, and each *member*, a network of the ensemble, leaves
+one out. A *step* of a window is one row of its horizon.
+"""
 
 import math
 from collections.abc import Iterable
@@ -29,7 +33,8 @@ PHASE_STRIDE = 40_503
 REFIT_SHARE = 0.3
 """The steps of a refit, as a share of the first fit's. It starts from trained weights."""
 VALIDATION_BLOCKS = 10
-"""Neighbouring forecast errors are correlated, so a standard error is taken over this many blocks in time."""
+"""Neighbouring forecast errors are correlated, so a standard error is taken from the losses of this many
+groups of consecutive windows. These groups are unrelated to the blocks of the cross-validation."""
 
 
 class Batch(NamedTuple):
@@ -103,6 +108,7 @@ class ForecastStage(Stage):
         )
 
     def loss(self, batch: Batch) -> Loss:
+        """Return the loss of all members. In an ensemble, each omits the steps in its own left-out block."""
         batch = Batch(*batch)
         forecasts = self.model.member_forecasts(batch.inputs, batch.linear, batch.steps)
         members = forecasts.shape[1]
@@ -126,9 +132,9 @@ class ForecastStage(Stage):
         """Shrink the network's correction by the significance of its gain over the linear forecast.
 
         The best of many validations always looks a little better than the linear forecast, by chance.
-        With t the mean gain over its standard error across blocks, the correction is multiplied by
-        t² / (t² + 4r), where r is the ratio of the two losses. So a small gain with t = 2 keeps half of it,
-        and a large gain keeps nearly all.
+        With t the mean gain over its standard error across groups of windows, the correction is
+        multiplied by t² / (t² + 4r), where r is the corrected loss over the linear one. So a small gain with
+        t = 2 keeps half of it, and a large gain keeps nearly all.
         """
         tensors = self._out_of_block()
         is_scored = tensors[-3].flatten(1).any(1)
@@ -136,16 +142,16 @@ class ForecastStage(Stage):
         vars(self).pop("_held_out")
         if not self.model.has_linear or len(forecasts) < VALIDATION_BLOCKS:
             return
-        linear, corrected = (self._block_losses(one, *truth) for one in (uncorrected, forecasts))
+        linear, corrected = (self._group_losses(one, *truth) for one in (uncorrected, forecasts))
         gains = linear - corrected
         signal = VALIDATION_BLOCKS * gains.mean().clamp(min=0).square()
         noise = 4 * gains.var() * (corrected.mean() / linear.mean()).abs()
         self.model.trust.copy_((signal / (signal + noise)).nan_to_num(1.0))
 
-    def _block_losses(self, *tensors: Tensor) -> Tensor:
-        """Return `_loss(*tensors)` on each of `VALIDATION_BLOCKS` consecutive blocks of windows."""
+    def _group_losses(self, *tensors: Tensor) -> Tensor:
+        """Return `_loss(*tensors)` on each of `VALIDATION_BLOCKS` groups of consecutive windows."""
         parts = (tensor.tensor_split(VALIDATION_BLOCKS) for tensor in tensors)
-        return torch.stack([self._loss(*block).total for block in zip(*parts, strict=True)])
+        return torch.stack([self._loss(*group).total for group in zip(*parts, strict=True)])
 
     @cached_property
     def _held_out(self) -> list[tuple[int, Batch]]:
@@ -170,7 +176,11 @@ class ForecastStage(Stage):
         return [torch.cat(part) for part in zip(*rows, strict=True)]
 
     def _loss(self, forecasts: Tensor, future: Tensor, mask: Tensor, mean: Tensor, scale: Tensor) -> Loss:
-        """A loss of differences is in units of the linear forecast's RMS error; any other, in the user's."""
+        """Return the loss of the standardised `forecasts` against `future`, over the cells in `mask`.
+
+        A loss that depends on their difference alone is computed in units of the RMS of `model.spread`, the
+        residuals that the network learns. Any other is in the user's units, from `mean` and `scale`.
+        """
         if self.loss_function in DIFFERENCE_LOSSES:
             unit = self.model.spread.square().mean().sqrt()
             forecasts, future = forecasts / unit, future / unit
@@ -182,7 +192,11 @@ class ForecastStage(Stage):
         return Loss(self.loss_function(forecasts, future), residuals=residuals, count=future.numel())
 
     def _gather(self, windows: Windows, seed: int | None) -> Batch:
-        """Return a batch at evenly spread steps, whose first depends on `seed`, or at all if that is None."""
+        """Return `windows` as a `Batch`, with every step of the horizon or only a few.
+
+        It has a few if the model has a step decoder and `seed` is not None. They are evenly spaced over the
+        horizon, from an offset that depends on `seed` and on the window.
+        """
         horizon, count = windows.horizon, windows.horizon
         if seed is not None and self.model.decoder is not None:
             count = min(

@@ -11,7 +11,8 @@ from nnode.tasks.forecast.settings import Cycle
 MAX_SEASONS = 14
 """Two weeks of days, so that the same hour of the same weekday is seen twice."""
 KNOWN_VIEWS = 4
-"""A known column is read at the step, the step before it, the origin, and one season before the step."""
+"""The values of a known column that are inputs of a step: at the step, the step before it, the origin, and
+the latest row of the window that lies whole seasons before the step (without seasons, the window's mean)."""
 
 
 def pick(values: Tensor, steps: Tensor | None) -> Tensor:
