@@ -1,4 +1,9 @@
-"""A fit by multiple shooting from several starts: its windows, the choice of an attempt, and its scores."""
+"""A fit by multiple shooting from several starts: its windows, the choice of an attempt, and its scores.
+
+An *attempt* is a fit from one first guess of the weights, and a finished one is a *candidate*. A window's
+*node* is its fitted initial state, and the *horizon* is its length in observed points. A *black box* is a
+model without the user's equations. A *free run* simulates a whole record from a state fitted to its warm-up.
+"""
 
 from copy import deepcopy
 from dataclasses import replace
@@ -85,7 +90,10 @@ class ShootingFit(Fit):
 
     @property
     def node_prior(self) -> float:
-        """`Shooting.node_prior` in training. The hidden states of a black box have no size without one."""
+        """The weight of the prior that draws each node's hidden states towards the typical start.
+
+        It is 0 for equations. A black box needs it, since nothing else fixes the scale of its hidden states.
+        """
         return 0.0 if self.mechanistic else float(self.system.noise)
 
     @property
@@ -161,7 +169,15 @@ class ShootingFit(Fit):
         row_states[records.file_rows(windows.points[alive]), : system.size] = states[alive].to(row_states)
 
     def offer_candidate(self, penalty: float, training_error: float, restarted: bool) -> None:
-        """Keep the current attempt as the best one, if it is. A `restarted` one may confirm the best."""
+        """Store the current attempt in `state.best` if it beats that, and update `state.agreements`.
+
+        Args:
+            penalty: The penalty that the attempt was fitted under.
+            training_error: Its error on the training windows. A flexible model is judged by
+                `validation_error` instead, if there are validation records.
+            restarted: Whether it began from another guess than the first. Only then does it count as an
+                agreement if it matches the best.
+        """
         state, system = self.state, self.system
         # The error in a chaotic attempt's short windows ranks behind any good fit of the long ones.
         error = training_error + POOR_FIT * state.attempt.chaotic
@@ -211,7 +227,12 @@ class ShootingFit(Fit):
         return self.splits.validation(lead)
 
     def validation_error(self) -> float:
-        """Return the error of the free run. A chaotic one that only loses phase is scored in windows."""
+        """Return the mean squared residual of the free run over the validation records.
+
+        Even a right model of a chaotic system drifts out of phase with the data. So if the attempt is chaotic
+        and that error lies between `TRACKING_ERROR` and `BOUNDED_ERROR`, return instead `TRACKING_ERROR` plus
+        the residual variance on windows of its horizon, each from a fitted node.
+        """
         records, attempt = self.validation(), self.state.attempt
         error = free_run_error(self.error_model, records, self._held_out_run(records))
         if not attempt.chaotic or not TRACKING_ERROR < error < BOUNDED_ERROR:
@@ -226,7 +247,10 @@ class ShootingFit(Fit):
             self.state.validation_outputs, self.state.validation_states = map(torch.from_numpy, run)
 
     def test(self) -> Records:
-        """Return the test records, with earlier rows in front if the warm-up cannot show a hidden state."""
+        """Return the test records, with their warm-up extended by earlier rows where hidden states need that.
+
+        They do if the warm-up has fewer than two values for each state, or if `initial` formulas are used.
+        """
         system, data, attempt = self.system, self.config.data, self.state.attempt
         has_formulas = isinstance(system, EquationSystem) and bool(system.formulas.initialised)
         warmup_suffices = not has_formulas and data.warmup * len(data.outputs) >= 2 * system.size

@@ -1,4 +1,8 @@
-"""The forecaster: a linear forecast, plus an ensemble of networks that learn its residuals."""
+"""The forecaster: a linear forecast, plus an ensemble of networks that learn its residuals.
+
+The networks read *samples*. A sample is one window, or one target of one window where the targets are
+forecast separately.
+"""
 
 import torch
 from pydantic import BaseModel
@@ -103,6 +107,7 @@ class Forecaster(nn.Module):
         """Fit the networks' input and output scales to training windows and their `linear` forecast."""
         target_past, _, others = self.shape.samples(inputs.past, inputs.calendar)
         errors = (future - self.has_linear * linear) * mask
+        # `exponent` stays 0 unless the past of every target is among the features.
         if len(self.shape.seen) == self.shape.targets:
             self.exponent.fill_(error_exponent(inputs.past[..., : self.shape.targets], errors, mask))
         self.changes.fit(torch.cat([self._changes(target_past), others], 2))
@@ -120,6 +125,7 @@ class Forecaster(nn.Module):
         """Return the linear forecast alone, `[..., windows, horizon, targets]`.
 
         `weights`, `[..., linear_inputs + 1, outputs]`, are coefficients in place of the default, its own.
+        If `shape.zeros` is set, the autoregression is of the targets' square roots, and is transformed back.
         """
         weights = self.weights if weights is None else weights
         regressors = self.shape.regressors(
@@ -199,7 +205,10 @@ class Forecaster(nn.Module):
     def _step_inputs(self, inputs: Inputs, linear: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
         """Return the decoder's measured and bounded inputs, each `[samples, n, inputs]`.
 
-        `linear` is the linear forecast at the `steps`, `[windows, n]`.
+        The first are data: the linear forecast, the target whole seasons before the step, its latest values,
+        the latest row of the other channels, and the known columns. The second have a fixed range: how far
+        ahead the step is, and its calendar. `linear` `[windows, n, targets]` is the linear forecast at the
+        `steps`, `[windows, n]`.
         """
         shape, lookup = self.shape, self.steps
         target_past, _, others = shape.samples(inputs.past, inputs.calendar)
