@@ -152,7 +152,10 @@ class PhaseRunner:
         return peak * schedule.factor(train.schedule, train.warmup, step, phase.steps)
 
     def _averaging_weight(self, steps_taken: int) -> float:
-        """That of the newest weights. The average starts short, so that it forgets the initial ones."""
+        """Return the share of the newest weights in the update of their exponential moving average.
+
+        It is 1 − `train.average`, but larger in the first steps, so that the initial weights are forgotten.
+        """
         return max(1 - self.train.average, 9 / (9 + steps_taken))
 
     def _count_losses(self, losses: list[float]) -> None:
@@ -176,7 +179,11 @@ class PhaseRunner:
         return {name: value for name, value in scalars.items() if math.isfinite(value)}
 
     def validate(self) -> dict[str, float]:
-        """Score the weights, or their average, and keep them if they are the best. Return the log entry."""
+        """Score the weights, or their average, and keep them if they are the best. Return the log entry.
+
+        If the stage gives no validation loss, the training loss chooses the best weights instead. Those are
+        then used only if the phase diverges.
+        """
         state = self.state
         _copy(self.live, self.spare)
         if self.average is not None:

@@ -140,7 +140,9 @@ def _simulation_variances(
     for members in batches_by_length(np.diff(records.edges), budget):
         starts, nodes = records.edges[members], every_node[members]
         warmup = Windows.cut(records, starts, starts + records.warmup[members], system.centre)
-        # The start has an error of its own, and follows the weights so as to go on fitting the warm-up.
+        # Build a square root of the joint covariance of each record's initial state and the weights. That
+        # state is fitted to the warm-up, so it has an error at fixed weights (`inverse`), and it also moves
+        # with the weights (`following`).
         roots = []
         for block in Shooting(system, warmup, error_model, noise).linearise(nodes, weights):
             local, shared = block.local.double() / noise, block.shared.double() @ root / noise

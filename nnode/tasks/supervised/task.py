@@ -205,7 +205,10 @@ class Supervised(Task):
         return outputs
 
     def results(self) -> Results:
-        """Score each part, and compare the model with the baselines on the most held-out one."""
+        """Score each part, and compare the model with the baselines.
+
+        The comparison is on the test rows or, failing those, the validation rows, or else the training rows.
+        """
         predictions = {name: self.decode(self.outputs_for(part.x)) for name, part in self.parts.items()}
         metrics = {name: self.scores(part.truth, predictions[name]) for name, part in self.parts.items()}
         name = next(name for name in ("test", "validation", "train") if name in self.parts)

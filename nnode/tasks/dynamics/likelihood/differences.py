@@ -19,7 +19,11 @@ SMALLEST_TOLERANCE = 1e-8
 
 
 class Expansion(NamedTuple):
-    """The innovations near a point. A derivative that is not finite counts as zero."""
+    """The innovations with their first and second derivatives. A non-finite derivative counts as zero.
+
+    A block is one record or window, and its cells are its observations. The axis of size 2 holds each
+    observation's residual and ln(2π·variance). `axes` and `crossed` are the arguments of `expand`.
+    """
 
     value: Tensor
     """[blocks, 2, cells]"""
