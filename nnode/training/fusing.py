@@ -149,7 +149,10 @@ class Fusing:
         return self.networks.get(key)
 
     def _compare(self, outputs: Tensor, batch: tuple[Tensor, ...], is_new: bool) -> Loss | None:
-        """The loss of compiled outputs. None if it needs the network's graph, as a gradient penalty does."""
+        """The loss of compiled outputs. None if it needs the network's graph, as a gradient penalty does.
+
+        That is looked for only if `is_new`, on the first step of a newly compiled network.
+        """
         search = _AutogradSearch() if is_new else nullcontext()
         try:
             with Effects() as effects, search:

@@ -127,8 +127,10 @@ def _tree_inputs(model: Forecaster, windows: Windows, steps: np.ndarray) -> tupl
     relative = (own - centre) / deviation
     phases = model.steps.same_phase.cpu()[torch.from_numpy(steps)]
     seasonal = relative[torch.arange(len(own))[:, None, None], phases]
-    # Trees cannot add or subtract inputs, so they get the usual value of the step's phase, and how far the
-    # latest values lie from the same phase one season, seven seasons (a week of days) and all seasons before.
+    # Trees cannot add or subtract inputs, so they also get statistics of the rows that lie whole seasons
+    # before the step: the mean, median, maximum, and the sum of every seventh (the same weekday, if a season
+    # is a day). And they get how far the latest values lie from the same phase one season, seven seasons and
+    # all seasons before.
     if model.steps.seasons:
         usual = [seasonal.mean(2), seasonal.median(2).values, seasonal.amax(2), seasonal[:, :, 6::7].sum(2)]
         seasonal = torch.cat([seasonal, torch.stack(usual, 2)], 2)

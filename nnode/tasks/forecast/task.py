@@ -136,7 +136,11 @@ class Forecast(Task):
 
     @classmethod
     def for_checkpoint(cls, config: Any, names: Collection[str]) -> Self:
-        """Release 0.1.0 stored no `exponent`. Its checkpoints go on with its network and its scaling."""
+        """Return the task that a checkpoint continues, given the `names` in its state dict.
+
+        One without `exponent` is from release 0.1.0, and keeps that release's network and scaling. Square
+        roots are tried only if the checkpoint has `has_roots`.
+        """
         return cls._prepared(
             config,
             is_first_release="models.0.exponent" not in names,
@@ -145,6 +149,14 @@ class Forecast(Task):
 
     @classmethod
     def _prepared(cls, config: Any, is_first_release: bool, tries_roots: bool) -> Self:
+        """Do what `from_data` does.
+
+        Args:
+            config: The task's settings.
+            is_first_release: Whether to build the model of release 0.1.0: one scaling for all series, the
+                default `Design`, and by default a single network.
+            tries_roots: Whether the linear forecast may work on square roots, if that validates better.
+        """
         data, preprocessing, folds = prepare(config.data, config.train.dtype, pooled=is_first_release)
         first = folds[0]
         choices = (

@@ -22,6 +22,9 @@ class Encoding(nn.Module):
 
     def __init__(self, encoder: Encoder, dtype: torch.dtype) -> None:
         super().__init__()
+        # For each encoded input: its source column, `is_category`, `is_flag` (it marks empty cells), the
+        # mean, the scale, and the value for an empty cell. The mean of category k is k, so its standardised
+        # value is 0 exactly where the cell holds that category.
         outputs: list[tuple[int, bool, bool, float, float, float]] = []
         for source, feature in enumerate(encoder.features):
             if isinstance(feature, CategoryFeature):
