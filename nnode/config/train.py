@@ -65,7 +65,7 @@ class Train(Settings):
     lr: Positive = _task_chooses(3e-3)
     """The peak learning rate of `sgd`, `adam` and `adamw`."""
     schedule: Literal["cosine", "constant", "linear", "exponential", "inverse"] = "cosine"
-    """How the learning rate falls within a stage. `inverse` falls as 1/k."""
+    """How the learning rate falls within a stage. `inverse` falls as 1/(1 + 99p), for p from 0 to 1."""
     warmup: Fraction = _task_chooses(0.0)
     """The fraction of each stage over which the learning rate rises from zero."""
     momentum: Fraction = 0.0

@@ -52,8 +52,10 @@ class Activation(nn.Module):
                     found.append(self.derivative(z, found[0]))
                 elif recurrence is not None:
                     found.append(recurrence(found, **self.constants))
-                else:
+                elif found[-1].requires_grad:
                     found += torch.autograd.grad(found[-1].sum(), z, create_graph=True)
+                else:  # the last derivative is piecewise constant
+                    found.append(torch.zeros_like(z))
         return found
 
     def extra_repr(self) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -86,14 +87,19 @@ class Supervised(NetworkStage):
     def batch(self, draw: Draw) -> Batch:
         """Return this step's (inputs, ..., targets). A second-order optimiser gets all the rows."""
         self.needs_residuals = draw.second_order and self.least_squares
-        if isinstance(self.data, DataLoader):
-            if not draw.second_order:
-                return tuple(draw.shard(tensor) for tensor in next(self.stream))
-            self.data = tuple(map(torch.cat, zip(*map(self._tensors, self.data), strict=True)))
+        if isinstance(self.data, DataLoader) and not draw.second_order:
+            return tuple(draw.shard(tensor) for tensor in next(self.stream))
         if draw.batch_size is None and draw.processes == 1:
-            return self.data
-        rows = draw.rows(len(self.data[0])).to(self.like.device)
-        return tuple(tensor.index_select(0, rows) for tensor in self.data)
+            return self._all_rows
+        rows = draw.rows(len(self._all_rows[0])).to(self.like.device)
+        return tuple(tensor.index_select(0, rows) for tensor in self._all_rows)
+
+    @cached_property
+    def _all_rows(self) -> Batch:
+        """The training data as tensors. Those of a DataLoader are one epoch of its batches."""
+        if isinstance(self.data, DataLoader):
+            return tuple(map(torch.cat, zip(*map(self._tensors, self.data), strict=True)))
+        return self.data
 
     def table(self) -> Batch | None:
         """Return all training rows, from which compiled steps draw their batches. None for a DataLoader."""

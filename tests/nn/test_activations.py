@@ -83,3 +83,8 @@ def test_a_gaussian_of_unit_mass_tends_to_the_delta():
 def test_refusals(spec, message):
     with pytest.raises(ModelError, match=message):
         Activation(spec)
+
+
+def test_the_higher_derivatives_of_relu_are_zero():
+    found = Activation("relu").derivatives(torch.tensor([-1.0, 2.0]), 3)
+    assert torch.stack(found).tolist() == [[0, 2], [0, 1], [0, 0], [0, 0]]

@@ -187,3 +187,16 @@ def test_a_later_batch_may_have_no_gradient():
     batches = DataLoader(TensorDataset(x.expand(2, 1), torch.tensor([[3.0], [torch.nan]])))
     Trainer(steps=300, lr=0.1, progress=False).fit(model, batches, masked)
     assert model(x).item() == pytest.approx(3, abs=1e-2)
+
+
+def test_adam_after_a_second_order_optimiser_gets_the_loaders_batches():
+    sizes = []
+
+    def loss(outputs, targets):
+        sizes.append(len(targets))
+        return (outputs - targets).square().mean()
+
+    loader = DataLoader(TensorDataset(torch.randn(24, 2), torch.randn(24, 1)), batch_size=8)
+    optimizers = [{"name": "lbfgs", "steps": 1}, {"name": "adam", "steps": 3}]
+    Trainer(optimizer=optimizers, loss=loss, progress=False).fit(nn.Linear(2, 1), loader)
+    assert (sizes[0], sizes[-3:]) == (24, [8, 8, 8])
