@@ -99,7 +99,9 @@ def test_elementary_functions_are_accurate_everywhere(name, dtype):
     x = torch.cat([sizes, -sizes, torch.tensor([0, -1, math.inf, -math.inf, math.nan])]).to(dtype)
     y0, t = torch.stack([x, torch.zeros_like(x)], 1), torch.tensor([0.0, 1], dtype=dtype)
     with nnode.ode.tally() as counts:
-        found = nnode.odeint(lambda t, y: F.pad(function(y[:, :1]), (1, 0)), y0, t, method="euler")[1, :, 1]
+        found = nnode.odeint(
+            lambda t, y: F.pad(function(y[:, :1]), (1, 0)), y0, t, method="euler", options={"step_size": 1}
+        )[1, :, 1]
     assert counts.executors == {"fused"}
     torch.testing.assert_close(
         found, function(x.double()).to(dtype), rtol=4 * limits.eps, atol=limits.tiny, equal_nan=True

@@ -261,7 +261,13 @@ def test_parametrised_weights_fuse():
     field = Field(weight_norm(nn.Linear(4, 4)), spectral_norm(nn.Linear(4, 4))).eval()
     assert check(nnode.odeint, field, list(field.parameters())).executors == {"fused"}
     with tally() as counts:
-        nnode.odeint(field.train(), torch.ones(ROWS, 4), torch.tensor([0.0, 1]), method="euler")
+        nnode.odeint(
+            field.train(),
+            torch.ones(ROWS, 4),
+            torch.tensor([0.0, 1]),
+            method="euler",
+            options={"step_size": 1},
+        )
     assert counts.executors == {"torch"}
 
 
@@ -374,7 +380,7 @@ def test_nan_and_infinity_pass_through_an_activation(activation):
     for y in (y0, y0.float()):
         with tally() as counts:
             found, truth = (
-                f(lambda t, y: activation()(y), y, t, method="euler")
+                f(lambda t, y: activation()(y), y, t, method="euler", options={"step_size": 1})
                 for f in (nnode.odeint, torchdiffeq.odeint)
             )
         torch.testing.assert_close(found, truth, equal_nan=True)
