@@ -25,6 +25,8 @@ def test_the_commands_do_what_the_page_says(tmp_path, monkeypatch, command, no_f
         if program == "python":
             runpy.run_path(*arguments)
             continue
+        if {"runs/ode", "runs/search"} & set(arguments):  # four more default fits would take over a minute
+            arguments.insert(2, "train.steps=600")
         result = command(*arguments)
         assert result.code == 0, result.err
         printed += result.out + result.err
