@@ -171,3 +171,25 @@ def test_a_stiff_float32_field_on_torch_keeps_its_side_effects(doubled):
     assert calls == len(times) == solution.stats.evaluations
     assert (solution.ys.dtype, solution.stats.executor) == (torch.float32, "torch")
     assert grad(solution.ys[-1, 0, 0], rate)[0].item() == pytest.approx(-2 / math.e, rel=1e-4)
+
+
+class ThroughNumPy(torch.autograd.Function):
+    """The identity, with a backward pass that cannot take a batch of cotangents."""
+
+    @staticmethod
+    def forward(ctx, y):
+        return y.clone()
+
+    @staticmethod
+    def backward(ctx, g):
+        return torch.from_numpy(g.numpy().copy())
+
+
+@pytest.mark.parametrize("identity", [torch.clone, ThroughNumPy.apply], ids=["batched", "one by one"])
+def test_stiff_on_torch_forms_the_jacobian_of_many_states(identity):
+    a = torch.randn(8, 8).tril(-1) - torch.logspace(0, 3, 8).diag()
+    y0 = torch.randn(1, 8, requires_grad=True)
+    found = nnode.solve(lambda t, y: identity(y) @ a, y0, [0, 1], method="stiff", executor="torch").ys[-1]
+    expected = y0 @ torch.matrix_exp(a)
+    pairs = [(x, grad(x.sum(), y0)) for x in (found, expected)]
+    torch.testing.assert_close(*pairs, rtol=1e-4, atol=1e-5)

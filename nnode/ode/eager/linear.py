@@ -29,8 +29,9 @@ def _pull_back_each(slope: Tensor, seeds: Tensor, point: Tensor) -> Tensor:
     if len(seeds) >= _LEAST_BATCHED:
         # A backward function that leaves torch, or branches on a value, cannot take a batch.
         with suppress(RuntimeError):
-            options = {"retain_graph": True, "materialize_grads": False, "allow_unused": True}
-            (rows,) = torch.autograd.grad(slope, point, seeds, is_grads_batched=True, **options)
+            (rows,) = torch.autograd.grad(
+                slope, point, seeds, retain_graph=True, allow_unused=True, is_grads_batched=True
+            )
             return torch.zeros_like(seeds) if rows is None else rows
     each = [internals.pull_back([slope], [seed], [point])[0] for seed in seeds]
     return torch.stack([torch.zeros_like(point) if row is None else row for row in each])
