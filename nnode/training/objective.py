@@ -16,6 +16,9 @@ from nnode.training.jacobian import autograd_jacobian, residuals_of
 from nnode.training.processes import Processes
 from nnode.training.weights import FlatWeights
 
+MAX_KEPT_JACOBIAN = 2**24
+"""The most entries of a Jacobian that are kept for products with it. A larger one is left to autograd."""
+
 
 class Objective:
     """What an optimiser minimises. After a failed solve it is infinite everywhere, and `cause` says why.
@@ -45,6 +48,8 @@ class Objective:
         self.residuals: Tensor | None = None
         self.gradient_norm = 0.0
         self.cause = ""
+        self._jacobian: list[Tensor] = []
+        """The row blocks of the latest Jacobian, in the order of the residuals. Empty if it was not kept."""
 
     def draw(self, draw: Draw) -> None:
         """Take the next step's batch from the stage.
@@ -112,12 +117,13 @@ class Objective:
         return math.inf
 
     def normal_equations(self) -> NormalEquations:
-        """Linearise the loss at the present weights. The result is not finite after a failed solve."""
+        """Linearise the loss where `value` last evaluated it. After a failed solve that is not finite."""
+        self._jacobian = []
 
         def parts() -> LocalModel:
             try:
                 own = self.stage.jacobian(self.batch)
-                yield from (
+                yield from self._keeping_jacobian(
                     autograd_jacobian(self.stage, self.batch, self.weights.parameters) if own is None else own
                 )
                 self.cause = "The Jacobian is not finite."
@@ -127,20 +133,41 @@ class Objective:
 
         return NormalEquations(parts(), self.weights.values, self._mean if self.processes.count > 1 else None)
 
+    def _keeping_jacobian(self, parts: LocalModel) -> LocalModel:
+        """Yield `parts`, and keep a copy of their Jacobian if it is small and in the order of `residuals`."""
+        whole, pairs = self.residuals, []
+        small = whole is not None and whole.numel() * len(self.weights.values) <= MAX_KEPT_JACOBIAN
+        for part in parts:
+            if small and isinstance(part, tuple):
+                # A stage may fill the same tensors again for its next part.
+                pairs.append([tensor.detach().clone() for tensor in part])
+            yield part
+        if whole is not None and pairs:
+            residuals, blocks = zip(*pairs, strict=True)
+            joined, whole = torch.cat(residuals), whole.flatten()
+            if joined.shape == whole.shape and (joined - whole).norm() <= 1e-4 * whole.norm():
+                self._jacobian = list(blocks)
+
     def transposed_jacobian(self) -> Callable[[Tensor | None], Tensor]:
         """Return v ↦ Jᵀv for a v like the residuals, averaged over the processes; NaN after a failed solve.
 
-        It may be called only while the weights have the values that they have now.
+        J is that of the latest `normal_equations`, and both calls need the weights at which that was made.
         """
-        residuals = torch.empty(0)
-        with suppress(SolverError):
-            residuals = residuals_of(self.stage, self.batch)
+        blocks, residuals = self._jacobian, torch.empty(0)
+        if not blocks:
+            with suppress(SolverError):
+                residuals = residuals_of(self.stage, self.batch)
+        heights = [len(block) for block in blocks] or [len(residuals)]
 
         def multiply(vector: Tensor | None) -> Tensor:
             product = torch.full_like(self.weights.values, math.nan, dtype=torch.float64)
-            with suppress(SolverError):
-                if residuals.requires_grad and vector is not None and vector.numel() == len(residuals):
-                    product[:] = flat_gradients(residuals.dot(vector.flatten()), self.weights.parameters)
+            if vector is not None and vector.numel() == sum(heights):
+                if blocks:
+                    pairs = zip(vector.flatten().split(heights), blocks, strict=True)
+                    product[:] = sum(part.to(block) @ block for part, block in pairs)
+                elif residuals.requires_grad:
+                    with suppress(SolverError):
+                        product[:] = flat_gradients(residuals.dot(vector.flatten()), self.weights.parameters)
             return self._mean(product)
 
         return multiply

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from pydantic import BaseModel
-from scipy import stats
+from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
 from nnode.tasks.dynamics.free_run import FreeRun, start_nodes
@@ -54,7 +54,7 @@ class Mixture(NamedTuple):
 
     def quantile(self, chance: float) -> np.ndarray:
         """Return [points, outputs]: the value that an observation stays below with this chance."""
-        own = self.means + stats.norm.ppf(chance) * self.deviations
+        own = self.means + ndtri(chance) * self.deviations
         failed = ~own.isfinite()
         # The mixture's quantile lies among those of its components.
         low, high = own.masked_fill(failed, torch.inf).amin(0), own.masked_fill(failed, -torch.inf).amax(0)
@@ -91,7 +91,7 @@ def coverage(records: Records, limits: np.ndarray, names: list[str]) -> tuple[fl
 
 def student_widening(level: float, freedom: float) -> float:
     """Return how much wider an interval must be if its variance was estimated with so much `freedom`."""
-    return float(stats.t.isf((1 - level) / 2, max(freedom, 1)) / stats.norm.isf((1 - level) / 2))
+    return float(stdtrit(max(freedom, 1), (1 + level) / 2) / ndtri((1 + level) / 2))
 
 
 def least_squares_mixture(

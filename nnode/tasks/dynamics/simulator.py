@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 import torch
-from scipy import stats
+from scipy.special import ndtri
 from torch import Tensor, nn
 
 from nnode.errors import RunError
@@ -108,7 +108,7 @@ class Simulator(nn.Module):
         if check:
             (mixture,) = self.mixtures(*check)
             columns = (sizes[np.isfinite(sizes)] for sizes in error_sizes(check[0], mixture).T)
-            normal = stats.norm.isf((1 - COVERAGE_LEVEL) / 2)
+            normal = ndtri((1 + COVERAGE_LEVEL) / 2)
             factors = [float(np.quantile(np.append(sizes, 0), COVERAGE_LEVEL) / normal) for sizes in columns]
             self.calibration = self.calibration.model_copy(
                 update={"factors": np.maximum(factors, 1).tolist()}

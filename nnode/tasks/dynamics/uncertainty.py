@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy import stats
+from scipy.special import stdtrit
 from torch import Tensor
 
 from nnode.config.parameters import Unknown
@@ -168,7 +168,7 @@ def parameter_estimates(unknowns: Bounded, uncertainty: Uncertainty) -> dict[str
     raw_errors = uncertainty.root[: len(raw)].norm(dim=1).to(raw)
     own = uncertainty.own_freedom
     freedom = [uncertainty.freedom] * len(raw) if own is None else own[: len(raw)].tolist()
-    quantiles = stats.t.isf((1 - LEVEL) / 2, freedom).tolist()
+    quantiles = stdtrit(freedom, (1 + LEVEL) / 2).tolist()
     ends = unknowns(raw + raw.new_tensor(quantiles) * torch.stack([-raw_errors, raw_errors]))
     described = {}
     for place, (name, unknown) in enumerate(unknowns.unknowns.items()):
