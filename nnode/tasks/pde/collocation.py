@@ -100,9 +100,10 @@ class Collocation(ProblemStage):
     def _adaptive_sample(self, term: Term, points: int, horizon: float, rng: Generator) -> Sample:
         """Draw the term's points up to `horizon`, more densely where the residual or gradient is large.
 
-        The gradient keeps points on a steep front once the residual there is small. The pool is graded, since
-        a network can otherwise hide a thin layer between a condition and the first points of the equation.
-        The finest features lie at singular points, so a further share has the pool's density times 1/r.
+        The gradient keeps points on a steep front once the residual there is small. They are chosen from a
+        pool that is denser towards the edges of the bounding box, since a network can otherwise hide a thin
+        layer between a condition and the first points of the equation. The finest features lie at singular
+        points, so a further share has the pool's density times 1/r, at the distance r from those.
         """
         assert isinstance(term.subdomain, Subdomain)
         count, variables = self.point_count(term, points), self.solution.variables

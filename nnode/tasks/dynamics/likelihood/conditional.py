@@ -1,7 +1,9 @@
-"""The most likely locals of each block at fixed shared unknowns: its effects, and its start if it is fitted.
+"""The conditional modes: the most likely locals of each block, with the weights and variances held fixed.
 
-They minimise ℓ(u) = Σ [s + r²/v] + Σ prior·(u − centre)². The first step is Fisher's scoring. Near the
-minimum BFGS updates correct that curvature, which is far from the true one if a record has few observations.
+A *block* is one window of a record, and its *locals* u are its random effects, then its initial state if that
+is fitted. They minimise ℓ(u) = Σ [ln(2πv) + r²/v] + Σ prior·(u − centre)², where each observation has the
+residual r and the variance v. The first step is Fisher's scoring. Near the minimum BFGS updates correct that
+curvature, which is far from the true one if a record has few observations.
 """
 
 import math
@@ -81,11 +83,11 @@ def fit_locals(innovations: Innovations, guess: Tensor, start_precision: float =
     def evaluate(blocks: Tensor, local: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return ℓ, half of its gradient and half of its expected Hessian."""
         near = expand(innovations, blocks, innovations.coordinates(local), innovations.local, [])
-        rows, pull = whitened(near).flatten(1, 2), prior * (local - centre)
-        gradient = torch.einsum("bkc,bkcl->bl", deviance_derivatives(near.value), near.first) / 2 + pull
+        rows, prior_gradient = whitened(near).flatten(1, 2), prior * (local - centre)
+        data_gradient = torch.einsum("bkc,bkcl->bl", deviance_derivatives(near.value), near.first) / 2
         return (
-            deviance(near.value) + (pull * (local - centre)).sum(1),
-            gradient,
+            deviance(near.value) + (prior_gradient * (local - centre)).sum(1),
+            data_gradient + prior_gradient,
             rows.mT @ rows + prior.diag(),
         )
 

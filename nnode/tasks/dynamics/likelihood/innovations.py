@@ -1,4 +1,10 @@
-"""Each observation's residual and variance, for many settings of the unknowns at once."""
+"""Each observation's residual and variance, for many settings of the unknowns at once.
+
+A *block* is one window of a record, such as one subject's data. Its *locals* are the unknowns that belong to
+it alone: its random effects, then its initial state if that is fitted. Its *cells* are its observations, by
+time, replicate and output. The *shared* unknowns belong to all blocks: the system's weights, and the log
+standard deviations of the measurement noise (`log_noise`) and of the random effects (`log_spread`).
+"""
 
 import math
 from dataclasses import dataclass
@@ -14,17 +20,17 @@ from nnode.tasks.dynamics.systems.base import System
 from nnode.tasks.dynamics.windows import Windows
 
 EFFORT = 4
-"""The solver may take so many times the steps of a pooled attempt, which must cut wild guesses short."""
+"""A factor on the solver's step limit, which is low so that least squares abandons bad guesses quickly."""
 BATCH_CELLS = 2**21
 """The points times the rows times the numbers for each that are computed at once."""
 
 
 @dataclass(frozen=True)
 class Innovations:
-    """The observations in `windows`, as the model sees them. Each window is a block.
+    """Maps the unknowns to the residual and the variance of each observation in `windows`.
 
-    A block's *coordinates* are the system's weights with its effects added, `log_noise`, and its start if any
-    is fitted. The *shared* unknowns are the system's weights, `log_noise` and `log_spread`.
+    A block's *coordinates* are the one vector that its simulation needs: the system's weights with the
+    block's random effects added, then `log_noise`, then its initial state if that is fitted.
     """
 
     system: System
@@ -38,7 +44,7 @@ class Innovations:
 
     @cached_property
     def common(self) -> int:
-        """How many coordinates are shared unknowns."""
+        """The number of weights and entries of `log_noise`: the coordinates before the initial state."""
         return sum(map(torch.numel, self.weights)) + len(self.variability.components)
 
     @property
@@ -48,13 +54,21 @@ class Innovations:
 
     @cached_property
     def local(self) -> list[int]:
-        """The coordinates that a block's locals add to. Under process noise the filter finds the start."""
+        """For each of a block's locals, the index of the coordinate that it is added to.
+
+        A random effect is added to its parameter, and an initial state has coordinates of its own. It has
+        none if formulas give all of it, or under process noise, where the Kalman filter estimates it.
+        """
         system = self.system
         fits_start = not system.stochastic and bool(system.fitted_entries(self.windows).any())
         return [*self.variability.varying, *range(self.common, self.common + fits_start * system.size)]
 
     def first_locals(self, nodes: Tensor | None = None) -> Tensor:
-        """Return [blocks, locals]: no effects, and as starts `nodes`, by default from the first outputs."""
+        """Return [blocks, locals], a first guess: zero for each random effect, then any fitted initial state.
+
+        That state is `nodes` [blocks, states]. By default it comes from the outputs at each block's first
+        point, with the system's `centre` for the states that are not measured there.
+        """
         if nodes is None:
             nodes = self.system.states_from(self.windows.outputs[0].nanmean(1))
         return torch.cat([nodes.new_zeros(len(nodes), self.effects), nodes], 1)[:, : len(self.local)]
@@ -106,8 +120,8 @@ class Innovations:
 def as_innovations(windows: Windows, residual: Tensor, variance: Tensor) -> Tensor:
     """Return what a call of `Innovations` does, from `residual` and `variance` [points, rows, cells]."""
     # Under proportional noise, observing 0 where the model gives 0 is certain.
-    idle = windows.outputs.flatten(2).isnan() | ((variance == 0) & (residual == 0))
-    both = torch.stack([residual, (2 * math.pi * variance).log()]).masked_fill(idle, 0.0)
+    ignored = windows.outputs.flatten(2).isnan() | ((variance == 0) & (residual == 0))
+    both = torch.stack([residual, (2 * math.pi * variance).log()]).masked_fill(ignored, 0.0)
     return both.permute(2, 0, 1, 3).flatten(2)
 
 

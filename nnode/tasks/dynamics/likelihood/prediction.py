@@ -1,4 +1,8 @@
-"""Free runs of a model fitted by likelihood, and the distribution of a new observation along them."""
+"""Free runs of a model fitted by likelihood, and the distribution of a new observation along them.
+
+A record's *locals* are its random effects, then its initial state if that is fitted. They are estimated from
+its *warm-up*, the first points. The *shared* unknowns are the weights and variances that all records have.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace

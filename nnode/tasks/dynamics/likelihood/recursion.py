@@ -56,9 +56,10 @@ def _update(innovations: Innovations, w: RowCopies, signal: Tensor, observed: Te
 
 @torch.enable_grad()
 def expand_filter(innovations: Innovations, blocks: Tensor) -> Expansion:
-    """Differentiate the innovations of `blocks` [blocks] in the system's weights and `log_noise`.
+    """Return the innovations of some windows, with their derivatives in the system's weights and `log_noise`.
 
-    The model must have process noise and no random effects. The result has no second derivatives.
+    `blocks` [blocks] holds the indices of those windows. The model must have process noise and no random
+    effects. The result has no second derivatives.
     """
     system, variability, windows = (
         innovations.system,
@@ -94,7 +95,7 @@ def expand_filter(innovations: Innovations, blocks: Tensor) -> Expansion:
         total[:, :, :width], total[1:], whole[1:, ..., :width], strict=False
     ):
         following.baddbmm_(matrix, earlier)
-    # From [points, blocks, 2·cells, unknowns] to the layout of `value`, whose idle cells have no derivative.
+    # From [points, blocks, 2·cells, unknowns] to the layout of `value`. Missing cells get the derivative 0.
     derivatives = total[:, :, width:].unflatten(2, (2, -1)).permute(1, 2, 0, 3, 4).flatten(2, 3)
     derivatives = derivatives.nan_to_num(0.0, 0.0, 0.0) * (value[:, 1:] != 0)[..., None]
     return Expansion(value, derivatives, derivatives[..., None, :][..., :0, :])

@@ -175,7 +175,10 @@ class EquationSystem(System):
         return ~(windows.at_origin[0] & self._has_formula)
 
     def calibrate(self, records: Records) -> None:
-        """Set the scales of the states, the networks and the parameters guessed as 0, from `records`."""
+        """Set the scales of the states, the networks and the parameters guessed as 0, from `records`.
+
+        This also draws new weights for the networks, and sets `centre` to a first guess of each state.
+        """
         spread = np.unique(np.linspace(0, len(records.time) - 1, CALIBRATION_ROWS).astype(int))
         scaler, features = self.scales.outputs, self.features_of(records)[spread]
         self.initialise_networks()

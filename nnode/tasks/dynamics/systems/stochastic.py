@@ -45,6 +45,10 @@ class StochasticNeural(Neural):
         return [*super().penalised(), *self.modulation.parameters()]
 
     def set_linear_field(self, matrix: torch.Tensor) -> None:
+        """Initialise all weights: the drift as a linear model, and the diffusion as a constant.
+
+        The drift becomes `matrix @ (x, features, 1)`, for `matrix` [states, states + features + 1].
+        """
         super().set_linear_field(matrix)
         zero_initialise(self.modulation)
         self.log_diffusion.fill_(math.log(FIRST_DIFFUSION))

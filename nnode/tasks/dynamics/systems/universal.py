@@ -74,6 +74,7 @@ class Riccati(Algebraic):
         return list(self.quadratic.parameters())
 
     def set_linear_field(self, matrix: Tensor) -> None:
+        """Make the field `matrix @ (x, features, 1)`, by zeroing the quadratic coefficients."""
         super().set_linear_field(matrix)
         for parameter in self.quadratic.parameters():
             parameter.zero_()
@@ -94,6 +95,7 @@ class SSystem(Algebraic):
         )
 
     def set_linear_field(self, matrix: Tensor) -> None:
+        """Make the field `matrix @ (x, features, 1)` to first order. Growth and decay each give half."""
         super().set_linear_field(matrix / 2)
         set_affine(self.decay, -matrix / 2)
 
