@@ -84,6 +84,15 @@ def is_date(cell: str) -> bool:
     return bool(has_shape) and not np.isnan(parse_dates([cell])[:2]).all()
 
 
+def beyond_short_years(seconds: np.ndarray) -> np.ndarray:
+    """Return a mask of the dates in the last five years that two digits reach, if others are in the first five.
+
+    Such a column runs from a year like 38 to one like 41, so some of its dates are a century off.
+    """
+    years = 1970 + seconds / (365.25 * DAY) - FIRST_SHORT_YEAR
+    return (years >= 95) & (years < 5).any()
+
+
 def to_seconds(dates: pd.Series | pd.DatetimeIndex) -> np.ndarray:
     """Return `dates` as seconds since 1970, in UTC if they have a zone, and NaN where they are missing."""
     return (dates.to_numpy("datetime64[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "s")

@@ -24,7 +24,7 @@ from nnode.data.cells import (
     with_missing,
 )
 from nnode.data.context import ReadContext
-from nnode.data.dates import DAY, FIRST_SHORT_YEAR, in_utc, is_date, parse_dates, parse_time, to_seconds
+from nnode.data.dates import DAY, FIRST_SHORT_YEAR, beyond_short_years, in_utc, is_date, parse_dates, parse_time, to_seconds
 from nnode.data.layout import UNIT
 from nnode.data.numerals import decimal_marks, infer_decimal, parse_number
 from nnode.data.table import Column, Kind, normalized, number_label
@@ -208,6 +208,9 @@ def _date_columns(columns: TextColumns, context: ReadContext) -> dict[str, Colum
         ):
             span = f"{FIRST_SHORT_YEAR} to {FIRST_SHORT_YEAR + 99}"
             context.note(f"Two-digit years in column {name} were read as {span}.")
+            if (wrapped := beyond_short_years(values)).any():
+                values = np.where(wrapped, np.nan, values)
+                advice = f"Two-digit years are read as {span}, and these pass that end. Write four digits."
         dates[name] = in_utc(
             _column("date", cells, values, advice), np.append(offsets, np.nan)[cells.codes], name, context
         )

@@ -192,6 +192,15 @@ def test_forms_of_dates(read, cell, moment):
     assert read(f"t;x\n{cell};1\n").labels("t") == [moment]
 
 
+def test_two_digit_years_that_pass_from_one_century_to_the_other_are_refused(read):
+    def years(first, last):
+        return read("t;x\n" + "".join(f"Jan-{year % 100:02};1\n" for year in range(first, last + 1)))
+
+    assert years(1941, 2030).labels("t")[[0, -1]].tolist() == ["1941-01-01", "2030-01-01"]
+    with pytest.raises(DataError, match=r"line 2, column t.*Write four digits"):
+        years(1936, 1945).values("t")
+
+
 def test_labels_keep_their_spelling(read):
     table = read("code,long,level\n007,12345678901234567891,None\n7,12345678901234567892,High\n")
     assert table.labels("code").tolist() == ["007", "7"]

@@ -8,6 +8,7 @@ later, by the column `DELAY`, to keep the file's order among the rows of one tim
 import logging
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from typing import Self
 
 import numpy as np
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from nnode.data import Scaler, Table
 from nnode.data.nonmem import ADDED, DELAY, INFUSION
+from nnode.data.table import normalized
 from nnode.errors import DataError
 from nnode.tasks.dynamics.settings import SECONDS, Data
 
@@ -47,9 +49,7 @@ class ColumnEncoding(BaseModel, frozen=True):
         """Find the encoding of the columns that `data` names, from the training rows in `table`."""
         dated = data.time is not None and table.kind(data.time) == "date"
         categories = {
-            name: sorted(table.codes(name, missing=True)[1])
-            for name in data.covariates
-            if table.kind(name) == "text"
+            name: _commonest_spellings(table, name) for name in data.covariates if table.kind(name) == "text"
         }
         names = []
         for name in data.covariates:
@@ -58,6 +58,13 @@ class ColumnEncoding(BaseModel, frozen=True):
             names += [f"{name}={label}" for label in categories[name]] if name in categories else [name]
         epoch = float(table.values(str(data.time)).min()) if dated else None
         return cls(epoch=epoch, categories=categories, covariates=names)
+
+
+def _commonest_spellings(table: Table, name: str) -> list[str]:
+    """Return a column's sorted labels. Of those that differ only in case or spacing, the commonest stays."""
+    codes, labels = table.codes(name, missing=True)
+    rarest_first = np.argsort(np.bincount(codes[codes >= 0]), kind="stable")
+    return sorted({normalized(labels[code]): labels[code] for code in rarest_first}.values())
 
 
 @dataclass(frozen=True)
@@ -317,9 +324,11 @@ def _covariates(table: Table, data: Data, encoding: ColumnEncoding, record: np.n
             values = table.numbers([name], missing=True)[:, 0]
         else:
             codes, found = table.codes(name, missing=True)
-            for label in sorted(set(found) - set(labels)):
+            alike = {normalized(label): place for place, label in enumerate(labels)}
+            places = [labels.index(one) if one in labels else alike.get(normalized(one), -1) for one in found]
+            for label in sorted(compress(found, np.equal(places, -1))):
                 log.warning(f"{table.source}, column {name}: no training record has the label {label}.")
-            values = np.array([labels.index(one) if one in labels else -1 for one in found] + [np.nan])[codes]
+            values = np.array([*places, np.nan])[codes]
         advice = "List a column that changes under data.inputs" + ", or set data.group" * (not data.group)
         clash = f"a covariate has one value in each record. {advice}."
         single = _single(table, name, values, record, clash)

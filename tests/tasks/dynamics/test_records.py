@@ -47,8 +47,8 @@ def test_without_a_time_column_each_group_has_its_own_clock(untrained):
     assert untrained(frame, data, NEURAL).fit.train.time.tolist() == [0, 2, 4, 0, 2, 4]
 
 
-def test_labels_become_covariates(untrained):
-    frame = ramp(6, id=[1, 1, 1, 2, 2, 2], sex=["m", None, "m", "f", "f", "f"])
+def test_labels_become_covariates_in_any_letter_case(untrained):
+    frame = ramp(6, id=[1, 1, 1, 2, 2, 2], sex=["m", None, "m", "F", "f", "f"])
     task = untrained(frame, DATA | {"group": "id", "covariates": "sex"}, NEURAL)
     assert task.encoding.covariates == ["sex=f", "sex=m"]
     assert task.fit.train.covariates.tolist() == [[0, 1], [1, 0]]

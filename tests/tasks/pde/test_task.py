@@ -153,6 +153,19 @@ def test_a_fitted_constant_and_its_error_agree_with_least_squares(solve):
     assert fitted["std_error"] == pytest.approx(covariance[1, 1] ** 0.5, rel=0.2)
 
 
+def test_the_error_of_a_constant_allows_for_noise_that_drifts(solve):
+    t, rng = np.linspace(0, 2, 400), np.random.default_rng(0)
+    covariance = 0.05**2 * 0.8 ** np.abs(np.subtract.outer(range(400), range(400)))
+    frame = pd.DataFrame({"t": t, "u": rng.multivariate_normal(5 * np.exp(-1.5 * t), covariance)})
+    # How least squares on a·exp(−kt) moves k with each measurement.
+    response = np.linalg.pinv(np.stack([np.exp(-1.5 * t), -5 * t * np.exp(-1.5 * t)], 1))[1]
+    problem = {"domain": {"t": [0, 2]}, "residual": "d(u, t) + k*u", "parameters": {"k": 1}}
+    run = solve(problem, data={"file": frame.sample(frac=1, random_state=0), "test": 0})
+    expected = (response @ covariance @ response) ** 0.5
+    assert expected > 2.5 * 0.05 * np.linalg.norm(response)
+    assert run.metrics["parameters"]["k"]["std_error"] == pytest.approx(expected, rel=0.3)
+
+
 def test_constants_that_the_data_cannot_tell_apart_get_no_error(solve):
     t = np.linspace(0, 2, 80)
     frame = pd.DataFrame({"t": t, "u": 1 + np.exp(-2 * t) + np.random.default_rng(0).normal(0, 0.01, 80)})
