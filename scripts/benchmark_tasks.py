@@ -27,6 +27,7 @@ EXAMPLES = {
     "classification": "classification_resnet.yaml",
     "dynamics": "pendulum.yaml",
     "forecast": "forecast_mlp.yaml",
+    "sequences": "sequences_neural_cde.yaml",
     "density": "density_neural_ode.yaml",
     "steady_states": "steady_states_mlp.yaml",
     "pde": "pde_mlp.yaml",
@@ -76,7 +77,7 @@ def repeated(frame, data, times):
     for index in range(times):
         copy = frame.copy()
         if group := data.get("group"):
-            copy[group] = index
+            copy[group] = copy.get(group, pd.Series("", copy.index)).astype(str) + f"-{index}"
         elif column := data.get("time"):
             span = frame[column].iloc[-1] - frame[column].iloc[0]
             copy[column] += index * (span + span / (len(frame) - 1))

@@ -85,7 +85,7 @@ def is_date(cell: str) -> bool:
 
 
 def beyond_short_years(seconds: np.ndarray) -> np.ndarray:
-    """Return a mask of the dates in the last five years that two digits reach, if others are in the first five.
+    """Return a mask of the dates in the last five years that two digits reach, if the first five occur too.
 
     Such a column runs from a year like 38 to one like 41, so some of its dates are a century off.
     """

@@ -24,7 +24,16 @@ from nnode.data.cells import (
     with_missing,
 )
 from nnode.data.context import ReadContext
-from nnode.data.dates import DAY, FIRST_SHORT_YEAR, beyond_short_years, in_utc, is_date, parse_dates, parse_time, to_seconds
+from nnode.data.dates import (
+    DAY,
+    FIRST_SHORT_YEAR,
+    beyond_short_years,
+    in_utc,
+    is_date,
+    parse_dates,
+    parse_time,
+    to_seconds,
+)
 from nnode.data.layout import UNIT
 from nnode.data.numerals import decimal_marks, infer_decimal, parse_number
 from nnode.data.table import Column, Kind, normalized, number_label

@@ -42,6 +42,7 @@ class Objective:
         self.fused = False
         """Whether any gradient came from the fused kernels."""
         self.batch: Any = None
+        self._batch_fraction = 1.0
         self.share = 1.0
         """This process's part in the mean over all."""
         self.terms: dict[str, Tensor] = {}
@@ -57,7 +58,7 @@ class Objective:
         Keep this process's fraction of the batch, which weights its loss if that has no `count`.
         """
         self.batch = self.stage.batch(draw)
-        self._rows = draw.weight
+        self._batch_fraction = draw.weight
 
     def value(self) -> float:
         """Return the loss without a gradient, and keep its `terms` and `residuals`."""
@@ -91,7 +92,7 @@ class Objective:
 
         If the loss is not finite or a solve fails, return infinity and put the reason in `cause`.
         """
-        count, cause = self._rows, "The loss is not finite."
+        count, cause = self._batch_fraction, "The loss is not finite."
         try:
             loss = self.fusing.differentiate(self.batch) if backward and self.fusing else None
             self.fused |= (fused := loss is not None)

@@ -38,6 +38,8 @@ def initialise_attempt(fit: ShootingFit, plan: StagePlan) -> None:
         system.initialise_from(fit.linear)
         if isinstance(system, Neural) and is_sharp(plan.attempt):
             system.initialise_as_splines()
+        elif isinstance(system, Neural) and plan.without_network:
+            system.remove_network()
         # Simulating the baseline gives the hidden states their first values. It is linear, so one
         # Gauss-Newton step fits its nodes, the initial states of its windows.
         windows = Windows.cover(train, plan.horizon, FINAL_POINTS, fit.linear.centre)

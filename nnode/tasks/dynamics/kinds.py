@@ -10,11 +10,12 @@ from nnode.tasks.dynamics.settings import Data, Model
 from nnode.tasks.dynamics.systems.base import System
 from nnode.tasks.dynamics.systems.encoded import LatentSystem, RecurrentSystem
 from nnode.tasks.dynamics.systems.equations import EquationSystem
+from nnode.tasks.dynamics.systems.formulas import has_jumps
 from nnode.tasks.dynamics.systems.statespace import Linear, Neural
 from nnode.tasks.dynamics.systems.stochastic import StochasticNeural
 from nnode.tasks.dynamics.systems.universal import UNIVERSAL
 
-# Solver defaults: for standard errors, for networks under least squares, and under noisy gradients.
+# Solver defaults: for finite differences, for networks under least squares, and under noisy gradients.
 TIGHT = {"method": "tsit5", "rtol": 1e-8, "atol": 1e-9}
 USUAL = {"method": "tsit5", "rtol": 1e-5, "atol": 1e-5}
 ROUGH = {"method": "tsit5", "rtol": 1e-3, "atol": 1e-4}
@@ -35,13 +36,15 @@ def default_states(data: Data) -> int:
 def default_degree(states: int, outputs: int, rows: int, stochastic: bool) -> int:
     """Return the degree of a black box's polynomial, for so many states, outputs and training rows.
 
-    A polynomial that is poorly determined makes free runs blow up. A cubic therefore needs many rows, or
-    process noise that spreads observed states. Failing that, three or more observed states get a quadratic,
-    since a small network cannot learn the products of so many.
+    A polynomial that is poorly determined makes free runs blow up. So it needs many rows, or states that are
+    all observed. In the second case two states get a cubic, and more a quadratic, which keeps the terms few.
+    A network follows any field of one state, unless process noise calls for a drift that bends on beyond it.
     """
     if states <= MAX_CUBIC_STATES and (states == outputs if stochastic else rows > MANY_ROWS):
         return 3
-    return 2 if 3 <= states == outputs <= MAX_QUADRATIC_STATES else 1
+    if not 2 <= states == outputs <= MAX_QUADRATIC_STATES:
+        return 1
+    return 3 if states == 2 else 2
 
 
 def _filled(model: Any, solver: dict[str, Any] | None, **defaults: Any) -> Any:
@@ -62,9 +65,8 @@ def with_defaults(model: Model, data: Data, rows: int) -> Model:
                 for name, network in model.networks.items()
             }
             model = model.model_copy(update={"networks": networks})
-            return _filled(
-                model, USUAL if networks and not model.by_likelihood else TIGHT, restarts=1 if networks else 3
-            )
+            by_autograd = networks and not (model.by_likelihood or has_jumps(model))
+            return _filled(model, USUAL if by_autograd else TIGHT, restarts=1 if networks else 3)
         case settings.Recurrent():
             width = model.width or 32
             return _filled(model, ROUGH if model.cell == "continuous" else None, width=width, states=width)

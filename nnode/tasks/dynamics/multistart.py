@@ -25,6 +25,7 @@ from nnode.tasks.dynamics.simulation import simulate
 from nnode.tasks.dynamics.state import Candidate
 from nnode.tasks.dynamics.systems.base import shared
 from nnode.tasks.dynamics.systems.equations import EquationSystem
+from nnode.tasks.dynamics.systems.statespace import Neural
 from nnode.tasks.dynamics.uncertainty import Uncertainty, least_squares_uncertainty
 from nnode.tasks.dynamics.windows import Windows
 
@@ -69,6 +70,11 @@ class ShootingFit(Fit):
     def flat_weights(self) -> Tensor:
         """Return `weights` as one vector."""
         return torch.cat([weight.flatten() for weight in self.weights])
+
+    def prior_strengths(self) -> Tensor:
+        """Return the system's `prior_strength` of each entry of `flat_weights`."""
+        strength = self.system.prior_strength
+        return torch.cat([one.new_full((one.numel(),), strength(one)) for one in self.weights])
 
     @cached_property
     def final_records(self) -> Records:
@@ -132,6 +138,7 @@ class ShootingFit(Fit):
             fully_observed=system.fully_observed,
             tries_held_inputs=self.config.data.interpolation == "fit" and not system.discrete,
             start_is_known=system.start_is_known,
+            tries_polynomial_alone=isinstance(system, Neural) and system.tries_polynomial_alone,
         )
 
     def defaults(self) -> dict[str, Any]:
@@ -308,16 +315,11 @@ class ShootingFit(Fit):
 
     def uncertainty(self) -> Uncertainty | None:
         """Return the covariance of the trained weights, or None for a black box that has too many."""
-        best, penalised = self.state.best, set(map(id, self.system.penalised()))
-        if best is None or (not self.mechanistic and len(self.flat_weights()) > MAX_LM_WEIGHTS):
+        best, strengths = self.state.best, self.prior_strengths()
+        if best is None or (not self.mechanistic and len(strengths) > MAX_LM_WEIGHTS):
             return None
         # A black box's weights act on standardised values, so those without a penalty are of size 1 too.
-        factors = [
-            best.penalty**0.5 if id(one) in penalised else float(not self.mechanistic) for one in self.weights
-        ]
-        prior = torch.cat(
-            [one.new_full((one.numel(),), factor) for one, factor in zip(self.weights, factors, strict=True)]
-        )
+        prior = (best.penalty**0.5 * strengths).where(strengths > 0, float(not self.mechanistic))
         prior *= self.state.attempt.prior_scale
         return least_squares_uncertainty(
             *self._final_fit, self.final_records, self.weights, prior, self.mechanistic

@@ -12,7 +12,8 @@ import numpy as np
 HORIZON_GROWTH = 3
 """The factor between the horizons of successive stages."""
 PENALTY, SHARP_PENALTY = 1.0, 0.1
-"""The default `model.penalty`, and that of an attempt that `is_sharp`. Steep fields need large weights."""
+"""The default `model.penalty`, and that of an attempt that `is_sharp` or has no network. Steep fields need
+large weights, and a polynomial alone has few with which to overfit."""
 WARM_UP_PENALTY = 0.03
 """The part of its penalty with which an attempt begins. A new network has not lowered the error yet, so
 the whole penalty would shrink its weights to zero, where it has no gradient."""
@@ -43,6 +44,7 @@ class StagePlan:
         share: Its part of `train.steps`, relative to the other stages.
         tolerance: It has converged once a few steps lower the loss by less than this part.
         initialises: Whether it starts an attempt.
+        without_network: Whether the attempt that it starts fits a black box's polynomial alone.
         warms_up: Whether the prior on network weights has only the part `WARM_UP_PENALTY` of its weight.
     """
 
@@ -53,6 +55,7 @@ class StagePlan:
     share: float = 1
     tolerance: float = 1e-2
     initialises: bool = False
+    without_network: bool = False
     warms_up: bool = False
 
     @property
@@ -95,6 +98,7 @@ def schedule(
     fully_observed: bool,
     tries_held_inputs: bool,
     start_is_known: bool = False,
+    tries_polynomial_alone: bool = False,
 ) -> list[StagePlan]:
     """Return the stages in order.
 
@@ -108,12 +112,16 @@ def schedule(
         fully_observed: Whether every state is an output.
         tries_held_inputs: Whether to compare held inputs with interpolated ones.
         start_is_known: Whether formulas give every state at a record's first row.
+        tries_polynomial_alone: Whether the first attempt leaves a black box's network out. A network is
+            then kept only if it fits better.
     """
     candidate = StagePlan(Role.CANDIDATE, horizons[-1], share=2, tolerance=1e-3 if flexible else 1e-4)
     # From a good guess, plain equations are best fitted to whole records: short windows may lead them away.
     plans = [replace(candidate, initialises=True)] if len(horizons) > 1 and not flexible else []
     for attempt in range(restarts + 1):
-        weight = (SHARP_PENALTY if is_sharp(attempt) else PENALTY) if penalty is None else penalty
+        without_network = tries_polynomial_alone and attempt == 0
+        default = SHARP_PENALTY if is_sharp(attempt) or without_network else PENALTY
+        weight = default if penalty is None else penalty
         stages = [StagePlan(Role.INTERMEDIATE, horizon, attempt, weight) for horizon in horizons[:-1]]
         if attempt and start_is_known and len(horizons) <= 2 and not (fully_observed or flexible):
             # In records this short, windows only trade a known start for hidden states that must be guessed.
@@ -128,7 +136,7 @@ def schedule(
                 )
             else:
                 stages[:1] = warm_up, replace(stages[0], share=2)
-        plans += [replace(stages[0], initialises=True), *stages[1:]]
+        plans += [replace(stages[0], initialises=True, without_network=without_network), *stages[1:]]
     if tries_held_inputs:
         plans.append(replace(candidate, role=Role.HELD_INPUTS))
     share, tolerance = (3, 1e-3) if flexible else (10, 1e-7)

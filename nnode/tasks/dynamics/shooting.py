@@ -17,7 +17,7 @@ from nnode.leastsq import BlockJacobian, minimise_blocks
 from nnode.methods import METHODS
 from nnode.tasks.dynamics.records import Records
 from nnode.tasks.dynamics.residuals import FAILED, ErrorModel
-from nnode.tasks.dynamics.simulation import Trajectory, sensitivities, simulate
+from nnode.tasks.dynamics.simulation import Trajectory, sensitivities, simulate, uses_differences
 from nnode.tasks.dynamics.systems.base import System
 from nnode.tasks.dynamics.windows import Windows
 
@@ -90,6 +90,8 @@ class Shooting:
 
     def simulate(self, nodes: Tensor) -> Trajectory:
         """Simulate each window from its node. Under `no_grad` the result may come from the cache."""
+        if torch.is_grad_enabled() and self.system.has_jumps and uses_differences(self.system):
+            return self._with_difference_gradients(nodes)
         if torch.is_grad_enabled():
             return simulate(self.system, self.windows, nodes)
         key = self._cache_key(nodes)
@@ -98,6 +100,16 @@ class Shooting:
                 return run
         self.cache.append((key, simulate(self.system, self.windows, nodes)))
         return self.cache[-1][1]
+
+    def _with_difference_gradients(self, nodes: Tensor) -> Trajectory:
+        """Simulate so that autograd takes the outputs' derivatives from `sensitivities`."""
+        parameters = list[Tensor](self.system.parameters())
+        with torch.no_grad():
+            run = self.simulate(nodes)
+            jacobian = sensitivities(self.system, self.windows, nodes, run, parameters)
+        unknowns = torch.cat([nodes, *(one.flatten().expand(len(nodes), -1) for one in parameters)], 1)
+        zero = (jacobian * (unknowns - unknowns.detach())[:, None]).sum(3)
+        return replace(run, outputs=run.outputs + zero)
 
     def _errors(self, nodes: Tensor) -> Tensor:
         """Return [points, windows, replicates, outputs]: the residual of each observation.

@@ -181,13 +181,22 @@ def _off_manifold_offset(system: System) -> Tensor:
     return size * torch.linspace(1, 2, system.size).to(system.centre)
 
 
+def uses_differences(system: System) -> bool:
+    """Return whether the system's Jacobians come from finite differences, and not from autograd.
+
+    That needs accurate solves. It is then faster for a few parameters, and it is right across a jump.
+    """
+    # On torchdiffeq the rows would fail together.
+    tolerance = system.options.get("rtol", 1.0) if system.options.get("backend") != "torchdiffeq" else 1.0
+    is_accurate = tolerance <= DIFFERENCE_TOLERANCE and system.centre.dtype == torch.float64
+    return is_accurate and (system.has_jumps or not system.penalised())
+
+
 def sensitivities(
     system: System, windows: Windows, nodes: Tensor, run: Trajectory, parameters: list[Tensor]
 ) -> Tensor:
     """Return [points, windows, outputs, states + weights]: the Jacobian of `run` in nodes and parameters."""
-    # On torchdiffeq the rows would fail together.
-    tolerance = system.options.get("rtol", 1.0) if system.options.get("backend") != "torchdiffeq" else 1.0
-    if tolerance <= DIFFERENCE_TOLERANCE and nodes.dtype == torch.float64 and not system.penalised():
+    if uses_differences(system):
         return _differences(system, windows, nodes, run, parameters)
     return output_sensitivities(
         system, run, parameters, state_sensitivities(system, windows, nodes, run, parameters)
@@ -235,7 +244,10 @@ def state_sensitivities(
     parameters: list[Tensor],
     first: Tensor | None = None,
 ) -> Tensor:
-    """Return the same for the states. `first` is that at the first point, if earlier windows lead up to it.
+    """Return [points, windows, states, states + weights]: the states' Jacobian in nodes and parameters.
+
+    To differentiate a long run piece by piece, pass as `first` [windows, states, states + weights] the result
+    at the last point of the piece before, which is this one's first. By default the run starts at `nodes`.
 
     Every interval between two points is one row of a single short solve, which gives its Jacobians A and B in
     its own start and in the parameters. The chain rule S ← AS + B then runs along each window.
@@ -258,10 +270,19 @@ def state_sensitivities(
         total[1:][ends] = w.jacobian(after)
         by_state = total[..., :size].clone()
         total[1:, ..., :size] = 0
-        steps = total.unbind()
-        for earlier, later, matrix in zip(steps, steps[1:], by_state[1:].unbind(), strict=False):
-            later.baddbmm_(matrix, earlier)
+        chain_rule_along(total, by_state)
     return total
+
+
+def chain_rule_along(total: Tensor, by_state: Tensor) -> None:
+    """Run S ← AS + B along the first axis, in place.
+
+    `total` [points, windows, rows, unknowns] holds each point's B, and gets its S. `by_state` [points,
+    windows, rows, states] holds each point's A, which multiplies the first `states` rows of the previous S.
+    """
+    states = total[:, :, : by_state.shape[3]]
+    for earlier, later, matrix in zip(states, total[1:], by_state[1:], strict=False):
+        later.baddbmm_(matrix, earlier)
 
 
 @torch.enable_grad()

@@ -171,7 +171,7 @@ class ShootingStage(Stage):
         self.fit.state.nodes = shooting.fit_nodes(self.fit.guess_nodes(self.records, shooting.windows), 5)
 
     def _error(self) -> float:
-        """Return the mean squared residual on the current windows."""
+        """Return the summed squared residuals over the degrees of freedom that the nodes leave."""
         return self.shooting.variance(self.fit.state.nodes)
 
     def _estimate_noise(self) -> None:
@@ -235,10 +235,8 @@ class ShootingStage(Stage):
 
     def _prior_factors(self) -> Tensor:
         """Return [weights]: the factor that makes each weight a residual of its prior, or 0 for none."""
-        penalised = set(map(id, self.system.penalised()))
         penalty = self._penalty * (WARM_UP_PENALTY if self.plan.warms_up else 1)
-        factor = penalty**0.5 * self.fit.state.attempt.prior_scale
-        return torch.cat([w.new_full((w.numel(),), factor * (id(w) in penalised)) for w in self.fit.weights])
+        return penalty**0.5 * self.fit.state.attempt.prior_scale * self.fit.prior_strengths()
 
     def _expansion_prior(self) -> ExpansionPrior | None:
         """Return the prior against instability, if the model is a penalised black box with few states."""

@@ -75,6 +75,19 @@ def test_a_cubic_field_and_a_feedthrough_extrapolate(fit, truth, tmp_path):
 
 
 @torch.no_grad()
+def test_a_polynomial_law_is_found_without_the_network_and_holds_from_another_start(fit, truth):
+    def duffing(_, x):
+        return [x[1], x[0] - 0.2 * x[1] - x[0] ** 3]
+
+    t = np.linspace(0, 8, 100)
+    frame, other = (pd.DataFrame(truth(duffing, [x, 0], t), columns=["x", "v"]).assign(t=t) for x in (2, 1.8))
+    frame[["x", "v"]] += np.random.default_rng(0).normal(0, 0.01, (100, 2))
+    model = {"kind": "neural_ode", "width": 4, "restarts": 1}
+    run = fit(frame, {"time": "t", "outputs": ["x", "v"], **EVERY_ROW}, model)
+    assert not next(run.model.system.network.parameters()).any()
+    np.testing.assert_allclose(run.predict(other[:40]).x, other.x[:40], atol=0.05)
+
+
 def test_an_oversampled_record_is_fitted_whole_and_its_baseline_is_stable(untrained):
     # A mass with viscous friction: y'' = u − 5y', in its steady response.
     t, rates = np.arange(20_000) / 1000, np.array([[0.7], [1.9]])

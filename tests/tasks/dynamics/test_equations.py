@@ -282,3 +282,15 @@ def test_a_guess_of_zero_works_in_any_units(fit, truth):
         pd.DataFrame({"t": t, "y": y}), {"time": "t", "outputs": ["y"], **EVERY_ROW}, model | {"restarts": 0}
     )
     np.testing.assert_allclose(columns(run)[0], [2e-4, -4e-11], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("networks", "train"), [({}, {}), ({"f": {"width": 2}}, {}), ({}, {"optimizer": "lbfgs", "steps": 60})]
+)
+def test_the_time_of_a_jump_is_fitted(fit, networks, train):
+    t = np.linspace(0, 10, 21)
+    frame = pd.DataFrame({"t": t, "y": np.where(t > 2.1, 2 - 2 * np.exp(-0.5 * (t - 2.1)), 0)})
+    model = {"kind": "equations", "parameters": positive(lag=1.2), "initial": {"y": 0}, "restarts": 0}
+    model |= {"networks": networks, "equations": {"y": "step(t - lag) - 0.5*y" + " + y*f(y)" * len(networks)}}
+    run = fit(frame, {"time": "t", "outputs": ["y"], **EVERY_ROW}, model, train=train)
+    assert run.metrics["parameters"]["lag"]["value"] == pytest.approx(2.1, abs=0.01)

@@ -15,7 +15,7 @@ from nnode.leastsq import RowCopies
 from nnode.tasks.dynamics.likelihood.differences import Expansion
 from nnode.tasks.dynamics.likelihood.filtering import MIN_NOISE, extended_filter, linearised, prior, propagate
 from nnode.tasks.dynamics.likelihood.innovations import Innovations, as_innovations
-from nnode.tasks.dynamics.simulation import window_features
+from nnode.tasks.dynamics.simulation import chain_rule_along, window_features
 
 
 def _pack(mean: Tensor, covariance: Tensor) -> Tensor:
@@ -91,10 +91,7 @@ def expand_filter(innovations: Innovations, blocks: Tensor) -> Expansion:
     direct = w.jacobian(_update(innovations, w, signal.flatten(0, 1), observed)).unflatten(0, z.shape[:2])
     whole = direct[..., :width] @ by_earlier
     total = whole[..., width:] + direct[..., width:]
-    for earlier, following, matrix in zip(
-        total[:, :, :width], total[1:], whole[1:, ..., :width], strict=False
-    ):
-        following.baddbmm_(matrix, earlier)
+    chain_rule_along(total, whole[..., :width])
     # From [points, blocks, 2·cells, unknowns] to the layout of `value`. Missing cells get the derivative 0.
     derivatives = total[:, :, width:].unflatten(2, (2, -1)).permute(1, 2, 0, 3, 4).flatten(2, 3)
     derivatives = derivatives.nan_to_num(0.0, 0.0, 0.0) * (value[:, 1:] != 0)[..., None]

@@ -77,6 +77,8 @@ class System(nn.Module, ABC):
     """Whether the field is the change from one row to the next, whatever time lies between."""
     stochastic = False
     """Whether the system has process noise."""
+    has_jumps = False
+    """Whether the field can jump at a time that the weights decide. Autograd misses how that time moves."""
     time_dependent = False
     """Whether the last feature is the time."""
     steps_per_time_scale = 30
@@ -160,6 +162,10 @@ class System(nn.Module, ABC):
     def fitted_entries(self, windows: Windows) -> Tensor:
         """Return a mask [windows, states] of the fitted entries of the nodes, which no formula gives."""
         return windows.at_origin.new_ones(len(windows), self.size)
+
+    def prior_strength(self, parameter: Tensor) -> float:
+        """Return 1 over a parameter's prior standard deviation at a penalty of 1, or 0 for no prior."""
+        return float(id(parameter) in map(id, self.penalised()))
 
     def penalised(self) -> list[Tensor]:
         """Return the parameters that `model.penalty` draws towards zero."""

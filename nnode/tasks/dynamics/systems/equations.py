@@ -13,7 +13,7 @@ from nnode.tasks.dynamics.records import ColumnEncoding, Records
 from nnode.tasks.dynamics.scales import Scales
 from nnode.tasks.dynamics.settings import Data, Equations, Guess
 from nnode.tasks.dynamics.systems.base import Field, System, Weights, network, shared, zero_initialise
-from nnode.tasks.dynamics.systems.formulas import FUNCTIONS, Formulas
+from nnode.tasks.dynamics.systems.formulas import FUNCTIONS, Formulas, has_jumps
 from nnode.tasks.dynamics.windows import Windows
 from nnode.tasks.parameters import Bounded
 
@@ -60,7 +60,7 @@ class EquationSystem(System):
     def __init__(self, data: Data, scales: Scales, encoding: ColumnEncoding, model: Equations) -> None:
         super().__init__(data, scales, list(model.equations), model.solver.options())
         self.model, self.formulas = model, Formulas(model, data, encoding)
-        self.time_dependent = self.formulas.time_dependent
+        self.time_dependent, self.has_jumps = self.formulas.time_dependent, has_jumps(model)
         self.measured, self.stochastic = self.formulas.measured, bool(model.diffusion)
         self.unknowns = Bounded(model.parameters)
         self.terms = nn.ModuleList(

@@ -1,13 +1,13 @@
 """The formulas of an equations model, parsed and checked against the names that they may use."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
 
 from nnode.errors import ConfigError, FormulaError, not_one_of
 from nnode.formula import Formula, Function, elementwise, parse
-from nnode.formula.program import Name
+from nnode.formula.program import Call, Name
 from nnode.tasks.dynamics.records import ColumnEncoding
 from nnode.tasks.dynamics.settings import Data, Equations
 
@@ -23,6 +23,33 @@ def _root(x: Any) -> Any:
 
 
 FUNCTIONS = _STANDARD | {"sqrt": Function(_root)}
+DISCONTINUOUS = frozenset("< <= > >= == != step sign floor ceil".split())
+
+
+def has_jumps(model: Equations) -> bool:
+    """Return whether a rate can jump at a time that depends on what is fitted, as `step(t - lag)` does."""
+    fitted = {*model.equations, *model.parameters, *model.networks}
+    return any(
+        section in ("define", "equations") and call.name in DISCONTINUOUS and depends
+        for section, _, call, depends in _calls(model, fitted)
+    )
+
+
+def _calls(model: Equations, names: Iterable[str]) -> Iterator[tuple[str, str, Call, bool]]:
+    """Yield each call of a function or operator, after its formula's section and name.
+
+    The last item says whether an argument depends on any of `names`, perhaps by way of `model.define`.
+    """
+    sources = set(names)
+    for section, name, text in model.formulas():
+        stack: list[bool] = []
+        for item in list[Any](parse(text).program):
+            arguments = [stack.pop() for _ in range(getattr(item, "arguments", 0))]
+            if arguments:
+                yield section, name, item, any(arguments)
+            stack.append(any(arguments) or getattr(item, "name", None) in sources)
+        if section == "define" and stack[0]:
+            sources.add(name)
 
 
 class Formulas:
@@ -78,7 +105,7 @@ class Formulas:
             key = f"model.networks.{name}"
             raise ConfigError(f"{key} is in no formula. Call it, as in {name}(x), or remove it.", key)
         self._check_starts(states)
-        self._check_network_arguments(parsed, model)
+        self._check_network_arguments(model)
         self.measured = {
             states.index(name): output
             for output, (formula, column) in enumerate(zip(self.outputs, data.outputs, strict=True))
@@ -105,20 +132,13 @@ class Formulas:
                         key,
                     )
 
-    def _check_network_arguments(self, parsed: dict[tuple[str, str], Formula], model: Equations) -> None:
-        """Refuse a network whose arguments are all constant, by following which values vary between rows."""
-        varying = set(self.places)
-        for (section, name), formula in parsed.items():
-            stack: list[bool] = []
-            for item in list[Any](formula.program):
-                arguments = [stack.pop() for _ in range(getattr(item, "arguments", 0))]
-                if arguments and item.name in model.networks and not any(arguments):
-                    key = f"model.{section}.{name}"
-                    message = f"{key}: {item.name} needs a state, an input or the time among its arguments."
-                    raise ConfigError(message, key)
-                stack.append(any(arguments) or (isinstance(item, Name) and item.name in varying))
-            if section == "define" and stack[0]:
-                varying.add(name)
+    def _check_network_arguments(self, model: Equations) -> None:
+        """Refuse a network whose arguments are the same in every row."""
+        for section, name, call, varies in _calls(model, self.places):
+            if call.name in model.networks and not varies:
+                key = f"model.{section}.{name}"
+                message = f"{key}: {call.name} needs a state, an input or the time among its arguments."
+                raise ConfigError(message, key)
 
 
 def _named(name: str) -> Formula:

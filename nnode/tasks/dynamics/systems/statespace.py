@@ -22,6 +22,9 @@ from nnode.tasks.dynamics.systems.base import (
 
 KNOT_RANGE, KNOT_SLOPE = 1.6, 4.0
 """In standard deviations of an input: how far the knots reach, and the reciprocal of the width of a bend."""
+POLYNOMIAL_PRIOR = 10.0
+"""How many times narrower the polynomial's prior is beside a network, if it is also tried alone. Where
+either could follow the data, the network should, since it extrapolates more gently."""
 
 
 class StartsLinear(BlackBox):
@@ -75,6 +78,7 @@ class Linear(StartsLinear):
         return self.unscaled(x[:, : len(self.measured)])
 
     def set_linear_field(self, matrix: Tensor) -> None:
+        """Make the field `matrix @ (x, features, 1)`."""
         set_affine(self.linear, matrix)
 
 
@@ -107,6 +111,8 @@ class Neural(Linear):
         terms = math.comb(self.size + self.degree, self.degree) - self.size - 1
         self.polynomial = nn.Linear(terms, self.size) if terms else None
         outputs = len(data.outputs)
+        self.tries_polynomial_alone = bool(terms and model.restarts and self.size == outputs)
+        """Whether one attempt leaves the network out. Many laws are polynomials in the measured states."""
         self.sensor = (
             build_field(model, outputs, outputs) if self.size > outputs and not self.stochastic else None
         )
@@ -149,6 +155,18 @@ class Neural(Linear):
             layer.weight.zero_()[torch.arange(units), torch.arange(units) % inputs] = slopes
             layer.bias.copy_(-slopes * torch.linspace(-KNOT_RANGE, KNOT_RANGE, units).to(slopes))
 
+    def remove_network(self) -> None:
+        """Zero the field's network. Then only its last bias has a gradient, so it stays a constant."""
+        for weight in self.network.parameters():
+            weight.zero_()
+
+    def prior_strength(self, parameter: Tensor) -> float:
+        """Return 1 over a parameter's prior standard deviation at a penalty of 1, or 0 for no prior."""
+        in_polynomial = self.polynomial and id(parameter) in map(id, self.polynomial.parameters())
+        if in_polynomial and self.tries_polynomial_alone and next(self.network.parameters()).any():
+            return POLYNOMIAL_PRIOR
+        return super().prior_strength(parameter)
+
     def penalised(self) -> list[Tensor]:
         """Return the parameters that `model.penalty` draws towards zero: those of the nonlinear parts."""
         return [
@@ -156,6 +174,7 @@ class Neural(Linear):
         ]
 
     def set_linear_field(self, matrix: Tensor) -> None:
+        """Make the field `matrix @ (x, features, 1)`, with new networks and every nonlinear part at zero."""
         if self.options["method"] == "euler":
             # The matrix whose Euler step is the linear model's exact step.
             h = self.scales.gap / self.scales.time / self.options.get("steps", 1)
