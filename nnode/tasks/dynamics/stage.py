@@ -20,6 +20,7 @@ from nnode.leastsq import LocalModel, StepLimit
 from nnode.tasks.dynamics.initialisation import initialise_attempt
 from nnode.tasks.dynamics.multistart import (
     ATTEMPT_POINTS,
+    BOUNDED_ERROR,
     MIN_NOISE,
     NO_SIMULATION,
     POOR_FIT,
@@ -298,7 +299,9 @@ class ShootingStage(Stage):
         fit, state, shooting = self.fit, self.fit.state, self.shooting
         # The trainer may have gone back to earlier weights, so the nodes follow only where that helps.
         moved = shooting.try_node_step(state.nodes, self._current_nodes() - state.nodes)[0]
-        state.nodes, state.node_update = shooting.fit_nodes(moved, 5), None
+        # Simulations that blow up are slow, and no node rescues them.
+        iterations = 5 if shooting.variance(moved) < BOUNDED_ERROR else 0
+        state.nodes, state.node_update = shooting.fit_nodes(moved, iterations), None
         self._estimate_noise()
         fit.keep_states(self.records, shooting, state.nodes)
         if self.final:
