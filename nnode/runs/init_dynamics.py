@@ -115,6 +115,8 @@ def plain_roles(
         rest.remove(rates[0])
     if not (target or rest):
         rest, rates, doses, covariates = numbers, [], [], []
+    labels = [name for name in usable if table.kind(name) == "text" and name != target]
+    covariates += [name for name in labels if group and _describes_records(table, name, group)]
     outputs = [target] if target else rest[-1:] if group else rest
     roles: dict[str, Any] = {
         "time": time,

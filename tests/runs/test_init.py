@@ -86,8 +86,9 @@ def test_a_dosing_file_gets_its_impulses_and_covariates():
         for patient in range(1, 6)
         for index, time in enumerate([0, 0, 0.5, 1, 2, 3, 4, 6, 8])
     ]
-    data = yaml.safe_load(nnode.init(pd.DataFrame(rows, columns=["ID", "TIME", "AMT", "CP", "WT"])))["data"]
-    assert (data["outputs"], data["covariates"], data["impulses"]) == (["CP"], ["WT"], {"CP": "AMT"})
+    frame = pd.DataFrame(rows, columns=["ID", "TIME", "AMT", "CP", "WT"])
+    data = yaml.safe_load(nnode.init(frame.assign(SEX=np.where(frame.ID % 2, "f", "m"))))["data"]
+    assert (data["outputs"], data["covariates"], data["impulses"]) == (["CP"], ["WT", "SEX"], {"CP": "AMT"})
     assert "inputs" not in data
 
 

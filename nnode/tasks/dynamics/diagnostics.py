@@ -7,18 +7,20 @@ import numpy as np
 from nnode.methods import METHODS
 from nnode.tasks.dynamics.free_run import FreeRun
 from nnode.tasks.dynamics.records import ColumnEncoding, Records
-from nnode.tasks.dynamics.systems.base import System
+from nnode.tasks.dynamics.systems.base import BlackBox, System
 
 log = logging.getLogger(__name__)
 
 MARGIN = 0.01
 """The part of a range by which a value may pass it unremarked."""
+OUTPUT_MARGIN = 0.1
+"""The same for an output, which has noise."""
 GAP_MARGIN = 1.2
 """The factor by which the time between rows may pass its training range unremarked."""
 
 
 def warn_of_ranges(system: System, encoding: ColumnEncoding, records: Records) -> None:
-    """Warn where `records` leave the training range of an input, a covariate, a dose or a fixed step."""
+    """Warn where `records` leave the training range of an input, covariate, dose, start or fixed step."""
     scales, data, source = system.scales, system.data, records.table.source
     columns = [*records.inputs.T, *records.covariates.T, *records.doses.T]
     names = [*data.inputs, *encoding.covariates, *data.impulses.values()]
@@ -29,6 +31,8 @@ def warn_of_ranges(system: System, encoding: ColumnEncoding, records: Records) -
                 f"{source}: {name} runs from {values.min():.4g} to {values.max():.4g}, outside the training "
                 f"range of {low:.4g} to {high:.4g}. The model extrapolates there."
             )
+    if isinstance(system, BlackBox):
+        _warn_of_starts(system, records)
     gaps = np.diff(records.time)[np.diff(records.record) == 0]
     stepped = system.discrete or not METHODS[system.options["method"]].adaptive
     low, high = scales.gaps
@@ -37,6 +41,20 @@ def warn_of_ranges(system: System, encoding: ColumnEncoding, records: Records) -
             f"{source}: the time between rows runs from {gaps.min():.4g} to {gaps.max():.4g}, and this model "
             f"takes fixed steps that were trained on {low:.4g} to {high:.4g}. Expect errors."
         )
+
+
+def _warn_of_starts(system: System, records: Records) -> None:
+    """Warn of a warm-up whose outputs lie beyond those of training, where a black box has learned nothing."""
+    seen = records.mean_outputs[~records.scored].T
+    for name, values, (low, high) in zip(
+        system.data.outputs, seen, system.scales.output_ranges, strict=False
+    ):
+        slack = OUTPUT_MARGIN * (high - low)
+        for value in values[(values < low - slack) | (values > high + slack)][:1]:
+            log.warning(
+                f"{records.table.source}: {name} starts at {value:.4g}, outside the training range of "
+                f"{low:.4g} to {high:.4g}. The model extrapolates there."
+            )
 
 
 def warn_of_warmup(system: System, records: Records) -> None:

@@ -20,6 +20,8 @@ class Scales(BaseModel, frozen=True):
     """The inputs, then the covariates."""
     ranges: list[tuple[float, float]]
     """The least and greatest of each of those."""
+    output_ranges: list[tuple[float, float]] = []
+    """The least and greatest of each output. Runs of release 0.1.0 have none."""
     doses: list[float]
     """The typical size of each kind of dose."""
     dose_ranges: list[tuple[float, float]]
@@ -50,6 +52,7 @@ class Scales(BaseModel, frozen=True):
             outputs=outputs,
             given=Scaler.fit(records.given),
             ranges=list(zip(records.given.min(0).tolist(), records.given.max(0).tolist(), strict=True)),
+            output_ranges=[(np.nanmin(values), np.nanmax(values)) for values in records.outputs.T],
             doses=[
                 float(np.abs(doses[doses != 0]).mean()) if doses.any() else 1 for doses in records.doses.T
             ],

@@ -18,6 +18,9 @@ UNSOLVED = 3e-3
 The relative error is usually a few times the scaled residual. A trivial solution of an equation with waves or
 growth can have a residual as small as 0.015.
 """
+NOISE_SHARE, UNSOLVED_WITH_NOISE = 0.1, 0.01
+"""Noisy measurements pull the solution off its equation by up to about this part of their relative scatter,
+however long it trains. The limit rises to that, but stays below the residual of a trivial solution."""
 UNMET_CONDITIONS = 0.02
 """The same for an energy, whose scaled residual is that of the conditions, which a penalty meets loosely."""
 RESOLVED = 1e-4
@@ -103,11 +106,14 @@ def verdict(metrics: dict[str, Any], has_exact: bool, is_singular: bool) -> str:
         sentences.append(f"The energy is {test['energy']:.6g}{met}.")
     else:
         sentences.append(f"On fresh points, the scaled residual is {test['scaled_residual']:.2g}.")
-    if not test["scaled_residual"] < (UNMET_CONDITIONS if "energy" in test else UNSOLVED):
+    scatter = metrics["train"].get("nrmse", 0.0)
+    limit = max(UNSOLVED, min(NOISE_SHARE * scatter, UNSOLVED_WITH_NOISE))
+    if not test["scaled_residual"] < (UNMET_CONDITIONS if "energy" in test else limit):
         sentences.append(
             "That is too large to trust: check that the conditions agree with each other and with "
             "the equation, or raise train.steps or model.width."
         )
+        sentences += ["If the measurements are very noisy, lower data.weight."] * (scatter > 0)
     if is_singular:
         sentences.append(
             "The conditions jump or have a kink. Close to there the residual has less weight, "

@@ -88,6 +88,19 @@ def test_a_polynomial_law_is_found_without_the_network_and_holds_from_another_st
     np.testing.assert_allclose(run.predict(other[:40]).x, other.x[:40], atol=0.05)
 
 
+def test_a_polynomial_cannot_blow_up_beyond_the_data_and_such_a_start_is_pointed_out(untrained, caplog):
+    t = np.linspace(0, 6, 30)
+    frame = pd.DataFrame({"t": t, "x": np.sin(t), "v": np.cos(t)})
+    task = untrained(frame, {"time": "t", "outputs": ["x", "v"], **EVERY_ROW}, {"kind": "neural_ode"})
+    with torch.no_grad():
+        task.system.set_linear_field(torch.zeros(2, 3))
+        task.system.polynomial.weight.fill_(1)
+        near, far, farther = task.system.field(lambda p: p)(task.system.constant([[1, 1], [5, 5], [50, 50]]))
+        assert (near < far).all() and torch.equal(far, farther)
+        assert np.isfinite(task.predict(frame.assign(x=frame.x + 3)).x).all()
+    assert "x starts at 3, outside the training range" in caplog.text
+
+
 def test_an_oversampled_record_is_fitted_whole_and_its_baseline_is_stable(untrained):
     # A mass with viscous friction: y'' = u − 5y', in its steady response.
     t, rates = np.arange(20_000) / 1000, np.array([[0.7], [1.9]])

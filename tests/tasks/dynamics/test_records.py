@@ -54,6 +54,19 @@ def test_labels_become_covariates_in_any_letter_case(untrained):
     assert task.fit.train.covariates.tolist() == [[0, 1], [1, 0]]
 
 
+def test_a_formula_may_spell_a_label_in_one_other_way(untrained):
+    frame, data = (
+        ramp(6, id=[1, 1, 1, 2, 2, 2], sex=list("mmmfff")),
+        DATA | {"group": "id", "covariates": "sex"},
+    )
+    model = {"kind": "equations", "parameters": {"k": 2}, "equations": {"y": "k*`sex=F`"}}
+    task = untrained(frame, data, model)
+    rates = task.system.field(lambda p: p)(task.system.constant([[0, 1, 0], [0, 0, 1]]))[:, 0]
+    assert (rates / task.system.scales.time).tolist() == pytest.approx([2, 0])
+    with pytest.raises(ConfigError, match="Unknown name sex=F"):
+        untrained(frame, data, model | {"equations": {"y": "k*(`sex=F` + `sex=f`)"}})
+
+
 @pytest.mark.parametrize("pace", [1e-4, 1e4])
 def test_the_time_scale_follows_the_motion_through_noise(untrained, pace):
     t = np.linspace(0, 60, 3000)

@@ -8,6 +8,7 @@ from scipy.optimize import curve_fit
 
 import nnode
 from nnode.contract import Draw
+from nnode.tasks.pde.scores import verdict
 
 ZERO_ENDS = [{"where": "boundary", "u": 0}]
 LINE = {"domain": {"x": [0, 1]}, "conditions": ZERO_ENDS}
@@ -222,3 +223,11 @@ def test_no_fit_is_sought_beyond_the_tolerance_of_an_adaptive_solver(build):
         build(STRING, model={"kind": "neural_ode", "solver": {"rtol": 1e-3}}).config.problem.tolerance == 1e-3
     )
     assert build(STRING, model={"kind": "neural_ode"}).config.problem.tolerance < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("scatter", "residual", "trusted"), [(0, 0.004, False), (0.07, 0.004, True), (0.9, 0.015, False)]
+)
+def test_the_verdict_allows_for_the_pull_of_noisy_measurements(scatter, residual, trusted):
+    metrics = {"train": {"nrmse": scatter}, "test": {"scaled_residual": residual}}
+    assert ("too large to trust" not in verdict(metrics, False, False)) == trusted

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from nnode.data.table import normalized
 from nnode.errors import ConfigError, FormulaError, not_one_of
 from nnode.formula import Formula, Function, elementwise, parse
 from nnode.formula.program import Call, Name
@@ -84,6 +85,8 @@ class Formulas:
         self.diffusions = [parsed.get(("diffusion", name)) or parse(0) for name in states]
         self.initialised = [name for name in states if ("initial", name) in parsed]
 
+        self._accept_other_spellings(parsed.values(), encoding)
+
         calls = [call for formula in parsed.values() for call in formula.calls]
         self.arities = {
             name: next((max(call.arguments, 1) for call in calls if call.name == name), 0)
@@ -111,6 +114,17 @@ class Formulas:
             for output, (formula, column) in enumerate(zip(self.outputs, data.outputs, strict=True))
             if (name := formula.names[0] if len(formula.program) == 1 and formula.names else column) in states
         }
+
+    def _accept_other_spellings(self, formulas: Iterable[Formula], encoding: ColumnEncoding) -> None:
+        """Let the formulas write a covariate's `column=label` in any one letter case.
+
+        A second spelling stays unknown, since its author must think that it marks other records.
+        """
+        used = dict.fromkeys(name for formula in formulas for name in formula.names)
+        unused = {normalized(name): name for name in encoding.covariates if "=" in name and name not in used}
+        for name in used:
+            if name not in self.places and (label := unused.pop(normalized(name), None)):
+                self.places[name] = self.places[label]
 
     def needed_by(self, formulas: Iterable[Formula]) -> tuple[list[tuple[str, Formula]], set[str]]:
         """Return the definitions that `formulas` need, in order, and every name and function used."""

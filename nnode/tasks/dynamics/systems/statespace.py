@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -22,6 +23,8 @@ from nnode.tasks.dynamics.systems.base import (
 
 KNOT_RANGE, KNOT_SLOPE = 1.6, 4.0
 """In standard deviations of an input: how far the knots reach, and the reciprocal of the width of a bend."""
+POLYNOMIAL_MARGIN = 0.25
+"""The part of a measured state's training range by which the polynomial extrapolates at either end."""
 POLYNOMIAL_PRIOR = 10.0
 """How many times narrower the polynomial's prior is beside a network, if it is also tried alone. Where
 either could follow the data, the network should, since it extrapolates more gently."""
@@ -113,6 +116,7 @@ class Neural(Linear):
         outputs = len(data.outputs)
         self.tries_polynomial_alone = bool(terms and model.restarts and self.size == outputs)
         """Whether one attempt leaves the network out. Many laws are polynomials in the measured states."""
+        self.limits = self._polynomial_limits() if self.size == outputs and not self.stochastic else []
         self.sensor = (
             build_field(model, outputs, outputs) if self.size > outputs and not self.stochastic else None
         )
@@ -120,6 +124,18 @@ class Neural(Linear):
         direct = model.feedthrough and data.inputs
         self.feedthrough = nn.Parameter(torch.zeros(outputs, len(data.inputs))) if direct else None
         """The D of y = x + Du. It also makes up for inputs that lag, or that bend between the rows."""
+
+    def _polynomial_limits(self) -> list[list[float]]:
+        """Return the lower and upper limits, each [states], that the polynomial's arguments are clipped to.
+
+        A few records may suit a polynomial that is not the system's law. Unclipped, it would then take a
+        simulation that leaves the data to infinity in a finite time.
+        """
+        if not self.scales.output_ranges:
+            return []
+        low, high = self.scales.outputs.transform(np.transpose(self.scales.output_ranges))
+        margin = POLYNOMIAL_MARGIN * (high - low)
+        return [(low - margin).tolist(), (high + margin).tolist()]
 
     def observe(self, w: Weights, x: Tensor, features: Tensor) -> Tensor:
         """Return [rows, outputs] in the user's units, from the states `x` [rows, states]."""
@@ -133,9 +149,13 @@ class Neural(Linear):
         """Return linear part + network + any polynomial, with each parameter p replaced by `w(p)`."""
         linear, learned = affine(self.linear, w), network(self.network, w)
         polynomial, size, degree = self.polynomial and affine(self.polynomial, w), self.size, self.degree
+        limits = [self.constant(limit) for limit in self.limits]
 
         def nonlinear(z: Tensor) -> Tensor:
-            return learned(z) + polynomial(monomials(z[:, :size], degree)) if polynomial else learned(z)
+            if not polynomial:
+                return learned(z)
+            x = z[:, :size].maximum(limits[0]).minimum(limits[1]) if limits else z[:, :size]
+            return learned(z) + polynomial(monomials(x, degree))
 
         # A stepper's change is scaled as a rate is, so one penalty suits every sampling rate.
         step_size = min(self.scales.gap / self.scales.time, 1.0)
