@@ -74,14 +74,12 @@ def run_plots(
         :MAX_FITS
     ]:
         own, fine = (slice(*one.edges[record : record + 2]) for one in (records, curves))
+        band = _within_view(system, limits[:, fine, k], k, smooth.outputs[fine, k])
+        is_whole = np.array_equal(band, limits[:, fine, k], equal_nan=True)
         layers: list = [
             Series("measured", records.time[own], records.mean_outputs[own, k], dots),
             Series("simulated", curves.time[fine], smooth.outputs[fine, k]),
-            Band(
-                "90% interval",
-                curves.time[fine],
-                *_within_view(system, limits[:, fine, k], k, smooth.outputs[fine, k]),
-            ),
+            Band("90% interval" if is_whole else "90% interval, wider than drawn", curves.time[fine], *band),
         ]
         if dots == "points" and len(records) == 1:
             baseline = _within_view(system, linear.outputs[own, k], k, records.mean_outputs[own, k])
