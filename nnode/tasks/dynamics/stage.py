@@ -48,8 +48,6 @@ MAX_AUTOCORRELATION_TIME = 30.0
 """Errors that persist for longer come from the model's lack of fit, which a stronger prior would add to."""
 CONVERGENCE_STEPS, ZERO_LOSS = 3, 1e-16
 """The steps over which `StagePlan.tolerance` is measured, and the change of the loss that is rounding."""
-HOPELESS = 0.1
-"""A restart's stage ends if those steps slow down, and close less than this part of its gap to the best."""
 MAX_LR_REDUCTION = 30.0
 """The most that the learning rate is lowered by for long windows."""
 MAX_LOG_STEP = 1.0
@@ -224,10 +222,7 @@ class ShootingStage(Stage):
         # While the damping is being lowered, steps are small but growing.
         falls = losses.diff().abs()
         slowing = falls[-1] <= falls[-2] + ZERO_LOSS
-        enough, best = self.plan.tolerance * losses[-1], self.fit.state.best
-        if best and self.plan.attempt and not self.fit.flexible:
-            enough = max(enough, HOPELESS * (losses[-1] - best.error))
-        return bool(slowing and falls.sum() <= enough + ZERO_LOSS)
+        return bool(slowing and falls.sum() <= self.plan.tolerance * losses[-1] + ZERO_LOSS)
 
     @property
     def _penalty(self) -> float:
