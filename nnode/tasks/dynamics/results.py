@@ -18,6 +18,7 @@ from nnode.tasks.dynamics.plots import run_plots
 from nnode.tasks.dynamics.records import Records
 from nnode.tasks.dynamics.settings import Data
 from nnode.tasks.dynamics.simulator import Simulator
+from nnode.tasks.dynamics.systems.base import System
 from nnode.tasks.dynamics.systems.equations import EquationSystem
 from nnode.tasks.dynamics.uncertainty import parameter_estimates
 from nnode.tasks.dynamics.verdicts import dynamics_verdict, parameter_warnings
@@ -29,10 +30,13 @@ HELD_OUT: tuple[Split, ...] = ("validation", "test")
 
 
 def scores(
-    records: Records, outputs: np.ndarray, names: list[str], limits: np.ndarray | None = None
+    records: Records, outputs: np.ndarray, system: System, limits: np.ndarray | None = None
 ) -> dict[str, Any]:
     """Score `outputs` [points, outputs] after the warm-up, with the `coverage` of any `limits`."""
-    found = regression_metrics(records.outputs[records.scored], outputs[records.scored][:, None], names)
+    names, scale = system.data.outputs, np.array(system.scales.outputs.scale)
+    truth, simulated = records.outputs[records.scored], outputs[records.scored][:, None]
+    if found := regression_metrics(truth, simulated, names):
+        found["standardized_mse"] = regression_metrics(truth / scale, simulated / scale, names)["mse"]
     if limits is not None:
         found["coverage"], each = coverage(records, limits, names)
         for name, own in found.get("per_output", {}).items():
@@ -47,7 +51,7 @@ def row_keys(table: Table, data: Data) -> pd.DataFrame:
 
 def results(fit: Fit, simulator: Simulator) -> Results:
     """Score a free run on each split, compare the last with the baselines, and calibrate `simulator`."""
-    system, names = fit.system, fit.system.data.outputs
+    system = fit.system
     uncertainty, residuals = fit.uncertainty(), fit.residuals()
     runs: dict[Split, tuple[Records, FreeRun]] = {"train": fit.scored_run("train")}
     fit.set_typical_start(runs["train"][1])
@@ -58,7 +62,7 @@ def results(fit: Fit, simulator: Simulator) -> Results:
     part, (records, run) = list(runs.items())[-1]
     limits = simulator.bounds(records, run) if part == "test" else None
     metrics: dict[str, Any] = {
-        name: scores(own, simulated.outputs, names, limits if name == "test" else None)
+        name: scores(own, simulated.outputs, system, limits if name == "test" else None)
         for name, (own, simulated) in runs.items()
     }
     linear = fit.baseline_run(records, part)
@@ -67,7 +71,7 @@ def results(fit: Fit, simulator: Simulator) -> Results:
         "mean": np.broadcast_to(system.scales.outputs.mean, run.outputs.shape),
         "last_value": _last_values(records, system.scales.outputs.mean),
     }
-    metrics["baselines"] = {name: scores(records, outputs, names) for name, outputs in baselines.items()}
+    metrics["baselines"] = {name: scores(records, outputs, system) for name, outputs in baselines.items()}
     mechanistic, tables = isinstance(system, EquationSystem), {}
     if isinstance(system, EquationSystem) and uncertainty and system.unknowns.unknowns:
         metrics["parameters"] = parameter_estimates(system.unknowns, uncertainty)

@@ -76,6 +76,11 @@ class Dynamics(Task):
         self.simulator = Simulator(self.system, self.error_model, predictor, calibration)
 
     @classmethod
+    def sweep_score(cls, config: Any) -> str:
+        """Return `rmse` for one named output, and otherwise a score in which the outputs count equally."""
+        return cls.score if len(config.data.outputs) == 1 else "standardized_mse"
+
+    @classmethod
     def from_data(cls, config: Config) -> Self:
         """Read and split the records, measure their scales, fill in the model's defaults and set up `fit`."""
         table = read_table(config.data.file, config.data)
@@ -237,7 +242,7 @@ class Dynamics(Task):
         """Return the scores of a free run over the records of `source`, after their warm-up."""
         records, run = self._simulate(source, only_warmup=False)
         limits = self.simulator.bounds(records, run) if self.simulator.calibration else None
-        return scores(records, run.outputs, self.data.outputs, limits)
+        return scores(records, run.outputs, self.system, limits)
 
     def portable(self) -> Portable:
         """Return one step of the system as a module for export."""

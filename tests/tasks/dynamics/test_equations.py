@@ -294,3 +294,12 @@ def test_the_time_of_a_jump_is_fitted(fit, networks, train):
     model |= {"networks": networks, "equations": {"y": "step(t - lag) - 0.5*y" + " + y*f(y)" * len(networks)}}
     run = fit(frame, {"time": "t", "outputs": ["y"], **EVERY_ROW}, model, train=train)
     assert run.metrics["parameters"]["lag"]["value"] == pytest.approx(2.1, abs=0.01)
+
+
+def test_a_sweep_counts_outputs_equally_whatever_their_units(fit, decay):
+    frame, data, model = decay
+    frame, model = frame.assign(z=1000 * frame.y[::-1].to_numpy()), model | {"observe": {"z": "1000*y"}}
+    run = fit(frame, data | {"outputs": ["y", "z"]}, model)
+    scores = run.metrics["train"]
+    each = [scores["per_output"][name]["mse"] / frame[name].var(ddof=0) for name in "yz"]
+    assert scores[run.model.sweep_score(run.model.config)] == pytest.approx(np.mean(each))
