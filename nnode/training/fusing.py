@@ -24,6 +24,8 @@ from nnode.training.weights import FlatWeights
 MAX_WEIGHTS = 80_000
 MAX_WORK = 1_000_000
 """Vector operations in a forward pass. Past these two, torch's matrix products and threads are as fast."""
+ENSEMBLE_ALLOWANCE = 2
+"""An ensemble is compiled whole or not at all, so one of its members may be this many times as large."""
 MAX_SHAPES = 16
 """Batches of ever new shapes, such as padded sequences, would spend their time being compiled."""
 CHECK_INTERVAL = 64
@@ -33,14 +35,18 @@ CHECK_INTERVAL = 64
 class CompiledNetwork:
     """`network` on batches shaped like `x`.
 
-    Raises `Unsupported` if it has no compiled form that trains alike.
+    Raises `Unsupported` if it has no compiled form that trains alike, or if it exceeds `allowance` times
+    `MAX_WEIGHTS` or `MAX_WORK`.
     """
 
-    def __init__(self, network: nn.Module, x: Tensor, weights: FlatWeights) -> None:
-        values = weights.values
+    def __init__(self, network: nn.Module, x: Tensor, weights: FlatWeights, allowance: int = 1) -> None:
+        values, max_work = weights.values, allowance * MAX_WORK
         if not values.is_cpu or values.dtype not in DTYPE_NAMES or x.dtype != values.dtype or x.ndim < 2:
             raise Unsupported("it does not take rows of float32 or float64 on the CPU")
-        if len(values) > MAX_WEIGHTS or x.numel() > MAX_WORK:
+        if (
+            sum(one.numel() for one in network.parameters() if one.requires_grad) > allowance * MAX_WEIGHTS
+            or x.numel() > max_work
+        ):
             raise Unsupported("it is so large that torch is as fast")
         if x.requires_grad or any(map(internals.has_gradient_hooks, weights.parameters)):
             raise Unsupported("its gradient must pass through autograd")
@@ -60,7 +66,7 @@ class CompiledNetwork:
             [binding], Rows(len(x), (False,), x.dtype), [False]
         )
         program = executable.program
-        if len(executable.output_sizes) > 1 or program.cost * len(x) > MAX_WORK * program.lanes:
+        if len(executable.output_sizes) > 1 or program.cost * len(x) > max_work * program.lanes:
             raise Unsupported("it branches on its input, or is so large that torch is as fast")
         with torch.no_grad():
             self.batch = Batch(executable, flat_constants(captured, numbers, x.dtype))
@@ -117,11 +123,18 @@ class _AutogradSearch(TorchFunctionMode):
 
 
 class Fusing:
-    """Computes the loss and the gradient of a stage's batches with a compiled network, where there is one."""
+    """Computes the loss and the gradient of a stage's batches with a compiled network, where there is one.
+
+    If the stage's `network` is a `ModuleList`, it is an ensemble. A batch then holds the inputs of each
+    member and then the targets, `compare` gets the members' outputs stacked as `[members, rows, ...]`, and
+    the loss that `divisor` describes is averaged over the members. Each member is compiled on its own, so
+    that its weights stay in the processor's cache.
+    """
 
     def __init__(self, stage: NetworkStage, weights: FlatWeights) -> None:
         self.stage, self.weights = stage, weights
-        self.networks: dict[tuple[torch.Size, torch.dtype], CompiledNetwork | None] = {}
+        self.members = list(stage.network) if type(stage.network) is nn.ModuleList else [stage.network]
+        self.networks: dict[tuple[int, torch.Size, torch.dtype], CompiledNetwork | None] = {}
         self.may_have_changed: set[CompiledNetwork | None] = set()
 
     def refresh(self) -> None:
@@ -131,9 +144,9 @@ class Fusing:
         """
         self.may_have_changed = set(self.networks.values())
 
-    def network_for(self, x: Tensor) -> CompiledNetwork | None:
-        """The compiled network for batches like `x`, if there is one. Now and then it is checked on `x`."""
-        key = x.shape, x.dtype
+    def network_for(self, x: Tensor, member: int = 0) -> CompiledNetwork | None:
+        """The compiled `member` for batches like `x`, if there is one. Now and then it is checked on `x`."""
+        key = member, x.shape, x.dtype
         compiled = self.networks.get(key)
         if compiled and compiled in self.may_have_changed:
             self.may_have_changed.remove(compiled)
@@ -141,9 +154,10 @@ class Fusing:
                 del self.networks[key]
         elif compiled and compiled.is_due_for_check() and not compiled.agrees_with_network(x):
             self.networks = dict.fromkeys(self.networks)  # it changes unannounced, so it cannot be trusted
-        if key not in self.networks and len(self.networks) < MAX_SHAPES:
+        if key not in self.networks and len(self.networks) < MAX_SHAPES * len(self.members):
+            allowance = ENSEMBLE_ALLOWANCE if len(self.members) > 1 else 1
             try:
-                self.networks[key] = CompiledNetwork(self.stage.network, x, self.weights)
+                self.networks[key] = CompiledNetwork(self.members[member], x, self.weights, allowance)
             except Unsupported:
                 self.networks[key] = None
         return self.networks.get(key)
@@ -165,19 +179,25 @@ class Fusing:
 
     def differentiate(self, batch: tuple[Tensor, ...]) -> Loss | float | None:
         """The loss, with its gradient added to the weights'. None if this batch must go through torch."""
-        compiled = self.network_for(batch[0]) if len(batch) == 2 else None
-        if compiled is None:
+        *inputs, targets = batch
+        if len(inputs) != len(self.members):
             return None
-        x, targets = batch
-        if compiled.matches(targets) and (divisor := self.stage.divisor(targets)):
-            return compiled.batch.squared_error(x.contiguous(), targets, divisor)
-        outputs = compiled.forward(x).detach().requires_grad_()
-        loss = self._compare(outputs.clone(), batch, compiled.steps == 0)  # it may write into what it gets
+        networks = [compiled for k, x in enumerate(inputs) if (compiled := self.network_for(x, k))]
+        if len(networks) < len(inputs):
+            return None
+        count, pairs = len(networks), list(zip(networks, inputs, strict=True))
+        if all(one.matches(targets) for one in networks) and (divisor := self.stage.divisor(targets)):
+            return sum(one.batch.squared_error(x.contiguous(), targets, count * divisor) for one, x in pairs)
+        outputs = [one.forward(x).detach().requires_grad_() for one, x in pairs]
+        # The loss may write into what it gets, so it gets a copy. An ensemble's are stacked.
+        copy = torch.stack(outputs) if count > 1 else outputs[0].clone()
+        loss = self._compare(copy, batch, networks[0].steps == 0)
         if loss is None:
             self.networks = dict.fromkeys(self.networks)
             return None
         if loss.total.requires_grad:
-            loss.total.backward(inputs=[outputs, *self.weights.parameters])
-        if outputs.grad is not None:
-            compiled.batch.backward(outputs.grad.contiguous())
+            loss.total.backward(inputs=[*outputs, *self.weights.parameters])
+        for one, output in zip(networks, outputs, strict=True):
+            if output.grad is not None:
+                one.batch.backward(output.grad.contiguous())
         return loss

@@ -90,7 +90,8 @@ class Regression(Supervised):
 
     @classmethod
     def sweep_score(cls, config: Any) -> str:
-        return own.metric if (own := OwnLoss.of(config.train, torch.float64)) else cls.score
+        own, is_pooled = OwnLoss.of(config.train, torch.float64), len(config.data.target or ()) > 1
+        return own.metric if own else "standardized_mse" if is_pooled else cls.score
 
     @classmethod
     def fit_targets(cls, train: Table, config: Any) -> dict[str, Any]:
@@ -127,7 +128,7 @@ class Regression(Supervised):
 
     @property
     def error_metric(self) -> str:
-        return self.own_loss.metric if self.own_loss else self.score
+        return self.sweep_score(self.config)
 
     @property
     def verdict_metric(self) -> str:
@@ -135,7 +136,13 @@ class Regression(Supervised):
 
     def scores(self, truth: np.ndarray, predictions: np.ndarray) -> dict[str, Any]:
         own = {loss.metric: loss(truth, predictions)} if (loss := self.own_loss) else {}
-        return own | regression_metrics(truth, predictions, self.targets)
+        scores = own | regression_metrics(truth, predictions, self.targets)
+        if "per_output" in scores:
+            scale = np.array(self.scaler.scale)
+            scores["standardized_mse"] = regression_metrics(truth / scale, predictions / scale, self.targets)[
+                "mse"
+            ]
+        return scores
 
     def baselines(self, part: Part) -> dict[str, np.ndarray]:
         """Return the predictions for `part` of the mean, least squares and boosted trees."""

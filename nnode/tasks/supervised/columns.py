@@ -40,14 +40,14 @@ LR_TIMES_WIDTH = {"mlp": 1.28, "resnet": 0.48, "neural_ode": 0.48}
 LM_WIDTH = 16
 """The default width under Levenberg-Marquardt, whose step costs the cube of the number of weights."""
 SOLVER = {"method": "rk4", "steps": 2, "rtol": 1e-3, "atol": 1e-4}
-MAX_RANKED_INPUTS = 200
-"""Above this many inputs, doubling them with ranks costs too much time."""
+MAX_RANKED_COLUMNS = 200
+"""Above this many columns of numbers, doubling them with ranks costs too much time."""
 MAX_RAMPED_COLUMNS = 24
 ROWS_PER_RAMPED_COLUMN = 50
 """A lone network gets ramps only with few columns and enough rows, as it cannot fall back on another."""
-MAX_RAMPS = 512
-"""Bounds the ramps of all columns together in each member of an ensemble, and so the cost of a step.
-A member that would exceed it gets fewer, and no periodic embedding."""
+MAX_MEMBER_INPUTS = 400
+"""Bounds the inputs of each member of an ensemble, with their ranks and ramps, and so the cost of a step.
+A member that would exceed it gets fewer ramps, and no periodic embedding."""
 MAX_ENSEMBLE_STEPS = 20_000
 """The default ensemble has as many networks as take this many steps together, but at least two."""
 MIN_STEPS, MAX_STEPS = 2000, 20_000
@@ -105,7 +105,7 @@ class ColumnInputs(Inputs):
             unranked = (
                 _takes_raw_inputs(config.model)
                 or _has_second_order(config)
-                or encoder.width > MAX_RANKED_INPUTS
+                or sum(not isinstance(one, CategoryFeature) for one in encoder.features) > MAX_RANKED_COLUMNS
             )
             data = data.model_copy(update={"ranks": not unranked})
         model = _with_default_sizes(config, _default_members(config, tables))
@@ -113,7 +113,7 @@ class ColumnInputs(Inputs):
         knots = (fit_fine_knots if is_ensemble else fit_knots)(x) if data.ranks else {}
         fitted: dict[str, Any] = {"encoder": encoder.model_dump(), "knots": knots}
         if is_ensemble:
-            most = MAX_RAMPS // max(len(knots), 1)
+            most = max((MAX_MEMBER_INPUTS - encoder.width) // max(len(knots), 1) - 1, 0)
             fitted["members"] = [
                 list(one if one.ramps <= most else one._replace(ramps=most, frequency=0)) for one in MEMBERS
             ]
@@ -150,7 +150,7 @@ class ColumnInputs(Inputs):
         layers: dict[str, nn.Module] = {}
         width = self.encoder.width
         if knots := self.fitted["knots"]:
-            layers["ranks"] = ranks = Ranks(knots, member.ramps, member.height)
+            layers["ranks"] = ranks = Ranks(knots, member.ramps, member.height, member.bound)
             if member.frequency:
                 embedding = PeriodicEmbedding(slice(width, width + len(knots)), member.frequency)
                 layers["embedding"], width = embedding, width + embedding.added

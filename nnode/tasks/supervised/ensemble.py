@@ -21,19 +21,22 @@ class Member(NamedTuple):
         height: Half the rise of each ramp. Low ramps need large weights, which the penalties resist.
         frequency: The standard deviation of the initial frequencies of a `PeriodicEmbedding`, or 0 for none.
         lasso: The L1 penalty on the first layer's weights, as a multiple of `train.weight_decay`.
+        bound: The standard deviations to which its values are clipped, or 0 for none. A skewed column has
+            values dozens of deviations out, and too few of them to learn their effect from.
     """
 
     ramps: int
     height: float = 0.15
     frequency: float = 0.0
     lasso: float = 0.25
+    bound: float = 0.0
 
 
 MEMBERS = (
-    Member(ramps=8, height=0.3, lasso=0.2, frequency=8),
+    Member(ramps=8, height=0.3, lasso=0.2, frequency=8, bound=3),
     Member(ramps=4, height=0.45, lasso=2.5),
-    Member(ramps=32, height=0.3, lasso=0.1),
-    Member(ramps=8, height=0.3, lasso=0.4, frequency=14),
+    Member(ramps=32, height=0.3, lasso=0.1, bound=3),
+    Member(ramps=8, height=0.3, lasso=0.4, frequency=14, bound=3),
 )
 """An ensemble's networks take these in turn. They were chosen together, on held-out rows of twelve tables."""
 WAVES, EMBEDDING = 16, 4

@@ -64,6 +64,7 @@ class Ranks(nn.Module):
         knots: The distribution function of each column, from `fit_knots` or `fit_fine_knots`.
         ramps: The ramps of each column. Default: 0.
         height: Half the rise of a ramp. Default: 1.
+        bound: If not 0, the inputs that are passed on are clipped smoothly to ± this. Default: 0.
     """
 
     columns: Tensor
@@ -76,9 +77,9 @@ class Ranks(nn.Module):
     middles: Tensor
     means: Tensor
 
-    def __init__(self, knots: Knots, ramps: int = 0, height: float = 1.0) -> None:
+    def __init__(self, knots: Knots, ramps: int = 0, height: float = 1.0, bound: float = 0.0) -> None:
         super().__init__()
-        self.ramps, self.height, self.added = ramps, height, len(knots) * (1 + ramps)
+        self.ramps, self.height, self.bound, self.added = ramps, height, bound, len(knots) * (1 + ramps)
         parts = np.arange(ramps, dtype=float)
         length = max(len(values) for values, _ in knots.values())
         values, ranks = (
@@ -106,6 +107,8 @@ class Ranks(nn.Module):
         passed = ((values[:, None] - self.starts) / self.widths).clamp(0, 1)
         beyond = values - values.clamp(self.starts[0], self.highest)
         ranks = self.first + (passed * self.rises).sum(1) + beyond * self.slope
+        if self.bound:
+            x = self.bound * (x / self.bound).tanh()
         if not self.ramps:
             return torch.cat([x, ranks], 1)
         ramps = (ranks[..., None] * (self.ramps / math.sqrt(3)) - self.middles).clamp(-1, 1)

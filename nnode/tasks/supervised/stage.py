@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from nnode.contract import Draw, Loss, NetworkStage, Stage
+from nnode.contract import Draw, Loss, NetworkStage
 from nnode.tasks.supervised.ensemble import Ensemble
 
 if TYPE_CHECKING:
     from nnode.tasks.supervised.task import Supervised
 
 LOGGED_SCORES = ["rmse", "mae", "accuracy", "log_loss"]
-MAX_PRECOMPUTED_CELLS = 500_000
-"""A table up to this size passes through the weightless input layers once, not in every batch."""
+MAX_PRECOMPUTED_CELLS = 30_000_000
+"""If the weightless input layers give at most so many numbers in all, they run once, not for each batch."""
 
 
 class TargetLoss(ABC):
@@ -38,13 +38,11 @@ class TargetLoss(ABC):
         return None
 
 
-class SupervisedStage(Stage):
+class SupervisedStage(NetworkStage):
     """The batches and the validation of `task`. A batch holds each member's inputs, and then the targets.
 
     Input layers without weights are applied in making a batch.
     """
-
-    rowwise = True
 
     def __init__(self, task: Supervised, target_loss: TargetLoss) -> None:
         self.task, self.target_loss, self.least_squares = task, target_loss, target_loss.least_squares
@@ -57,6 +55,9 @@ class SupervisedStage(Stage):
         }
         self._uses_adamw = any(entry.name == "adamw" for entry in task.config.train.chain)
         self._precomputed: list[Tensor] = []
+        x = task.parts["train"].x
+        cells = len(x) * sum(layers(x[:1]).numel() for layers in self.fixed)
+        self._precomputes = task.inputs.fixed_layers > 0 and cells <= MAX_PRECOMPUTED_CELLS
 
     def parameters(self) -> Iterable[Tensor]:
         return self.task.parameters()
@@ -64,11 +65,17 @@ class SupervisedStage(Stage):
     def batch(self, draw: Draw) -> tuple[Tensor, ...]:
         x = self.task.parts["train"].x
         rows = draw.rows(len(x)).to(x.device)
-        if not self.task.inputs.fixed_layers or x.numel() > MAX_PRECOMPUTED_CELLS:
+        if not self._precomputes:
             x = self.task.inputs.augment(x, rows, draw)
             return *(layers(x) for layers in self.fixed), self.targets["train"][rows]
-        self._precomputed = self._precomputed or [layers(x) for layers in self.fixed]
+        self._precomputed = self._precomputed or [
+            torch.cat([*map(layers, x.split(4096))]) for layers in self.fixed
+        ]
         return *(inputs.index_select(0, rows) for inputs in self._precomputed), self.targets["train"][rows]
+
+    def divisor(self, targets: Tensor) -> float | None:
+        """Return c if a network's loss is ‖outputs − targets‖²/c, and otherwise None."""
+        return self.target_loss.divisor(targets)
 
     @torch.no_grad()
     def proximal_step(self, lr: float) -> None:
@@ -89,17 +96,13 @@ class SupervisedStage(Stage):
         return self.target_loss(outputs, self.targets["validation"]).total.item()
 
 
-class SingleStage(SupervisedStage, NetworkStage):
-    """Trains a lone network, whose passes the trainer may compile."""
+class SingleStage(SupervisedStage):
+    """Trains a lone network."""
 
     def __init__(self, task: Supervised, target_loss: TargetLoss) -> None:
         super().__init__(task, target_loss)
         # The user's own module has no fixed layers. The task checks the shape of its outputs.
         self.network = self.trained[0] if task.inputs.fixed_layers else task
-
-    def divisor(self, targets: Tensor) -> float | None:
-        """Return c if the loss is ‖outputs − targets‖²/c, and otherwise None."""
-        return self.target_loss.divisor(targets)
 
     def compare(self, outputs: Tensor, batch: tuple[Tensor, ...]) -> Loss:
         """Return the loss of the network's `outputs` against the batch's targets."""
@@ -119,10 +122,16 @@ class EnsembleStage(SupervisedStage):
     and their loss are kept in the task's `scratch`, which is part of a checkpoint.
     """
 
+    def __init__(self, task: Supervised, target_loss: TargetLoss) -> None:
+        super().__init__(task, target_loss)
+        self.network = nn.ModuleList(self.trained)
+
     def loss(self, batch: tuple[Tensor, ...]) -> Loss:
-        each = [
-            self.target_loss(member(x), batch[-1]) for member, x in zip(self.trained, batch, strict=False)
-        ]
+        return self.compare(torch.stack([one(x) for one, x in zip(self.trained, batch, strict=False)]), batch)
+
+    def compare(self, outputs: Tensor, batch: tuple[Tensor, ...]) -> Loss:
+        """Return the mean loss of the members, from their `outputs`, `[members, rows, outputs]`."""
+        each = [self.target_loss(one, batch[-1]) for one in outputs]
         residuals = [loss.residuals / math.sqrt(len(each)) for loss in each if loss.residuals is not None]
         total = torch.stack([loss.total for loss in each]).mean()
         return Loss(total, residuals=torch.stack(residuals, 1) if residuals else None)

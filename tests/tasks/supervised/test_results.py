@@ -130,6 +130,25 @@ def test_an_ensemble_is_the_weighted_mean_of_members_that_all_learn(fit, tmp_pat
     assert nnode.export(run, tmp_path / "model.pt2").parity < 1e-4
 
 
+@pytest.mark.parametrize("loss", ["mse", "mae"])
+def test_a_compiled_ensemble_trains_as_torch_does(fit, loss):
+    settings = {"model.members": 2, "train.steps": 8, "train.loss": loss, "train.optimizer": "sgd"}
+    fused, eager = (
+        fit("regression", noisy(200), "y", settings | {"train.executor": name}) for name in ("auto", "torch")
+    )
+    assert (fused.about["executor"], eager.about["executor"]) == ("fused", "torch")
+    torch.testing.assert_close(fused.model.state_dict(), eager.model.state_dict())
+
+
+def test_several_targets_count_equally_in_the_verdict_and_in_a_sweep(fit):
+    run = fit("regression", noisy(200).eval("z = 1000 * b"), ["y", "z"], BRIEF)
+    scores, scales = run.metrics["test"], run.model.scaler.scale
+    each = [one["mse"] / scale**2 for one, scale in zip(scores["per_output"].values(), scales, strict=True)]
+    assert scores["standardized_mse"] == pytest.approx(np.mean(each))
+    assert run.about["verdict"].startswith("The test standardized MSE")
+    assert Regression.sweep_score(run.model.config) == "standardized_mse"
+
+
 def test_the_weights_of_an_ensemble_minimise_the_loss_of_its_mean():
     ensemble = Ensemble([torch.nn.Sequential()] * 3)
     outputs = [torch.full((5,), value) for value in (3.0, -1.0, 100.0)]
