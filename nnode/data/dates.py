@@ -97,7 +97,7 @@ def in_utc(local: Column, offsets: np.ndarray, name: str, context: ReadContext) 
     if np.isnan(offsets).all() or not (local.values % DAY > 0).any():
         return local
     offsets = np.nan_to_num(offsets)
-    if offsets.any():
+    if context.original and offsets.any():
         context.note(f"The times in column {name} have a zone. Forecasts keep it; other results are in UTC.")
     return replace(local, values=local.values - offsets, offsets=offsets)
 

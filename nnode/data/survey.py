@@ -59,7 +59,8 @@ def describe(table: Table, name: str) -> str:
     elif not len(values):
         about = "no values"
     elif kind == "date":
-        ends = to_dates(np.array([values.min(), values.max()]))
+        local = (table.unchecked_values(name) + table.offsets(name))[table.present(name)]
+        ends = to_dates(local[[values.argmin(), values.argmax()]])
         about = "dates, {} to {}".format(*(str(date).removesuffix(" 00:00:00") for date in ends))
     else:
         about = f"numbers, {values.min():.6g} to {values.max():.6g}"

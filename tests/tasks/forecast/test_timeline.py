@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import nnode
 from nnode.data import write_csv
 
 
@@ -15,7 +16,10 @@ def test_working_days_stay_in_the_zone_of_the_file(fit, tmp_path, command):
     times = pd.bdate_range("2024-01-01 08:00+09:00", periods=105, normalize=False)
     write_csv(series(times[:100]), tmp_path / "a.csv")
     run = fit(tmp_path / "a.csv", horizon=5, test={"from": "2024-04-22"})
-    lines = command("predict", run.path, tmp_path / "a.csv").out.splitlines()[1:]
+    assert "2024-01-01 08:00:00 to 2024-05-17 08:00:00" in nnode.init(tmp_path / "a.csv", "y")
+    done = command("predict", run.path, tmp_path / "a.csv")
+    assert "have a zone" not in done.err
+    lines = done.out.splitlines()[1:]
     assert [line.split(",")[0] for line in lines] == [
         f"2024-05-{day} 08:00:00+09:00" for day in range(20, 25)
     ]
