@@ -45,11 +45,14 @@ class Intervals(BaseModel, frozen=True):
     """The number of validation errors."""
 
     @classmethod
-    def fit(cls, train: Errors, validation: Errors, observations: float = math.inf) -> Self | None:
+    def fit(
+        cls, train: Errors, validation: Errors, observations: float = math.inf, regresses: bool = True
+    ) -> Self | None:
         """Fit s to `train`, choose its penalty on `validation`, and calibrate there.
 
         Returns None if either has no errors. `observations` is the number of distinct values behind the
         validation errors, which is less than their number for overlapping forecasts. Default: one for each.
+        Unless it `regresses`, which is the default, s is constant.
         """
         (x, errors), (held_x, held_errors) = (
             (features[np.isfinite(sizes)], sizes[np.isfinite(sizes)])
@@ -58,7 +61,7 @@ class Intervals(BaseModel, frozen=True):
         if not len(errors) or not len(held_errors):
             return None
         candidates = []
-        for slopes in _candidate_slopes(x, errors):
+        for slopes in _candidate_slopes(x, errors) if regresses else [np.zeros(x.shape[1])]:
             intercept = -float((x @ slopes).mean())
             fitted = x @ slopes + intercept
             bounds = float(fitted.min()) - 1, float(fitted.max()) + 1

@@ -1,8 +1,9 @@
 """The linear forecast: ridge regressions of the horizon on the window, averaged by validation likelihood.
 
-The candidates differ in the naive forecast that they shrink towards, in what they read (the targets, the
-calendar too, or everything) and in their penalty. All are linear in the window, so one matrix of second
-moments fits them all, and their average is linear too.
+The candidates differ in their penalty, in what they read (the targets, the calendar too, or everything), and
+in their *prior*: the forecast that an infinite penalty gives, which is the training mean or that of a
+structural model. All are linear in the window, so one matrix of second moments fits them all, and their
+average is linear too.
 """
 
 import math
@@ -14,17 +15,23 @@ import torch
 from torch import Tensor
 
 from nnode.tasks.forecast.shape import WindowShape
+from nnode.tasks.forecast.structural import fit_structural, likelihood_shares
 from nnode.tasks.forecast.windows import Inputs, Windows
 
-PENALTIES = (1e-9, 1e-7, 1e-5, 1e-4, 1e-3, 1e-2, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0, math.inf)
+PENALTIES = (1e-9, 1e-5, 1e-3, 1e-2, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0, math.inf)
 """Ridge penalties on standardised regressors, from least squares to no regression at all."""
 FIT_MULTIPLICATIONS = 2e9
 """The budget for the second moments. A longer series is subsampled to meet it."""
 SCORE_MULTIPLICATIONS = 1e8
 """The same for scoring one candidate."""
-DRIFT_DISCOUNTS = (0.5, 1.0)
-"""A seasonal forecast's drift is a mean of the changes over a season, in which each row counts this many
-times as much as the next: mostly the latest few, or all alike."""
+STRUCTURAL_CELLS = 300_000
+"""Bounds the numbers in the windows that the structural model is fitted to."""
+MEAN_PRIOR_WINDOWS = 1000
+"""A short series cannot show whether it reverts to its mean, and wrongly assuming so costs most. With fewer
+training windows than this, the prior probability of the candidates that shrink to the mean falls as their
+square."""
+ADDED_VOLATILITY = 0.03
+"""Added to a window's mean squared change, so that a flat window does not get an unbounded weight."""
 
 Offset = Callable[[Inputs], Tensor]
 
@@ -32,10 +39,8 @@ Offset = Callable[[Inputs], Tensor]
 class Candidate(NamedTuple):
     """One ridge regression, without its penalty."""
 
-    level: Tensor
-    """`[lags]`: weighs a target's lags into a level, which is subtracted from each of them."""
-    naive: Tensor
-    """`[lags, horizon]`: weighs them into the forecast that an infinite penalty gives, but for a constant."""
+    prior: Tensor
+    """`[lags, horizon]`: weighs a target's lags into the forecast that an infinite penalty gives."""
     used_inputs: int
     """The number of leading regressors that it reads."""
 
@@ -67,30 +72,36 @@ class Autoregression:
     Attributes:
         weights: The average's coefficients, `[linear_inputs + 1, outputs]`, with the constant last.
         error: The best candidate's validation MSE.
+        observations: The number of independent errors that this amounts to.
+        is_stationary: Whether the most probable candidate shrinks to the training mean.
     """
 
     def __init__(
         self, shape: WindowShape, train: Windows, validation: Windows, offset: Offset | None = None
     ) -> None:
-        self.shape, self.offset, self.candidates = shape, offset, _candidates(shape)
+        self.shape, self.offset, self.candidates = shape, offset, _candidates(shape, train.complete(), offset)
         samples, inputs = shape.targets if shape.separate else 1, shape.linear_inputs + 1
         self.max_windows = max(FIT_MULTIPLICATIONS / (inputs * (inputs + shape.outputs)), 30 * inputs)
         scored = min(
             max(SCORE_MULTIPLICATIONS / (inputs * shape.outputs), 2000) / samples, 5e6 / validation.cells
         )
-        x, y, mask = (part.float() for part in _design_matrix(shape, validation.sample(scored), offset))
+        held_out = validation.sample(scored)
+        x, y, mask = (part.float() for part in _design_matrix(shape, held_out, offset))
+        zeros = held_out.zeros().float()
         moments = _moments(shape, train.complete().sample(self.max_windows), offset)
         paths = [_ridge_path(shape, moments, candidate) for candidate in self.candidates]
         each_penalty = torch.eye(len(PENALTIES), dtype=torch.float64)
         fits = (path.average(shares).float() for path in paths for shares in each_penalty)
-        y, mask = shape.from_roots(shape.join(y)), shape.join(mask)
-        forecasts = (shape.from_roots(shape.join(x @ weights)) for weights in fits)
+        y, mask = shape.from_roots(shape.join(y), zeros), shape.join(mask)
+        forecasts = (shape.from_roots(shape.join(x @ weights), zeros) for weights in fits)
         errors = torch.stack([((one - y) * mask).square().sum() for one in forecasts])
-        errors = (errors.double() / mask.sum()).nan_to_num(1e100, 1e100).clamp(min=1e-100)
-        # The errors of overlapping forecasts are correlated, so a horizon's worth counts as one observation.
-        effective_size = max(len(validation) / shape.horizon, 2)
-        # Each candidate's Gaussian likelihood on the validation windows, with the variance profiled out.
-        self.shares = torch.softmax(-effective_size / 2 * errors.log(), 0).view(len(paths), -1)
+        errors = (errors.double() / mask.sum()).nan_to_num(1e100, 1e100)
+        self.observations = _observations(validation)
+        shares = likelihood_shares(errors, self.observations).view(len(paths), -1)
+        is_mean = torch.tensor([not candidate.prior.any() for candidate in self.candidates])
+        shares[is_mean] *= min(train.distinct_times / MEAN_PRIOR_WINDOWS, 1) ** 2
+        self.shares = shares / shares.sum()
+        self.is_stationary = bool(is_mean[shares.amax(1).argmax()])
         self.weights = sum(map(RidgePath.average, paths, self.shares, strict=True), torch.zeros(()))
         self.error = float(errors.min())
 
@@ -126,42 +137,61 @@ def _design_matrix(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the regressors with a last column of ones, the targets and their mask, a row for each sample."""
     inputs, (future, mask) = windows.inputs(), windows.future()
-    x = shape.regressors(*shape.samples(shape.to_roots(inputs.past), inputs.calendar))
+    x = shape.regressors(*shape.samples(shape.to_roots(inputs.past, inputs.zeros), inputs.calendar))
     if offset is not None:
         future = future - offset(inputs)
-    return torch.cat([x, x.new_ones(len(x), 1)], 1), shape.split(shape.to_roots(future)), shape.split(mask)
+    y = shape.split(shape.to_roots(future, inputs.zeros))
+    return torch.cat([x, x.new_ones(len(x), 1)], 1), y, shape.split(mask)
 
 
 def _moments(shape: WindowShape, windows: Windows, offset: Offset | None) -> Tensor:
-    """Return the sums of xᵀ[x y], where x ends in a 1: over the complete samples, and over the others."""
+    """Return the sums of xᵀ[x y], where x ends in a 1: over the complete samples, and over the others.
+
+    Each sample is divided by its `_volatility`, which makes the regressions weighted least squares.
+    """
     inputs = shape.linear_inputs + 1
     sums = torch.zeros(2, inputs, inputs + shape.outputs, dtype=torch.float64)
     for block in windows.blocks():
         x, y, mask = _design_matrix(shape, block, offset)
         rows, is_complete = torch.cat([x, y], 1).double(), mask.all(1)
+        rows /= _volatility(shape, x)
         for total, part in zip(sums, (rows[is_complete], rows[~is_complete]), strict=True):
             total.addmm_(part[:, :inputs].T, part)
     return sums
 
 
-def _candidates(shape: WindowShape) -> list[Candidate]:
-    """Return a regression for each naive forecast and each set of regressors.
+def _target_past(shape: WindowShape, x: Tensor) -> Tensor:
+    """Return the part of the regressors `x` that is the targets' past, as `[samples, lags, read_targets]`."""
+    lags = shape.linear_lags[0]
+    return x[:, : lags * shape.read_targets].unflatten(1, (lags, shape.read_targets))
 
-    The naive forecasts are the training mean, the last value, the window's mean, and the last season plus
-    a drift. A short series cannot determine two seasons of coefficients, so it stays near one of them.
-    """
-    lags, season = shape.linear_lags[0], shape.season
-    target_inputs, rows = lags * shape.read_targets, torch.eye(lags, dtype=torch.float64)
-    levels = [0 * rows[-1], rows[-1], rows.mean(0)][: min(lags + 1, 3) if target_inputs else 1]
-    naive = [(level, level[:, None].repeat(1, shape.horizon)) for level in levels]
-    for discount in DRIFT_DISCOUNTS if target_inputs and 0 < season < lags else ():
-        weights = discount ** torch.arange(lags - season - 1, -1, -1, dtype=torch.float64)
-        drift = weights / weights.sum() @ (rows[season:] - rows[:-season])
-        ahead = torch.arange(shape.horizon)
-        repeated = rows[:, lags - season + ahead % season]
-        naive.append((rows[-season:].mean(0), repeated + drift[:, None] * (ahead // season + 1)))
-    sizes = sorted({target_inputs, target_inputs + shape.calendar, shape.linear_inputs})
-    return [Candidate(*forecast, size) for forecast in naive for size in sizes]
+
+def _volatility(shape: WindowShape, x: Tensor) -> Tensor:
+    """Return `[samples, 1]`: the targets' RMS change from row to row, which errors tend to follow."""
+    changes = _target_past(shape, x).diff(dim=1).flatten(1)
+    return (changes.square().mean(1, keepdim=True).nan_to_num() + ADDED_VOLATILITY).sqrt()
+
+
+def _observations(windows: Windows) -> float:
+    """Return the number of independent errors: those of overlapping forecasts are correlated."""
+    return max(len(windows) / windows.horizon, 2)
+
+
+def _candidates(shape: WindowShape, train: Windows, offset: Offset | None) -> list[Candidate]:
+    """Return a regression for each prior and each set of regressors."""
+    lags, targets = shape.linear_lags[0], shape.read_targets
+    priors = [torch.zeros(lags, shape.horizon, dtype=torch.float64)]
+    if targets:
+        sample = train.sample(max(STRUCTURAL_CELLS / train.cells, 200))
+        x, y, mask = _design_matrix(shape, sample, offset)
+        own = [0] if shape.separate else list(shape.seen)
+        ahead = (
+            part.unflatten(1, (shape.horizon, -1))[..., own] for part in (y, mask / _volatility(shape, x))
+        )
+        samples = (part.transpose(1, 2).flatten(0, 1) for part in (_target_past(shape, x), *ahead))
+        priors.append(fit_structural(*samples, shape.season, min(_observations(train), len(sample))))
+    sizes = sorted({lags * targets, lags * targets + shape.calendar, shape.linear_inputs})
+    return [Candidate(prior, size) for prior in priors for size in sizes]
 
 
 def _ridge_path(shape: WindowShape, sums: Tensor, candidate: Candidate) -> RidgePath:
@@ -172,18 +202,18 @@ def _ridge_path(shape: WindowShape, sums: Tensor, candidate: Candidate) -> Ridge
     complete_count, gapped_count = sums[:, -1, inputs - 1]
     total = sums[0] if 4 * complete_count >= gapped_count else sums.sum(0)
     xx, xy = (total / total[-1, inputs - 1]).tensor_split([inputs], 1)
-    # `level` and `prior` apply the candidate's weights to each target's own lags.
+    # `prior` applies the candidate's weights to each target's own lags. `level` is its mean over the steps.
     identity = torch.eye(shape.read_targets)
     level = torch.zeros(inputs, shape.read_targets, dtype=torch.float64)
-    level[:target_inputs] = torch.kron(candidate.level[:, None], identity)
+    level[:target_inputs] = torch.kron(candidate.prior.mean(1, keepdim=True), identity)
     own_outputs = torch.eye(1) if shape.separate else torch.eye(shape.targets)[list(shape.seen)]
     prior = torch.zeros(inputs, shape.outputs, dtype=torch.float64)
-    prior[:target_inputs] = torch.kron(candidate.naive, own_outputs)
-    # `basis` maps a window to its centred regressors.
-    basis = torch.eye(inputs, dtype=torch.float64)[:, : candidate.used_inputs].clone()
+    prior[:target_inputs] = torch.kron(candidate.prior, own_outputs)
+    # `basis` maps a window to its centred regressors, with the level taken from each lag. The constant is
+    # penalised like the others, so that a drift must earn its place too.
+    basis = torch.eye(inputs, dtype=torch.float64)[:, [*range(candidate.used_inputs), -1]]
     basis[:, :target_inputs] -= level.repeat(1, lags)
-    basis[-1] -= xx[-1] @ basis
-    prior[-1] += xy[-1] - xx[-1] @ prior
+    basis[-1, :-1] -= xx[-1] @ basis[:, :-1]
     covariance = basis.T @ xx @ basis
     variances = covariance.diagonal()
     scale = torch.where(variances > 1e-13, variances, math.inf).rsqrt()

@@ -121,7 +121,7 @@ def _tree_inputs(model: Forecaster, windows: Windows, steps: np.ndarray) -> tupl
     Trees cannot extrapolate, so a target's values are standardised by the window's mean and deviation.
     Those are returned too, each as `[windows, 1, targets]`.
     """
-    (past, _, known), shape = windows.inputs(), model.shape
+    (past, _, known, _), shape = windows.inputs(), model.shape
     own = past[..., : shape.targets] * torch.tensor([k in shape.seen for k in range(shape.targets)])
     centre, deviation = window_statistics(own)
     relative = (own - centre) / deviation

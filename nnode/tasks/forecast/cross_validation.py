@@ -44,6 +44,7 @@ class CrossValidation:
         train: The windows outside block 0.
         validation: The windows of block 0.
         fitted: The windows of all blocks.
+        is_stationary: That of the `Autoregression`.
     """
 
     def __init__(self, model: Forecaster, fold: Fold, first: Autoregression | None = None) -> None:
@@ -56,6 +57,7 @@ class CrossValidation:
             self._row_blocks[validation.origins + 1] = 0
         first = first or Autoregression(model.shape, train, validation)
         autoregression = fit_effects(model, first, train, validation)
+        self.is_stationary = autoregression.is_stationary
         weights, without = autoregression.refit(self.fitted, lambda windows: self.blocks(windows)[:, 0])
         model.weights.copy_(weights)
         without[0] = autoregression.weights
@@ -80,10 +82,11 @@ class CrossValidation:
         each = self.model.linear(inputs, self._weights.to(inputs.past.device))
         return each[blocks, torch.arange(len(blocks), device=blocks.device)]
 
-    def validation_linear(self, inputs: Inputs) -> Tensor:
-        """Return the linear forecasts `[windows, horizon, targets]` of the fit that left out block 0."""
-        return self.model.linear(inputs, self._weights[0].to(inputs.past.device))
+    def linear_without(self, inputs: Inputs, block: int = 0) -> Tensor:
+        """Return the linear forecasts `[windows, horizon, targets]` of the fit that left out `block`."""
+        return self.model.linear(inputs, self._weights[block].to(inputs.past.device))
 
-    def validation_forecast(self, inputs: Inputs) -> Tensor:
-        """Return the forecasts of the linear fit and the network that left out block 0."""
-        return self.model.member_forecasts(inputs, self.validation_linear(inputs), members=slice(1))[:, 0]
+    def forecast_without(self, inputs: Inputs, block: int = 0) -> Tensor:
+        """Return the forecasts of the linear fit and the network that left out `block`."""
+        linear = self.linear_without(inputs, block)
+        return self.model.member_forecasts(inputs, linear, members=slice(block, block + 1))[:, 0]

@@ -1,18 +1,17 @@
-"""The linear effects of known columns: one regression that all steps of the horizon share.
+"""The additive effects of known columns: one regression that all steps of the horizon share.
 
 A *known* column is one whose future values are given with each forecast. Its *views* are its regressors for a
 step: its values at that step, at the step before, at the forecast origin, and at the latest row of the window
-that lies whole seasons before the step. Without a season, the last is its mean over the window.
+that lies whole seasons before the step. Without a season, the last is its mean over the window. The effect
+of each view is piecewise linear, since that of a column such as the temperature often has a least value.
 """
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from nnode.tasks.forecast.autoregression import Autoregression
 from nnode.tasks.forecast.model import Forecaster
-from nnode.tasks.forecast.steps import KNOWN_VIEWS
-from nnode.tasks.forecast.windows import Inputs, Windows
+from nnode.tasks.forecast.windows import Windows
 from nnode.tasks.linear import fit_linear
 
 PENALTIES = (1e-8, 0.01, 0.3, 1e9)
@@ -33,13 +32,13 @@ def fit_effects(
     """
     if not model.steps.known:
         return first
-
-    def explained(inputs: Inputs) -> Tensor:
-        views = model.steps.known_views(*(x.to(model.effects.device) for x in (inputs.past, inputs.known)))
-        return (views @ model.effects[:-1] + model.effects[-1]).cpu()
-
     _fit_to_residuals(model, first, train, validation)
-    second = Autoregression(model.shape, train, validation, explained)
+    second = Autoregression(
+        model.shape,
+        train,
+        validation,
+        lambda inputs: model.known_effects(inputs.to(model.effects.device)).cpu(),
+    )
     _fit_to_residuals(model, second, train, validation)
     return second
 
@@ -59,10 +58,10 @@ def _fit_to_residuals(
 
 def _residuals(model: Forecaster, windows: Windows) -> tuple[np.ndarray, np.ndarray]:
     """Return a row for each step of some `windows`: its known inputs, and its residuals or NaN."""
-    width = KNOWN_VIEWS * len(model.steps.known) + model.shape.targets
+    width = len(model.effects) + model.shape.targets
     views, residuals = [], []
     for block in windows.sample(max(MAX_CELLS / (width * windows.horizon), 50)).blocks():
         inputs, (future, mask) = block.inputs().to(model.effects.device), block.future()
-        views.append(model.steps.known_views(inputs.past, inputs.known).flatten(0, 1).cpu())
+        views.append(model.effect_inputs(inputs).flatten(0, 1).cpu())
         residuals.append((future - model.linear(inputs).cpu()).where(mask, torch.nan).flatten(0, 1))
     return torch.cat(views).numpy(), torch.cat(residuals).numpy()

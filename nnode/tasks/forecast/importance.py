@@ -42,7 +42,8 @@ def column_importance(
 
     def error_of(x: Tensor, rows: np.ndarray) -> float:
         x, chosen = x.transpose(1, 2), windows.take(rows)
-        forecasts = model(Inputs(x[:, :lags], inputs.calendar[torch.from_numpy(rows)], x[:, lags:, known]))
+        calendar, zeros = inputs.calendar[rows], inputs.zeros[rows]
+        forecasts = model(Inputs(x[:, :lags], calendar, x[:, lags:, known], zeros))
         return error(chosen, chosen.truth(), chosen.in_user_units(forecasts.cpu().numpy()))
 
     x = torch.cat([inputs.past, future], 1).transpose(1, 2)

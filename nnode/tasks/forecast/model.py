@@ -4,8 +4,10 @@ The networks read *samples*. A sample is one window, or one target of one window
 forecast separately.
 """
 
+from typing import Annotated
+
 import torch
-from pydantic import BaseModel
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 from torch import Tensor, nn
 
 from nnode.errors import ModelError
@@ -23,6 +25,7 @@ MAX_OTHER_INPUTS = 48
 """The past values of other columns that a network on the flattened window reads."""
 RECENT_ROWS = 3
 """The latest values that the step decoder reads directly."""
+OPTIONAL_PARTS = ("roots", "knots", "harmonics")
 
 
 class Design(BaseModel, frozen=True):
@@ -34,8 +37,16 @@ class Design(BaseModel, frozen=True):
     """Whether there is a `StepDecoder`."""
     period: int = 0
     """The rows in the shortest season that a window holds, or 0."""
-    zeros: tuple[float, ...] = ()
-    """`WindowShape.zeros`, if the linear forecast works on square roots."""
+    roots: Annotated[bool, BeforeValidator(bool)] = Field(
+        False, validation_alias=AliasChoices("roots", "zeros")
+    )
+    """Whether the linear forecast works on square roots. Some runs say so by listing the targets' `zeros`."""
+    knots: tuple[float, ...] = ()
+    """The standardised values at which the effect of a known column may change its slope."""
+    harmonics: int = 0
+    """The number of waves that give the decoder a step's day of the year."""
+    volatile_intervals: bool = False
+    """Whether intervals follow the window's volatility, in place of the unit of the network's correction."""
 
 
 def _network(settings: Model, inputs: int, outputs: int) -> nn.Module:
@@ -63,7 +74,7 @@ class Forecaster(nn.Module):
     weights: Tensor
     """The autoregression's coefficients, `[linear_inputs + 1, outputs]`, with the constant last."""
     effects: Tensor
-    """The known columns' coefficients, shared by all steps: `[KNOWN_VIEWS * known + 1, targets]`."""
+    """The known columns' coefficients, shared by all steps: `[effect inputs + 1, targets]`."""
     spread: Tensor
     """`[horizon, targets]`: the RMS of the residuals that the network learns."""
     exponent: Tensor
@@ -76,11 +87,14 @@ class Forecaster(nn.Module):
         self.shape, self.has_linear, self.design, self.steps = shape, settings.linear, design, steps
         known = KNOWN_VIEWS * len(steps.known)
         self.register_buffer("weights", torch.zeros(shape.linear_inputs + 1, shape.outputs))
-        self.register_buffer("effects", torch.zeros(known + 1, shape.targets), persistent=bool(known))
+        self.register_buffer(
+            "effects", torch.zeros(known * (1 + len(design.knots)) + 1, shape.targets), persistent=bool(known)
+        )
         self.register_buffer("spread", torch.ones(shape.horizon, shape.targets))
         self.register_buffer("exponent", torch.zeros(()), persistent=design.normalised)
-        # Its name tells a checkpoint with square roots from an older one, whose weights are for the values.
-        self.register_buffer("has_roots", torch.ones(()), persistent=bool(design.zeros))
+        # A checkpoint has no `Design`, so these names in it say which parts its model has.
+        for part in OPTIONAL_PARTS:
+            self.register_buffer(f"has_{part}", torch.ones(()), persistent=bool(getattr(design, part)))
         self.register_buffer("trust", torch.ones(()))
         channels, context = shape.read_targets + shape.others, shape.read_targets + shape.calendar
         self.changes, self.levels = ClampedStandardize(channels), ClampedStandardize(shape.read_targets)
@@ -101,17 +115,26 @@ class Forecaster(nn.Module):
             targets = shape.outputs // shape.horizon
             own_past = shape.read_targets * (steps.seasons + min(RECENT_ROWS, shape.lags))
             measured = targets + own_past + known + shape.others
-            self.decoder = StepDecoder(measured, 2 + steps.week_inputs.shape[1], targets, len(self.members))
+            self.decoder = StepDecoder(
+                measured, 2 + steps.week_inputs.shape[1] + 2 * design.harmonics, targets, len(self.members)
+            )
 
-    def fit_scales(self, inputs: Inputs, linear: Tensor, future: Tensor, mask: Tensor) -> None:
-        """Fit the networks' input and output scales to training windows and their `linear` forecast."""
+    def fit_scales(
+        self, inputs: Inputs, linear: Tensor, future: Tensor, mask: Tensor, is_stationary: bool
+    ) -> None:
+        """Fit the networks' input and output scales to training windows and their `linear` forecast.
+
+        The networks see a window's level only if the series `is_stationary`. Any series seems to revert to
+        its training mean within the training rows, but one with a trend does not go on to do so.
+        """
         target_past, _, others = self.shape.samples(inputs.past, inputs.calendar)
         errors = (future - self.has_linear * linear) * mask
         # `exponent` stays 0 unless the past of every target is among the features.
         if len(self.shape.seen) == self.shape.targets:
             self.exponent.fill_(error_exponent(inputs.past[..., : self.shape.targets], errors, mask))
         self.changes.fit(torch.cat([self._changes(target_past), others], 2))
-        self.levels.fit(target_past[:, -1])
+        if is_stationary or not self.has_linear:
+            self.levels.fit(target_past[:, -1])
         errors = errors / self.unit(inputs.past)
         self.spread.copy_((errors.square().sum(0) / mask.sum(0).clamp(min=1)).sqrt().clamp(min=1e-7))
         if self.decoder is not None:
@@ -125,22 +148,30 @@ class Forecaster(nn.Module):
         """Return the linear forecast alone, `[..., windows, horizon, targets]`.
 
         `weights`, `[..., linear_inputs + 1, outputs]`, are coefficients in place of the default, its own.
-        If `shape.zeros` is set, the autoregression is of the targets' square roots, and is transformed back.
+        With `shape.roots`, the autoregression is of the targets' square roots, and is transformed back.
         """
         weights = self.weights if weights is None else weights
         regressors = self.shape.regressors(
-            *self.shape.samples(self.shape.to_roots(inputs.past), inputs.calendar)
+            *self.shape.samples(self.shape.to_roots(inputs.past, inputs.zeros), inputs.calendar)
         )
         # Under mixed precision, eight bits would be too few for a level that barely moves.
         with torch.autocast(regressors.device.type, enabled=False):
             forecasts = self.shape.join(regressors @ weights[..., :-1, :] + weights[..., -1:, :])
-            forecasts = self.shape.from_roots(forecasts)
             if weights.ndim > 2:
                 forecasts = forecasts.unflatten(0, (len(weights), -1))
+            forecasts = self.shape.from_roots(forecasts, inputs.zeros)
             if self.steps.known:
-                views = self.steps.known_views(inputs.past, inputs.known)
-                forecasts = forecasts + (views @ self.effects[:-1] + self.effects[-1])
+                forecasts = forecasts + self.known_effects(inputs)
         return forecasts
+
+    def effect_inputs(self, inputs: Inputs) -> Tensor:
+        """Return `[windows, horizon, len(effects) - 1]`: the known columns' views, and their hinges."""
+        views = self.steps.known_views(inputs.past, inputs.known)
+        return torch.cat([views, *((views - knot).relu() for knot in self.design.knots)], 2)
+
+    def known_effects(self, inputs: Inputs) -> Tensor:
+        """Return the known columns' part of the linear forecast, `[windows, horizon, targets]`."""
+        return self.effect_inputs(inputs) @ self.effects[:-1] + self.effects[-1]
 
     def forward(self, inputs: Inputs) -> Tensor:
         """Return the ensemble's forecasts, `[windows, horizon, targets]`."""
@@ -157,6 +188,8 @@ class Forecaster(nn.Module):
             steps: The steps of each window that are forecast, `[windows, n]`. Default: all.
             members: Which members forecast. Default: all.
         """
+        if not torch.compiler.is_exporting() and self.trust == 0:
+            return linear.unsqueeze(1)
         shape, corrections = self.shape, []
         encoded = self._encode(*shape.samples(inputs.past, inputs.calendar))
         if self.decoder is not None:
@@ -227,5 +260,12 @@ class Forecaster(nn.Module):
         ]
         if lookup.known:
             measured.append(shape.for_each_sample(pick(lookup.known_views(inputs.past, inputs.known), steps)))
-        bounded = torch.cat([lookup.positions[steps], lookup.calendar(inputs.calendar, steps)], 2)
+        bounded = torch.cat(
+            [
+                lookup.positions[steps],
+                lookup.calendar(inputs.calendar, steps),
+                lookup.time_of_year(inputs.calendar, steps),
+            ],
+            2,
+        )
         return torch.cat(measured, 2), shape.for_each_sample(bounded)

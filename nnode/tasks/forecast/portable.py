@@ -11,7 +11,7 @@ from nnode.tasks.forecast.levels import Level
 from nnode.tasks.forecast.model import Forecaster
 from nnode.tasks.forecast.series import Preprocessing
 from nnode.tasks.forecast.settings import ForecastData
-from nnode.tasks.forecast.windows import Inputs
+from nnode.tasks.forecast.windows import Inputs, standardised_zeros
 
 EXAMPLE_WINDOWS = 4
 
@@ -45,7 +45,8 @@ class ForecasterInUserUnits(nn.Module):
             [(targets - mean) / scale, self.standardize(rows[..., shape.targets : channels])], 2
         )
         known = values[:, shape.lags :, self.model.steps.known] if self.model.steps.known else values[:, :0]
-        inputs = Inputs(values[:, : shape.lags], last[:, channels : channels + shape.calendar], known)
+        calendar = last[:, channels : channels + shape.calendar]
+        inputs = Inputs(values[:, : shape.lags], calendar, known, standardised_zeros(mean, scale))
         forecasts = self.model(inputs) * scale + mean
         keeps_sign = (targets[:, : shape.lags] * sign).amin(1, keepdim=True) >= 0
         return forecasts.masked_fill(keeps_sign & (forecasts * sign < 0), 0).flatten(1)

@@ -31,6 +31,13 @@ MAX_SHIFT_CELLS = 20_000
 """The forecast values on which a baseline is adapted to the user's loss."""
 
 
+def verdict_metric(data: ForecastData, own_loss: OwnLoss | None) -> str:
+    """Return the score by which a model is judged. Several targets or series count equally in it."""
+    return (
+        own_loss.metric if own_loss else "standardized_mse" if len(data.target) > 1 or data.group else "rmse"
+    )
+
+
 @dataclass(frozen=True)
 class Scorer:
     """Scores forecasts of the targets in `data`, by the usual metrics and any `own_loss` of the run."""
@@ -110,7 +117,7 @@ class Scorer:
             if name == "validation":
                 # The ensemble has learned from these rows, so score only the linear fit and the network
                 # that were trained without them.
-                forecasts = blocks[0].forecasts(splits[0].validation_forecast, models[0].weights.device)
+                forecasts = blocks[0].forecasts(splits[0].forecast_without, models[0].weights.device)
                 metrics[name] = self.scores(blocks[0], blocks[0].truth(), forecasts)
             else:
                 # The training rows have fitted the intervals, so their coverage would say nothing.
@@ -129,7 +136,7 @@ class Scorer:
         pictures += [plots.horizon_plot(errors, is_pooled)] * (data.horizon > 1)
         if len(metrics[part].get("per_series", {})) > 1:
             pictures.append(plots.series_plot(metrics[part]["per_series"], part))
-        metric = self.own_loss.metric if self.own_loss else "standardized_mse" if is_pooled else "rmse"
+        metric = verdict_metric(data, self.own_loss)
         if importance := column_importance(
             models[0], blocks[0], self.columns, lambda *forecast: self.scores(*forecast).get(metric, np.nan)
         ):
@@ -166,7 +173,7 @@ class Scorer:
         `share` is the fraction of the trees' compute budget that this fold may use.
         """
         model = split.model
-        linear = model.linear if is_test or not len(fold.validation) else split.validation_linear
+        linear = model.linear if is_test or not len(fold.validation) else split.linear_without
         values = len(block) * block.horizon * len(self.data.target)
         baselines: dict[str, Baseline | None] = {
             "mean": historical_mean(fold.train),

@@ -36,6 +36,7 @@ class ClampedStandardize(nn.Module):
     """Standardises the last axis, after clamping it to its training range widened by one standard deviation.
 
     A network extrapolates badly, so far from the training data the trend is left to the linear forecast.
+    Until it is fitted, it returns zeros.
     """
 
     statistics: Tensor

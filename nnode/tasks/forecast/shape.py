@@ -30,8 +30,8 @@ class WindowShape:
     separate: bool
     season: int = 0
     """The rows in the longest season that is shorter than the window, or 0."""
-    zeros: tuple[float, ...] = ()
-    """If the linear forecast works on square roots: the standardised value of each target's zero."""
+    roots: bool = False
+    """Whether the linear forecast works on the square roots of the targets."""
 
     @property
     def read_targets(self) -> int:
@@ -76,25 +76,24 @@ class WindowShape:
             [target_past[:, targets_from:].flatten(1), calendar, others[:, others_from:].flatten(1)], 1
         )
 
-    def to_roots(self, values: Tensor) -> Tensor:
-        """Return standardised `[..., channels]` with the square root of each target, if there are `zeros`.
+    def to_roots(self, values: Tensor, zeros: Tensor) -> Tensor:
+        """Return standardised `[windows, rows, channels]` with the square root of each target, if `roots`.
 
-        The root is measured from the target's zero, keeps its sign, and is shifted and scaled so that it has
-        the value 0 and the slope 1 at the target's mean. So it is about standardised too.
+        The root is measured from the target's zero, which is in `zeros`, `[windows, 1, targets]`. It keeps
+        its sign, and is shifted and scaled to have the value 0 and the slope 1 at the target's mean. So it
+        is about standardised too.
         """
-        if not self.zeros:
+        if not self.roots:
             return values
-        zeros = values.new_tensor(self.zeros)
         ratios = 1 - values[..., : self.targets] / zeros
         return torch.cat(
             [2 * zeros * (1 - ratios.sign() * ratios.abs().sqrt()), values[..., self.targets :]], -1
         )
 
-    def from_roots(self, roots: Tensor) -> Tensor:
-        """Undo `to_roots` on `[..., targets]`."""
-        if not self.zeros:
+    def from_roots(self, roots: Tensor, zeros: Tensor) -> Tensor:
+        """Undo `to_roots` on `[..., windows, rows, targets]`."""
+        if not self.roots:
             return roots
-        zeros = roots.new_tensor(self.zeros)
         roots = 1 - roots / (2 * zeros)
         return zeros * (1 - roots * roots.abs())
 

@@ -32,6 +32,9 @@ PHASE_STRIDE = 40_503
 """2¹⁶ over the golden ratio. Its multiples spread neighbouring windows' steps, and follow no season."""
 REFIT_SHARE = 0.3
 """The steps of a refit, as a share of the first fit's. It starts from trained weights."""
+SHORT_SERIES = 1000
+"""A network's gain needs a t-statistic of this over the windows of a series, and at least 0.5, to count half.
+In a short series the windows of neighbouring blocks overlap so much that memorising passes for a gain."""
 VALIDATION_BLOCKS = 10
 """Neighbouring forecast errors are correlated, so a standard error is taken from the losses of this many
 groups of consecutive windows. These groups are unrelated to the blocks of the cross-validation."""
@@ -43,6 +46,7 @@ class Batch(NamedTuple):
     past: Tensor
     calendar: Tensor
     known: Tensor
+    zeros: Tensor
     steps: Tensor
     """`[windows, n]`"""
     blocks: Tensor
@@ -57,7 +61,7 @@ class Batch(NamedTuple):
 
     @property
     def inputs(self) -> Inputs:
-        return Inputs(self.past, self.calendar, self.known)
+        return Inputs(self.past, self.calendar, self.known, self.zeros)
 
 
 class ForecastStage(Stage):
@@ -76,6 +80,8 @@ class ForecastStage(Stage):
         self, split: CrossValidation, loss: losses.Loss, number: int, previous: Forecaster | None
     ) -> None:
         self.model, self.split, self.loss_function, self.previous = split.model, split, loss, previous
+        # The verdict judges a model that was trained on the Huber loss by its squared error, so do the same.
+        self.validation_loss = losses.mse if loss is losses.huber else loss
         self.least_squares = loss is losses.mse
         self.optional = self.model.has_linear
         if previous is not None:
@@ -93,7 +99,7 @@ class ForecastStage(Stage):
             windows = _subsample(self.train, MAX_CELLS // 4)
             values = windows.horizon * model.shape.targets
             batch = self._gather(windows.sample(max(MAX_SCALED_VALUES / values, 50)), None)
-            model.fit_scales(batch.inputs, batch.linear, batch.future, batch.mask)
+            model.fit_scales(batch.inputs, batch.linear, batch.future, batch.mask, self.split.is_stationary)
             return
         own = ("weights", "effects", "trust")
         state = {name: value for name, value in self.previous.state_dict().items() if name not in own}
@@ -115,17 +121,20 @@ class ForecastStage(Stage):
         future, mask, mean, scale = (x.repeat_interleave(members, 0) for x in batch[-4:])
         forecasts = forecasts.flatten(0, 1)
         if members == 1:
-            return self._loss(forecasts, future, mask, mean, scale)
+            return self._loss(self.loss_function, forecasts, future, mask, mean, scale)
         left_out = torch.arange(members, device=mask.device)[:, None] % BLOCKS
         is_kept = (batch.blocks[:, None] != left_out).flatten(0, 1)
         rows = is_kept.any(1)
-        return self._loss(*(x[rows] for x in (forecasts, future, mask & is_kept[..., None], mean, scale)))
+        return self._loss(
+            self.loss_function,
+            *(x[rows] for x in (forecasts, future, mask & is_kept[..., None], mean, scale)),
+        )
 
     def validate(self) -> dict[str, float]:
         """Return the `loss`, and the `rmse` in the user's units, of each member on its left-out block."""
         forecasts, _, future, mask, mean, scale = self._out_of_block()
         errors = ((forecasts - future).double() * scale)[mask]
-        loss = self._loss(forecasts, future, mask, mean, scale).total
+        loss = self._loss(self.validation_loss, forecasts, future, mask, mean, scale).total
         return {"loss": loss.item(), "rmse": errors.square().mean().sqrt().item()}
 
     def end(self) -> None:
@@ -133,8 +142,8 @@ class ForecastStage(Stage):
 
         The best of many validations always looks a little better than the linear forecast, by chance.
         With t the mean gain over its standard error across groups of windows, the correction is
-        multiplied by t² / (t² + 4r), where r is the corrected loss over the linear one. So a small gain with
-        t = 2 keeps half of it, and a large gain keeps nearly all.
+        multiplied by t² / (t² + c²r), where r is the corrected loss over the linear one, and c follows from
+        `SHORT_SERIES`. So a small gain with t = c keeps half of it, and a large gain keeps nearly all.
         """
         tensors = self._out_of_block()
         is_scored = tensors[-3].flatten(1).any(1)
@@ -145,13 +154,16 @@ class ForecastStage(Stage):
         linear, corrected = (self._group_losses(one, *truth) for one in (uncorrected, forecasts))
         gains = linear - corrected
         signal = VALIDATION_BLOCKS * gains.mean().clamp(min=0).square()
-        noise = 4 * gains.var() * (corrected.mean() / linear.mean()).abs()
-        self.model.trust.copy_((signal / (signal + noise)).nan_to_num(1.0))
+        threshold = max(SHORT_SERIES / self.train.distinct_times, 0.5) ** 2
+        noise = threshold * gains.var() * (corrected.mean() / linear.mean()).abs()
+        self.model.trust.copy_((signal / (signal + noise)).nan_to_num(0.0))
 
     def _group_losses(self, *tensors: Tensor) -> Tensor:
-        """Return `_loss(*tensors)` on each of `VALIDATION_BLOCKS` groups of consecutive windows."""
+        """Return the validation loss of `tensors` on each of `VALIDATION_BLOCKS` groups of consecutive windows."""
         parts = (tensor.tensor_split(VALIDATION_BLOCKS) for tensor in tensors)
-        return torch.stack([self._loss(*group).total for group in zip(*parts, strict=True)])
+        return torch.stack(
+            [self._loss(self.validation_loss, *group).total for group in zip(*parts, strict=True)]
+        )
 
     @cached_property
     def _held_out(self) -> list[tuple[int, Batch]]:
@@ -175,13 +187,21 @@ class ForecastStage(Stage):
         ]
         return [torch.cat(part) for part in zip(*rows, strict=True)]
 
-    def _loss(self, forecasts: Tensor, future: Tensor, mask: Tensor, mean: Tensor, scale: Tensor) -> Loss:
-        """Return the loss of the standardised `forecasts` against `future`, over the cells in `mask`.
+    def _loss(
+        self,
+        function: losses.Loss,
+        forecasts: Tensor,
+        future: Tensor,
+        mask: Tensor,
+        mean: Tensor,
+        scale: Tensor,
+    ) -> Loss:
+        """Return `function` of the standardised `forecasts` against `future`, over the cells in `mask`.
 
         A loss that depends on their difference alone is computed in units of the RMS of `model.spread`, the
         residuals that the network learns. Any other is in the user's units, from `mean` and `scale`.
         """
-        if self.loss_function in DIFFERENCE_LOSSES:
+        if function in DIFFERENCE_LOSSES:
             unit = self.model.spread.square().mean().sqrt()
             forecasts, future = forecasts / unit, future / unit
         else:
@@ -189,7 +209,7 @@ class ForecastStage(Stage):
         if not mask.all():
             forecasts, future = forecasts[mask], future[mask]
         residuals = (forecasts - future) / math.sqrt(future.numel()) if self.least_squares else None
-        return Loss(self.loss_function(forecasts, future), residuals=residuals, count=future.numel())
+        return Loss(function(forecasts, future), residuals=residuals, count=future.numel())
 
     def _gather(self, windows: Windows, seed: int | None) -> Batch:
         """Return `windows` as a `Batch`, with every step of the horizon or only a few.

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from nnode.data.dates import DAY
-from nnode.tasks.forecast.frequency import CYCLE_INPUTS, MONDAY, Frequency, calendar
+from nnode.tasks.forecast.frequency import CYCLE_INPUTS, MONDAY, YEAR, Frequency, calendar
 from nnode.tasks.forecast.settings import Cycle
 
 MAX_SEASONS = 14
@@ -32,6 +32,7 @@ class StepInputs(nn.Module):
         known: The positions of the channels whose future is known.
         cycles: The calendar cycles that are inputs.
         clock: The sampling frequency.
+        harmonics: How many waves encode a step's day of the year: of 1, 2, 4, ... cycles a year.
     """
 
     same_phase: Tensor
@@ -44,9 +45,22 @@ class StepInputs(nn.Module):
     """`[168, horizon]`: each step's hour of the week, by that of the origin."""
     week_inputs: Tensor
     """`[168, inputs]`: the hour and the weekday, one-hot, for each hour of the week."""
+    days_of_year: Tensor
+    """`[calendar inputs, 366]`: its product with the origin's calendar peaks at its day of the year."""
+    days_ahead: Tensor
+    """`[horizon]`: about how many days each step lies after the origin."""
+    year_inputs: Tensor
+    """`[366, 2 * harmonics]`: the sines and cosines for each day of the year."""
 
     def __init__(
-        self, lags: int, horizon: int, period: int, known: list[int], cycles: list[Cycle], clock: Frequency
+        self,
+        lags: int,
+        horizon: int,
+        period: int,
+        known: list[int],
+        cycles: list[Cycle],
+        clock: Frequency,
+        harmonics: int,
     ) -> None:
         super().__init__()
         self.known, ahead = known, np.arange(horizon)
@@ -60,12 +74,19 @@ class StepInputs(nn.Module):
         times = (
             np.stack([clock.after(time, horizon) for time in origins]) if weekly else np.zeros((168, horizon))
         )
+        # With a shift of a tenth of a day, no midnight lies halfway between two of these.
+        days = np.arange(366) + 0.1
+        angles = 2 * np.pi * days[:, None] * DAY / YEAR * 2 ** np.arange(harmonics)
+        is_yearly = np.repeat([one == "year" for one in cycles], [CYCLE_INPUTS[one] for one in cycles])
         constants = {
             "same_phase": same_phase,
             "positions": positions,
             "hours_of_week": np.concatenate([np.zeros(0), *hours]),
             "week": ((times - MONDAY) // 3600 % 168).astype(np.int64),
             "week_inputs": calendar(MONDAY + 3600.0 * np.arange(168), weekly),
+            "days_of_year": (calendar(days * DAY, cycles) * is_yearly).T,
+            "days_ahead": np.round((ahead + 1) * clock.length / DAY * bool(harmonics)).astype(np.int64),
+            "year_inputs": np.c_[np.sin(angles), np.cos(angles)],
         }
         for name, constant in constants.items():
             self.register_buffer(name, torch.from_numpy(constant), persistent=False)
@@ -74,6 +95,13 @@ class StepInputs(nn.Module):
         """Return `[windows, n, inputs]` for `steps` `[windows, n]`, from the calendar of the `origin`."""
         hour = (origin * self.hours_of_week).sum(1).round().long().clamp(0, 167)
         return self.week_inputs[self.week[hour[:, None], steps]]
+
+    def time_of_year(self, origin: Tensor, steps: Tensor) -> Tensor:
+        """Return `[windows, n, 2 * harmonics]`, for the same arguments as `calendar`."""
+        # Under mixed precision, eight bits could not tell neighbouring days apart.
+        with torch.autocast(origin.device.type, enabled=False):
+            day = (origin @ self.days_of_year).argmax(1)
+        return self.year_inputs[(day[:, None] + self.days_ahead[steps]) % 365]
 
     def seasonal(self, past: Tensor, steps: Tensor) -> Tensor:
         """Return `past`, `[windows, lags, k]`, whole seasons before each step: `[windows, n, seasons, k]`."""

@@ -17,11 +17,11 @@ from nnode.tasks.forecast import scoring, uncertainty
 from nnode.tasks.forecast.autoregression import Autoregression
 from nnode.tasks.forecast.cross_validation import CrossValidation, validation_split
 from nnode.tasks.forecast.frequency import CYCLE_INPUTS
-from nnode.tasks.forecast.model import Design, Forecaster
+from nnode.tasks.forecast.model import OPTIONAL_PARTS, Design, Forecaster
 from nnode.tasks.forecast.portable import portable
 from nnode.tasks.forecast.preparation import Fold, prepare
 from nnode.tasks.forecast.reading import last_windows, read_series, windows_of
-from nnode.tasks.forecast.results import Scorer
+from nnode.tasks.forecast.results import Scorer, verdict_metric
 from nnode.tasks.forecast.series import Preprocessing
 from nnode.tasks.forecast.settings import ForecastData
 from nnode.tasks.forecast.shape import MAX_TARGET_REGRESSORS, WindowShape
@@ -33,8 +33,12 @@ from nnode.tasks.training import chosen_loss, default_weight_decay, optimizer_na
 
 SEPARATE_GAIN = 0.95
 """Separate channels hide the targets from each other, so they must lower the linear error to this part."""
-MAX_ROOTED_WINDOWS = 1000
-"""With more training windows, the networks learn for themselves how a season grows with the level."""
+ROOT_ODDS = 10
+"""The prior odds on square roots, for targets that were never negative. They usually do better, and a short
+validation period decides little."""
+KNOTS = (-1.0, 0.0, 1.0)
+HARMONICS = 8
+"""The fastest then has a period of three days, which resolves a holiday."""
 MEMBERS = {"mlp": 4, "resnet": 4, "neural_ode": 2, "rnn": 2}
 """The default size of the ensemble. A Neural ODE or a recurrent network costs several times an MLP."""
 
@@ -79,28 +83,29 @@ def _channel_choices(joint: WindowShape) -> list[str]:
 
 
 def _with_best_scale(fit: Autoregression, fold: Fold, preprocessing: Preprocessing) -> Autoregression:
-    """Return `fit`, or the same regression on square roots if that validates better.
+    """Return `fit`, or the same regression on square roots if that is the more probable.
 
-    The season of a growing count often grows with it, which no linear rule can follow. Square roots are tried
-    for a single short series with a season, whose targets were never negative.
+    The season and the noise of a count often grow with its level, which no linear rule can follow.
     """
-    level = (preprocessing.levels or {}).get("")
-    if not level or not fit.shape.season or len(fold.train) > MAX_ROOTED_WINDOWS:
+    if min((min(level.sign) for level in (preprocessing.levels or {}).values()), default=0) < 1:
         return fit
-    if min(level.sign) < 1 or min(level.mean) <= 0:
-        return fit
-    shape = replace(fit.shape, zeros=tuple((-np.divide(level.mean, level.scale)).tolist()))
-    return min(fit, Autoregression(shape, *validation_split(fold)), key=lambda one: one.error)
+    rooted = Autoregression(replace(fit.shape, roots=True), *validation_split(fold))
+    return rooted if rooted.error < fit.error * ROOT_ODDS ** (2 / fit.observations) else fit
 
 
 def _design(config: Any, data: ForecastData, preprocessing: Preprocessing, shape: WindowShape) -> Design:
     """Return the parts of a new forecaster, whose linear forecast has this `shape`."""
     assert data.lags
+    is_known = bool(preprocessing.known_channels(data))
+    decoder = is_known or (data.horizon > 1 and not _is_plain(config))
     return Design(
         normalised=True,
-        decoder=bool(preprocessing.known_channels(data) or (data.horizon > 1 and not _is_plain(config))),
+        decoder=decoder,
         period=min((rows for rows in _seasons(data, preprocessing) if rows <= data.lags), default=0),
-        zeros=shape.zeros,
+        roots=shape.roots,
+        volatile_intervals=True,
+        knots=KNOTS * is_known,
+        harmonics=HARMONICS * (decoder and "year" in (data.calendar or [])),
     )
 
 
@@ -113,11 +118,11 @@ class Forecast(Task):
         self.preprocessing = Preprocessing.model_validate(fitted["layout"])
         design = Design.model_validate(fitted.get("design", {}))
         shape = replace(
-            _window_shape(self.data, self.preprocessing, config.model.channels), zeros=design.zeros
+            _window_shape(self.data, self.preprocessing, config.model.channels), roots=design.roots
         )
         known = self.preprocessing.known_channels(self.data)
         cycles, clock = self.data.calendar or [], self.preprocessing.clock
-        steps = StepInputs(shape.lags, shape.horizon, design.period, known, cycles, clock)
+        steps = StepInputs(shape.lags, shape.horizon, design.period, known, cycles, clock, design.harmonics)
         self.models = nn.ModuleList(
             Forecaster(shape, config.model, design, steps) for _ in range(self.data.refits + 1)
         )
@@ -132,31 +137,17 @@ class Forecast(Task):
     @classmethod
     def from_data(cls, config: Any) -> Self:
         """Prepare the windows, fit the linear forecast, and choose `model.channels` by validation error."""
-        return cls._prepared(config, is_first_release=False, tries_roots=True)
+        return cls.for_checkpoint(config, ())
 
     @classmethod
     def for_checkpoint(cls, config: Any, names: Collection[str]) -> Self:
-        """Return the task that a checkpoint continues, given the `names` in its state dict.
+        """Do what `from_data` does, for the model whose state dict has these `names`, if there are any.
 
-        One without `exponent` is from release 0.1.0, and keeps that release's network and scaling. Square
-        roots are tried only if the checkpoint has `has_roots`.
+        One without `exponent` is from release 0.1.0, and keeps that release's design: one scaling for all
+        series, the default `Design`, and by default a single network.
         """
-        return cls._prepared(
-            config,
-            is_first_release="models.0.exponent" not in names,
-            tries_roots="models.0.has_roots" in names,
-        )
-
-    @classmethod
-    def _prepared(cls, config: Any, is_first_release: bool, tries_roots: bool) -> Self:
-        """Do what `from_data` does.
-
-        Args:
-            config: The task's settings.
-            is_first_release: Whether to build the model of release 0.1.0: one scaling for all series, the
-                default `Design`, and by default a single network.
-            tries_roots: Whether the linear forecast may work on square roots, if that validates better.
-        """
+        is_first_release = bool(names) and "models.0.exponent" not in names
+        absent = [part for part in OPTIONAL_PARTS if names and f"models.0.has_{part}" not in names]
         data, preprocessing, folds = prepare(config.data, config.train.dtype, pooled=is_first_release)
         first = folds[0]
         choices = (
@@ -169,7 +160,7 @@ class Forecast(Task):
             for name in choices
         }
         channels = min(fits, key=lambda name: fits[name].error * (SEPARATE_GAIN if name == "joint" else 1))
-        fit = _with_best_scale(fits[channels], first, preprocessing) if tries_roots else fits[channels]
+        fit = fits[channels] if "roots" in absent else _with_best_scale(fits[channels], first, preprocessing)
         is_flow = config.model.kind == "neural_ode"
         # A second-order optimiser needs a smooth network.
         model = config.model.with_defaults(
@@ -186,7 +177,9 @@ class Forecast(Task):
             }
         )
         design = Design() if is_first_release else _design(config, data, preprocessing, fit.shape)
-        task = cls(config, {"layout": preprocessing.model_dump(), "design": design.model_dump()})
+        task = cls(
+            config, {"layout": preprocessing.model_dump(), "design": design.model_dump(exclude={*absent})}
+        )
         task.splits = [
             CrossValidation(task.forecaster(k), fold, None if k else fit) for k, fold in enumerate(folds)
         ]
@@ -195,7 +188,7 @@ class Forecast(Task):
 
     @classmethod
     def sweep_score(cls, config: Any) -> str:
-        return own.metric if (own := OwnLoss.of(config.train, torch.float64)) else cls.score
+        return verdict_metric(config.data, OwnLoss.of(config.train, torch.float64))
 
     def network_size(self) -> int:
         """Return the number of weights of one member of one fold's forecaster."""
@@ -211,7 +204,7 @@ class Forecast(Task):
         steps = int(np.clip(200 * len(self.folds[0].train) / batch_size, 500, 1500))
         length = given.steps or (given.epochs or 0) * -(-len(self.folds[0].train) // batch_size) or steps
         return {
-            "loss": "mse",
+            "loss": "mse" if "lm" in optimizer_names(given) else "huber",
             "optimizer": "adamw",
             "steps": round(steps * fits),
             "batch_size": batch_size,

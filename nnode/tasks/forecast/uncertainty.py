@@ -1,9 +1,11 @@
-"""The intervals of forecasts: what their width depends on, and their calibration on validation windows."""
+"""The intervals of forecasts: what their width depends on, and their calibration on left-out blocks."""
+
+from functools import partial
 
 import numpy as np
 import torch
 
-from nnode.tasks.forecast.cross_validation import CrossValidation
+from nnode.tasks.forecast.cross_validation import BLOCKS, CrossValidation
 from nnode.tasks.forecast.model import Forecaster
 from nnode.tasks.forecast.scaling import window_statistics
 from nnode.tasks.forecast.windows import Windows
@@ -12,32 +14,45 @@ from nnode.tasks.intervals import Errors, Intervals
 MAX_VALUES = 40_000
 """The forecast values that fit the width, and again those that calibrate it."""
 MIN_WINDOWS = 300
+MIN_WIDTH_WINDOWS = 1000
+"""With fewer training windows, a regression of the width on its features overfits."""
 RECENT_ROWS = 8
 FLOOR = 0.02
 """Added to a standardised size before its logarithm is taken."""
+VOLATILITY_FLOOR, LEVEL_FLOOR = 0.005, 0.1
+"""Added to the standardised volatility and level, so that an error's scale is never zero."""
 
 
 def calibrate(split: CrossValidation) -> Intervals | None:
     """Return the prediction intervals of a fold's forecaster, or None if there are no errors to fit them to.
 
-    The errors are those of the linear fit and the network that were trained without the validation windows.
-    Their errors on the training windows fit the width, and those on the validation windows calibrate it.
+    Errors on the training windows fit the width. It is calibrated on several blocks, each forecast by the
+    linear fit and the network that left it out, since one block is too short to be typical.
     """
     model = split.model
 
-    def errors(windows: Windows) -> Errors:
+    def errors(windows: Windows, block: int, blocks: int = 1) -> list[Errors]:
+        """Return a sample of the errors of the fit without `block`, at a share 1/`blocks` of the budget."""
         values = windows.horizon * model.shape.targets
-        windows = windows.sample(max(MAX_VALUES / values, MIN_WINDOWS))
-        share, generator, parts = MAX_VALUES / (values * len(windows)), np.random.default_rng(0), []
-        for block in windows.blocks():
-            forecasts = block.forecasts(split.validation_forecast, model.weights.device)
-            features, unit = _features(model, block, forecasts)
-            kept = generator.random(forecasts.shape) < share
-            parts.append((features[kept], (np.abs(forecasts - block.truth()) / unit)[kept]))
-        return np.concatenate([x for x, _ in parts]), np.concatenate([sizes for _, sizes in parts])
+        windows = windows.sample(max(MAX_VALUES / values, MIN_WINDOWS) / blocks)
+        generator, parts = np.random.default_rng(0), []
+        for part in windows.blocks():
+            forecasts = part.forecasts(partial(split.forecast_without, block=block), model.weights.device)
+            features, unit = _features(model, part, forecasts)
+            kept = generator.random(forecasts.shape) < MAX_VALUES / (blocks * values * len(windows))
+            parts.append((features[kept], (np.abs(forecasts - part.truth()) / unit)[kept]))
+        return parts
 
-    observations = len(split.validation) * model.shape.targets
-    return Intervals.fit(errors(split.train), errors(split.validation), observations)
+    # A block that no network left out will do if the networks add nothing.
+    count = min(len(model.members), BLOCKS) if model.trust else BLOCKS
+    held_out = [split.held_out(block) for block in range(count)]
+    left_out = [part for block, windows in enumerate(held_out) for part in errors(windows, block, count)]
+    train, calibration = (
+        (np.concatenate([x for x, _ in parts]), np.concatenate([sizes for _, sizes in parts]))
+        for parts in (errors(split.train, 0), left_out)
+    )
+    observations = sum(map(len, held_out)) * model.shape.targets
+    return Intervals.fit(train, calibration, observations, regresses=len(split.train) >= MIN_WIDTH_WINDOWS)
 
 
 def bounds(
@@ -59,9 +74,9 @@ def bounds(
 def _features(model: Forecaster, windows: Windows, forecasts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the features that predict an error's size, and the scale by which errors are first divided.
 
-    Their shapes are `[windows, horizon, targets, features]` and `[windows, horizon, targets]`. The scale, in
-    the user's units, is the expected size of the residuals that the network learns. It makes the width follow
-    the step and the window's standard deviation even where the features add nothing.
+    Their shapes are `[windows, horizon, targets, features]` and `[windows, horizon, targets]`. The scale is
+    in the user's units. It makes the width follow the step, the window's volatility and the level, even where
+    the features add nothing.
     """
     inputs, (mean, scale) = windows.inputs().to(model.weights.device), windows.units()
     own = inputs.past[..., : model.shape.targets]
@@ -81,4 +96,14 @@ def _features(model: Forecaster, windows: Windows, forecasts: np.ndarray) -> tup
         3,
         dtype=np.float32,
     )
-    return features, (model.spread * model.unit(inputs.past)).cpu().numpy() * scale
+    if not model.design.volatile_intervals:
+        return features, (model.spread * model.unit(inputs.past)).cpu().numpy() * scale
+    # The seasonal pattern is no sign of noise, so it is differenced away if the window is long enough.
+    noise, season = own.diff(dim=1), model.shape.season
+    if season and noise.shape[1] > season + 3:
+        noise = noise[:, season:] - noise[:, :-season]
+    # One window measures the volatility poorly, so only its square root counts.
+    squared = noise.abs().mean(1, keepdim=True).nan_to_num().cpu().numpy() + VOLATILITY_FLOOR
+    if model.shape.roots:
+        squared = squared * (np.abs(forecasts) / scale + LEVEL_FLOOR)
+    return features, model.spread.cpu().numpy() * np.sqrt(squared) * scale

@@ -19,6 +19,14 @@ BLOCK_VALUES = 12_000
 """The values that are forecast at once. The step decoder holds some hundred numbers for each."""
 
 
+def standardised_zeros(mean: Tensor, scale: Tensor) -> Tensor:
+    """Return the standardised value of zero, from which the linear forecast measures square roots.
+
+    It must be negative, so it is moved for a series that is all zero, or is new and has a negative mean.
+    """
+    return (-mean / scale).clamp(max=-0.01)
+
+
 class Inputs(NamedTuple):
     """What the forecasts of some windows are made from, all standardised."""
 
@@ -28,6 +36,8 @@ class Inputs(NamedTuple):
     """`[windows, inputs]`, of the origins."""
     known: Tensor
     """`[windows, horizon, known channels]`. Steps that are not scored repeat the last that is."""
+    zeros: Tensor
+    """`[windows, 1, targets]`: where each target's zero lies, from `standardised_zeros`."""
 
     def to(self, device: torch.device) -> Inputs:
         """Return these inputs on `device`."""
@@ -91,6 +101,11 @@ class Windows:
         )
 
     @property
+    def distinct_times(self) -> int:
+        """The number of different times among the origins: the windows, with parallel series counted once."""
+        return len(np.unique(self.series.times[self.origins]))
+
+    @property
     def cells(self) -> int:
         """The count of numbers in one window's past and future."""
         series = self.series
@@ -112,7 +127,11 @@ class Windows:
         known = past.new_zeros(len(self), self.horizon, 0)
         if series.known:
             known = torch.from_numpy(series.channels.numpy()[series.known, self.ahead()[0][..., None]])
-        return Inputs(past, cycles.to(past.dtype), known)
+        return Inputs(past, cycles.to(past.dtype), known, self.zeros())
+
+    def zeros(self) -> Tensor:
+        """Return `Inputs.zeros`."""
+        return standardised_zeros(*map(torch.from_numpy, self.units())).to(self.series.channels.dtype)
 
     def units(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the mean and the scale that standardise the targets, each `[windows, 1, targets]`."""

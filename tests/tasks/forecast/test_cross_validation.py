@@ -92,6 +92,12 @@ def test_a_sweep_ranks_by_the_loss_that_was_trained_on(tmp_path, no_figures):
     assert found.table.validation_mae[0] == found.best.metrics["validation"]["mae"]
 
 
+def test_a_sweep_ranks_several_series_as_the_verdict_does():
+    for data, score in (({"group": "shop"}, "standardized_mse"), ({}, "rmse")):
+        config = {"task": "forecast", "data": {"file": shop(), "target": "y", **data}}
+        assert Forecast.sweep_score(Config.model_validate(config)) == score
+
+
 def test_init_takes_the_horizon_and_the_known_columns():
     text = nnode.init(shop(), "y", {"data.horizon": 7, "data.known": "price"})
     assert all(line in text for line in ("task: forecast", "horizon: 7", "known: [price]"))

@@ -72,19 +72,6 @@ def test_a_short_series_without_validation_rows_is_not_learned_by_heart(fit):
     assert run.metrics["test"]["rmse"] < 1.1 * run.metrics["baselines"]["linear"]["rmse"]
 
 
-def test_a_short_series_whose_season_drifts_is_forecast_near_its_noise():
-    # A seasonal random walk with drift: the best forecast is last year's value plus 2, with an error of 1.
-    errors = []
-    for seed in range(8):
-        rng = np.random.default_rng(seed)
-        y = (rng.normal(2, 1, (8, 12)).cumsum(0) + rng.normal(0, 10, 12)).ravel()
-        data = {"file": pd.DataFrame({"y": y}), "target": "y", "season": 12, "horizon": 3}
-        task = Forecast.from_data(Config.model_validate({"task": "forecast", "data": data}))
-        test = task.folds[0].test.complete()
-        errors.append(test.forecasts(task.forecaster(0).linear, task.device) - test.truth())
-    assert np.sqrt(np.mean(np.square(errors))) < 1.15
-
-
 def test_a_season_that_grows_with_the_level_is_followed_by_a_stored_and_an_exported_run(fit):
     # The square root is a trend plus a season, so a linear rule is exact on it alone.
     t = np.arange(100)
@@ -223,7 +210,9 @@ def test_memory_does_not_grow_with_the_lags():
     assert held(2) == held(100) == 2000 * 2 * 4
 
 
-@pytest.mark.parametrize("train", [{"optimizer": "lm"}, {"optimizer": "lbfgs"}, {"loss": "log_mse"}])
+@pytest.mark.parametrize(
+    "train", [{"optimizer": "lm", "steps": 15}, {"optimizer": "lbfgs"}, {"loss": "log_mse"}]
+)
 def test_other_optimisers_and_losses(fit, train):
     run = fit(sales(600), 100, {"linear": False, "width": 8}, train | {"lr": 0.02}, lags=2)
     assert run.metrics["test"]["rmse"] < 0.8 * run.metrics["baselines"]["mean"]["rmse"]

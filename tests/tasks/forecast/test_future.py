@@ -7,6 +7,7 @@ import torch
 
 import nnode
 from nnode.errors import ConfigError, DataError
+from tests.tasks.forecast.test_linear_forecast import linear_rmse, untrained
 
 
 def shop(rows=400, effect=lambda price: -3 * price):
@@ -27,9 +28,25 @@ def test_a_linear_effect_is_found_down_to_the_noise_with_trees_as_a_baseline(fit
     assert metrics["baselines"]["seasonal"]["rmse"] > 3
 
 
+def test_the_linear_forecast_follows_an_effect_that_has_a_least_value():
+    task = untrained(shop(effect=lambda price: 3 * np.abs(price)), horizon=3, known="price")
+    assert linear_rmse(task) < 0.3
+
+
+def test_a_holiday_on_a_fixed_date_is_learned_without_a_column(fit):
+    days = pd.date_range("2001-01-01", periods=2900)
+    is_holiday = (days.month == 7) & (days.day <= 4)
+    frame = pd.DataFrame({"day": days, "y": np.random.default_rng(0).normal(size=2900) - 20 * is_holiday})
+    run = fit(frame, 120, {"members": 1}, {"lr": 0.02, "batch_size": 256, "loss": "mse"}, horizon=4, lags=2)
+    june = frame[frame.day < "2008-07-01"]
+    assert run.predict(june).y.mean() < -10
+    assert run.predict(june[:-30]).y.abs().max() < 2
+
+
 @pytest.mark.parametrize("kind", ["mlp", "resnet", "neural_ode", "rnn"])
 def test_each_family_learns_a_nonlinear_effect(fit, kind):
-    frame = shop(600, lambda price: 3 * np.abs(price))
+    # An interaction of today's price with yesterday's, which no sum of effects can express.
+    frame = shop(600, lambda price: 3 * np.abs(price - np.roll(price, 1)))
     metrics = fit(
         frame, 90, {"kind": kind}, {"lr": 0.02, "batch_size": 32}, horizon=2, lags=7, known="price"
     ).metrics

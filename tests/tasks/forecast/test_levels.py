@@ -65,7 +65,7 @@ def test_intervals_are_wider_in_a_turbulent_spell(fit):
     run = fit(frame)
     calm, turbulent = (run.predict(frame[:end], interval=0.9).y_upper[0] for end in (3890, 3990))
     assert turbulent > 2.5 * calm
-    with pytest.raises(RunError, match=r"validated on 450 values, which supports intervals up to 0\.997"):
+    with pytest.raises(RunError, match=r"validated on 2,988 values, which supports intervals up to 0\.999"):
         run.predict(frame, interval=0.9999)
 
 
