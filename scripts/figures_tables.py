@@ -60,29 +60,23 @@ def _unseen_sets():
         return data(package, name).drop(columns="rownames")
 
     for package, name, task, target in (
-        ("modeldata", "hpc_data", "classification", "class"),
-        ("modeldata", "wa_churn", "classification", "churn"),
-        ("modeldata", "ames", "regression", "Sale_Price"),
-        ("modeldata", "deliveries", "regression", "time_to_delivery"),
-        ("AER", "CPS1988", "regression", "wage"),
+        ("modeldata", "attrition", "classification", "Attrition"),
+        ("openintro", "email", "classification", "spam"),
+        ("modeldata", "stackoverflow", "regression", "Salary"),
+        ("mosaicData", "SaratogaHouses", "regression", "price"),
+        ("openintro", "nycflights", "regression", "arr_delay"),
     ):
         yield name, task, read(package, name), {"target": target}
-    known = {"target": "Demand", "horizon": 7, "known": ["WorkDay", "Temperature"]}
-    yield "elecdaily", "forecast", read("fpp2", "elecdaily"), known
-    yield "usmelec", "forecast", read("fpp2", "usmelec")[["value"]], {"target": "value", "horizon": 12}
-    yield (
-        "taylor",
-        "forecast",
-        read("forecast", "taylor").iloc[:, -1].to_frame("MW"),
-        {"target": "MW", "horizon": 48},
-    )
-    rides = read("modeldata", "Chicago")
-    rides = rides[["date", *rides.columns[:5]]].melt("date")
-    yield "Chicago", "forecast", rides, {"target": "value", "group": "variable", "horizon": 7}
-    jobs = read("fpp3", "us_employment").dropna()
-    jobs = jobs[jobs.Series_ID.isin(jobs.Series_ID.unique()[:20])].drop(columns="Title")
-    jobs["Month"] = pd.to_datetime(jobs.Month, format="%Y %b")
-    yield "us_employment", "forecast", jobs, {"target": "Employed", "group": "Series_ID", "horizon": 6}
+    yield "calls", "forecast", read("fpp2", "calls"), {"target": "x", "horizon": 12}
+    fuel = read("fpp2", "gasoline")[["value"]]
+    fuel["week"] = pd.date_range("1991-02-02", periods=len(fuel), freq="7D")
+    yield "gasoline", "forecast", fuel, {"target": "value", "horizon": 13}
+    births = read("mosaicData", "Births")[["date", "births"]]
+    yield "Births", "forecast", births, {"target": "births", "horizon": 7}
+    for name, start, frequency, horizon in (("visnights", "1998", "QS", 4), ("departures", "1976", "MS", 12)):
+        rows = read("fpp2", name)
+        rows = rows.assign(date=pd.date_range(start, periods=len(rows), freq=frequency)).melt("date").dropna()
+        yield name, "forecast", rows, {"target": "value", "group": "variable", "horizon": horizon}
 
 
 def unseen(_):

@@ -11,8 +11,9 @@ from nnode.data.timestamps import find_hours, is_serial, may_be_serial
 from nnode.errors import ConfigError, DataError, counted
 from nnode.tasks.forecast.derive import DerivedColumns
 from nnode.tasks.forecast.frequency import Frequency, find_season
+from nnode.tasks.forecast.gaps import is_regular, with_skipped_times
 from nnode.tasks.forecast.levels import MIN_TRAINING_VALUES, Level, fit_levels, runs_of_labels
-from nnode.tasks.forecast.reading import sources_of, windows_of, with_derived
+from nnode.tasks.forecast.reading import sources_of, target_sources, windows_of, with_derived
 from nnode.tasks.forecast.series import Preprocessing, Series, positions_in_runs, sorted_by_series
 from nnode.tasks.forecast.settings import ForecastData
 from nnode.tasks.forecast.timeline import completed
@@ -47,7 +48,7 @@ def prepare(
     """Read and split the data.
 
     Return its settings with defaults filled in, the preprocessing and the folds. If `pooled`, all series
-    share one scale and times are in UTC, as in a run of release 0.1.0.
+    share one scale, times are in UTC and no gap is filled, as in a run of release 0.1.0.
     """
     table = read_table(data.file, data)
     data = _with_column_defaults(table, data.model_copy(update=table.reading))
@@ -66,6 +67,17 @@ def prepare(
     parts = split(table, data, time=data.time, ordered=True, group=data.group if by_group else None)
     table, starts, roles, separate_tables = _sorted_with_roles(table, parts, data, dated)
     del parts
+    clock, fills_gaps = _fit_clock(table, starts, roles == TRAIN, data.time)
+    if fills_gaps := fills_gaps and not pooled:
+        assert data.time
+        emptied = target_sources(data, derivation)
+        table, starts, sources = with_skipped_times(table, starts, data.time, clock, emptied)
+        if added := len(table) - len(roles):
+            log.warning(
+                f"{table.source} skips {counted(added, 'time')}. Each counts as a row with no target."
+            )
+        roles = roles[sources]
+        del sources
 
     # Where a test row precedes a training or validation row, it must not become that row's history. The
     # fitted rows then form a series of their own, which starts afresh after each gap.
@@ -74,7 +86,8 @@ def prepare(
     rows = fitted if resumes.any() else slice(None)
     positions = positions_in_runs((starts | resumes)[rows])
     derived = derivation.apply(table.take(rows), positions)
-    preprocessing = _fit_preprocessing(derived, positions, roles[rows] == TRAIN, data, derivation)
+    preprocessing = _fit_preprocessing(derived, positions, roles[rows] == TRAIN, data, derivation, clock)
+    preprocessing = preprocessing.model_copy(update={"fills_gaps": fills_gaps})
     if pooled:
         preprocessing = preprocessing.model_copy(update={"levels": None, "offsets": None})
     whole = with_derived(table, starts, preprocessing) if resumes.any() else None
@@ -138,7 +151,7 @@ def _is_dated(table: Table, data: ForecastData) -> bool:
 
 def _check_known_sources(data: ForecastData, derivation: DerivedColumns) -> None:
     """Refuse a known column that is derived from a target, since its future would give the target away."""
-    unknown = set(sources_of(data.target, derivation)) - {data.time, *data.known}
+    unknown = target_sources(data, derivation)
     for name in data.known:
         if leaked := unknown.intersection(sources_of([name], derivation)):
             raise ConfigError(
@@ -188,10 +201,27 @@ def _continues(table: Table, other: Table, time: str | None) -> bool:
     return 0 < other.values(time).min() - times[-1] <= 1.5 * np.diff(times).max(initial=0)
 
 
+def _fit_clock(
+    table: Table, starts: np.ndarray, is_train: np.ndarray, time: str | None
+) -> tuple[Frequency, bool]:
+    """Return the frequency of the training rows among the sorted `table`, and whether they keep to it."""
+    if time is None:
+        return Frequency(unit="number", step=1), False
+    times = table.values(time)
+    distances = np.diff(times, prepend=0)[is_train & np.roll(is_train, 1) & ~starts]
+    clock = Frequency.fit((times + table.offsets(time))[is_train], distances, table.kind(time) == "date")
+    return clock, is_regular(clock, distances)
+
+
 def _fit_preprocessing(
-    table: Table, positions: np.ndarray, is_train: np.ndarray, data: ForecastData, derivation: DerivedColumns
+    table: Table,
+    positions: np.ndarray,
+    is_train: np.ndarray,
+    data: ForecastData,
+    derivation: DerivedColumns,
+    clock: Frequency,
 ) -> Preprocessing:
-    """Fit the scalers and the frequency to the training rows, and warn of gaps in time."""
+    """Fit the scalers to the training rows, and warn of gaps in time."""
     assert data.features is not None
     train = table.take(is_train & (positions >= derivation.reach))
     if len(train) < 2:
@@ -204,17 +234,12 @@ def _fit_preprocessing(
             raise DataError(f"{train.source} has no value of {name} in any of the training rows.")
     pooled = Level.fit(train, data.target)
     others = Encoder.fit(train, [name for name in data.features if name not in data.target])
-    clock, offsets, has_gaps = Frequency(unit="number", step=1), [], False
+    offsets, has_gaps = [], False
     if data.time is not None:
         times = table.values(data.time)
         if table.column(data.time).offsets is not None:
             offsets = np.unique(train.offsets(data.time)).tolist()
         distances = np.where(positions > 0, np.diff(times, prepend=0), 0)
-        clock = Frequency.fit(
-            (times + table.offsets(data.time))[is_train],
-            distances[is_train & (positions > 0)],
-            table.kind(data.time) == "date",
-        )
         if (gaps := clock.gaps(distances)).any():
             log.warning(
                 "%s: the first of %s in time. Lags and the horizon count rows, whatever lies between them.",

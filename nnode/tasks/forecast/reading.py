@@ -10,6 +10,7 @@ from nnode.data.encoding import NumberFeature
 from nnode.errors import DataError, counted
 from nnode.tasks.extrapolation import note_outside
 from nnode.tasks.forecast.derive import DerivedColumns
+from nnode.tasks.forecast.gaps import with_skipped_times
 from nnode.tasks.forecast.series import Preprocessing, Series, positions_in_runs, sorted_by_series
 from nnode.tasks.forecast.settings import ForecastData
 from nnode.tasks.forecast.timeline import completed
@@ -53,7 +54,7 @@ def last_windows(table: Table, data: ForecastData, preprocessing: Preprocessing,
     starts = np.flatnonzero(positions == 0)
     ends = np.append(starts[1:], len(positions)) - 1
     # A derived target such as a moving average goes on for a while after the columns that it is made of.
-    sources = set(sources_of(data.target, preprocessing.derivation)) - {data.time, *data.known}
+    sources = target_sources(data, preprocessing.derivation)
     has_target = np.any([derived.present(name) for name in data.target], axis=0)
     if sources:
         has_target &= np.any([derived.present(name) for name in sources], axis=0)
@@ -82,6 +83,11 @@ def sources_of(names: list[str], derivation: DerivedColumns) -> list[str]:
     return DerivedColumns.plan(derivation.formulas, derivation.sources, names).sources
 
 
+def target_sources(data: ForecastData, derivation: DerivedColumns) -> set[str]:
+    """Return the columns of the file that the targets come from, and whose future is not known."""
+    return {*sources_of(data.target, derivation)}.difference([data.time, data.group, *data.known])
+
+
 def with_derived(
     table: Table, is_start: np.ndarray, preprocessing: Preprocessing
 ) -> tuple[Table, np.ndarray]:
@@ -95,11 +101,15 @@ def with_derived(
 
 
 def _sorted(table: Table, data: ForecastData, preprocessing: Preprocessing) -> tuple[Table, np.ndarray]:
-    """Return the rows sorted by series and time, and a mask of the first row of each series."""
+    """Return the rows sorted by series and time, with any that fill gaps, and a mask of each series' first."""
     if data.time is not None and (table.kind(data.time) == "date") != preprocessing.clock.dated:
         kind = "dates" if preprocessing.clock.dated else "numbers"
         raise DataError(f"{table.source}, column {data.time} must hold {kind}, as in training.")
-    return sorted_by_series(table, data)
+    table, starts = sorted_by_series(table, data)
+    if data.time is None or not preprocessing.fills_gaps:
+        return table, starts
+    emptied = target_sources(data, preprocessing.derivation)
+    return with_skipped_times(table, starts, data.time, preprocessing.clock, emptied)[:2]
 
 
 def _check_gaps(
@@ -107,9 +117,10 @@ def _check_gaps(
 ) -> None:
     """Refuse rows to forecast that skip a time, and warn of a history that does, unless training did too.
 
-    The model counts rows, so the forecast for the skipped time would get the next row's date.
+    The model counts rows, so the forecast for the skipped time would get the next row's date. This concerns
+    only the gaps that were not filled.
     """
-    if data.time is None or preprocessing.has_gaps:
+    if data.time is None or (preprocessing.has_gaps and not preprocessing.fills_gaps):
         return
     assert data.lags
     times = table.values(data.time)

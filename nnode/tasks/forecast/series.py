@@ -71,6 +71,8 @@ class Preprocessing(BaseModel, frozen=True):
     """The UTC offsets of the training rows. Runs of earlier versions have None, and work in UTC."""
     has_gaps: bool = True
     """Whether the training rows may have skipped times, as trading days skip holidays."""
+    fills_gaps: bool = False
+    """Whether a row without a target is added for each skipped time."""
 
     @property
     def pooled(self) -> Level:

@@ -32,6 +32,9 @@ PHASE_STRIDE = 40_503
 """2¹⁶ over the golden ratio. Its multiples spread neighbouring windows' steps, and follow no season."""
 REFIT_SHARE = 0.3
 """The steps of a refit, as a share of the first fit's. It starts from trained weights."""
+HUBER_UNIT = 2
+"""The Huber loss is quadratic up to this many times the residuals' RMS. Less would make a network ignore rare
+but foreseeable events, such as holidays; much more would let it chase unforeseeable ones."""
 SHORT_SERIES = 1000
 """A network's gain needs a t-statistic of this over the windows of a series, and at least 0.5, to count half.
 In a short series the windows of neighbouring blocks overlap so much that memorising passes for a gain."""
@@ -202,7 +205,7 @@ class ForecastStage(Stage):
         residuals that the network learns. Any other is in the user's units, from `mean` and `scale`.
         """
         if function in DIFFERENCE_LOSSES:
-            unit = self.model.spread.square().mean().sqrt()
+            unit = self.model.spread.square().mean().sqrt() * (HUBER_UNIT if function is losses.huber else 1)
             forecasts, future = forecasts / unit, future / unit
         else:
             forecasts, future = forecasts * scale + mean, future * scale + mean

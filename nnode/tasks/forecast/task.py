@@ -277,7 +277,9 @@ class Forecast(Task):
         windows = last_windows(table, data, self.preprocessing, self.config.train.dtype)
         forecasts, timeline = windows.forecasts(model, self.device), windows.series.timeline
         rows, is_wanted = windows.ahead()
-        times = timeline.times[rows]
+        times, lines = timeline.times[rows], windows.series.table.lines[windows.series.table.rows]
+        # A row that fills a gap has the line of the row before it, and was not asked for.
+        is_wanted &= lines[rows] != lines[rows - 1]
         for window in np.flatnonzero(windows.scored_steps == 0):
             times[window], is_wanted[window] = timeline.after(windows.origins[window], data.horizon), True
         columns = {name: forecasts[..., k] for k, name in enumerate(data.target)}

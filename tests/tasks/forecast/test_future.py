@@ -69,24 +69,36 @@ def test_appended_rows_are_the_rows_that_are_forecast(fit, caplog):
         run.predict(to_forecast(frame, 3).assign(price=frame.price[:-1]))
 
 
-def test_a_model_that_saw_no_gaps_refuses_appended_rows_that_skip_a_day(fit, caplog):
-    frame = shop()
-    run, appended = fit(frame, horizon=3), to_forecast(frame, 3)
-    run.predict(appended.drop(index=10))
+def test_a_model_of_working_days_without_holidays_refuses_appended_rows_that_skip_a_week(fit, caplog):
+    frame = shop().assign(day=pd.bdate_range("2021-01-04", periods=400))
+    run, appended = fit(frame, horizon=3, lags=12), to_forecast(frame, 6)
+    run.predict(appended.drop(index=range(10, 15)))
     assert "skips" not in caplog.text
-    run.predict(appended.drop(index=394))
-    assert "row 394: the history skips a time" in caplog.text
-    with pytest.raises(DataError, match="row 397: the rows to forecast skip a time"):
-        run.predict(appended.drop(index=397))
+    run.predict(appended.drop(index=range(386, 391)))
+    assert "row 386: the history skips a time" in caplog.text
+    with pytest.raises(DataError, match="row 394: the rows to forecast skip a time"):
+        run.predict(appended.drop(index=range(394, 399)))
 
 
-def test_appended_rows_keep_their_dates_and_their_other_columns_are_not_read(fit):
+@pytest.mark.parametrize("frequency", ["D", "MS"])
+def test_a_missing_row_counts_as_an_empty_one(fit, frequency, caplog):
+    frame = (
+        shop(200).assign(day=pd.date_range("2001-01-01", periods=200, freq=frequency)).drop(columns="price")
+    )
+    frame.loc[[20, 50, 51, 120, 170, 194], "y"] = np.nan
+    split = {"test": {"from": str(frame.day[160])}, "validation": {"from": str(frame.day[130])}, "horizon": 3}
+    whole, gapped = fit(frame, **split), fit(frame.dropna(), **split)
+    assert "skips 6 times" in caplog.text
+    assert gapped.metrics == whole.metrics
+    appended = to_forecast(frame, 3)
+    expected = whole.predict(appended).drop(index=1).reset_index(drop=True)
+    pd.testing.assert_frame_equal(gapped.predict(appended.drop(index=[194, 198])), expected)
+
+
+def test_the_other_columns_of_appended_rows_are_not_read(fit):
     frame = shop()
-    run, appended = fit(frame.drop(index=100), horizon=2), to_forecast(frame, 2)
-    appended.loc[399, "day"] += pd.Timedelta(days=2)
-    forecast = run.predict(appended)
-    assert forecast.day.tolist() == appended.day[-2:].tolist()
-    np.testing.assert_allclose(forecast.y, run.predict(frame[:-2]).y)
+    run = fit(frame, horizon=2)
+    pd.testing.assert_frame_equal(run.predict(to_forecast(frame, 2)), run.predict(frame[:-2]))
 
 
 def test_known_columns_of_test_rows_change_no_weight(fit):
