@@ -46,13 +46,25 @@ class Intervals(BaseModel, frozen=True):
 
     @classmethod
     def fit(
-        cls, train: Errors, validation: Errors, observations: float = math.inf, regresses: bool = True
+        cls,
+        train: Errors,
+        validation: Errors,
+        observations: float = math.inf,
+        regresses: bool = True,
+        recent: int = 0,
     ) -> Self | None:
         """Fit s to `train`, choose its penalty on `validation`, and calibrate there.
 
-        Returns None if either has no errors. `observations` is the number of distinct values behind the
-        validation errors, which is less than their number for overlapping forecasts. Default: one for each.
-        Unless it `regresses`, which is the default, s is constant.
+        Returns None if either has no errors.
+
+        Args:
+            train: The errors that s is fitted to.
+            validation: Errors on rows that the model did not learn.
+            observations: The number of distinct values behind those, which is less than their number for
+                overlapping forecasts. Default: one for each.
+            regresses: Whether s may depend on the features. Default: True.
+            recent: How many of the first finite `validation` errors are the latest in time. The intervals are
+                widened if need be to cover their share of those too. Default: 0.
         """
         (x, errors), (held_x, held_errors) = (
             (features[np.isfinite(sizes)], sizes[np.isfinite(sizes)])
@@ -80,12 +92,15 @@ class Intervals(BaseModel, frozen=True):
         # keeps its own level, so that every level which the errors can support has an interval.
         levels = ranks / count / (1 + 1 / min(observations, count))
         levels[-1] = count / (count + 1)
+        quantiles = np.sort(ratios)[ranks - 1]
+        if recent:
+            quantiles = np.maximum(quantiles, np.quantile(ratios[:recent], ranks / count))
         return cls(
             slopes=slopes.tolist(),
             intercept=intercept,
             bounds=bounds,
             levels=levels.tolist(),
-            ratios=np.sort(ratios)[ranks - 1].tolist(),
+            ratios=quantiles.tolist(),
             count=count,
         )
 

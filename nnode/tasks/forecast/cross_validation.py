@@ -77,10 +77,11 @@ class CrossValidation:
             return self.validation
         return self.train.take(self._row_blocks[self.train.origins + 1] == member % BLOCKS)
 
-    def linear(self, inputs: Inputs, blocks: Tensor) -> Tensor:
-        """Return `[windows, horizon, targets]`, each from the fit without that window's one of `blocks`."""
-        each = self.model.linear(inputs, self._weights.to(inputs.past.device))
-        return each[blocks, torch.arange(len(blocks), device=blocks.device)]
+    def linear(self, windows: Windows) -> Tensor:
+        """Return `[windows, horizon, targets]`, each from the fit without the block in which it starts."""
+        device = self.model.weights.device
+        each = self.model.linear(windows.inputs().to(device), self._weights.to(device))
+        return each[self.blocks(windows)[:, 0].astype(np.int64), np.arange(len(windows))]
 
     def linear_without(self, inputs: Inputs, block: int = 0) -> Tensor:
         """Return the linear forecasts `[windows, horizon, targets]` of the fit that left out `block`."""

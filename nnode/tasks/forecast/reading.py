@@ -101,7 +101,7 @@ def with_derived(
 
 
 def _sorted(table: Table, data: ForecastData, preprocessing: Preprocessing) -> tuple[Table, np.ndarray]:
-    """Return the rows sorted by series and time, with any that fill gaps, and a mask of each series' first."""
+    """Return the rows sorted by series and time, with gaps filled, and a mask of each series' first row."""
     if data.time is not None and (table.kind(data.time) == "date") != preprocessing.clock.dated:
         kind = "dates" if preprocessing.clock.dated else "numbers"
         raise DataError(f"{table.source}, column {data.time} must hold {kind}, as in training.")

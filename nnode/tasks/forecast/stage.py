@@ -23,6 +23,8 @@ from nnode.tasks.training import DIFFERENCE_LOSSES
 
 MAX_WINDOWS, MAX_CELLS = 20_000, 4_000_000
 """Bound the memory of windows that are gathered at once: for validation, scaling or a second-order step."""
+MAX_CACHED_VALUES = 10_000_000
+"""Up to this many, and `MAX_WINDOWS`, the linear forecasts are computed once and not in every epoch."""
 MAX_SCALED_VALUES = 50_000
 """The forecast values from which the networks' scales are measured."""
 MAX_VALIDATION_WINDOWS = 5000
@@ -112,9 +114,10 @@ class ForecastStage(Stage):
         windows = _subsample(self.train) if draw.second_order else self.train
         rows = draw.rows(len(windows)).numpy()
         # The steps follow from the window, so that they do not depend on how processes share a batch.
-        return self._gather(
-            windows.take(rows), int(draw.rng(0 if draw.second_order else None).integers(2**31))
-        )
+        seed = int(draw.rng(0 if draw.second_order else None).integers(2**31))
+        values = len(windows) * windows.horizon * self.model.shape.targets
+        is_cached = not draw.second_order and len(windows) <= MAX_WINDOWS and values <= MAX_CACHED_VALUES
+        return self._gather(windows.take(rows), seed, self._train_linear[rows] if is_cached else None)
 
     def loss(self, batch: Batch) -> Loss:
         """Return the loss of all members. In an ensemble, each omits the steps in its own left-out block."""
@@ -145,8 +148,8 @@ class ForecastStage(Stage):
 
         The best of many validations always looks a little better than the linear forecast, by chance.
         With t the mean gain over its standard error across groups of windows, the correction is
-        multiplied by t² / (t² + c²r), where r is the corrected loss over the linear one, and c follows from
-        `SHORT_SERIES`. So a small gain with t = c keeps half of it, and a large gain keeps nearly all.
+        multiplied by t² / (t² + c²r), where r is the corrected loss over the linear one, and c follows
+        from `SHORT_SERIES`. So a small gain with t = c keeps half of it, and a large gain nearly all.
         """
         tensors = self._out_of_block()
         is_scored = tensors[-3].flatten(1).any(1)
@@ -167,6 +170,11 @@ class ForecastStage(Stage):
         return torch.stack(
             [self._loss(self.validation_loss, *group).total for group in zip(*parts, strict=True)]
         )
+
+    @cached_property
+    def _train_linear(self) -> Tensor:
+        """The cross-fitted linear forecasts of all training windows, `[windows, horizon, targets]`."""
+        return torch.cat([self.split.linear(part) for part in self.train.blocks()])
 
     @cached_property
     def _held_out(self) -> list[tuple[int, Batch]]:
@@ -214,11 +222,12 @@ class ForecastStage(Stage):
         residuals = (forecasts - future) / math.sqrt(future.numel()) if self.least_squares else None
         return Loss(function(forecasts, future), residuals=residuals, count=future.numel())
 
-    def _gather(self, windows: Windows, seed: int | None) -> Batch:
+    def _gather(self, windows: Windows, seed: int | None, linear: Tensor | None = None) -> Batch:
         """Return `windows` as a `Batch`, with every step of the horizon or only a few.
 
         It has a few if the model has a step decoder and `seed` is not None. They are evenly spaced over the
-        horizon, from an offset that depends on `seed` and on the window.
+        horizon, from an offset that depends on `seed` and on the window. `linear` is the windows'
+        cross-fitted linear forecast, which by default is computed here.
         """
         horizon, count = windows.horizon, windows.horizon
         if seed is not None and self.model.decoder is not None:
@@ -229,7 +238,7 @@ class ForecastStage(Stage):
         steps = torch.from_numpy((first[:, None] + np.arange(count) * horizon // count) % horizon)
         device, blocks = self.model.weights.device, torch.from_numpy(self.split.blocks(windows)).long()
         inputs, steps, blocks = windows.inputs().to(device), steps.to(device), blocks.to(device)
-        by_step = (blocks, self.split.linear(inputs, blocks[:, 0]), *windows.future())
+        by_step = (blocks, self.split.linear(windows) if linear is None else linear, *windows.future())
         units = (torch.from_numpy(x).to(device) for x in windows.units())
         return Batch(*inputs, steps, *(pick(x.to(device), steps) for x in by_step), *units)
 

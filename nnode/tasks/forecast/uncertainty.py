@@ -1,6 +1,7 @@
 """The intervals of forecasts: what their width depends on, and their calibration on left-out blocks."""
 
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
@@ -27,7 +28,8 @@ def calibrate(split: CrossValidation) -> Intervals | None:
     """Return the prediction intervals of a fold's forecaster, or None if there are no errors to fit them to.
 
     Errors on the training windows fit the width. It is calibrated on several blocks, each forecast by the
-    linear fit and the network that left it out, since one block is too short to be typical.
+    linear fit and the network that left it out, since one block is too short to be typical. But only the
+    latest block shows the cost of a drift, so the intervals must suit that one as well.
     """
     model = split.model
 
@@ -46,13 +48,14 @@ def calibrate(split: CrossValidation) -> Intervals | None:
     # A block that no network left out will do if the networks add nothing.
     count = min(len(model.members), BLOCKS) if model.trust else BLOCKS
     held_out = [split.held_out(block) for block in range(count)]
-    left_out = [part for block, windows in enumerate(held_out) for part in errors(windows, block, count)]
+    left_out = [errors(windows, block, count) for block, windows in enumerate(held_out)]
     train, calibration = (
         (np.concatenate([x for x, _ in parts]), np.concatenate([sizes for _, sizes in parts]))
-        for parts in (errors(split.train, 0), left_out)
+        for parts in (errors(split.train, 0), list(chain(*left_out)))
     )
     observations = sum(map(len, held_out)) * model.shape.targets
-    return Intervals.fit(train, calibration, observations, regresses=len(split.train) >= MIN_WIDTH_WINDOWS)
+    recent = sum(int(np.isfinite(sizes).sum()) for _, sizes in left_out[0])
+    return Intervals.fit(train, calibration, observations, len(split.train) >= MIN_WIDTH_WINDOWS, recent)
 
 
 def bounds(

@@ -59,6 +59,13 @@ def test_repeated_errors_of_few_observations_are_not_taken_for_many():
     assert np.mean([one.half_width(constant[0], 0.9) for one in fits]) == pytest.approx(0.9, abs=0.015)
 
 
+def test_intervals_are_as_wide_as_the_recent_errors_or_all_errors_need():
+    constant, sizes = np.zeros((1000, 1)), np.r_[2 * np.linspace(0, 1, 100), np.linspace(0, 1, 900)]
+    for errors, expected in ((sizes, 1.8), (np.sort(sizes), np.quantile(sizes, 0.9))):
+        found = Intervals.fit((constant, np.zeros(1000)), (constant, errors), recent=100)
+        assert found.half_width(constant[0], 0.9) == pytest.approx(expected, rel=0.01)
+
+
 def test_a_run_without_calibration_refuses_intervals(fit):
     old = Path(__file__).parents[2] / "stored" / "format-1" / "regression"
     for run in (nnode.load(old), fit("regression", noisy(50), "y", BRIEF, validation=0)):
