@@ -165,7 +165,7 @@ class ForecastStage(Stage):
         self.model.trust.copy_((signal / (signal + noise)).nan_to_num(0.0))
 
     def _group_losses(self, *tensors: Tensor) -> Tensor:
-        """Return the validation loss of `tensors` on each of `VALIDATION_BLOCKS` groups of consecutive windows."""
+        """Return the validation loss on each of `VALIDATION_BLOCKS` groups of consecutive windows."""
         parts = (tensor.tensor_split(VALIDATION_BLOCKS) for tensor in tensors)
         return torch.stack(
             [self._loss(self.validation_loss, *group).total for group in zip(*parts, strict=True)]
