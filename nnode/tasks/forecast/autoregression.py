@@ -188,8 +188,9 @@ def _candidates(shape: WindowShape, train: Windows, offset: Offset | None) -> li
         ahead = (
             part.unflatten(1, (shape.horizon, -1))[..., own] for part in (y, mask / _volatility(shape, x))
         )
-        samples = (part.transpose(1, 2).flatten(0, 1) for part in (_target_past(shape, x), *ahead))
-        priors.append(fit_structural(*samples, shape.season, min(_observations(train), len(sample))))
+        past, future, scales = (one.transpose(1, 2).flatten(0, 1) for one in (_target_past(shape, x), *ahead))
+        observations = min(_observations(train), len(sample))
+        priors.append(fit_structural(past, future, scales, shape.season, observations))
     sizes = sorted({lags * targets, lags * targets + shape.calendar, shape.linear_inputs})
     return [Candidate(prior, size) for prior in priors for size in sizes]
 

@@ -38,7 +38,7 @@ class Design(BaseModel, frozen=True):
     period: int = 0
     """The rows in the shortest season that a window holds, or 0."""
     roots: Annotated[bool, BeforeValidator(bool)] = Field(
-        False, validation_alias=AliasChoices("roots", "zeros")
+        default=False, validation_alias=AliasChoices("roots", "zeros")
     )
     """Whether the linear forecast works on square roots. Some runs say so by listing the targets' `zeros`."""
     knots: tuple[float, ...] = ()
