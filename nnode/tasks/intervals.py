@@ -45,11 +45,26 @@ class Intervals(BaseModel, frozen=True):
     """The number of validation errors."""
 
     @classmethod
-    def fit(cls, train: Errors, validation: Errors, observations: float = math.inf) -> Self | None:
+    def fit(
+        cls,
+        train: Errors,
+        validation: Errors,
+        observations: float = math.inf,
+        regresses: bool = True,
+        recent: int = 0,
+    ) -> Self | None:
         """Fit s to `train`, choose its penalty on `validation`, and calibrate there.
 
-        Returns None if either has no errors. `observations` is the number of distinct values behind the
-        validation errors, which is less than their number for overlapping forecasts. Default: one for each.
+        Returns None if either has no errors.
+
+        Args:
+            train: The errors that s is fitted to.
+            validation: Errors on rows that the model did not learn.
+            observations: The number of distinct values behind those, which is less than their number for
+                overlapping forecasts. Default: one for each.
+            regresses: Whether s may depend on the features. Default: True.
+            recent: How many of the first finite `validation` errors are the latest in time. The intervals are
+                widened if need be to cover their share of those too. Default: 0.
         """
         (x, errors), (held_x, held_errors) = (
             (features[np.isfinite(sizes)], sizes[np.isfinite(sizes)])
@@ -58,7 +73,7 @@ class Intervals(BaseModel, frozen=True):
         if not len(errors) or not len(held_errors):
             return None
         candidates = []
-        for slopes in _candidate_slopes(x, errors):
+        for slopes in _candidate_slopes(x, errors) if regresses else [np.zeros(x.shape[1])]:
             intercept = -float((x @ slopes).mean())
             fitted = x @ slopes + intercept
             bounds = float(fitted.min()) - 1, float(fitted.max()) + 1
@@ -77,12 +92,15 @@ class Intervals(BaseModel, frozen=True):
         # keeps its own level, so that every level which the errors can support has an interval.
         levels = ranks / count / (1 + 1 / min(observations, count))
         levels[-1] = count / (count + 1)
+        quantiles = np.sort(ratios)[ranks - 1]
+        if recent:
+            quantiles = np.maximum(quantiles, np.quantile(ratios[:recent], ranks / count))
         return cls(
             slopes=slopes.tolist(),
             intercept=intercept,
             bounds=bounds,
             levels=levels.tolist(),
-            ratios=np.sort(ratios)[ranks - 1].tolist(),
+            ratios=quantiles.tolist(),
             count=count,
         )
 

@@ -7,6 +7,7 @@ import torch
 
 import nnode
 from nnode.errors import ConfigError, DataError
+from tests.tasks.forecast.test_linear_forecast import linear_rmse, untrained
 
 
 def shop(rows=400, effect=lambda price: -3 * price):
@@ -27,9 +28,25 @@ def test_a_linear_effect_is_found_down_to_the_noise_with_trees_as_a_baseline(fit
     assert metrics["baselines"]["seasonal"]["rmse"] > 3
 
 
+def test_the_linear_forecast_follows_an_effect_that_has_a_least_value():
+    task = untrained(shop(effect=lambda price: 3 * np.abs(price)), horizon=3, known="price")
+    assert linear_rmse(task) < 0.3
+
+
+def test_a_holiday_on_a_fixed_date_is_learned_without_a_column(fit):
+    days = pd.date_range("2001-01-01", periods=2900)
+    is_holiday = (days.month == 7) & (days.day <= 4)
+    frame = pd.DataFrame({"day": days, "y": np.random.default_rng(0).normal(size=2900) - 20 * is_holiday})
+    run = fit(frame, 120, {"members": 1}, {"lr": 0.02, "batch_size": 256, "loss": "mse"}, horizon=4, lags=2)
+    june = frame[frame.day < "2008-07-01"]
+    assert run.predict(june).y.mean() < -10
+    assert run.predict(june[:-30]).y.abs().max() < 2
+
+
 @pytest.mark.parametrize("kind", ["mlp", "resnet", "neural_ode", "rnn"])
 def test_each_family_learns_a_nonlinear_effect(fit, kind):
-    frame = shop(600, lambda price: 3 * np.abs(price))
+    # An interaction of today's price with yesterday's, which no sum of effects can express.
+    frame = shop(600, lambda price: 3 * np.abs(price - np.roll(price, 1)))
     metrics = fit(
         frame, 90, {"kind": kind}, {"lr": 0.02, "batch_size": 32}, horizon=2, lags=7, known="price"
     ).metrics
@@ -52,24 +69,36 @@ def test_appended_rows_are_the_rows_that_are_forecast(fit, caplog):
         run.predict(to_forecast(frame, 3).assign(price=frame.price[:-1]))
 
 
-def test_a_model_that_saw_no_gaps_refuses_appended_rows_that_skip_a_day(fit, caplog):
-    frame = shop()
-    run, appended = fit(frame, horizon=3), to_forecast(frame, 3)
-    run.predict(appended.drop(index=10))
+def test_a_model_of_working_days_without_holidays_refuses_appended_rows_that_skip_a_week(fit, caplog):
+    frame = shop().assign(day=pd.bdate_range("2021-01-04", periods=400))
+    run, appended = fit(frame, horizon=3, lags=12), to_forecast(frame, 6)
+    run.predict(appended.drop(index=range(10, 15)))
     assert "skips" not in caplog.text
-    run.predict(appended.drop(index=394))
-    assert "row 394: the history skips a time" in caplog.text
-    with pytest.raises(DataError, match="row 397: the rows to forecast skip a time"):
-        run.predict(appended.drop(index=397))
+    run.predict(appended.drop(index=range(386, 391)))
+    assert "row 386: the history skips a time" in caplog.text
+    with pytest.raises(DataError, match="row 394: the rows to forecast skip a time"):
+        run.predict(appended.drop(index=range(394, 399)))
 
 
-def test_appended_rows_keep_their_dates_and_their_other_columns_are_not_read(fit):
+@pytest.mark.parametrize("frequency", ["D", "MS"])
+def test_a_missing_row_counts_as_an_empty_one(fit, frequency, caplog):
+    frame = (
+        shop(200).assign(day=pd.date_range("2001-01-01", periods=200, freq=frequency)).drop(columns="price")
+    )
+    frame.loc[[20, 50, 51, 120, 170, 194], "y"] = np.nan
+    split = {"test": {"from": str(frame.day[160])}, "validation": {"from": str(frame.day[130])}, "horizon": 3}
+    whole, gapped = fit(frame, **split), fit(frame.dropna(), **split)
+    assert "skips 6 times" in caplog.text
+    assert gapped.metrics == whole.metrics
+    appended = to_forecast(frame, 3)
+    expected = whole.predict(appended).drop(index=1).reset_index(drop=True)
+    pd.testing.assert_frame_equal(gapped.predict(appended.drop(index=[194, 198])), expected)
+
+
+def test_the_other_columns_of_appended_rows_are_not_read(fit):
     frame = shop()
-    run, appended = fit(frame.drop(index=100), horizon=2), to_forecast(frame, 2)
-    appended.loc[399, "day"] += pd.Timedelta(days=2)
-    forecast = run.predict(appended)
-    assert forecast.day.tolist() == appended.day[-2:].tolist()
-    np.testing.assert_allclose(forecast.y, run.predict(frame[:-2]).y)
+    run = fit(frame, horizon=2)
+    pd.testing.assert_frame_equal(run.predict(to_forecast(frame, 2)), run.predict(frame[:-2]))
 
 
 def test_known_columns_of_test_rows_change_no_weight(fit):

@@ -59,6 +59,13 @@ def test_repeated_errors_of_few_observations_are_not_taken_for_many():
     assert np.mean([one.half_width(constant[0], 0.9) for one in fits]) == pytest.approx(0.9, abs=0.015)
 
 
+def test_intervals_are_as_wide_as_the_recent_errors_or_all_errors_need():
+    constant, sizes = np.zeros((1000, 1)), np.r_[2 * np.linspace(0, 1, 100), np.linspace(0, 1, 900)]
+    for errors, expected in ((sizes, 1.8), (np.sort(sizes), np.quantile(sizes, 0.9))):
+        found = Intervals.fit((constant, np.zeros(1000)), (constant, errors), recent=100)
+        assert found.half_width(constant[0], 0.9) == pytest.approx(expected, rel=0.01)
+
+
 def test_a_run_without_calibration_refuses_intervals(fit):
     old = Path(__file__).parents[2] / "stored" / "format-1" / "regression"
     for run in (nnode.load(old), fit("regression", noisy(50), "y", BRIEF, validation=0)):
@@ -128,6 +135,25 @@ def test_an_ensemble_is_the_weighted_mean_of_members_that_all_learn(fit, tmp_pat
     assert (np.sqrt(np.mean((each - frame[["y"]].to_numpy()) ** 2, axis=0)) < 0.6 * frame.y.std()).all()
     np.testing.assert_allclose(run.predict(frame).y, each @ shares, atol=1e-5)
     assert nnode.export(run, tmp_path / "model.pt2").parity < 1e-4
+
+
+@pytest.mark.parametrize("loss", ["mse", "mae"])
+def test_a_compiled_ensemble_trains_as_torch_does(fit, loss):
+    settings = {"model.members": 2, "train.steps": 8, "train.loss": loss, "train.optimizer": "sgd"}
+    fused, eager = (
+        fit("regression", noisy(200), "y", settings | {"train.executor": name}) for name in ("auto", "torch")
+    )
+    assert (fused.about["executor"], eager.about["executor"]) == ("fused", "torch")
+    torch.testing.assert_close(fused.model.state_dict(), eager.model.state_dict())
+
+
+def test_several_targets_count_equally_in_the_verdict_and_in_a_sweep(fit):
+    run = fit("regression", noisy(200).eval("z = 1000 * b"), ["y", "z"], BRIEF)
+    scores, scales = run.metrics["test"], run.model.scaler.scale
+    each = [one["mse"] / scale**2 for one, scale in zip(scores["per_output"].values(), scales, strict=True)]
+    assert scores["standardized_mse"] == pytest.approx(np.mean(each))
+    assert run.about["verdict"].startswith("The test standardized MSE")
+    assert Regression.sweep_score(run.model.config) == "standardized_mse"
 
 
 def test_the_weights_of_an_ensemble_minimise_the_loss_of_its_mean():
