@@ -126,7 +126,8 @@ class NetworkStage(Stage):
     """A loss of the outputs of one `network`, on batches of (inputs, targets).
 
     A subclass sets `network` and writes `compare` in place of `loss`. The trainer can then run the passes of
-    a small network as compiled code.
+    a small network as compiled code. If `network` is a `ModuleList`, it compiles each member of that
+    ensemble.
     """
 
     rowwise = True
