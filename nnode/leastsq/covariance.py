@@ -66,7 +66,7 @@ def jackknife_root(
     prior: Tensor,
     conservative: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Return a root of the covariance that is the jackknife's, or that of `root` where this is larger.
+    """Return a root of the cluster jackknife covariance, raised to root·rootᵀ in directions where it is less.
 
     Each group of residuals is left out in turn, and all unknowns take one Gauss-Newton step. The spread of
     those steps needs no assumption about the errors within a group. They are taken with the square root of

@@ -53,7 +53,12 @@ class _Integrator:
     settings: Settings
 
     def samples(self, grid: np.ndarray, h: Tensor) -> list[Tensor]:
-        """The noise after each time of the grid, for `Method.paths`."""
+        """Return the noise of the step that starts at each time of `grid`, whose sizes are `h`.
+
+        The first tensor is ΔW/h, [times, batch, channels]. If the method needs an area, a second follows:
+        the integral of W − W(start) over the step, divided by h, or the Lévy area. No step starts at the last
+        time, so its entry is unused.
+        """
         if self.bm is None:
             return stochastic.draw(self.method, self.seed, grid[None], self.noise_shape, h)
         wants_integral = self.method.area == noise.SPACE_TIME_AREA
@@ -74,6 +79,10 @@ class _Integrator:
         return [increment / h, *(x / h if wants_integral else x for x in areas)]
 
     def _field_and_paths(self, state: Any, grid: np.ndarray) -> tuple[Any, Any]:
+        """Return the SDE on `grid` as an ODE: its vector field on the packed state, and the field's inputs.
+
+        Those inputs, the *paths*, hold the noise, and are constant within each step.
+        """
         packing = packing_of(state)
         h = stochastic.step_sizes(grid[None], members(state)[0].to(packing.dtype))
         field = packing.field(partial(self.method.field, self.equation))
@@ -94,7 +103,10 @@ class _Integrator:
         )
 
     def integrate(self, state: Any, grid: np.ndarray, outputs: np.ndarray, dtype: torch.dtype) -> Any:
-        """The states at the outputs, which are linear between the times of the grid, given in this dtype."""
+        """Step along `grid` from `state`, and return the states at the times `outputs`.
+
+        Between two times of the grid, a state is interpolated linearly. `dtype` is that of the user's times.
+        """
         packing, stats, pieces = packing_of(state), Stats(1), []
         y, scheme = packing.pack(state), scheme_named(self.method.tableau)
         size = math.prod(self.noise_shape) * (

@@ -126,9 +126,9 @@ class Fusing:
     """Computes the loss and the gradient of a stage's batches with a compiled network, where there is one.
 
     If the stage's `network` is a `ModuleList`, it is an ensemble. A batch then holds the inputs of each
-    member and then the targets, `compare` gets the members' outputs stacked as `[members, rows, ...]`, and
-    the loss that `divisor` describes is averaged over the members. Each member is compiled on its own, so
-    that its weights stay in the processor's cache.
+    member and then the targets, `compare` gets the members' outputs stacked as `[members, rows, ...]` if
+    there are several. If `stage.divisor` returns c, the loss is the members' mean of ‖outputs − targets‖²/c.
+    Each member is compiled on its own, so that its weights stay in the processor's cache.
     """
 
     def __init__(self, stage: NetworkStage, weights: FlatWeights) -> None:
@@ -165,7 +165,8 @@ class Fusing:
     def _compare(self, outputs: Tensor, batch: tuple[Tensor, ...], is_new: bool) -> Loss | None:
         """The loss of compiled outputs. None if it needs the network's graph, as a gradient penalty does.
 
-        That is looked for only if `is_new`, on the first step of a newly compiled network.
+        That is looked for only if `is_new`, on the first step of a newly compiled network. If computing
+        the loss has a side effect, the compiled networks are checked again before their next step.
         """
         search = _AutogradSearch() if is_new else nullcontext()
         try:

@@ -51,8 +51,11 @@ class RidgePath(NamedTuple):
     prior: Tensor
     """`[inputs, outputs]`: the coefficients at an infinite penalty."""
     basis: Tensor
+    """`[inputs, k]`: maps the regressors to their k principal components."""
     eigenvalues: Tensor
+    """`[k]`: the mean square of each component."""
     projected: Tensor
+    """`[k, outputs]`: the mean product of each component with the residuals of `prior`."""
 
     def average(self, shares: Tensor) -> Tensor:
         """Return the sum of the coefficients at the `PENALTIES`, each times its entry of `shares`."""
@@ -196,7 +199,10 @@ def _candidates(shape: WindowShape, train: Windows, offset: Offset | None) -> li
 
 
 def _ridge_path(shape: WindowShape, sums: Tensor, candidate: Candidate) -> RidgePath:
-    """Fit one of the `_candidates` to what `_moments` returns."""
+    """Return the ridge regression of the residuals of the candidate's prior forecast, at every penalty.
+
+    `sums` is what `_moments` returns.
+    """
     inputs, lags = shape.linear_inputs + 1, shape.linear_lags[0]
     target_inputs = lags * shape.read_targets
     # Forward-filled targets are poor labels, so they are used only if under a fifth of windows is complete.
@@ -210,8 +216,8 @@ def _ridge_path(shape: WindowShape, sums: Tensor, candidate: Candidate) -> Ridge
     own_outputs = torch.eye(1) if shape.separate else torch.eye(shape.targets)[list(shape.seen)]
     prior = torch.zeros(inputs, shape.outputs, dtype=torch.float64)
     prior[:target_inputs] = torch.kron(candidate.prior, own_outputs)
-    # `basis` maps a window to its centred regressors, with the level taken from each lag. The constant is
-    # penalised like the others, so that a drift must earn its place too.
+    # `basis` subtracts that level from each lag of the target, and then centres the regressors. The constant
+    # is penalised like the others, so a drift is shrunk towards zero too.
     basis = torch.eye(inputs, dtype=torch.float64)[:, [*range(candidate.used_inputs), -1]]
     basis[:, :target_inputs] -= level.repeat(1, lags)
     basis[-1, :-1] -= xx[-1] @ basis[:, :-1]

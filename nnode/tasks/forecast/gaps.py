@@ -10,13 +10,14 @@ from nnode.tasks.forecast.frequency import Frequency
 MAX_SKIPPED = 512
 """A longer gap stays as it is. It may be a mistyped date, and no default window reaches across it."""
 TOLERANCE = 0.11
-"""How far from a whole number of steps two rows may lie, as months and daylight saving make them."""
+"""How far the distance between two rows may be from a whole number of steps. Months differ in length, and
+so do days under daylight saving."""
 
 
 def is_regular(clock: Frequency, distances: np.ndarray) -> bool:
     """Return whether rows at these `distances` in time follow a schedule from which a few may be missing.
 
-    Working days and opening hours do not count: a holiday in them is no missing row.
+    Working days and opening hours do not count: a holiday in them is not a missing row.
     """
     if clock.unit == "workday" or clock.slots or not len(distances):
         return False

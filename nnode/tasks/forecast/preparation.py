@@ -284,7 +284,8 @@ def _default_lags(season: int, horizon: int, length: int, preprocessing: Preproc
     shortest_season = min([*preprocessing.clock.seasons(), season or 1])
     lagged_season = next((rows for rows in (season, shortest_season) if rows <= MAX_LAGGED_SEASON), 0)
     desired = max(2 * lagged_season, 3 * horizon, 12)
-    # Most of the series must remain as windows, but one season and the row before it are worth more.
+    # The lags are limited to a quarter of the series, so that enough windows remain. They may exceed that to
+    # cover one season and the row before it, if the series holds twice that many rows and a horizon.
     one_season = season + 1 if 2 * (season + 1) + horizon <= length else 1
     affordable = max(min(length // 4, (length - horizon) // 2), one_season)
     by_width = max(MAX_DEFAULT_FEATURE_CELLS // max(preprocessing.others.width, 1), 1)

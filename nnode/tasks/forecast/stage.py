@@ -38,7 +38,8 @@ HUBER_UNIT = 2
 """The Huber loss is quadratic up to this many times the residuals' RMS. Less would make a network ignore rare
 but foreseeable events, such as holidays; much more would let it chase unforeseeable ones."""
 SHORT_SERIES = 1000
-"""A network's gain needs a t-statistic of this over the windows of a series, and at least 0.5, to count half.
+"""Half of the networks' correction is kept if their gain has the t-statistic c. That c is this number divided
+by the windows of one series, and at least 0.5.
 In a short series the windows of neighbouring blocks overlap so much that memorising passes for a gain."""
 VALIDATION_BLOCKS = 10
 """Neighbouring forecast errors are correlated, so a standard error is taken from the losses of this many
@@ -70,7 +71,7 @@ class Batch(NamedTuple):
 
 
 class ForecastStage(Stage):
-    """Trains all members of a forecaster on the same batches, each but for the block that it leaves out.
+    """Trains all members of a forecaster on the same batches. Each one's loss omits its left-out block.
 
     Args:
         split: The forecaster and the blocks of its fold.

@@ -28,8 +28,9 @@ def calibrate(split: CrossValidation) -> Intervals | None:
     """Return the prediction intervals of a fold's forecaster, or None if there are no errors to fit them to.
 
     Errors on the training windows fit the width. It is calibrated on several blocks, each forecast by the
-    linear fit and the network that left it out, since one block is too short to be typical. But only the
-    latest block shows the cost of a drift, so the intervals must suit that one as well.
+    linear fit and the network that left it out, since one block is too short to be typical. But only block 0,
+    the latest, is forecast from earlier rows alone, so only its errors show how the series changes over time.
+    The intervals are therefore widened, if need be, to reach their coverage on that block by itself.
     """
     model = split.model
 
@@ -45,7 +46,7 @@ def calibrate(split: CrossValidation) -> Intervals | None:
             parts.append((features[kept], (np.abs(forecasts - part.truth()) / unit)[kept]))
         return parts
 
-    # A block that no network left out will do if the networks add nothing.
+    # Network k left out block k. If their correction is zero, the linear fit alone can forecast every block.
     count = min(len(model.members), BLOCKS) if model.trust else BLOCKS
     held_out = [split.held_out(block) for block in range(count)]
     left_out = [errors(windows, block, count) for block, windows in enumerate(held_out)]
@@ -106,7 +107,7 @@ def _features(model: Forecaster, windows: Windows, forecasts: np.ndarray) -> tup
     if season and noise.shape[1] > season + 3:
         noise = noise[:, season:] - noise[:, :-season]
     # One window measures the volatility poorly, so only its square root counts.
-    squared = noise.abs().mean(1, keepdim=True).nan_to_num().cpu().numpy() + VOLATILITY_FLOOR
+    squared_unit = noise.abs().mean(1, keepdim=True).nan_to_num().cpu().numpy() + VOLATILITY_FLOOR
     if model.shape.roots:
-        squared = squared * (np.abs(forecasts) / scale + LEVEL_FLOOR)
-    return features, model.spread.cpu().numpy() * np.sqrt(squared) * scale
+        squared_unit = squared_unit * (np.abs(forecasts) / scale + LEVEL_FLOOR)
+    return features, model.spread.cpu().numpy() * np.sqrt(squared_unit) * scale

@@ -99,7 +99,11 @@ class Network(nn.Module):
         return self.offset + self.scale * self.body(features)
 
     def jet(self, points: Tensor, indices: Indices) -> Tensor:
-        """Return the derivatives `indices` of the outputs, as [derivatives, points, unknowns]."""
+        """Return the derivatives `indices` of the outputs, as [derivatives, points, unknowns].
+
+        Each index lists the coordinates of one partial derivative, so (0, 0) is ∂²/∂x₀². The first is (), the
+        value itself, and the others follow by rising order.
+        """
         if len(indices) == 1:
             return self(points)[None]
         # One backward pass gives a whole gradient, which in many dimensions beats carrying each derivative.

@@ -64,6 +64,8 @@ def kalman_filter(
 ) -> tuple[Tensor, Tensor]:
     """Filter xₖ = transition·xₖ₋₁ + offset + N(0, process), given observed = sensor·xₖ + N(0, noise).
 
+    `points` counts the times, `rows` the independent series, and `cells` the components of one observation.
+
     Args:
         transition: [points, rows, states, states]. The first is zero, so that the first `offset` and
             `process` are the prior.
