@@ -1,11 +1,16 @@
 """Adding rows for the times that a regular series skips, since lags and the horizon count rows."""
 
+import logging
 from dataclasses import replace
 
 import numpy as np
 
 from nnode.data import Table
+from nnode.errors import counted
 from nnode.tasks.forecast.frequency import Frequency
+from nnode.tasks.forecast.timeline import Timeline
+
+log = logging.getLogger(__name__)
 
 MAX_SKIPPED = 512
 """A longer gap stays as it is. It may be a mistyped date, and no default window reaches across it."""
@@ -45,6 +50,10 @@ def with_skipped_times(
     skipped = np.where(skipped <= MAX_SKIPPED, skipped.clip(0), 0).astype(np.int32)
     if not skipped.any():
         return table, starts, np.arange(len(table))
+    log.warning(
+        f"{table.source} skips {counted(int(skipped.sum()), 'time')}. Each counts as a row with no target."
+    )
+    timeline = Timeline.read(table, time, clock, trained_offsets=[])
     sources = np.repeat(np.arange(len(table)), skipped + 1)
     rows, is_new, columns = table.rows[sources], np.diff(sources, prepend=-1) == 0, {}
     for name, column in table.columns.items():
@@ -54,8 +63,6 @@ def with_skipped_times(
         column.values[is_new] = np.nan
         if column.cells is not None:
             column.cells[is_new] = np.nan
-    columns[time].values[is_new] = np.hstack(
-        [clock.after(times[k], skipped[k]) for k in skipped.nonzero()[0]]
-    )
+    columns[time].values[is_new] = np.hstack([timeline.after(k, skipped[k]) for k in skipped.nonzero()[0]])
     filled = replace(table, columns=columns, lines=table.lines[rows], rows=np.arange(len(rows)))
     return filled, starts[sources] & ~is_new, sources

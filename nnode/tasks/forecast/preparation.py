@@ -72,10 +72,6 @@ def prepare(
         assert data.time
         emptied = target_sources(data, derivation)
         table, starts, sources = with_skipped_times(table, starts, data.time, clock, emptied)
-        if added := len(table) - len(roles):
-            log.warning(
-                f"{table.source} skips {counted(added, 'time')}. Each counts as a row with no target."
-            )
         roles = roles[sources]
         del sources
 

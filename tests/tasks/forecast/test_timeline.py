@@ -5,7 +5,9 @@ import pandas as pd
 import pytest
 
 import nnode
-from nnode.data import write_csv
+from nnode.data import read_table, write_csv
+from nnode.tasks.forecast.frequency import Frequency
+from nnode.tasks.forecast.gaps import with_skipped_times
 
 
 def series(times):
@@ -62,3 +64,12 @@ def test_a_column_of_hours_completes_the_days(fit):
     times = pd.date_range("2024-01-01", periods=202, freq="h")
     frame = series(times).assign(when=times.normalize(), hr=times.hour)[:200]
     assert fit(frame, horizon=2).predict(frame).when.tolist() == times[200:].tolist()
+
+
+def test_a_skipped_month_is_added_by_the_local_calendar_and_pointed_out(caplog):
+    months = pd.date_range("2024-05-01 01:00", periods=4, freq="MS", tz="Europe/Berlin")
+    table = read_table(pd.DataFrame({"t": months.delete(1), "y": [1.0, 2, 3]}))
+    clock = Frequency(unit="month", step=1)
+    filled = with_skipped_times(table, np.array([True, False, False]), "t", clock, {"y"})[0]
+    assert filled.values("t").tolist() == [month.timestamp() for month in months]
+    assert "skips 1 time" in caplog.text
