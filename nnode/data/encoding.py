@@ -15,6 +15,8 @@ from nnode.errors import DataError
 
 MAX_CATEGORIES = 100
 """A column's one-hot encoding has only its commonest labels, up to this many."""
+WILD_WIDTHS = 20
+"""A value is wild if it lies so many times their width from the middle 98% of a column's values."""
 ROUNDING_ERROR = 1e-14
 """A standard deviation below this share of the largest value, 50 times float64's precision, counts as 0."""
 
@@ -58,6 +60,14 @@ class Scaler(BaseModel, frozen=True):
         return values * np.array(self.scale) + np.array(self.mean)
 
 
+def _span(values: np.ndarray) -> tuple[float, float]:
+    """Return the least and the greatest of `values`, without any that lie far beyond their middle 98%."""
+    low, high = np.quantile(values, 0.01, method="higher"), np.quantile(values, 0.99, method="lower")
+    if high > low:
+        values = values[np.abs(values - (low + high) / 2) < WILD_WIDTHS * (high - low)]
+    return float(values.min()), float(values.max())
+
+
 class NumberFeature(BaseModel, frozen=True):
     """A standardised number or date. A missing cell gets the median, and an indicator if training had any."""
 
@@ -69,7 +79,7 @@ class NumberFeature(BaseModel, frozen=True):
     flagged: bool
     """Whether the encoding has a further column that is 1 where the cell is missing."""
     span: tuple[float, float] | None = None
-    """The least and the greatest value in training."""
+    """The least and the greatest value in training, but for isolated wild ones."""
 
     @classmethod
     def fit(cls, table: Table, name: str) -> Self:
@@ -83,7 +93,7 @@ class NumberFeature(BaseModel, frozen=True):
             mean=mean,
             scale=scale,
             median=0.0 if empty.all() else float(np.median(values[~empty])),
-            span=None if empty.all() else (float(np.nanmin(values)), float(np.nanmax(values))),
+            span=None if empty.all() else _span(values[~empty]),
             flagged=bool(empty.any() and not empty.all()),
         )
 

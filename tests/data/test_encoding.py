@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from nnode.data import Encoder, Scaler, read_table, write_csv
+from nnode.data.encoding import NumberFeature
 
 TRAIN = pd.DataFrame({"x": [1, 2, np.nan, 9], "kind": ["Red", "red", "blue", "blue"], "same": 5})
 
@@ -29,3 +30,8 @@ def test_written_text_stays_text_in_a_spreadsheet():
     out = io.StringIO()
     write_csv(pd.DataFrame({"=name": ["=1+1", "@x", "-5", "-cmd", "a,b"], "x": -1.5}), out)
     assert out.getvalue() == "'=name,x\n'=1+1,-1.5\n'@x,-1.5\n-5,-1.5\n'-cmd,-1.5\n\"a,b\",-1.5\n"
+
+
+def test_one_wild_value_does_not_widen_the_training_range():
+    table = read_table(pd.DataFrame({"x": [*range(50), 1e6], "rare": [*[0] * 50, 7]}))
+    assert [NumberFeature.fit(table, name).span for name in ("x", "rare")] == [(0, 49), (0, 7)]

@@ -151,15 +151,16 @@ class Forecaster(nn.Module):
         With `shape.roots`, the autoregression is of the targets' square roots, and is transformed back.
         """
         weights = self.weights if weights is None else weights
+        zeros = self.shape.root_origins(inputs.past, inputs.zeros)
         regressors = self.shape.regressors(
-            *self.shape.samples(self.shape.to_roots(inputs.past, inputs.zeros), inputs.calendar)
+            *self.shape.samples(self.shape.to_roots(inputs.past, zeros), inputs.calendar)
         )
         # Under mixed precision, eight bits would be too few for a level that barely moves.
         with torch.autocast(regressors.device.type, enabled=False):
             forecasts = self.shape.join(regressors @ weights[..., :-1, :] + weights[..., -1:, :])
             if weights.ndim > 2:
                 forecasts = forecasts.unflatten(0, (len(weights), -1))
-            forecasts = self.shape.from_roots(forecasts, inputs.zeros)
+            forecasts = self.shape.from_roots(forecasts, zeros)
             if self.steps.known:
                 forecasts = forecasts + self.known_effects(inputs)
         return forecasts

@@ -93,6 +93,11 @@ def prepare(
     spare = derived.only(derived.names) if has_new_series else None
     series = Series.build(derived, positions, data, preprocessing, dtype, MIN_TRAINING_VALUES)
     data = _with_window_defaults(series, roles[rows] == TRAIN, data, preprocessing)
+    # Gaps are filled by whichever naive forecast is the better on the training rows.
+    season, is_train = 0 if pooled else data.season, roles[rows] == TRAIN
+    if season and series.change_over(season, is_train) < series.change_over(1, is_train):
+        preprocessing = preprocessing.model_copy(update={"fill_season": season})
+        series.fill_by_season(season)
     reach = preprocessing.derivation.reach
     history = reach + (data.lags or 0)
     if spare is not None:
@@ -269,20 +274,21 @@ def _with_window_defaults(
     values = series.channels[: min(len(data.target), 20)].numpy()[:, recent[is_train[recent]]].T
     season = find_season(values, preprocessing.clock) if data.season is None else data.season
     typical_length = int(np.median(positions[is_train])) * 2 + 1 - reach
-    lags = data.lags or _default_lags(season, data.horizon, typical_length, preprocessing)
+    count = int((positions == 0).sum())
+    lags = data.lags or _default_lags(season, data.horizon, typical_length, count, preprocessing)
     cycles = preprocessing.clock.cycles(float(np.ptp(series.times[is_train])))
     calendar = cycles if data.calendar is None else list(dict.fromkeys(data.calendar))
     return data.model_copy(update={"season": season, "lags": lags, "calendar": calendar})
 
 
-def _default_lags(season: int, horizon: int, length: int, preprocessing: Preprocessing) -> int:
-    """Return two seasons or three horizons and at least 12, as far as a series of `length` rows allows."""
+def _default_lags(season: int, horizon: int, length: int, count: int, preprocessing: Preprocessing) -> int:
+    """Return two seasons, three horizons or 12, as far as `count` series of `length` rows allow."""
     shortest_season = min([*preprocessing.clock.seasons(), season or 1])
     lagged_season = next((rows for rows in (season, shortest_season) if rows <= MAX_LAGGED_SEASON), 0)
     desired = max(2 * lagged_season, 3 * horizon, 12)
     # The lags are limited to a quarter of the series, so that enough windows remain. They may exceed that to
-    # cover one season and the row before it, if the series holds twice that many rows and a horizon.
-    one_season = season + 1 if 2 * (season + 1) + horizon <= length else 1
+    # cover one season and the row before it, if all series together then give as many windows as lags.
+    one_season = season + 1 if count * (length - horizon - season - 1) >= season + 1 else 1
     affordable = max(min(length // 4, (length - horizon) // 2), one_season)
     by_width = max(MAX_DEFAULT_FEATURE_CELLS // max(preprocessing.others.width, 1), 1)
     return min(desired, affordable, MAX_DEFAULT_LAGS, by_width)

@@ -73,6 +73,8 @@ class Preprocessing(BaseModel, frozen=True):
     """Whether the training rows may have skipped times, as trading days skip holidays."""
     fills_gaps: bool = False
     """Whether a row without a target is added for each skipped time."""
+    fill_season: int = 0
+    """Unless it is 0, a missing target repeats the latest value a multiple of so many rows earlier."""
 
     @property
     def pooled(self) -> Level:
@@ -117,7 +119,7 @@ class Series:
     """The columns of time, group and targets."""
     targets: list[str]
     channels: Tensor
-    """`[channels, rows]`. A missing value repeats the last one before it."""
+    """`[channels, rows]`. A missing value repeats the last one, or that which `fill_by_season` gives."""
     observed: Tensor
     """`[targets, rows]`: whether the target has a value."""
     positions: np.ndarray
@@ -166,7 +168,7 @@ class Series:
             if data.time is None
             else Timeline.read(kept, data.time, preprocessing.clock, preprocessing.offsets)
         )
-        return cls(
+        series = cls(
             kept,
             data.target,
             torch.from_numpy(channels),
@@ -176,6 +178,24 @@ class Series:
             levels,
             preprocessing.known_channels(data),
         )
+        series.fill_by_season(preprocessing.fill_season)
+        return series
+
+    def change_over(self, lag: int, rows: np.ndarray) -> float:
+        """Return the targets' mean absolute change over `lag` rows, into the rows of the mask `rows`."""
+        values, observed = self.channels[: len(self.targets)].numpy(), self.observed.numpy() & rows
+        pairs = observed[:, lag:] & observed[:, :-lag] & (self.positions[lag:] >= lag)
+        return float(np.abs(values[:, lag:] - values[:, :-lag]).mean(where=pairs)) if pairs.any() else np.inf
+
+    def fill_by_season(self, season: int) -> None:
+        """Give each missing target the latest value of its series at the same phase, if `season` is not 0."""
+        for values, observed in zip(self.channels.numpy(), self.observed.numpy(), strict=False):
+            if season and not observed.all():
+                rows = np.arange(len(self))
+                latest = np.pad(np.where(observed, rows, -1), (0, -len(rows) % season)).reshape(-1, season)
+                sources = np.maximum.accumulate(latest).ravel()[: len(rows)]
+                usable = rows - sources <= self.positions
+                values[usable] = values[sources[usable]]
 
     @property
     def times(self) -> np.ndarray:

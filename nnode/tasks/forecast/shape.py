@@ -8,6 +8,8 @@ from torch import Tensor
 MAX_TARGET_REGRESSORS = 1024
 """With `MAX_OTHER_REGRESSORS`, bounds the linear forecast's inputs: fitting it costs their cube."""
 MAX_OTHER_REGRESSORS = 256
+ROUNDING, FAR_ORIGIN = 1e-4, 100.0
+"""In units of a target's mean: how far below 0 a value counts as negative, and where `root_origins` moves."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,17 @@ class WindowShape:
         return torch.cat(
             [target_past[:, targets_from:].flatten(1), calendar, others[:, others_from:].flatten(1)], 1
         )
+
+    def root_origins(self, past: Tensor, zeros: Tensor) -> Tensor:
+        """Return `[windows, 1, targets]`: where to measure the roots from, which is usually `zeros`.
+
+        A target that has turned negative in a window of `past` does not vary in proportion to its level, and
+        its root is steep there. Its origin moves so far away that the root is a straight line.
+        """
+        if not self.roots:
+            return zeros
+        is_negative = (past[..., : self.targets] / zeros).amax(1, keepdim=True) > 1 + ROUNDING
+        return torch.where(is_negative, FAR_ORIGIN * zeros, zeros)
 
     def to_roots(self, values: Tensor, zeros: Tensor) -> Tensor:
         """Return standardised `[windows, rows, channels]` with the square root of each target, if `roots`.

@@ -134,3 +134,23 @@ def test_the_exported_model_takes_the_known_future_and_the_series(fit, tmp_path)
     rows = np.hstack([future[["y", "price"]], np.eye(7)[future.day.dt.day_of_week], np.ones((400, 1))])
     found = torch.export.load(exported.path).module()(torch.tensor(rows[None, -16:]).float())
     np.testing.assert_allclose(found[0].detach(), run.predict(future).y, rtol=1e-5)
+
+
+def test_a_missing_day_does_not_spoil_the_next_forecast_for_its_weekday(fit):
+    days = pd.date_range("2024-01-01", periods=140)
+    means = np.array([20, 21, 22, 25, 30, 40, 1.0])[days.day_of_week]
+    frame = pd.DataFrame({"day": days, "y": means + np.random.default_rng(0).uniform(-1, 1, 140)})
+    run = fit(frame, target="y", time="day", horizon=7)
+    np.testing.assert_allclose(run.predict(frame.drop([126, 133])).y, means[:7], atol=1.5)
+
+
+def test_a_series_that_turns_negative_after_training_keeps_its_trend(fit):
+    t, rng = np.arange(72), np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {"t": t, "y": (100 + 5 * t) * (1 + 0.2 * np.sin(t * np.pi / 6) + rng.normal(0, 0.01, 72))}
+    )
+    run = fit(frame, target="y", time="t", horizon=6, season=12)
+    assert run.model.models[0].design.roots
+    falling = frame.assign(y=300 - 5.0 * t)
+    above = run.predict(falling.assign(y=falling.y + 1000)).y - 1000
+    np.testing.assert_allclose(run.predict(falling).y, above, atol=25)
