@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +12,16 @@ CUTOFF = 1e-6
 """A combination of weights whose effect is this small, next to that of each weight alone, has none."""
 MIN_COMPONENT = 1e-3
 """A weight is undetermined if its axis reaches this far into the combinations that have no effect."""
+CORRELATED = 2.0
+"""Residuals count as correlated if their lag-1 autocorrelation is this many standard errors above 0."""
+
+
+def are_correlated(products: np.ndarray) -> bool:
+    """Return whether the `products` [pairs] of neighbouring residuals are larger than chance would make them.
+
+    The products give their own standard error, so noise of uneven size does not pass for correlation.
+    """
+    return bool(products.sum() > CORRELATED * np.linalg.norm(products))
 
 
 class Covariance:

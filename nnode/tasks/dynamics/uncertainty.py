@@ -12,6 +12,7 @@ from torch import Tensor
 
 from nnode.config.parameters import Unknown
 from nnode.leastsq import BlockJacobian, Covariance, jackknife_root
+from nnode.leastsq.covariance import are_correlated
 from nnode.tasks.dynamics.records import Records
 from nnode.tasks.dynamics.shooting import Shooting
 from nnode.tasks.dynamics.windows import Windows
@@ -21,8 +22,6 @@ MAX_RELATIVE_ERROR, MAX_RELATIVE_ERROR_BOUNDED = 1e3, 10.0
 """A standard error this many times the value, and the first guess, says that the data set no limit. A
 parameter without bounds may be near 0 by chance, so it gets more room."""
 LEVEL = 0.95
-CORRELATED = 2.0
-"""Residuals count as correlated if their lag-1 autocorrelation is this many standard errors above 0."""
 MIN_RECORDS, MAX_GROUPS, STRETCHES = 4, 40, 8
 """The jackknife leaves out whole records, in at most so many groups. With fewer records it cuts stretches."""
 
@@ -83,9 +82,7 @@ def allow_for_correlation(
         jacobians: Given each observation's group, [windows, cells], yields the blocks and their rows' groups.
         prior: [rows, weights], the Jacobian of the residuals of any prior on the weights.
     """
-    # The products give their own standard error, so noise of uneven size does not pass for correlation.
-    products = np.concatenate(_lagged_products(residuals, 1))
-    if not products.sum() > CORRELATED * np.linalg.norm(products):
+    if not are_correlated(np.concatenate(_lagged_products(residuals, 1))):
         return plain
     points = windows.points.T.cpu().numpy()
     fitted, position = np.unique(records.record[points], return_inverse=True)

@@ -7,18 +7,16 @@ import torch
 from torch import Tensor
 
 from nnode.leastsq import Covariance, flat_gradients
+from nnode.leastsq.covariance import are_correlated
 from nnode.tasks.pde.defaults import MAX_LM_WEIGHTS
 from nnode.tasks.pde.solution import flat
 from nnode.tasks.pde.stage import ProblemStage, residual_blocks
-
-CORRELATED = 2.0
-"""Residuals count as correlated if their lag-1 autocorrelation is this many standard errors above 0."""
 
 
 def _autocorrelation(residuals: np.ndarray) -> float:
     """Return the lag-1 autocorrelation of `residuals` [n], or 0 if chance could explain it."""
     products, count = residuals[1:] * residuals[:-1], len(residuals)
-    if not products.sum() > CORRELATED * np.linalg.norm(products):
+    if not are_correlated(products):
         return 0.0
     correlation = products.sum() / residuals.dot(residuals)
     # A fit absorbs part of a slow drift, so the residuals understate it (Kendall 1954).

@@ -116,7 +116,8 @@ class Neural(Linear):
         outputs = len(data.outputs)
         self.tries_polynomial_alone = bool(terms and model.restarts and self.size == outputs)
         """Whether one attempt leaves the network out. Many laws are polynomials in the measured states."""
-        self.limits = self._polynomial_limits() if self.size == outputs and not self.stochastic else []
+        is_clipped = terms and self.size == outputs and not self.stochastic
+        self.limits = self._polynomial_limits() if is_clipped else []
         self.sensor = (
             build_field(model, outputs, outputs) if self.size > outputs and not self.stochastic else None
         )
