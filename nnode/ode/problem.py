@@ -167,6 +167,7 @@ class Problem:
             "direction": schedule.direction,
             "max_steps": settings.max_steps if tableau.adaptive or self.term.event else 2**62,
             "has_event": self.term.event is not None,
+            "inner_event_stage": self.scheme.middle_stage if self.term.event and tableau.adaptive else 0,
             "needs_stage_times": True,
             "stop_margin": EPSILON[self.term.time_dtype] if tableau.adaptive or settings.perturbs else 0.0,
             "epsilon": EPSILON[self.y0.dtype],

@@ -190,6 +190,42 @@ def test_an_event_that_starts_at_zero_is_found_later(executor):
     assert time.item() == approx(1)
 
 
+@pytest.mark.parametrize("method", ["tsit5", "bosh3", "dopri8", "stiff"])
+def test_an_event_that_lasts_only_a_moment_is_found(solve, method):
+    def first_crossing(field, y0, event):
+        return solve(field, y0, [0, 100], event=event, method=method).event_t.tolist()
+
+    def fall(t, y):
+        return torch.stack([y[:, 1], torch.full_like(y[:, 1], -9.8)], 1)
+
+    # A ball just reaches a ceiling, a point passes through a small disc, and a wave just dips below zero.
+    speed, share = torch.tensor([3.0, 7, 12, 20]), torch.tensor([0.6, 0.9, 0.99, 0.999])
+    thrown, ceiling = torch.stack([0 * speed, speed], 1), share * speed**2 / 19.6
+    found = first_crossing(fall, thrown, lambda t, y: ceiling - y[:, 0])
+    assert found == approx((speed * (1 - (1 - share).sqrt()) / 9.8).tolist(), rel=1e-3)
+    drift, origin = lambda t, y: 0 * y + 1, torch.zeros(4, 1)
+    found = first_crossing(drift, origin, lambda t, y: ((y[:, 0] - speed) ** 2 + 0.03**2).sqrt() - 0.05)
+    assert found == approx((speed - 0.04).tolist())
+    found = first_crossing(drift, origin, lambda t, y: share + (speed * y[:, 0]).sin())
+    assert found == approx(((torch.pi + share.asin()) / speed).tolist())
+
+
+def test_an_event_that_is_approached_but_not_reached_costs_few_steps(solve):
+    solution = solve(
+        lambda t, y: -y, torch.ones(1, 1), [0, 1e4], event=lambda t, y: y[:, 0] + 1e-3, method="stiff"
+    )
+    assert solution.event_t.isnan().all() and solution.stats.accepted.max() < 100
+
+
+def test_an_event_gives_the_gradient_through_a_jump_of_the_field(solve):
+    """y rises at the rate 1 up to `level`, and then at 3, so y(2) = 6 − 2·level."""
+    level = torch.tensor(0.5, requires_grad=True)
+    first = solve(lambda t, y: 0 * y + 1, torch.zeros(1, 1), [0, 2], event=lambda t, y: y[:, 0] - level)
+    times = torch.stack([first.event_t, torch.full_like(first.event_t, 2)])
+    end = solve(lambda t, y: 0 * y + 3, first.event_y, times).ys[-1].sum()
+    assert (end.item(), torch.autograd.grad(end, level)[0].item()) == approx((5, -2))
+
+
 def test_the_first_of_several_conditions_is_the_event(solve):
     solution = solve(
         lambda t, y: -y, torch.ones(3, 1), [0, 5], event=lambda t, y: torch.cat([y - 0.2, t - 0.75], 1)

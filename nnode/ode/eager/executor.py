@@ -254,14 +254,14 @@ class Eager:
             (measurement, sizes.max() if self.count == 1 else sizes.reshape(self.count, -1).amax(1))
         )
 
-    def measure_event(self, point: int) -> None:
+    def measure_event(self, stage: int, point: int, measurement: int) -> None:
         assert self.term.event
-        time = self.term.time(self.problem.schedule.direction * self.rows["t_end"], self.y0.device)
+        time = self.times[stage]
+        if measurement == EVENT_VALUE:  # the field's time may have been moved off a stop
+            time = self.term.time(self.problem.schedule.direction * self.rows["t_end"], self.y0.device)
         with torch.no_grad():
-            value = self.term.event(
-                time, self.slots[point], *self.stage_inputs(-1 if point == POINT else 0)
-            ).to(self.y0.dtype)
-        self.pending.append((EVENT_VALUE, value.reshape(-1) if self.count > 1 else value.min()))
+            value = self.term.event(time, self.slots[point], *self.stage_inputs(stage)).to(self.y0.dtype)
+        self.pending.append((measurement, value.reshape(-1) if self.count > 1 else value.min()))
 
     def synchronise(self) -> None:
         if self.pending:

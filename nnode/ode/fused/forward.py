@@ -10,7 +10,6 @@ from nnode.compiler.native.struct import Ints, cast, copy_bytes, real, struct
 from nnode.ode.fused import linear
 from nnode.ode.fused.layout import FIRST_PATH_INPUT, STATE_INPUT, TIME_INPUT
 from nnode.ode.fused.workspace import STEP_BYTES, Workspace
-from nnode.ode.stepping.clock import EVENT_VALUE
 from nnode.ode.stepping.formulas import dense_basis, path_basis
 from nnode.ode.stepping.rows import NOT_FINITE
 from nnode.ode.stepping.scheme import (
@@ -125,10 +124,10 @@ class ForwardTile(Workspace):
             )
             samples += program.rows * size
 
-    def measure_event(self, point: int) -> None:
+    def measure_event(self, stage: int, point: int, measurement: int) -> None:
         controller, values = self.controller, self.at(self.program.outputs_at[1])
         for lane in range(controller.count):
-            controller.measured[EVENT_VALUE * controller.count + lane] = values[lane]
+            controller.measured[measurement * controller.count + lane] = values[lane]
 
     def commit(self) -> None:
         layout, controller, lanes = self.layout, self.controller, self.program.lanes

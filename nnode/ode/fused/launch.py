@@ -27,8 +27,6 @@ from nnode.ode.stepping.controller import Controller
 from nnode.ode.stepping.rows import NOT_FINITE
 from nnode.ode.stepping.scheme import Scheme
 
-_WORK_FOR_A_THREAD = 30_000
-"""Vector operations in a solve."""
 _HUGE_PAGE_BYTES = 2**22
 
 
@@ -203,7 +201,7 @@ class Launch:
         job.steps = template.steps
         job.step_profile = None if self.step_profile is None else _address(self.step_profile)
         work = (template.steps or 8) * controller.stages * program.cost * program.rows // program.lanes
-        self.team.size = min(threads.available(), 1 + work // _WORK_FOR_A_THREAD)
+        self.team.size = min(threads.available(), 1 + work // threads.WORK_FOR_A_THREAD)
         self.scratch_bytes = self.native.plan(self.address)
         self.arena = arenas.take(self.scratch_bytes)
         job.arena = self.arena[1]

@@ -220,11 +220,11 @@ def retake(executor: SweepExecutor, controller: Controller, low: float, high: fl
     if low:
         controller.select(0.0, low)
         executor.begin_step()
-        take_stages(executor, controller, 1, False)
+        take_stages(executor, controller, 1, False, 0)
         executor.copy(Y, POINT)
     controller.select(low, high)
     executor.begin_step()
-    take_stages(executor, controller, 1, True)
+    take_stages(executor, controller, 1, True, 0)
 
 
 def pull_back_whole_step(executor: SweepExecutor, controller: Controller) -> float:

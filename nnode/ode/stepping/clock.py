@@ -9,9 +9,9 @@ from typing import Annotated, Any
 from nnode.compiler.native.struct import Doubles, Struct, struct
 from nnode.ode.stepping.rows import Row, Step
 
-ERROR_SIZE, STATE_SIZE, SLOPE_SIZE, MOTION, EVENT_VALUE = range(5)
+ERROR_SIZE, STATE_SIZE, SLOPE_SIZE, MOTION, EVENT_VALUE, INNER_EVENT_VALUE = range(6)
 """What an executor measures for each row."""
-MEASUREMENTS = 5
+MEASUREMENTS = 6
 BINS = 32
 """The span is divided into so many parts, to compare the steps of resting rows with those of the others."""
 
@@ -68,6 +68,8 @@ class Clock(Struct):
     flags_failures: int
     """Whether the other rows go on after one has failed."""
     has_event: int
+    inner_event_stage: int
+    """The stage at which the event function is also measured, to see it dip within a step. 0 for none."""
     needs_stage_times: int
     stop_margin: float
     """How far, relatively, a stage keeps from a stop, so that it sees its own side of a jump."""

@@ -36,8 +36,8 @@ class Executor(Protocol):
     def measure_largest(self, slot: int, measurement: int) -> None:
         """Give the controller each row's largest magnitude."""
 
-    def measure_event(self, point: int) -> None:
-        """Give the controller the event function at the step's end, where the field was last evaluated."""
+    def measure_event(self, stage: int, point: int, measurement: int) -> None:
+        """Give the controller the event function at a stage, where the field was last evaluated."""
 
     def synchronise(self) -> None:
         """Wait until the controller has all measurements."""

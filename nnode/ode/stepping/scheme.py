@@ -78,6 +78,15 @@ class Scheme:
     """Raised to this power, the relative size of `RESIDUAL` estimates that of the error. 0 if it does not."""
 
     @cached_property
+    def middle_stage(self) -> int:
+        """The stage nearest the middle of the step, or 0 if none lies within it.
+
+        Stage 1 is an Euler step, which misses the solution's curvature, so it comes last.
+        """
+        inner = [stage for stage, fraction in enumerate(self.fractions) if 0 < fraction < 1]
+        return min(inner, key=lambda stage: (stage == 1, abs(self.fractions[stage] - 0.5)), default=0)
+
+    @cached_property
     def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The combinations in compressed sparse row form: bounds, slots and weights."""
         terms = [term for combination in self.combinations for term in combination]

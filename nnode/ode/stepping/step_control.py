@@ -13,6 +13,7 @@ from nnode.ode.stepping.clock import (
     BINS,
     ERROR_SIZE,
     EVENT_VALUE,
+    INNER_EVENT_VALUE,
     MOTION,
     SLOPE_SIZE,
     STATE_SIZE,
@@ -29,6 +30,9 @@ _STABILITY_LIMIT = 3.0
 """Just inside the largest h·|λ| at which the fifth-order methods are stable."""
 _STIFFNESS_VOTES = 6
 _STEPS_BEFORE_STIFFNESS_TEST, _STIFFNESS_TEST_INTERVAL = 40, 4
+_FIRST_STEP_WITH_EVENT = 0.01
+"""As a share of the step that suits the state, which says nothing of how fast the event function changes."""
+_TANGENT_OVERSHOOT = 1.001
 _HOPELESS_FACTOR, _STEPS_BEFORE_HOPELESS = 20.0, 1000
 """A stiff row fails early if, at its present step size, it would need this many times its budget."""
 
@@ -87,6 +91,7 @@ class StepControl(Clock):
                 if 0 < rate < math.inf:
                     smooth = (allowance * rate / first) ** (1 / self.order) / rate
                 row.dt_next = min(row.dt_next, max(smooth, 1 / math.sqrt(second), 1e-6 * row.dt_next))
+            row.dt_next *= _FIRST_STEP_WITH_EVENT if self.has_event else 1.0
 
     # One step.
 
@@ -165,6 +170,8 @@ class StepControl(Clock):
             row = self.rows[index]
             if row.status == RUNNING:
                 row.accept = not self.adaptive or self.passes_error_test(index)
+                if row.accept and self.inner_event_stage:
+                    self.follow_event(index)
                 if row.accept and self.has_event:
                     self.bracket_event(index)
                 if row.accept:
@@ -279,6 +286,35 @@ class StepControl(Clock):
         return ended
 
     # Events.
+
+    def follow_event(self, index: int) -> None:
+        """Keep the steps so short that the event function cannot cross zero and come back within one.
+
+        The error test does not do that: the flight of a ball is a parabola, so its steps have no error and
+        grow tenfold each. The event function is modelled by the parabola through its values at both ends and
+        at one stage, before + (after − before)·x − curvature·x·(1 − x), for x from 0 to 1.
+        """
+        row, fraction = self.rows[index], self.fractions[self.inner_event_stage]
+        before, after = row.value_before, self.measurement(index, EVENT_VALUE)
+        if row.t_beyond > row.t or not (before >= 0 and after > 0):
+            return  # a crossing is known already
+        chord = before + (after - before) * fraction
+        curvature = (chord - self.measurement(index, INNER_EVENT_VALUE)) / (fraction * (1 - fraction))
+        # The model holds while it bends by well under the distance from zero, so steps grow no further.
+        growth = max(0.5 * math.sqrt(quotient(max(before, after), abs(curvature))), 1.0)
+        end_slope = after - before + curvature
+        if end_slope < 0:  # the next step ends just past the tangent's zero, so it cannot jump a narrow dip
+            growth = min(growth, _TANGENT_OVERSHOOT * after / -end_slope)
+        shortest = max(self.min_step, 4 * self.epsilon * abs(row.t_end))
+        row.dt_next = min(row.dt_next, max(row.dt * growth, shortest))
+        if before > 0 and curvature > abs(after - before):
+            lowest_at = 0.5 - 0.5 * (after - before) / curvature
+            lowest = before - curvature * lowest_at * lowest_at
+            if lowest <= 0 and row.dt > shortest:
+                row.accept = 0
+                row.rejected += 1
+                row.rejected_in_a_row += 1
+                row.dt_next = row.dt * min(max(lowest_at, 0.1), 0.9)
 
     def bracket_event(self, index: int) -> None:
         """Close in on an event by the Illinois method, so that the last step ends on it."""

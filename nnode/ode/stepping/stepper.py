@@ -1,7 +1,14 @@
 """Runge-Kutta steps, explicit and diagonally implicit, and the loop that takes them."""
 
 from nnode.ode.stepping import formulas
-from nnode.ode.stepping.clock import ERROR_SIZE, MOTION, SLOPE_SIZE, STATE_SIZE
+from nnode.ode.stepping.clock import (
+    ERROR_SIZE,
+    EVENT_VALUE,
+    INNER_EVENT_VALUE,
+    MOTION,
+    SLOPE_SIZE,
+    STATE_SIZE,
+)
 from nnode.ode.stepping.controller import Controller
 from nnode.ode.stepping.executor import Executor
 from nnode.ode.stepping.scheme import (
@@ -45,7 +52,7 @@ def start(executor: Executor, controller: Controller) -> None:
     executor.begin_step()
     executor.evaluate(slope(0), 0, Y, True)
     if controller.has_event:
-        executor.measure_event(Y)
+        executor.measure_event(0, Y, EVENT_VALUE)
     if controller.adaptive and not controller.first_step:
         _set_tolerance(executor, Y)
         _measure(executor, Y, Y, STATE_SIZE)
@@ -91,8 +98,13 @@ def _solve_stage(executor: Executor, controller: Controller, stage: int) -> None
         _newton_update(executor, stage, stage)
 
 
-def take_stages(executor: Executor, controller: Controller, needs_first_slope: int, keep: bool) -> None:
-    """Compute all slopes of the controller's step from `Y`, and leave the state at its end in `POINT`."""
+def take_stages(
+    executor: Executor, controller: Controller, needs_first_slope: int, keep: bool, inner_event_stage: int
+) -> None:
+    """Compute all slopes of the controller's step from `Y`, and leave the state at its end in `POINT`.
+
+    The event function is measured at `inner_event_stage`, unless that is 0.
+    """
     if needs_first_slope:
         executor.evaluate(slope(0), 0, Y, keep or controller.implicit > 0)
     if controller.implicit:
@@ -103,13 +115,15 @@ def take_stages(executor: Executor, controller: Controller, needs_first_slope: i
         else:
             executor.combine(POINT, Y, STAGE + stage)
             executor.evaluate(slope(stage), stage, POINT, keep)
+        if stage == inner_event_stage:
+            executor.measure_event(stage, POINT, INNER_EVENT_VALUE)
     if not controller.reuses_last_stage:
         executor.combine(POINT, Y, SOLUTION)
 
 
 def _measure_step(executor: Executor, controller: Controller) -> None:
     if controller.has_event:
-        executor.measure_event(POINT)
+        executor.measure_event(controller.stages - 1, POINT, EVENT_VALUE)
     if controller.adaptive:
         _set_tolerance(executor, POINT)
         _measure_combination(executor, ERROR, POINT, ERROR_SIZE)
@@ -129,7 +143,8 @@ def advance(executor: Executor, controller: Controller, limit: int) -> None:
     while controller.running and limit and not executor.should_stop():
         controller.propose()
         executor.begin_step()
-        take_stages(executor, controller, controller.needs_first_slope or controller.implicit, True)
+        needs_first_slope = controller.needs_first_slope or controller.implicit
+        take_stages(executor, controller, needs_first_slope, True, controller.inner_event_stage)
         _measure_step(executor, controller)
         if controller.accept_or_reject():
             executor.commit()
