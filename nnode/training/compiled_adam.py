@@ -96,9 +96,9 @@ class _Steps(Struct):
             copy_bytes(
                 self.batch_targets + n * outputs, self.targets + rows[n] * outputs, outputs * program.itemsize
             )
-        passes.inputs[0] = cast(self.batch_inputs, int)
         clear_bytes(self.gradient, self.size * program.itemsize)
-        loss = passes.squared_error(cast(self.batch_targets, int), step.divisor)
+        passes.targets, passes.divisor = self.batch_targets, step.divisor
+        passes.squared_error(cast(self.batch_inputs, int))
         sums, total = self.batch_inputs, 0.0  # the batch is no longer needed
         clear_bytes(sums, program.width * program.itemsize)
         _add_squares(sums, self.gradient, self.size)
@@ -107,7 +107,7 @@ class _Steps(Struct):
         for i in range(self.size & -program.width, self.size):
             total += self.gradient[i] * self.gradient[i]
         self.gradient_norm = math.sqrt(total)
-        return loss
+        return passes.loss
 
     def clip_and_decay(self, rate: float) -> None:
         values, gradient, decayed = self.values, self.gradient, self.decayed

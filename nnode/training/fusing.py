@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from nnode.compiler import internals
 from nnode.compiler.backend.batch import Batch
+from nnode.compiler.backend.group import Group
 from nnode.compiler.backend.lowering import DTYPE_NAMES
 from nnode.compiler.errors import Unsupported
 from nnode.compiler.specialising import Specialiser
@@ -70,6 +71,7 @@ class CompiledNetwork:
             raise Unsupported("it branches on its input, or is so large that torch is as fast")
         with torch.no_grad():
             self.batch = Batch(executable, flat_constants(captured, numbers, x.dtype))
+        self.trained = trained & set(map(id, captured))
         self.batch.follow(captured, [x.grad if id(x) in trained else None for x in captured])
         self.output = self.batch.output.view(output.shape)
         self._target_kinds = {(output.shape, x.dtype), (output.squeeze(-1).shape, x.dtype)}
@@ -128,7 +130,8 @@ class Fusing:
     If the stage's `network` is a `ModuleList`, it is an ensemble. A batch then holds the inputs of each
     member and then the targets, `compare` gets the members' outputs stacked as `[members, rows, ...]` if
     there are several. If `stage.divisor` returns c, the loss is the members' mean of ‖outputs − targets‖²/c.
-    Each member is compiled on its own, so that its weights stay in the processor's cache.
+    Each member is compiled on its own, so that its weights stay in the processor's cache, and the members
+    share the threads.
     """
 
     def __init__(self, stage: NetworkStage, weights: FlatWeights) -> None:
@@ -186,10 +189,13 @@ class Fusing:
         networks = [compiled for k, x in enumerate(inputs) if (compiled := self.network_for(x, k))]
         if len(networks) < len(inputs):
             return None
-        count, pairs = len(networks), list(zip(networks, inputs, strict=True))
+        count, inputs = len(networks), [x.contiguous() for x in inputs]
+        used = [weight for one in networks for weight in one.trained]
+        group = Group([one.batch for one in networks], independent=len(used) == len(set(used)))
         if all(one.matches(targets) for one in networks) and (divisor := self.stage.divisor(targets)):
-            return sum(one.batch.squared_error(x.contiguous(), targets, count * divisor) for one, x in pairs)
-        outputs = [one.forward(x).detach().requires_grad_() for one, x in pairs]
+            return group.squared_error(inputs, targets, count * divisor)
+        group.forward(inputs)
+        outputs = [one.output.detach().requires_grad_() for one in networks]
         # The loss may write into what it gets, so it gets a copy. An ensemble's are stacked.
         copy = torch.stack(outputs) if count > 1 else outputs[0].clone()
         loss = self._compare(copy, batch, networks[0].steps == 0)
@@ -198,7 +204,6 @@ class Fusing:
             return None
         if loss.total.requires_grad:
             loss.total.backward(inputs=[*outputs, *self.weights.parameters])
-        for one, output in zip(networks, outputs, strict=True):
-            if output.grad is not None:
-                one.batch.backward(output.grad.contiguous())
+        if cotangents := [output.grad.contiguous() for output in outputs if output.grad is not None]:
+            group.backward(cotangents)  # the outputs were stacked, so either all have one or none has
         return loss

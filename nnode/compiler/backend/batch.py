@@ -48,6 +48,10 @@ class Passes(Struct):
     sources: Ints
     """[source_count, 4]: the address of a tensor and of its gradient or 0, and its place and size in
     `flat`."""
+    # The arguments and the result of `squared_error`.
+    targets: Reals
+    divisor: float
+    loss: float
 
     def enter_tile(self, first_row: int) -> int:
         """Point the segments at a tile, and return how many rows it has."""
@@ -90,6 +94,11 @@ class Passes(Struct):
             self.write_rows(self.output, program.outputs_at[0], self.output_size, first, count)
 
     @entry
+    def forward_from(self, first_input: int) -> None:
+        self.inputs[0] = first_input
+        self.forward()
+
+    @entry
     def tangent(self, change: int, result: int) -> None:
         program = self.program
         for first in range(0, program.rows, program.lanes):
@@ -126,15 +135,16 @@ class Passes(Struct):
                 part[i] = 0
 
     @entry
-    def squared_error(self, targets: int, divisor: float) -> float:
-        self.forward()
+    def squared_error(self, first_input: int) -> None:
+        """Set `loss` to Σ(output − targets)² / divisor, and pull back its gradient."""
+        self.forward_from(first_input)
         total, output = 0.0, self.output
         for i in range(self.program.rows * self.output_size):
-            error = output[i] - cast(targets, Reals)[i]
+            error = output[i] - self.targets[i]
             total += error * error
-            output[i] = 2 * error / divisor
+            output[i] = 2 * error / self.divisor
         self.backward(cast(output, int))
-        return total / divisor
+        self.loss = total / self.divisor
 
 
 class Batch:
@@ -147,7 +157,8 @@ class Batch:
     Attributes:
         flat_gradient: Like `flat`. Each backward pass adds to it.
         output: [rows, size], which each forward pass writes over.
-        address: Of its `Passes`, through which compiled code can run it.
+        passes, address: Its `Passes` and their address, through which compiled code can run it.
+        native: Their compiled entries.
     """
 
     def __init__(self, executable: Executable, flat: Tensor) -> None:
@@ -167,7 +178,7 @@ class Batch:
         self._sizes = (ctypes.c_int64 * count)(*executable.input_sizes)
         self._inputs = (ctypes.c_int64 * count)()
         self._cotangents = (ctypes.c_int64 * count)()
-        self._passes = Passes(
+        self.passes = Passes(
             program=ctypes.addressof(program),
             segments=ctypes.addressof(self._segments),
             frames=self._segments[FRAME],
@@ -181,8 +192,8 @@ class Batch:
             flat_gradient=self.flat_gradient.data_ptr(),
             varying_gradient=self._memory[-1].data_ptr(),
         )
-        self.address = ctypes.addressof(self._passes)
-        self._native = native(Passes, executable.dtype)
+        self.address = ctypes.addressof(self.passes)
+        self.native = native(Passes, executable.dtype)
 
     def follow(self, captured: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> None:
         """From now on, read the captured tensors afresh in each forward pass, and add to these gradients of
@@ -198,27 +209,22 @@ class Batch:
             if x.is_contiguous() and x.dtype == self.flat.dtype
         ]
         self._followed = [x.detach() for x in captured], gradients, torch.tensor(sources, dtype=torch.int64)
-        self._passes.sources = self._followed[2].data_ptr()
-        self._passes.source_count = len(sources)
+        self.passes.sources = self._followed[2].data_ptr()
+        self.passes.source_count = len(sources)
 
     def forward(self, *inputs: Tensor) -> Tensor:
         """Return `output`, for contiguous inputs [rows, ...]."""
         self._inputs[:] = [x.data_ptr() for x in inputs]
-        self._native.forward(self.address)
+        self.native.forward(self.address)
         return self.output
 
     def tangent(self, change: Tensor) -> Tensor:
         """The change of the last output for a contiguous `change` of the first input."""
         result = torch.empty_like(self.output)
-        self._native.tangent(self.address, change.data_ptr(), result.data_ptr())
+        self.native.tangent(self.address, change.data_ptr(), result.data_ptr())
         return result
 
     def backward(self, cotangent: Tensor, input_cotangents: Sequence[Tensor] = ()) -> None:
         """Pull back the last output's contiguous `cotangent`, and fill in `input_cotangents` if given."""
         self._cotangents[:] = [x.data_ptr() for x in input_cotangents] or [0] * len(self._cotangents)
-        self._native.backward(self.address, cotangent.data_ptr())
-
-    def squared_error(self, x: Tensor, targets: Tensor, divisor: float) -> float:
-        """Σ(output − targets)² / divisor, with both passes. The tensors are contiguous."""
-        self._inputs[0] = x.data_ptr()
-        return self._native.squared_error(self.address, targets.data_ptr(), divisor)
+        self.native.backward(self.address, cotangent.data_ptr())

@@ -23,6 +23,8 @@ from nnode.compiler.native.struct import Ints, Struct, call, cast, fetch_add, st
 INTERRUPTED, OUT_OF_MEMORY = 1, 2
 """Why a team's work was cancelled."""
 
+WORK_FOR_A_THREAD = 30_000
+"""The vector operations for which one more thread pays."""
 _POLL_WORK = 3_000_000
 """Vector operations between two looks for a signal, which take some tens of milliseconds."""
 _SPINS_BEFORE_SLEEP = 200_000

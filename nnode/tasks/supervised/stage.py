@@ -33,6 +33,13 @@ class TargetLoss(ABC):
     def __call__(self, outputs: Tensor, targets: Tensor) -> Loss:
         """Return the loss of a batch."""
 
+    def of_members(self, outputs: Tensor, targets: Tensor) -> Loss:
+        """Return the mean loss of an ensemble's members, from their `outputs`, `[members, rows, outputs]`."""
+        each = [self(one, targets) for one in outputs]
+        residuals = [loss.residuals / math.sqrt(len(each)) for loss in each if loss.residuals is not None]
+        total = torch.stack([loss.total for loss in each]).mean()
+        return Loss(total, residuals=torch.stack(residuals, 1) if residuals else None)
+
     def divisor(self, targets: Tensor) -> float | None:
         """Return d if the loss is exactly sum((outputs − targets)²) / d, and otherwise None."""
         return None
@@ -131,10 +138,7 @@ class EnsembleStage(SupervisedStage):
 
     def compare(self, outputs: Tensor, batch: tuple[Tensor, ...]) -> Loss:
         """Return the mean loss of the members, from their `outputs`, `[members, rows, outputs]`."""
-        each = [self.target_loss(one, batch[-1]) for one in outputs]
-        residuals = [loss.residuals / math.sqrt(len(each)) for loss in each if loss.residuals is not None]
-        total = torch.stack([loss.total for loss in each]).mean()
-        return Loss(total, residuals=torch.stack(residuals, 1) if residuals else None)
+        return self.target_loss.of_members(outputs, batch[-1])
 
     def validate(self) -> dict[str, float]:
         """Return the scores of the members' mean output, and as `loss` the mean of their least losses.
