@@ -111,7 +111,9 @@ def _parser() -> argparse.ArgumentParser:
         "data",
         "overrides",
     )
-    init.add_argument("--target", metavar="COLUMN", help="the column to predict")
+    init.add_argument(
+        "--target", action="append", metavar="COLUMN", help="a column to predict; may be repeated"
+    )
     verb("check", _print_check, "validate a config and its data without training", "config", "overrides")
     train = verb("train", _print_run, "train a model into a run folder", "config", "overrides")
     train.add_argument("--out", metavar="RUN", type=Path, help="default: a new folder under runs/")

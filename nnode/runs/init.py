@@ -1,6 +1,6 @@
 """`nnode init`: what a table holds, and a first config for it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +27,14 @@ MAX_NUMBERED_CLASSES = 12
 """A target with more distinct integers than this is taken for a number, and not a label."""
 
 
-def init(data: Any, target: str | None = None, overrides: Mapping[str, Any] | None = None) -> str:
+def init(
+    data: Any, target: str | Sequence[str] | None = None, overrides: Mapping[str, Any] | None = None
+) -> str:
     """Return a first config for a table as YAML text, below comments on how it was read and what it holds.
 
     Args:
         data: A path, `builtin:NAME` or a DataFrame.
-        target: The column to predict. By default the last usable one.
+        target: The column to predict, or a list of them. By default the last usable one.
         overrides: Reading settings for what the file leaves ambiguous, such as `{"data.decimal": ","}`;
             `task`, which is otherwise guessed; and `data.horizon` and `data.known`, which ask for a forecast.
     """
@@ -46,11 +48,13 @@ def init(data: Any, target: str | None = None, overrides: Mapping[str, Any] | No
     if forecast and (asked := asked or "forecast") != "forecast":
         key = f"data.{next(iter(forecast))}"
         raise ConfigError(f"{key} is a setting of task forecast, not of {asked}.", key)
-    table = read_table(data, validated(Reading, given), quiet=True).matching([target] if target else [])
+    targets = [target] if isinstance(target, str) else list(dict.fromkeys(target or ()))
+    target = next(iter(targets), None)
+    table = read_table(data, validated(Reading, given), quiet=True).matching(targets)
     if asked in (None, "dynamics") and is_nonmem(table):
         table = read_table(data, validated(NonmemReading, given), quiet=True).matching(table.names)
-    if target is not None:
-        table.column(target)
+    for name in targets:
+        table.column(name)
     if layout := recognise_layout(table, target) if asked in (None, "dynamics") else None:
         task, (roles, found), dropped = "dynamics", layout, list[str]()
     elif asked in (None, "sequences") and (roles := find_sequences(table, target) or {}):
@@ -65,6 +69,9 @@ def init(data: Any, target: str | None = None, overrides: Mapping[str, Any] | No
         calendar = find_calendar(table) if asked in (None, "forecast") else []
         table, hour = completed_dates(table, target)
         task, roles, found, dropped = _guess_settings(table, target, asked, calendar, hour)
+    if len(targets) > 1:
+        roles = _with_targets(table, task, roles, targets)
+        dropped = [name for name in dropped if name not in targets]
 
     source = (
         IN_MEMORY if is_frame(data) else str(data if str(data).startswith(BUILTIN) else Path(data).absolute())
@@ -96,6 +103,27 @@ def init(data: Any, target: str | None = None, overrides: Mapping[str, Any] | No
     # A name from the file must not end its comment, or move a terminal's cursor.
     lines = ("".join(letter if letter.isprintable() else " " for letter in line) for line in comments)
     return "".join(f"# {line}".rstrip() + "\n" for line in lines) + document.dump(config)
+
+
+def _with_targets(table: Table, task: str, roles: dict[str, Any], targets: list[str]) -> dict[str, Any]:
+    """Return the `roles` that were found for the first of `targets`, with all of them predicted."""
+    if task == "sequences" or "layout" in roles or "pivot" in roles:
+        raise DataError(f"{table.source} has a layout for one target. Give --target once.")
+    for name in targets:
+        if name in (roles.get("time"), roles.get("group")):
+            raise DataError(f"{table.source}, column {name} orders or groups the rows, so it is no target.")
+        if task != "classification" and table.kind(name) != "number":
+            raise DataError(f"{table.source}, column {name} holds no numbers, unlike {targets[0]}.")
+        if task == "classification" and not holds_labels(table, name, MAX_NUMBERED_CLASSES):
+            raise DataError(f"{table.source}, column {name} holds no labels, unlike {targets[0]}.")
+    if task != "dynamics":
+        return roles | {"target": targets}
+    given = {
+        key: [name for name in roles[key] if name not in targets]
+        for key in ("inputs", "covariates")
+        if key in roles
+    }
+    return roles | given | {"outputs": targets}
 
 
 def _columns_to_drop(found: list[Remark]) -> list[str]:

@@ -100,9 +100,11 @@ class _Worker:
         self.space, self.path = space, path
         self.first_error: NnodeError | None = None
         task = configs.task_class(space.example.task)
-        # Trials with different losses can be compared only by the task's usual score.
-        compares_losses = any(within("train.loss", key) or within(key, "train.loss") for key in space.axes)
-        self.score = task.score if compares_losses else task.sweep_score(space.example)
+        config = space.example
+        if any(within("train.loss", key) or within(key, "train.loss") for key in space.axes):
+            # Trials with different losses are compared by the score that goes with the default loss.
+            config = config.model_copy(update={"train": config.train.model_copy(update={"loss": None})})
+        self.score = task.sweep_score(config)
         self.as_text = hparams.text_columns(space.axes)
         if not (path / "optuna").is_dir():
             check_free(path)

@@ -129,3 +129,20 @@ def test_days_with_a_column_of_hours_are_one_series():
     config = yaml.safe_load(nnode.init(frame))
     assert config["task"] == "forecast"
     assert config["data"] == {"file": "<in memory>", "time": "day", "target": "count", "hour": "hr"}
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "targets"),
+    [("projectiles", "target", ["distance", "speed"]), ("pendulum", "outputs", ["velocity", "angle"])],
+)
+def test_each_target_that_is_named_is_predicted(command, name, key, targets):
+    config = yaml.safe_load(
+        command("init", f"builtin:{name}", "--target", targets[0], "--target", targets[1]).out
+    )
+    assert config["data"][key] == targets and "inputs" not in config["data"]
+    assert nnode.check(config)["rows"]
+
+
+def test_targets_of_different_kinds_are_refused(command):
+    result = command("init", "builtin:rings", "--target", "ring", "--target", "x")
+    assert result.code == 2 and "column x holds no labels" in result.err

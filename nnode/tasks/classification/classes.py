@@ -11,7 +11,7 @@ import pandas as pd
 from pydantic import BaseModel
 
 from nnode.data import Table
-from nnode.data.table import normalized, number_label
+from nnode.data.table import Column, normalized, number_label
 from nnode.errors import ConfigError, DataError, not_one_of
 
 log = logging.getLogger(__name__)
@@ -41,6 +41,34 @@ def original_labels(labels: list[str]) -> np.ndarray:
     if any(_number(label) is None for label in labels):
         return np.array(labels, dtype=object)
     return pd.to_numeric(np.array(labels, dtype=object))
+
+
+def _is_word(label: str) -> bool:
+    """Whether the case of a label can be a matter of typing: yes, Yes or YES, but not a, Aa or mW."""
+    has_usual_case = label in (label.lower(), label.upper(), label.capitalize(), label.title())
+    return has_usual_case and len(set(label.casefold())) > 1
+
+
+def with_one_spelling(table: Table, target: str) -> Table:
+    """Return `table` with the commonest spelling of each word in the column `target` in place of the others.
+
+    Spellings differ in what `normalized` ignores, such as case.
+    """
+    cells = table.column(target).cells
+    if cells is None or table.kind(target) != "text":
+        return table
+    labels = list(cells.value_counts().sort_values(ascending=False, kind="stable").index)
+    spellings: dict[str, str] = {}
+    for label in filter(_is_word, labels):
+        spellings.setdefault(normalized(label), label)
+    merged = {label: spellings[normalized(label)] if _is_word(label) else label for label in labels}
+    respelled = [label for label in labels if merged[label] != label]
+    if not respelled:
+        return table
+    log.warning(f"{table.source}, column {target}: {respelled[0]!r} is read as {merged[respelled[0]]!r}.")
+    return table.with_columns(
+        {target: Column.of_labels(pd.Categorical(cells.map(merged, na_action="ignore")))}
+    )
 
 
 def check_has_classes(table: Table, target: str) -> None:

@@ -1,8 +1,8 @@
 """Classification: the network has an output for each class of each target."""
 
 import logging
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection, Iterator
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -20,6 +20,7 @@ from nnode.tasks.classification.classes import (
     check_has_classes,
     class_weights,
     original_labels,
+    with_one_spelling,
 )
 from nnode.tasks.classification.images import arrays, sources
 from nnode.tasks.classification.images.pixels import ImageInputs
@@ -79,6 +80,12 @@ class ClassificationLoss(TargetLoss):
         terms = [self._term(*head) for head in heads]
         return Loss(terms[0] if len(terms) == 1 else torch.stack(terms).mean())
 
+    def of_members(self, outputs: Tensor, targets: Tensor) -> Loss:
+        """The cross-entropy is a mean over the rows, so one call serves all members."""
+        if self.loss is not losses.cross_entropy:
+            return super().of_members(outputs, targets)
+        return self(outputs.flatten(0, 1), targets.repeat(len(outputs), 1))
+
     def _term(self, outputs: Tensor, classes: Tensor, weights: Tensor) -> Tensor:
         """Return one target's loss, from `outputs` [rows, classes], class indices [rows] and weights."""
         # From a one-hot row, the Kullback-Leibler divergence is the cross-entropy.
@@ -128,6 +135,15 @@ class Classification(Supervised):
         """Each target's classes, and after them the labels that only held-out rows have."""
 
     @classmethod
+    def for_checkpoint(cls, config: Any, names: Collection[str]) -> Self:
+        """A run whose config lacks `data.merge_spellings` has a class for each spelling."""
+        if "merge_spellings" not in config.data.model_fields_set:
+            config = config.model_copy(
+                update={"data": config.data.model_copy(update={"merge_spellings": False})}
+            )
+        return cls.from_data(config)
+
+    @classmethod
     def prepare(cls, config: Any) -> Prepared:
         """Read and split the data, as images if they are configured or recognised, and else as columns."""
         if arrays.image_arrays(config.data.file):
@@ -147,6 +163,7 @@ class Classification(Supervised):
                 "data.jitter moves images. For images in a table, set data.image.", "data.jitter"
             )
         for target in config.data.target or []:
+            table = with_one_spelling(table, target) if config.data.merge_spellings else table
             check_has_classes(table, target)
         return ColumnInputs.prepare(config, table, stratified=True)
 

@@ -14,7 +14,7 @@ from nnode.contract import Draw, Loss, Portable, Results, Stage, Task, reported_
 from nnode.data import Encoder, read_table
 from nnode.data.encoding import NumberFeature
 from nnode.errors import ConfigError, DataError, RunError
-from nnode.tasks.classification.classes import original_labels
+from nnode.tasks.classification.classes import original_labels, with_one_spelling
 from nnode.tasks.sequences.augmentation import augmented, default_augmentation
 from nnode.tasks.sequences.baselines import standardised_summaries
 from nnode.tasks.sequences.network import SequenceNetwork
@@ -72,7 +72,7 @@ class Sequences(Task):
         """Read the table, split it by record, and fit the encodings of the features and the target."""
         table = read_table(config.data.file, config.data)
         data = config.data.model_copy(update=table.reading)
-        table = with_record_targets(table, data)
+        table = with_record_targets(with_one_spelling(table, data.target), data)
         data = data.model_copy(update={"target_kind": target_kind(first_rows(table, data.group), data)})
         tables = split_records(table, data)
         encoder, dated = fit_encoder(tables["train"], data), is_dated(table, data)
@@ -224,7 +224,7 @@ class Sequences(Task):
         data = self.config.data
         names = [data.group, data.target, *filter(None, [data.time]), *self.encoder.names]
         table = read_table(source, data, original=False).matching(names)
-        table = with_record_targets(table, data) if labelled else table
+        table = with_record_targets(with_one_spelling(table, data.target), data) if labelled else table
         records = checked_records(table, data, self.encoder, dated=self.fitted["dated"])
         warn_if_unlike_training(table, records, self.encoder, self.fitted["duration"])
         return records

@@ -91,6 +91,25 @@ def test_mistakes_are_named(fit, target, data, error, message):
         fit("classification", RINGS.assign(constant=1), target, **data)
 
 
+def test_the_case_of_a_word_makes_no_other_class(fit):
+    clean = pd.DataFrame({"x": np.arange(60) % 7, "y": ["no", "yes", "not sure"] * 20}).assign(
+        z=np.arange(60)
+    )
+    typed = clean.copy()
+    typed.loc[[0, 1, 2, 4], "y"] = ["No", "YES", "Not Sure", "Yes"]
+    one, other = (fit("classification", frame, "y", {"train.steps": 5}) for frame in (clean, typed))
+    pd.testing.assert_frame_equal(one.predict(clean), other.predict(clean))
+    assert other.evaluate(typed) == one.evaluate(clean)
+    apart = fit("classification", typed, "y", {"train.steps": 1}, merge_spellings=False)
+    assert len(apart.model.classes[0].labels) > 3
+
+
+@pytest.mark.parametrize("labels", [["A", "a"], ["AA", "Aa", "aa"], ["MW", "mW"]])
+def test_the_case_of_a_symbol_does(fit, labels):
+    frame = pd.DataFrame({"x": np.arange(60), "y": labels * (60 // len(labels))})
+    assert fit("classification", frame, "y", {"train.steps": 1}).model.classes[0].labels == labels
+
+
 @pytest.mark.parametrize(
     ("spelling", "message"),
     [

@@ -147,6 +147,29 @@ def test_a_compiled_ensemble_trains_as_torch_does(fit, loss):
     torch.testing.assert_close(fused.model.state_dict(), eager.model.state_dict())
 
 
+@pytest.mark.parametrize(("task", "loss"), [("regression", "mse"), ("classification", "cross_entropy")])
+def test_the_members_of_an_ensemble_may_run_on_several_threads(fit, monkeypatch, task, loss):
+    frame = noisy(200) if task == "regression" else noisy(200).eval("y = a > 0")
+    settings = {"model.members": 3, "train.steps": 8, "train.loss": loss}
+    monkeypatch.setattr("nnode.compiler.native.threads.WORK_FOR_A_THREAD", 1)
+    weights = []
+    for threads in (1, 2):
+        monkeypatch.setattr("nnode.compiler.native.threads.available", lambda count=threads: count)
+        weights.append(fit(task, frame, "y", settings).model.state_dict())
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_a_sweep_over_losses_lets_several_targets_count_equally(tmp_path, no_figures):
+    config = {
+        "task": "regression",
+        "data": {"file": noisy(100).eval("z = 1000 * b"), "target": ["y", "z"]},
+        "train": {"steps": 2},
+        "sweep": {"space": {"train.loss": ["mae", "mse"]}},
+    }
+    found = nnode.sweep(config, out=tmp_path / "sweep")
+    assert found.table.validation_standardized_mse[0] == found.best.metrics["validation"]["standardized_mse"]
+
+
 def test_several_targets_count_equally_in_the_verdict_and_in_a_sweep(fit):
     run = fit("regression", noisy(200).eval("z = 1000 * b"), ["y", "z"], BRIEF)
     scores, scales = run.metrics["test"], run.model.scaler.scale
