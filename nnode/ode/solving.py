@@ -92,8 +92,8 @@ def solve(
         impulses: `Impulses`, which are added to the state at their times. Default None.
         event: `event(t, y)`, of shape [batch] or [batch, conditions]. A row ends where a condition changes
             sign. Default None.
-        gradient: "checkpoint" (default) and "backprop" give the exact gradient, the first in bounded memory.
-            "continuous" solves the adjoint equation backwards.
+        gradient: "checkpoint" (default) and "backprop" differentiate the solver's steps, the first in bounded
+            memory. "continuous" solves the adjoint equation backwards.
         backend: "nnode" (default), or "torchdiffeq" to run the same problem there.
         executor: "auto" (default) compiles the field if it can, and "torch" never does.
         independent: False makes all rows share their steps. Default True.

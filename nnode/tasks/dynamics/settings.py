@@ -128,7 +128,8 @@ class NeuralField(StateSpace):
     degree: Annotated[Count, Field(le=5)] | None = None
     """The degree of a polynomial in the states that is added to the network. 1 leaves it out."""
     feedthrough: bool | None = None
-    """Whether a multiple of the inputs is added to the outputs. By default it is if a state is hidden."""
+    """Whether a multiple of the inputs is added to the outputs. By default it is if a state is hidden,
+    except in a `neural_sde`."""
 
 
 class NeuralODE(NeuralODESettings, NeuralField):

@@ -18,7 +18,8 @@ class SupervisedData(DataSettings):
     time: Name | None = None
     """A column of dates or times. The latest rows are then held out, in place of random ones."""
     ranks: bool | None = None
-    """Whether the network also gets each number's rank among the training rows. By default it does."""
+    """Whether the network also gets each number's rank among the training rows. By default it does,
+    except for a custom or augmented model, under `lbfgs` or `lm`, or with over 200 columns of numbers."""
 
     @model_validator(mode="after")
     def _one_role_each(self) -> Self:
