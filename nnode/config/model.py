@@ -50,8 +50,8 @@ class SolverSettings(Settings):
     steps: Annotated[Count, Field(le=100_000)] | None = None
     """Steps of a fixed-step method between two output times."""
     gradient: Literal["checkpoint", "backprop", "continuous"] | None = None
-    """`checkpoint` (the default) and `backprop` differentiate the solver's steps, the first in bounded memory.
-    `continuous` solves the adjoint equation backwards."""
+    """`checkpoint` (the default) and `backprop` differentiate the solver's steps, the first in bounded
+    memory. `continuous` solves the adjoint equation backwards."""
     backend: Literal["nnode", "torchdiffeq"] | None = None
     """The library that integrates. The default is nnode."""
 

@@ -59,7 +59,7 @@ class Draw:
 
         Args:
             count: The rows to choose from.
-            size: The rows in a batch. Default: `batch_size`.
+            size: The most rows in a batch. Those of an epoch are of about equal size. Default: `batch_size`.
             step: The step whose batch it is. Default: this one.
         """
         rows = self.unsharded_rows(count, size or self.batch_size, self.step if step is None else step)

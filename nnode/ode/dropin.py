@@ -50,8 +50,8 @@ def odeint(
         options: torchdiffeq's options for that method, such as {"step_size": 0.1}. Default None.
         event_fn: `event_fn(t, y)`. If given, t holds the start and a time that tells the direction. The solve
             ends where the function changes sign, and returns that time and the two end states. Default None.
-        gradient: "backprop" (default) and "checkpoint" differentiate the solver's steps, the second in bounded
-            memory. "continuous" solves the adjoint equation backwards.
+        gradient: "backprop" (default) and "checkpoint" differentiate the solver's steps, the second in
+            bounded memory. "continuous" solves the adjoint equation backwards.
         executor: "auto" (default) compiles the field if it can, and "torch" never does.
     """
     if gradient == "continuous" or IMPOSED.get():

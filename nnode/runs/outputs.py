@@ -28,7 +28,7 @@ def write_model(task: Task, folder: RunFolder, about: dict[str, Any]) -> None:
 
 
 def _without_empty(config: dict[str, Any]) -> dict[str, Any]:
-    """Return a config without its unset keys."""
+    """Return a config without the keys whose value is None or empty."""
     return {
         key: _without_empty(value) if isinstance(value, dict) else value
         for key, value in config.items()

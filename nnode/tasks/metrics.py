@@ -54,9 +54,9 @@ def _scores(count: float, squared: float, absolute: float, total_squares: float)
 def classification_metrics(truth: ArrayLike, probabilities: ArrayLike) -> dict[str, Any]:
     """Return accuracy, balanced accuracy and log loss (nats) of class indices against `[rows, classes]`.
 
-    An index past the last class is a label that the model does not know, and counts as a mistake.
-    Balanced accuracy is the mean recall of the classes that occur in `truth`. Two classes that both occur
-    also get `auc`, the area under the ROC curve.
+    An index past the last class is a label that the model does not know, and counts as a mistake. So
+    does a row of NaN. Balanced accuracy is the mean recall of the classes that occur in `truth`. Two classes
+    that both occur also get `auc`, the area under the ROC curve.
     """
     truth = np.asarray(truth)
     if not len(truth):
@@ -64,7 +64,7 @@ def classification_metrics(truth: ArrayLike, probabilities: ArrayLike) -> dict[s
     probabilities = np.atleast_2d(probabilities)
     classes = probabilities.shape[1]
     probabilities = np.broadcast_to(probabilities, (len(truth), classes))
-    correct = probabilities.argmax(axis=1) == truth
+    correct = (probabilities.argmax(axis=1) == truth) & ~np.isnan(probabilities).any(axis=1)
     known = truth < classes
     assigned = known * probabilities[np.arange(len(truth)), truth * known].astype(np.float64)
     counts = np.bincount(truth)
@@ -85,5 +85,7 @@ def _auc(is_positive: np.ndarray, scores: np.ndarray) -> float:
     Validation asks for this a hundred times a run, which scikit-learn's checks of its input would slow.
     """
     negatives, positives = np.sort(scores[~is_positive]), scores[is_positive]
+    if np.isnan(scores).any():
+        return math.nan
     below = negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")
     return float(below.mean() / (2 * len(negatives)))

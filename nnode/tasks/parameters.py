@@ -16,8 +16,8 @@ class Bounded(nn.Module):
     """The parameters `unknowns`, as functions of the unconstrained vector `raw`, which starts at zero.
 
     Two bounds give a logistic map, one an exponential, and none an affine one. In each, a change of 1 in
-    `raw` changes the value by about its own size, whatever its units. A first guess on a bound is moved a
-    little inside, where its gradient is not zero.
+    `raw` changes the value by about its distance from the nearest bound, or without bounds by about its own
+    size. A first guess on a bound is moved a little inside, where its gradient is not zero.
     """
 
     units: Tensor

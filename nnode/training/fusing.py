@@ -53,10 +53,10 @@ class CompiledNetwork:
             raise Unsupported("its gradient must pass through autograd")
         self.network, self.parameters, self.steps = network, weights.parameters, 0
         specialiser = Specialiser(self._outputs, weights.parameters)
-        binding = specialiser.trace([x], [False])
+        binding = specialiser.trace([x], differentiated=[False])
         assert binding.trace
         self.first_call, output = binding.trace.call, binding.trace.call.results[0]
-        if self.first_call.changes or binding.counters:
+        if self.first_call.changes or binding.counters:  # a counter is a Python number that each call raises
             raise Unsupported("it has a side effect")
         trained = set(map(id, weights.parameters))
         if any(x.requires_grad and id(x) not in trained for x in binding.captured):
@@ -64,7 +64,7 @@ class CompiledNetwork:
         if output.shape[:1] != x.shape[:1] or output.dtype != x.dtype:
             raise Unsupported("it does not return a row for each row")
         executable, captured, numbers = specialiser.executable(
-            [binding], Rows(len(x), (False,), x.dtype), [False]
+            [binding], Rows(len(x), shared=(False,), dtype=x.dtype), differentiated=[False]
         )
         program = executable.program
         if len(executable.output_sizes) > 1 or program.cost * len(x) > max_work * program.lanes:
@@ -72,6 +72,7 @@ class CompiledNetwork:
         with torch.no_grad():
             self.batch = Batch(executable, flat_constants(captured, numbers, x.dtype))
         self.trained = trained & set(map(id, captured))
+        # Each pass then reads the weights as they are, and adds to their gradients.
         self.batch.follow(captured, [x.grad if id(x) in trained else None for x in captured])
         self.output = self.batch.output.view(output.shape)
         self._target_kinds = {(output.shape, x.dtype), (output.squeeze(-1).shape, x.dtype)}
@@ -128,10 +129,10 @@ class Fusing:
     """Computes the loss and the gradient of a stage's batches with a compiled network, where there is one.
 
     If the stage's `network` is a `ModuleList`, it is an ensemble. A batch then holds the inputs of each
-    member and then the targets, `compare` gets the members' outputs stacked as `[members, rows, ...]` if
-    there are several. If `stage.divisor` returns c, the loss is the members' mean of ‖outputs − targets‖²/c.
-    Each member is compiled on its own, so that its weights stay in the processor's cache, and the members
-    share the threads.
+    member and then the targets. If there are several members, `compare` gets their outputs stacked as
+    `[members, rows, ...]`. If `stage.divisor` returns c, the loss is the members' mean of ‖outputs −
+    targets‖²/c. Each member is compiled on its own, so that its weights stay in the processor's cache, and
+    the members share the threads.
     """
 
     def __init__(self, stage: NetworkStage, weights: FlatWeights) -> None:
@@ -139,13 +140,18 @@ class Fusing:
         self.members = list(stage.network) if type(stage.network) is nn.ModuleList else [stage.network]
         self.networks: dict[tuple[int, torch.Size, torch.dtype], CompiledNetwork | None] = {}
         self.may_have_changed: set[CompiledNetwork | None] = set()
+        self.given_up = False
+        """Whether all further steps go through torch."""
 
     def refresh(self) -> None:
         """Say that the network may have been changed, as by a callback.
 
-        It is then compiled anew if it was.
+        Before its next step it is compared with its compiled form, and compiled again if they differ.
         """
         self.may_have_changed = set(self.networks.values())
+
+    def _give_up(self) -> None:
+        self.networks, self.given_up = dict.fromkeys(self.networks), True
 
     def network_for(self, x: Tensor, member: int = 0) -> CompiledNetwork | None:
         """The compiled `member` for batches like `x`, if there is one. Now and then it is checked on `x`."""
@@ -156,8 +162,10 @@ class Fusing:
             if not compiled.agrees_with_network(x):
                 del self.networks[key]
         elif compiled and compiled.is_due_for_check() and not compiled.agrees_with_network(x):
-            self.networks = dict.fromkeys(self.networks)  # it changes unannounced, so it cannot be trusted
-        if key not in self.networks and len(self.networks) < MAX_SHAPES * len(self.members):
+            self._give_up()  # it changes unannounced, so it cannot be trusted
+        if not (self.given_up or key in self.networks) and len(self.networks) < MAX_SHAPES * len(
+            self.members
+        ):
             allowance = ENSEMBLE_ALLOWANCE if len(self.members) > 1 else 1
             try:
                 self.networks[key] = CompiledNetwork(self.members[member], x, self.weights, allowance)
@@ -200,7 +208,7 @@ class Fusing:
         copy = torch.stack(outputs) if count > 1 else outputs[0].clone()
         loss = self._compare(copy, batch, networks[0].steps == 0)
         if loss is None:
-            self.networks = dict.fromkeys(self.networks)
+            self._give_up()
             return None
         if loss.total.requires_grad:
             loss.total.backward(inputs=[*outputs, *self.weights.parameters])

@@ -54,3 +54,8 @@ def test_an_unknown_label_is_a_mistake_with_a_finite_loss():
     scores = classification_metrics([0, 2], [[1.0, 0.0], [1.0, 0.0]])
     assert scores["accuracy"] == 0.5
     assert scores["log_loss"] == pytest.approx(-math.log(1e-15) / 2)
+
+
+def test_a_row_of_nan_improves_no_score():
+    scores = classification_metrics([0, 0, 1], [[np.nan, np.nan], [0.9, 0.1], [0.2, 0.8]])
+    assert scores["accuracy"] == pytest.approx(2 / 3) and np.isnan([scores["auc"], scores["log_loss"]]).all()

@@ -41,7 +41,8 @@ def free_run(
         error_model: Measures the fit to the warm-up.
         records: What to simulate.
         guess: [records, states], the first guess of each start. Default: from the first outputs.
-        node_prior: How strongly hidden states are drawn to the typical start. Default: `system.noise`.
+        node_prior: The fit to the warm-up adds the squares of node_prior·(x − `system.centre`) for each
+            hidden state x. The default, `system.noise`, makes that a prior of unit variance.
     """
     outputs = np.empty((len(records.time), len(system.data.outputs)))
     states = np.empty((len(records.time), system.size))
@@ -68,11 +69,10 @@ def start_nodes(system: System, records: Records, run: FreeRun) -> Tensor:
     """Return [records, states]: the scaled state that each record of `run` starts from, before any dose."""
     first, (offset, factor) = records.edges[:-1], system.units()
     starts = (system.constant(run.states[first]) - offset) / factor
-    return (
-        starts - system.jump(shared, system.constant(records.doses[first]))
-        if system.data.impulses
-        else starts
-    )
+    if not system.data.impulses:
+        return starts
+    # `shared` gives all records the system's own weights.
+    return starts - system.jump(shared, system.constant(records.doses[first]))
 
 
 def free_run_error(error_model: ErrorModel, records: Records, run: FreeRun) -> float:

@@ -142,12 +142,16 @@ def _count_conditions(problem: Problem, variables: Variables, equation: Term, co
         for piece in term.subdomain.pieces * len(term.equations)
     ]
     curved = any(isinstance(piece, CurvedBoundary) for piece in pieces)
+    # A condition at a point, such as u(0, 0) = 1, may determine a parameter. It also counts along each of its
+    # axes, since this check should rather pass a doubtful problem than refuse a sound one.
     spare = sum(isinstance(piece, BoxPiece) and len(piece.fixed_axes) > 1 for piece in pieces)
     for axis, name in enumerate(problem.domain):
         orders = [
             max(symbol.index.count(axis) for symbol in equation.used if symbol.unknown == unknown)
             for unknown in range(len(variables.unknowns))
         ]
+        # Each unknown needs its own initial values. In space, unknowns can share conditions, as the pressure
+        # of a flow shares those of its velocity, so only the highest order is certain to be needed.
         is_initial_value = axis == variables.evolution_axis
         needed, given = (
             sum(orders) if is_initial_value else max(orders),

@@ -151,7 +151,8 @@ class BoxPiece:
 
 
 class CurvedBoundary:
-    """The surface on which `level` is zero and the `others` are positive, with the attributes of `BoxPiece`.
+    """The surface on which `level` is zero and the `others` are positive. A `Subdomain` samples it as it
+    does a `BoxPiece`.
 
     Its points are found once, as the crossings of random lines parallel to the axes. Such lines hit a surface
     with a density proportional to the components of its normal, so each point's quadrature weight is the
@@ -227,7 +228,10 @@ class Domain:
             raise ConfigError(f"{message} Check its inequalities, or make the box smaller.", "problem.region")
 
     def contains(self, points: Tensor, tolerance: float = 1e-6) -> Tensor:
-        """Return whether each point lies in the domain, or outside by at most `tolerance` of its extent."""
+        """Return whether each point lies in the domain, or just outside.
+
+        `tolerance` is a share of each coordinate's range, and of each level set's median in the domain.
+        """
         margin = tolerance * (self.variables.high - self.variables.low)
         inside = ((points >= self.variables.low - margin) & (points <= self.variables.high + margin)).all(1)
         for level in self.level_sets.values():

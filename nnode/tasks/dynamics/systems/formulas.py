@@ -92,6 +92,7 @@ class Formulas:
             name: next((max(call.arguments, 1) for call in calls if call.name == name), 0)
             for name in model.networks
         }
+        # The check reads only a function's number of arguments, so any callable can stand for a network.
         functions = FUNCTIONS | {name: Function(torch.cat, count) for name, count in self.arities.items()}
         names = [*self.places, *model.parameters, *model.constants]
         for (section, name), formula in parsed.items():
@@ -114,6 +115,8 @@ class Formulas:
             for output, (formula, column) in enumerate(zip(self.outputs, data.outputs, strict=True))
             if (name := formula.names[0] if len(formula.program) == 1 and formula.names else column) in states
         }
+        """By a state's index, that of the output from which its values are first guessed: one whose formula
+        is the state alone, or else one that has the state's name."""
 
     def _accept_other_spellings(self, formulas: Iterable[Formula], encoding: ColumnEncoding) -> None:
         """Let the formulas write a covariate's `column=label` in any one letter case.

@@ -43,6 +43,7 @@ class StartsLinear(BlackBox):
         Each extra state is a low-pass filter, with a random rate, of a random linear combination of the
         states of `linear`. It does not act on those yet, so it leaves the outputs unchanged.
         """
+        # The features are the inputs and covariates, which `linear` has too, and then any time or gap.
         order, size, given = linear.size, self.size, len(self.scales.ranges)
         matrix = self.centre.new_zeros(size, size + self.feature_count + 1)
         rates = torch.empty(size - order).uniform_(-1, 1).exp().to(matrix)
@@ -53,6 +54,7 @@ class StartsLinear(BlackBox):
         matrix[:order, -1] = linear.linear.bias
         self.set_linear_field(matrix)
         self.noise.copy_(linear.noise)
+        # The gains say how much of each dose goes into each state.
         if self.gains is not None and linear.gains is not None:
             self.gains.zero_()[:order] = linear.gains
 
@@ -177,7 +179,11 @@ class Neural(Linear):
             layer.bias.copy_(-slopes * torch.linspace(-KNOT_RANGE, KNOT_RANGE, units).to(slopes))
 
     def remove_network(self) -> None:
-        """Zero the field's network. Then only its last bias has a gradient, so it stays a constant."""
+        """Zero the field's network.
+
+        Under an activation that is 0 at 0, such as the default, only its last bias then has a gradient, so it
+        stays a constant. Under another it may grow again.
+        """
         for weight in self.network.parameters():
             weight.zero_()
 
