@@ -51,7 +51,9 @@ def _write_csv(frame: Any, out: Path | None = None) -> None:
 
 def _check_csv_path(out: Path, inputs: list[Path]) -> None:
     """Refuse an `out` that is one of the command's `inputs`, or whose ending names another format."""
-    if out.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".npy", ".npz", ".mat", ".json"):
+    from nnode.data.reading import FORMATS
+
+    if out.suffix.lower() in (*FORMATS, ".json"):
         raise RunError(f"--out is written as CSV, which {out.name} would hide. Name it {out.stem}.csv.")
     for file in inputs:
         if out.exists() and file.exists() and out.samefile(file):
@@ -154,17 +156,20 @@ def console() -> NoReturn:
     if sys.argv[1:2] in (["train"], ["resume"]):
         # Training needs the young generations collected. The oldest waits until after the imports.
         gc.set_threshold(*gc.get_threshold()[:2], 200)
-    elif sys.argv[1:2] != ["sweep"]:
+    elif sys.argv[1:2] != ["sweep"]:  # a sweep must free the model of each trial
         gc.disable()
     # Configs and CSV are UTF-8 even where the locale is not.
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     code = main()
-    gc.freeze()
+    gc.freeze()  # skips the collection at exit
     sys.exit(code)
 
 
 def main(argv: list[str] | None = None) -> int:
-    """Run the command in `argv`, by default the process's. Returns 0, or 2 after printing an error."""
+    """Run the command in `argv`, by default the process's.
+
+    Returns 0; 2 after printing an error; 130 after Ctrl-C; or 141 if standard output was closed.
+    """
     parser = _parser()
     # argparse alone refuses an override that follows an option.
     arguments, rest = parser.parse_known_args(argv)

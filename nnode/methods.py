@@ -42,7 +42,7 @@ class Tableau:
 
     @cached_property
     def reuses_last_stage(self) -> bool:
-        """Whether the last stage is the field at the step's result: "first same as last" (FSAL)."""
+        """Whether the last stage is explicit and at the step's result: "first same as last" (FSAL)."""
         return bool(self.a) and (*self.a[-1], 0.0) == self.b
 
     @property

@@ -116,6 +116,7 @@ def explain(failure: ValidationError, root: type[BaseModel], data: Any) -> Confi
     if unknown:
         return _unknown(root, unknown[0], data)
     first = located[0][0]
+    # Of the members of a union, the one that got deepest is the one that the user meant.
     path = max((path for path, _ in located if path[: len(first)] == first), key=len)
     errors = [error for other, error in located if other == path]
     # Each member of a union gives an error. Prefer those of members that accept the value's type.
@@ -134,6 +135,7 @@ def explain(failure: ValidationError, root: type[BaseModel], data: Any) -> Confi
     text = str(cause or error["msg"])
     if not re.match(r"must be |\w+ should be ", text) and error["type"] not in _EXPECTED:
         joint = " " if re.match(r"(must|takes|needs|is|has|cannot) ", text) else ": "
+        # The message of a formula ends on a caret under the mistake.
         return ConfigError(
             f"{key}{joint}{text.rstrip('.')}{'' if text.endswith(('?', '^')) else '.'}".lstrip(": "), key
         )

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nnode.data.cells import RawTable, Record, is_value, is_word, split_cells
+from nnode.data.cells import RawTable, Record, is_value, is_word, join_cells, split_cells
 from nnode.data.context import ReadContext
 from nnode.data.limits import MAX_LINE_LENGTH, check_unpacked_size
 from nnode.data.parsing import head, quoted_cell, read_records
@@ -41,7 +41,7 @@ def read_text(path: Path, context: ReadContext) -> RawTable:
     try:
         encoding = encoding or _detect_encoding(path, context)
         lines = partial(_lines, path, encoding, context)
-        separator = context.required("separator") or _detect_separator(head(lines(), 10), context)
+        separator = context.required("separator") or _detect_separator(head(lines(), at_least=10), context)
         context.chosen |= {"encoding": encoding, "separator": separator}
         table = read_records(lambda: _records(lines(), separator, context), _delimiter(separator), context)
     except UnicodeError:
@@ -82,6 +82,7 @@ def _detect_encoding(path: Path, context: ReadContext) -> str:
     """
     import chardet
 
+    # A file to predict from is detected afresh, but its code page is likely that of the training file.
     configured = context.settings.encoding
     code_page = configured if configured and "utf" not in configured.lower() else "cp1252"
     with _open(path, "rb") as file:
@@ -143,10 +144,12 @@ def _records(lines: Iterator[Record], separator: str | None, context: ReadContex
             line = " ".join(
                 map(_quote_stray_mark, _WHITESPACE_CELL.finditer(line)) if '"' in line else line.split()
             )
-        elif separator and separator != delimiter:
-            line = line.replace(separator, delimiter)
+        is_replaced = separator not in (None, WHITESPACE, delimiter)
         if '"' in line:
-            line = _with_continuation_lines(line, lines, delimiter, context.at(number) if context else "")
+            mark = separator if separator and is_replaced else delimiter
+            line = _with_continuation_lines(line, lines, mark, context.at(number) if context else "")
+        if separator and is_replaced:
+            line = join_cells(split_cells(line, separator), delimiter)
         # A DOS file may end in Ctrl-Z.
         yield number, line if line.replace(delimiter, "").strip().strip('" \x1a') else ""
     if context:
@@ -160,7 +163,7 @@ def _quote_stray_mark(word: re.Match[str]) -> str:
 
 def _with_continuation_lines(line: str, lines: Iterator[Record], separator: str, place: str) -> str:
     """Return `line`, joined by spaces to as many of the next `lines` as its last quoted cell runs over."""
-    while "" in quoted_cell(separator).findall(line):
+    while "" in quoted_cell(separator).findall(line):  # a cell lacks its closing mark
         closing = None
         while closing is None and len(line) < csv.field_size_limit() and (entry := next(lines, None)):
             line += " " + entry[1]

@@ -60,6 +60,7 @@ def read_table(
     for note in () if quiet else notes:
         log.warning("%s: %s", context.source, note)
     table = Table(context.source, columns, raw.lines, rows, context.line_word, context.chosen, notes)
+    # A column takes the config's spelling of its name.
     return table.matching(settings.possible_columns())
 
 

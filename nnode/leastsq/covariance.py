@@ -96,11 +96,12 @@ def jackknife_root(
         The root [weights, k], and the degrees of freedom [weights] of each weight's variance. By
         Satterthwaite's rule they are few if a few groups hold most of the information on that weight.
     """
+    # All is in the coordinates of `root`, in which the covariance under independent errors is the identity.
+    # `curvature` and `gradient` are JᵀJ and Jᵀr without each group in turn, and last those of all rows.
     known = prior.double() @ root
     curvature, gradient = (known.T @ known).repeat(count + 1, 1, 1), root.new_zeros(count + 1, root.shape[1])
     for block, groups in blocks:
         shared, local = block.shared.double() @ root, block.local.double()
-        # The last turn leaves nothing out.
         for group in range(count + 1):
             kept = (groups != group)[..., None]
             part = BlockJacobian(
@@ -109,13 +110,16 @@ def jackknife_root(
             curvature[group] += part.jacobian.T @ part.jacobian
             gradient[group] += part.jacobian.T @ part.residuals
     sizes, axes = torch.linalg.eigh(curvature)
-    inverses = axes * sizes.where(sizes > CUTOFF * sizes[-1, -1:], torch.inf).rsqrt()[:, None] @ axes.mT
+    # The inverse square root of each curvature, without the directions that only the missing group fixed.
+    inverse_roots = axes * sizes.where(sizes > CUTOFF * sizes[-1, -1:], torch.inf).rsqrt()[:, None] @ axes.mT
     steps = (
-        (inverses[:-1] if conservative else inverses[-1])
-        @ inverses[:-1]
+        (inverse_roots[:-1] if conservative else inverse_roots[-1])
+        @ inverse_roots[:-1]
         @ (gradient[:-1] - gradient[-1])[..., None]
     )[..., 0]
     variances, directions = torch.linalg.eigh(steps.T @ steps)
+    # [groups, weights]: each group's contribution to each weight's variance.
     shares = ((root @ (curvature[-1] - curvature[:-1])) * root).sum(2)
     freedom = (shares.sum(0).square() / shares.square().sum(0)).nan_to_num(count).clamp(1, count - 1)
+    # No direction becomes more certain than it is under independent errors.
     return root @ directions * variances.clamp(min=1).sqrt(), freedom

@@ -82,11 +82,8 @@ def _renames(table: Table, name: str, group: str) -> bool:
         return False
     values = np.unique(table.column(name).values)
     copies = np.array_equal(table.column(name).values, table.column(group).values)
-    return (
-        table.kind(name) == "text"
-        or copies
-        or bool(values[0] <= 1 < len(values) - 1 and (np.diff(values) == 1).all())
-    )
+    counts_up = len(values) > 2 and values[0] <= 1 and (np.diff(values) == 1).all()
+    return bool(table.kind(name) == "text" or copies or counts_up)
 
 
 def guess_timeline(table: Table, target: str | None) -> tuple[str | None, str | None]:
@@ -113,10 +110,11 @@ def plain_roles(
         sentence = f"{doses[0]} is left out: it repeats the dose that {rates[0]} gives between rows."
         remarks.append(Remark(sentence, doses.pop()))
         rest.remove(rates[0])
-    if not (target or rest):
-        rest, rates, doses, covariates = numbers, [], [], []
+    if not (target or rest):  # no column is left to be the output, so the guesses were wrong
+        rest, rates, doses, covariates, remarks = numbers, [], [], [], []
     labels = [name for name in usable if table.kind(name) == "text" and name != target]
     covariates += [name for name in labels if group and _describes_records(table, name, group)]
+    # One record is usually a free motion, with every column measured. Several are usually experiments.
     outputs = [target] if target else rest[-1:] if group else rest
     roles: dict[str, Any] = {
         "time": time,

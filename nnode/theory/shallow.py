@@ -61,7 +61,7 @@ def approximate(
     """Return a network with one hidden layer that is within `error` of `function` on all of `interval`.
 
     With pieces of length h, the error bound for `relu` is the lesser of h²·curvature/8 and lipschitz·h/2. For
-    `sigmoid` it is 0.6·lipschitz·h. If the constants that it needs are not given, they are estimated from
+    `sigmoid` it is 0.6·lipschitz·h. If no constant that applies is given, both are estimated from
     262,145 samples, which can miss a narrower feature. More than 100,000 units raise `ModelError`.
 
     Args:
@@ -95,6 +95,7 @@ def approximate(
     second = inf if curvature is None or not is_relu else curvature * length**2 / 8
 
     steepest = y.diff().abs().max().item() * (_SAMPLES - 1) / length
+    # Rounding of the values, and of the knots times the slope, with a margin for the sum over the units.
     rounding = 64 * EPSILON * (y.abs().max().item() + steepest * max(abs(low), abs(high)))
     if error <= 2 * rounding:
         raise ModelError(
@@ -116,7 +117,7 @@ def approximate(
     # Evaluating the network at every sample would take minutes. Take evenly spaced ones, and those at which
     # linear interpolation is worst.
     interpolation_error = (y - torch.from_numpy(np.interp(x, knots, values))).abs()
-    stride = max(15, units // 200) | 1
+    stride = max(15, units // 200) | 1  # odd, so that it does not fall on the knots of a power of two
     checked = torch.cat([torch.arange(0, _SAMPLES, stride), interpolation_error.topk(32).indices])
     result = measured(network, x[checked, None], y[checked], bound, estimated)
     if result.error > bound:

@@ -5,7 +5,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from nnode.data import parsing
+from nnode.config.data import Reading
+from nnode.data import parsing, read_table
 from nnode.errors import DataError
 from tests.data.conftest import contents
 
@@ -283,3 +284,10 @@ def test_a_file_past_a_limit_is_refused(read, monkeypatch, make, name, message):
     monkeypatch.setattr("nnode.data.limits.UNPACKED_ALLOWANCE", 1_000_000)
     with pytest.raises(DataError, match=message):
         read(make(), name)
+
+
+def test_a_separator_outside_ascii_may_stand_in_a_quoted_cell(tmp_path):
+    (tmp_path / "a.txt").write_text('note§x\n"see § 3"§1\n"two\nlines"§2\nplain§3\n', "utf-8")
+    table = read_table(tmp_path / "a.txt", Reading(separator="§"))
+    assert table.labels("note").tolist() == ["see § 3", "two lines", "plain"]
+    assert table.values("x").tolist() == [1, 2, 3]

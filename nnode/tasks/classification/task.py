@@ -98,11 +98,12 @@ class ClassificationLoss(TargetLoss):
                 label_smoothing=self.smoothing,
                 reduction="sum",
             )
+            # Divided by all rows, so that each label counts equally, however few of them a target has.
             return total / len(classes)
         known = classes != EMPTY
         outputs, classes = outputs[known], classes[known]
         if not len(classes):
-            return outputs.sum()
+            return outputs.sum()  # zero, as part of the graph
         if self.loss not in DIFFERENCE_LOSSES:
             return self.loss(_logits(outputs, self.task.ends_on_sigmoid), classes)
         scores = outputs if self.task.ends_on_sigmoid else outputs.softmax(1)

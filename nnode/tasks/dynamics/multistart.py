@@ -268,7 +268,7 @@ class ShootingFit(Fit):
             return self.splits.test(lead=len(self.train.table.lines))
         return self.splits.test(lead=attempt.horizon if self.mechanistic else 2 * self.shortest_horizon)
 
-    def _first_guess(self, records: Records, trained: np.ndarray) -> Tensor:
+    def _guess_starts(self, records: Records, trained: np.ndarray) -> Tensor:
         """Return [records, states]: the fitted state where a first row is `trained`, else its outputs."""
         first = records.edges[:-1]
         guess = self.system.states_from(self.system.constant(records.mean_outputs[first]))
@@ -277,7 +277,7 @@ class ShootingFit(Fit):
 
     def _held_out_run(self, records: Records) -> FreeRun:
         """Return the free run of `records`. One that is led by training rows starts from their fit."""
-        guess = self._first_guess(records, trained=records.warmup > self.config.data.warmup)
+        guess = self._guess_starts(records, trained=records.warmup > self.config.data.warmup)
         return free_run(self.system, self.error_model, records, guess)
 
     def with_training_warmup(self, train: Records) -> Records:
@@ -290,7 +290,7 @@ class ShootingFit(Fit):
         """Return the records of a split with their free run. Training records are scored on every point."""
         state, train = self.state, self.train
         if split == "train":
-            guess = self._first_guess(train, trained=np.ones(len(train), bool))
+            guess = self._guess_starts(train, trained=np.ones(len(train), bool))
             records = self.with_training_warmup(train)
             run = free_run(self.system, self.error_model, records, guess, self.node_prior)
             return replace(train, warmup=0 * train.warmup), run

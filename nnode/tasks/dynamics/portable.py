@@ -25,7 +25,8 @@ class Step(nn.Module):
         self.system, scales = system, system.scales
         self.method, self.steps = system.options["method"], system.options.get("steps", 1)
         if METHODS[self.method].adaptive:
-            needed = math.ceil(STEPS_PER_TIME_SCALE * scales.gaps[1] / scales.time)
+            _, longest_gap = scales.gaps
+            needed = math.ceil(STEPS_PER_TIME_SCALE * longest_gap / scales.time)
             self.method, self.steps = "rk4", min(needed, MAX_STEPS)
         self.interpolates = not (system.discrete or system.holds)
 

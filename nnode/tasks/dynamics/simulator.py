@@ -83,10 +83,12 @@ class Simulator(nn.Module):
             uncertainty: That of the weights, or None if it is not known.
             residuals: [points, windows, outputs] of the fit, NaN where there is none.
             check: A free run, held out if possible, whose errors the intervals are widened to cover. That
-                allows for a model that is wrong, as a black box always is. None leaves them as they are.
+                allows for a model that is wrong, as a black box always is. None leaves them as they are. A
+                fit by likelihood has its own model of the noise, and ignores this.
         """
         count = int((~residuals.isnan()).sum())
         self.root = (uncertainty.root if uncertainty else torch.zeros(0, 0)).double().contiguous()
+        # The degrees of freedom of the noise's estimated size, and those of the weights' covariance.
         noise_freedom, freedom = (
             (uncertainty.noise_freedom, uncertainty.freedom) if uncertainty else (count, count)
         )
@@ -109,6 +111,7 @@ class Simulator(nn.Module):
             (mixture,) = self.mixtures(*check)
             columns = (sizes[np.isfinite(sizes)] for sizes in error_sizes(check[0], mixture).T)
             normal = ndtri((1 + COVERAGE_LEVEL) / 2)
+            # The added 0 gives a quantile to an output that has no observation.
             factors = [float(np.quantile(np.append(sizes, 0), COVERAGE_LEVEL) / normal) for sizes in columns]
             self.calibration = self.calibration.model_copy(
                 update={"factors": np.maximum(factors, 1).tolist()}

@@ -28,8 +28,9 @@ def validation_split(fold: Fold) -> tuple[Windows, Windows]:
     if len(fold.validation):
         return train, fold.validation
     cut = len(train) - max(round(FALLBACK_VALIDATION * len(train)), 1)
-    overlap = min(train.horizon - 1, cut // 2)
-    return train.take(slice(cut - overlap)), train.take(slice(cut, None))
+    # The last windows before the cut would forecast rows after it, so they are dropped.
+    gap = min(train.horizon - 1, cut // 2)
+    return train.take(slice(cut - gap)), train.take(slice(cut, None))
 
 
 class CrossValidation:
@@ -51,16 +52,19 @@ class CrossValidation:
         self.model, self.fitted = model, fold.fitted
         self.train, self.validation = train, validation = validation_split(fold)
         series = train.series
+        # Block 0 is the validation rows, and the others are numbered backwards in time.
         cuts = np.quantile(series.times[train.origins + 1], np.arange(1, BLOCKS - 1) / (BLOCKS - 1))
         self._row_blocks = (BLOCKS - 1 - np.searchsorted(cuts, series.times)).astype(np.int8)
         if validation.series is series:
             self._row_blocks[validation.origins + 1] = 0
         first = first or Autoregression(model.shape, train, validation)
+        # This sets the coefficients of the known columns in `model`, and refits the lags to what they leave.
         autoregression = fit_effects(model, first, train, validation)
         self.is_stationary = autoregression.is_stationary
+        # The coefficients of the fit to all blocks and, by block, those of the fit without it.
         weights, without = autoregression.refit(self.fitted, lambda windows: self.blocks(windows)[:, 0])
         model.weights.copy_(weights)
-        without[0] = autoregression.weights
+        without[0] = autoregression.weights  # fitted without block 0 already, and with no approximation
         self._weights = torch.stack([without.get(k, weights) for k in range(BLOCKS)]).to(model.weights)
 
     def blocks(self, windows: Windows) -> np.ndarray:

@@ -70,6 +70,8 @@ class StepInputs(nn.Module):
         # A step's calendar follows from the origin's, so that an exported model needs no other.
         weekly: list[Cycle] = [cycle for cycle in cycles if cycle in ("hour", "weekday")]
         hours = [np.arange(CYCLE_INPUTS[one]) * {"hour": 1, "weekday": 24}.get(one, 0) for one in cycles]
+        # One origin for each hour of the week. Without an hour cycle only the midnights are looked up, and
+        # each is moved to the end of its day, so that it lies after that day's row whatever its time of day.
         origins = MONDAY + 3600 * np.arange(168) + (0 if "hour" in cycles else DAY - 1)
         times = (
             np.stack([clock.after(time, horizon) for time in origins]) if weekly else np.zeros((168, horizon))
@@ -101,6 +103,7 @@ class StepInputs(nn.Module):
         # Under mixed precision, eight bits could not tell neighbouring days apart.
         with torch.autocast(origin.device.type, enabled=False):
             day = (origin @ self.days_of_year).argmax(1)
+        # Leap years are ignored ahead of the origin, which is off by a day at most.
         return self.year_inputs[(day[:, None] + self.days_ahead[steps]) % 365]
 
     def seasonal(self, past: Tensor, steps: Tensor) -> Tensor:

@@ -37,7 +37,7 @@ def weight_gradients(
     Args:
         network: maps [points, coordinates] to [points, outputs], each row on its own.
         points: [points, coordinates].
-        indices: the derivatives that the jet holds.
+        indices: the derivatives that the jet holds, each as its coordinates, so that (0, 0) is ∂²/∂x₀².
         cotangents: in the shape of the jet, [derivatives, points, outputs].
     """
     trained = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}

@@ -4,6 +4,10 @@ No solution is known yet, so each term is evaluated on trial values: a constant 
 independent noise in it and in its derivatives. For an unknown of scale s, the noise in a derivative is s
 divided by the length scales of its coordinates. An unknown's scale is the s at which the noise changes an
 equation by as much as the constant alone leaves unsatisfied.
+
+A term has one residual or several. Its `role` says whether it is the PDE ("equation"), a condition, the guess
+or the data. A symbol is an unknown or one of its derivatives, and with `previous` that of the last Picard
+iterate.
 """
 
 import math
@@ -60,6 +64,7 @@ class Scales:
         count = len(variables.unknowns)
         self.offset, self.scale = [0.0] * count, [0.0] * count
         self.lengths = (variables.high - variables.low) / 2
+        # While the scales are zero, the trial values have no noise, as these two steps need.
         self.offset = [self._offset(unknown) for unknown in range(count)]
         self.lengths = self._lengths()
         for _ in range(min(count, ROUNDS)):
@@ -118,8 +123,8 @@ class Scales:
     def _offset(self, unknown: int) -> float:
         """Return the mean value of `unknown` that the guess prescribes, or else the conditions and data.
 
-        Only equations in that unknown's value alone count. One secant step gives the value that satisfies
-        each.
+        Only residuals that depend on that unknown's value alone count. One secant step gives the value that
+        satisfies each.
         """
         means: dict[str, list[float]] = {"guess": [], "given": []}
         ones = [float(other == unknown) for other in range(len(self.scale))]
@@ -182,7 +187,8 @@ class Scales:
         """Return the scale of `unknown`, or 0 if nothing determines one.
 
         Each equation and condition asks for the scale from `_balance`. The result is the largest of what the
-        conditions ask for and the least of what the equations do.
+        conditions ask for and the least of what the equations do. The solution must reach every condition's
+        value, whereas an equation in which the unknown is a minor term would ask for far too much.
         """
         others = [0.0 if other == unknown else scale for other, scale in enumerate(self.scale)]
         sizes: dict[str, list[float]] = {"equation": [], "other": []}

@@ -66,8 +66,8 @@ class BackwardInduction:
     def training_rows(self, date: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the rule's inputs [rows, size + 1] at `date`, and the gain [rows] from stopping there.
 
-        The gain is the discounted reward now, less what the rule earns later. Only `decision_rows` are
-        returned.
+        The gain is the discounted reward now, less what the rule earns later. Only the rows at which
+        the rule has a choice, its `decision_rows`, are returned.
         """
         while self.date > date + 1:
             self._step_back()
@@ -88,7 +88,7 @@ class BackwardInduction:
         self.date -= 1
         states = self.states(self.date)
         if self.date == self.rule.last:
-            self.earned = np.empty(len(states))
+            self.earned = np.empty(len(states))  # the rule stops every path at the last date
         for at in range(0, len(states), self.BLOCK):
-            stops, rewards = self.rule.decide(self.date, states[at : at + self.BLOCK])
-            np.copyto(self.earned[at : at + self.BLOCK], rewards, where=stops)
+            stops, discounted = self.rule.decide(self.date, states[at : at + self.BLOCK])
+            np.copyto(self.earned[at : at + self.BLOCK], discounted, where=stops)

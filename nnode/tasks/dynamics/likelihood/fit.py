@@ -137,7 +137,8 @@ class LikelihoodFit(ShootingFit):
 
     def innovations(self, records: Records) -> Innovations:
         """Return the model on all observations of `records`."""
-        windows = Windows.cover(records, self._horizon(records), 2 * len(records.time), self.system.centre)
+        no_limit = 2 * len(records.time)
+        windows = Windows.cover(records, self._horizon(records), no_limit, self.system.centre)
         return Innovations(self.system, self.variability, windows)
 
     def first_locals(self, records: Records, innovations: Innovations) -> Tensor:
@@ -151,7 +152,7 @@ class LikelihoodFit(ShootingFit):
             state.agreements = 0
         if attempt == 0 and not self.plans():
             self.fit_baseline()
-            if isinstance(system, EquationSystem):
+            if isinstance(system, EquationSystem):  # a subclass fits a black box
                 system.calibrate(self.train)
             row_states = system.centre.repeat(len(self.train.table.lines), 1)
             row_states[self.final_records.rows] = system.observed_states(self.final_records)
@@ -166,9 +167,10 @@ class LikelihoodFit(ShootingFit):
             self.restore_best()
         else:
             system.initialise_networks()
-        if attempt > pooled:
+        from_guess = 1 if pooled else 0
+        if attempt > from_guess:
             raw.copy_(RESTART_SPREAD * torch.randn(len(raw)).to(raw))
-        elif attempt == pooled:
+        elif attempt == from_guess:
             raw.zero_()
         unbounded = ~self.logarithmic()[self.variability.varying]
         sizes = raw[self.variability.varying].abs().clamp(min=1).where(unbounded, 1.0)
@@ -212,7 +214,10 @@ class LikelihoodFit(ShootingFit):
         return self.state.agreements >= self.agreements_needed
 
     def offer_maximum(self, value: float) -> None:
-        """Keep the present unknowns as the best ones, if `value`, their −2 ln L, is the least so far."""
+        """Keep the present unknowns as the best, if `value`, their −2 ln L, is `MIN_GAIN` below the best.
+
+        A value about equal to the best counts as one more of `state.agreements`, and a lower one resets them.
+        """
         state = self.state
         best = state.maximum.value if state.maximum else math.inf
         if value < best + SAME_MAXIMUM:
@@ -230,7 +235,7 @@ class LikelihoodFit(ShootingFit):
         self.state.nodes, self.state.precisions = best.local, best.precisions
 
     def validation(self) -> Records:
-        """Return the validation records, led by all of their training rows."""
+        """Return the validation records, led by all earlier rows if those say more than the warm-up."""
         return (
             self.splits.validation(len(self.train.table.lines)) if self._remembers else super().validation()
         )
@@ -245,12 +250,13 @@ class LikelihoodFit(ShootingFit):
         return bool(self.variability.varying or self.system.stochastic)
 
     def _held_out_run(self, records: Records) -> FreeRun:
+        """Return the free run of `records`. One that is led by training rows starts from their fit."""
         # The pooled fit has no noise model yet.
         if self.state.maximum is None:
             return super()._held_out_run(records)
-        return self.predictor.free_run(
-            records, self._first_guess(records, records.warmup > self.config.data.warmup)
-        )
+        # Only training rows make a warm-up longer than the configured one.
+        guess = self._guess_starts(records, trained=records.warmup > self.config.data.warmup)
+        return self.predictor.free_run(records, guess)
 
     def with_training_warmup(self, train: Records) -> Records:
         """Return the training records with their scored run's warm-up: all rows, if they have effects."""
@@ -263,7 +269,7 @@ class LikelihoodFit(ShootingFit):
         if split != "train":
             return super().scored_run(split)
         train = self.train
-        guess = self._first_guess(train, trained=np.ones(len(train), bool))
+        guess = self._guess_starts(train, trained=np.ones(len(train), bool))
         return replace(train, warmup=0 * train.warmup), self.predictor.free_run(
             self.with_training_warmup(train), guess
         )
@@ -290,7 +296,7 @@ class LikelihoodFit(ShootingFit):
         covariance = Covariance([information_root(information)], FINITE_DIFFERENCE_CUTOFF)
         # Maximum likelihood divides by the count, and an unbiased variance by the degrees of freedom.
         root, subjects = covariance.root * (count / freedom) ** 0.5, len(innovations.windows)
-        if innovations.effects:
+        if innovations.effects:  # then the independent units are the subjects, and not the observations
             root = covariance.root * (subjects / (subjects - 1)) ** 0.5
         plain = Uncertainty(
             root, covariance.undetermined, freedom, subjects - 1 if innovations.effects else freedom
@@ -350,8 +356,8 @@ class LikelihoodFit(ShootingFit):
     def individuals(self) -> pd.DataFrame:
         """Return individuals.csv: each fitted record's group, and its own value of each varying parameter."""
         records, innovations = self.final_records, self._final
-        w = innovations.split(innovations.coordinates(self.state.nodes))[0]
-        values = self.system.unknowns(w(self.system.unknowns.raw))
+        with_effects = innovations.split(innovations.coordinates(self.state.nodes))[0]
+        values = self.system.unknowns(with_effects(self.system.unknowns.raw))
         first_rows = np.unique(records.point, return_index=True)[1][
             innovations.windows.points[0].cpu().numpy()
         ]
@@ -359,7 +365,11 @@ class LikelihoodFit(ShootingFit):
         return frame.assign(**{name: values[name][:, 0].cpu().numpy() for name in self.spreads()})
 
     def residuals(self) -> Tensor:
-        """Return [points, blocks, outputs]: each residual over its standard deviation, or NaN for none."""
+        """Return [points, blocks, outputs]: each residual over its standard deviation, or NaN for none.
+
+        Of several observations at one time, only the first is given, since these serve to show correlation
+        from one time to the next.
+        """
         innovations, local = self._final, self.state.nodes
         blocks, observed = torch.arange(len(local), device=local.device), innovations.windows.outputs
         residual, log_variance = innovations(blocks, innovations.coordinates(local)).unbind(1)

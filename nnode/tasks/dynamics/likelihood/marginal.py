@@ -57,6 +57,7 @@ def linearise(innovations: Innovations, local: Tensor) -> Linearisation:
     """Differentiate −2 ln L in the shared unknowns, given the most likely locals `local` [blocks, locals]."""
     system, coordinates = innovations.system, innovations.coordinates(local)
     axes = list(range(coordinates.shape[1]))
+    # ln|H| is made of first derivatives in the locals, so its gradient needs second ones in a local.
     crossed = innovations.local if innovations.effects else []
     cells = innovations.windows.outputs[:, 0].numel() * len(axes) * (1 + len(crossed))
     parts = []
@@ -78,6 +79,11 @@ def _gradient(innovations: Innovations, near: Expansion, local: Tensor) -> tuple
     The locals minimise ℓ but not ln|H|, so their response to the shared unknowns is part of the gradient. The
     implicit function theorem gives it from the exact Hessian of ℓ. The expected Hessian is used instead where
     the exact one is not positive definite, and in a model without effects.
+
+    `near.value` is [b, k, c], `near.first` [b, k, c, d] and `near.second` [b, k, c, l, d]. Here and in the
+    subscripts, b is the block, k = 0 the residual and k = 1 the log variance, c the observation, d a
+    coordinate, l a local, and e a local that is an effect. `own` lists the coordinates that the locals are
+    added to, and the first `common` coordinates are shared unknowns.
     """
     own, effects, common = innovations.local, innovations.effects, innovations.common
     prior, rows = prior_precision(innovations), whitened(near).flatten(1, 2)
@@ -110,8 +116,10 @@ def _gradient(innovations: Innovations, near: Expansion, local: Tensor) -> tuple
             == 0
         )
         hessian = torch.where(definite[:, None, None], exact, hessian)
+    # ∂²ℓ/∂local∂shared. The prior term η²·exp(−2s) of an effect η gives −4η·exp(−2s) for its log spread s.
     mixed = torch.cat([hessian[..., :common], (-4 * prior * local).diag_embed()[..., :effects]], 2)
     sensitivity = -solve(hessian[..., own] + 2 * prior.diag(), mixed)
+    # The chain rule adds the gradient in the locals, times their response, to that at fixed locals.
     by_local = gradient[:, own] + 2 * prior * local
     total = torch.cat([gradient[:, :common], by_spread], 1) + (by_local[:, None] @ sensitivity)[:, 0]
     return total, sensitivity
@@ -142,9 +150,12 @@ def _information(innovations: Innovations, near: Expansion) -> Tensor:
     z, identity = rows[:, 0][..., own[:effects]] * prior[:effects].rsqrt(), torch.eye(effects).to(rows)
     shrinkage = torch.linalg.inv_ex(z.mT @ z + identity)[0]
     shrunk = z @ shrinkage
+    # For an unknown of the noise, ∂C is diagonal. With C⁻¹ = I − P, the trace has three terms: that of I is
+    # in `information` already, and those of first and of second order in P follow.
     products = torch.einsum("bcd,bce,bcf->bdef", variance, shrunk, z)
     information -= 2 * variance.mT @ ((shrunk * z).sum(2, keepdim=True) * variance)
     information += torch.einsum("bdef,bgfe->bdg", products, products)
+    # For the log spread of an effect, ∂C = 2zzᵀ, where z is that effect's column of Z.
     cross = 2**0.5 * variance.mT @ shrunk.square()
     spreads = 2 * (identity - shrinkage).square()
     return torch.cat([torch.cat([information, cross], 2), torch.cat([cross.mT, spreads], 2)], 1)

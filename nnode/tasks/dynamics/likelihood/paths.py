@@ -47,14 +47,16 @@ class PathPredictor(Predictor):
     ) -> tuple[Tensor, Tensor]:
         """Return the outputs and the scaled states of the records `members`, each [draws, points, columns].
 
-        Each draw has its own start, process noise and weights. `root` is a square root of the covariance of
-        the weights. If it is None, nothing is drawn, and the one path is that of the drift.
+        Each draw has its own start, process noise and weights of the drift. `root` is a square root of the
+        covariance of the weights. If it is None, nothing is drawn, and the one path is that of the drift.
         """
         system, starts = self.system, records.edges[members]
+        # [records, coordinates]: the fitted unknowns. `split` gives the weights and the noise's sizes.
         centre = warmup.coordinates(warmup.first_locals())
         filtered = extended_filter(system, self.variability, warmup.windows, *warmup.split(centre)[:2])
         rows = torch.arange(len(members), device=centre.device).repeat(draws)
         windows = Windows.cut(records, starts, records.edges[members + 1], system.centre).take(rows)
+        # The free run begins at the `last` point of the warm-up, and `join` puts the two together again.
         last, time, signal, doses, join = after_warmup(system, windows, warmup.windows.take(rows))
         states, noise = filtered.mean[:, rows], {}
         field = drift = system.field(shared)

@@ -73,6 +73,7 @@ class EncodedSystem(BlackBox):
         rows = torch.cat([column.to(like) for column in columns], 2).nan_to_num(0.0).flip(0)
         steps = torch.arange(len(rows) + 1).to(like)
         change = self.encoder.field(shared)
+        # Euler steps of size 1 are the GRU's recurrence. The last column of u is 0 in the padding.
         summary = ode.solve(
             lambda _, h, u: u[:, -1:] * change(torch.cat([h, u[:, :-1]], 1)),
             like.new_zeros(len(warmup), self.encoder.size),
