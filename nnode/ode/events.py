@@ -1,5 +1,6 @@
 """Events: their signs before the solve, and the gradient of their times after it."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -14,6 +15,9 @@ from nnode.ode.problem import Problem
 from nnode.ode.schedule import last_of, needs_derivative
 from nnode.ode.widening import in_float64
 
+_PROBE_RATIO = 8.0
+"""Between the times at which `_departures` looks at the event function."""
+
 
 def event_function(problem: Problem, event: Callable[..., Any], rows: int) -> Callable[..., Tensor]:
     """One value for each of the rows, which is positive until one of the event's components changes sign."""
@@ -27,25 +31,58 @@ def event_function(problem: Problem, event: Callable[..., Any], rows: int) -> Ca
             values = values.to(y.dtype) - 0.5
         return values.reshape(rows, -1)
 
-    term = problem.term
-    y, t, *inputs = problem.first_arguments()
+    y, t, *_ = problem.first_arguments()
     with torch.no_grad():
         signs = components(t, y).sign()
-    if not signs.all():
-        # A component that starts at zero has the sign that it takes first.
-        schedule = problem.schedule
-        span = np.nan_to_num(last_of(schedule.outputs) - schedule.outputs[:, :1], posinf=1.0)[:, 0]
-        h = schedule.direction * span * torch.finfo(y.dtype).eps ** (1 / 3)
-        step = y.new_tensor(h).view(-1, *[1] * (y.ndim - 1)).squeeze(0)
-        later = t + term.time(h, y.device)
-        slope = term.field(t, y, *inputs).detach().clone()
-        slope += term.field(later, y + step * slope, *inputs).detach()
-        with torch.no_grad():
-            ahead = components(later, y + step / 2 * slope)
-        signs = torch.where(signs != 0, signs, torch.where(ahead < 0, -1, 1))
-    if signs.shape[1] == 1:
-        return lambda t, y, *_: (components(t, y) * signs)[:, 0]
-    return lambda t, y, *_: (components(t, y) * signs).amin(1)
+    if signs.all():
+        return lambda t, y, *_: _least(components(t, y) * signs)
+    first_values, delays = _departures(problem, components, signs == 0)
+    signs = torch.where(signs != 0, signs, torch.where(first_values < 0, -1, 1))
+    # Until a component has left zero, rounding can hold it there or push it across, so it is not looked at.
+    start, direction = t.reshape(-1, 1)[:rows], problem.schedule.direction
+    placeholders = first_values.abs()
+
+    def value(t: Tensor, y: Tensor, *_: Tensor) -> Tensor:
+        is_leaving = direction * (t.reshape(-1, 1)[:rows] - start) < delays
+        return _least(torch.where(is_leaving, placeholders, components(t, y) * signs))
+
+    return value
+
+
+def _least(values: Tensor) -> Tensor:
+    return values[:, 0] if values.shape[1] == 1 else values.amin(1)
+
+
+def _departures(
+    problem: Problem, components: Callable[[Tensor, Tensor], Tensor], at_zero: Tensor
+) -> tuple[Tensor, Tensor]:
+    """For the components that start `at_zero`, their first values that are not rounding, and after how long.
+
+    The solution is extrapolated by a parabola over ever longer times. A value counts once the next one has
+    its sign and is well larger. One probe at a fixed time would not do, since the event may come before it.
+    All tensors are [rows, components]. The other components, and those that stay zero, get a time of 0.
+    """
+    term, schedule = problem.term, problem.schedule
+    y, t, *inputs = problem.first_arguments()
+    epsilon = torch.finfo(y.dtype).eps
+    span = np.nan_to_num(last_of(schedule.outputs) - schedule.outputs[:, :1], posinf=1.0)[:, 0]
+    longest = schedule.direction * span * epsilon ** (1 / 3)
+    step = y.new_tensor(longest).view(-1, *[1] * (y.ndim - 1)).squeeze(0)
+    slope = term.field(t, y, *inputs).detach().clone()
+    change = term.field(t + term.time(longest, y.device), y + step * slope, *inputs).detach() - slope
+    values = y.new_zeros(at_zero.shape).real
+    delays, is_open = torch.zeros_like(values), at_zero
+    with torch.no_grad():
+        for power in range(math.floor(math.log(epsilon ** (5 / 3), _PROBE_RATIO)), 1):
+            share = _PROBE_RATIO**power
+            later = t + term.time(share * longest, y.device)
+            ahead = components(later, y + share * step * (slope + share / 2 * change)).detach().to(values)
+            is_open = is_open & ~((ahead * values.sign() > 2 * values.abs()) & (values != 0))
+            if not is_open.any():
+                break
+            elapsed = values.new_tensor(share * abs(longest))[:, None]
+            values, delays = ahead.where(is_open, values), elapsed.where(is_open, delays)
+    return values, delays * (values != 0)
 
 
 class _Last(torch.autograd.Function):

@@ -7,6 +7,9 @@ from nnode.errors import SolverError
 from nnode.ode.problem import Outcome, Problem
 from nnode.ode.stepping.rows import EXHAUSTED, NOT_FINITE
 
+_ENDLESS = 1e18
+"""A solve that waits for an event, and fails after this time, has run out of numbers and not blown up."""
+
 
 def failure(problem: Problem, outcome: Outcome) -> SolverError:
     """The error for the first row that failed."""
@@ -23,7 +26,8 @@ def failure(problem: Problem, outcome: Outcome) -> SolverError:
     exploded = final[index] > 1e4 * (1 + start[index])
     if not start[index].isfinite():
         return SolverError(f"y0 is not finite in {sample}.")
-    if row["status"] == EXHAUSTED and problem.term.event and np.isinf(problem.schedule.stops).any():
+    is_endless = problem.term.event and np.isinf(problem.schedule.stops).any()
+    if is_endless and (row["status"] == EXHAUSTED or abs(row["t_reached"]) > _ENDLESS):
         return SolverError(f"No event was found in {row['steps_since_output']} steps, up to {when}.")
     if row["status"] == EXHAUSTED:
         budget = problem.settings.max_steps
@@ -46,7 +50,8 @@ def failure(problem: Problem, outcome: Outcome) -> SolverError:
             "Look for NaN in its weights and inputs."
         )
     if row["status"] == NOT_FINITE:
-        return SolverError(f"{someone} stopped at {when}: the field is not finite beyond it.")
+        culprit = "the field or the event function" if problem.term.event else "the field"
+        return SolverError(f"{someone} stopped at {when}: {culprit} is not finite beyond it.")
     return SolverError(
         f"{someone} stopped at {when}: the step size underflowed, so the field is singular there, "
         "or the tolerances are too tight for the dtype."

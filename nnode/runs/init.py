@@ -109,13 +109,14 @@ def _with_targets(table: Table, task: str, roles: dict[str, Any], targets: list[
     """Return the `roles` that were found for the first of `targets`, with all of them predicted."""
     if task == "sequences" or "layout" in roles or "pivot" in roles:
         raise DataError(f"{table.source} has a layout for one target. Give --target once.")
+    apart = "Train a model for each."
     for name in targets:
         if name in (roles.get("time"), roles.get("group")):
             raise DataError(f"{table.source}, column {name} orders or groups the rows, so it is no target.")
         if task != "classification" and table.kind(name) != "number":
-            raise DataError(f"{table.source}, column {name} holds no numbers, unlike {targets[0]}.")
+            raise DataError(f"{table.source}, column {name} holds no numbers, unlike {targets[0]}. {apart}")
         if task == "classification" and not holds_labels(table, name, MAX_NUMBERED_CLASSES):
-            raise DataError(f"{table.source}, column {name} holds no labels, unlike {targets[0]}.")
+            raise DataError(f"{table.source}, column {name} holds no labels, unlike {targets[0]}. {apart}")
     if task != "dynamics":
         return roles | {"target": targets}
     given = {

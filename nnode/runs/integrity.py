@@ -46,6 +46,20 @@ def config_entries(config: RunConfig) -> dict[str, Any]:
     }
 
 
+def origin(config: RunConfig, data_hash: str) -> str:
+    """Return a SHA-256 over all settings and the data with which a run begins. Checkpoints hold it too."""
+    return _sha256([as_data(config), data_hash])
+
+
+def check_checkpoint(folder: RunFolder, about: dict[str, Any], state: dict[str, Any]) -> None:
+    """Raise a `RunError` if the checkpoint with this `state` has another `origin` than `about`."""
+    if state.get("origin") != about.get("origin"):
+        raise RunError(
+            f"{folder.checkpoint} and {folder.about.name} belong to different runs. "
+            "Restore the one that was replaced."
+        )
+
+
 def check_config(folder: RunFolder, about: dict[str, Any], data: dict[str, Any], config: RunConfig) -> None:
     """Raise a `RunError` if config.yaml was edited in a way that a resume would not allow.
 

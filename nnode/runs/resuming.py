@@ -103,6 +103,7 @@ def _read_checkpoint(folder: RunFolder, about: dict[str, Any], config: RunConfig
         tensors, state = storage.read_tensors(folder.checkpoint)
     except RunError as error:
         raise RunError(f"{error} {_restart_advice(folder, config)}") from error
+    integrity.check_checkpoint(folder, about, state)
     return Snapshot(state, tensors)
 
 

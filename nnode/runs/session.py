@@ -40,6 +40,7 @@ def initial_about(job: Job) -> dict[str, Any]:
         "task": str(job.config.task),
         "versions": VERSIONS,
         "data_hash": job.data_hash,
+        "origin": integrity.origin(job.config, job.data_hash),
     }
 
 
@@ -106,6 +107,7 @@ def train_and_write(job: Job, folder: RunFolder, notes: list[str]) -> None:
     On an error or an interruption, run.json gets that status, and the exception is raised again.
     """
     about, loop = folder.read_about(), job.loop
+    origin = {"origin": about.get("origin")}
     try:
         with ExitStack() as stack:
             # The curve is rewritten from the checkpoint, so steps that are taken again appear once.
@@ -116,7 +118,7 @@ def train_and_write(job: Job, folder: RunFolder, notes: list[str]) -> None:
                     {name: value for name, value in entry.items() if name != "step"}, int(entry["step"])
                 )
             loop.save = lambda snapshot: storage.write(
-                folder.checkpoint, storage.as_safetensors(snapshot.tensors, snapshot.state)[0]
+                folder.checkpoint, storage.as_safetensors(snapshot.tensors, snapshot.state | origin)[0]
             )
             with (
                 closing(ProgressBar(sum(loop.record.lengths), loop.record.steps)) as bar,

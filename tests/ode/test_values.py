@@ -11,6 +11,7 @@ from scipy.integrate import solve_ivp
 from torch.autograd import grad
 
 import nnode
+from nnode.errors import SolverError
 from nnode.methods import METHODS
 from nnode.ode import Impulses, Signal, step
 from nnode.ode.stepping.scheme import tableau_named
@@ -208,6 +209,44 @@ def test_an_event_that_lasts_only_a_moment_is_found(solve, method):
     assert found == approx((speed - 0.04).tolist())
     found = first_crossing(drift, origin, lambda t, y: share + (speed * y[:, 0]).sin())
     assert found == approx(((torch.pi + share.asin()) / speed).tolist())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("end", [1, 50, 1e4])
+def test_a_condition_that_starts_at_zero_is_not_misled_by_rounding_or_a_long_span(solve, dtype, end):
+    def fall(t, y):
+        return torch.stack([y[:, 1], torch.full_like(y[:, 1], -9.8)], 1)
+
+    # One ball is thrown up from the height 1, and one is dropped from there to the floor.
+    y0 = torch.tensor([[1.0, 1.0], [1.0, 0.0]], dtype=dtype)
+    found = solve(fall, y0, [0, end], event=lambda t, y: torch.stack([y[:, 0], y[:, 0] - 1], 1)).event_t
+    assert found.tolist() == approx([2 / 9.8, (2 / 9.8) ** 0.5], rel=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_flight_through_a_small_ball_is_seen(solve, dtype):
+    radius, y0 = 0.01, torch.stack([-torch.linspace(1, 99, 50), torch.full((50,), 0.005)], 1).to(dtype)
+    direction = torch.tensor([1, 0], dtype=dtype)
+    solution = solve(lambda t, y: 0 * y + direction, y0, [0, 100], event=lambda t, y: y.norm(dim=1) - radius)
+    assert solution.event_t.tolist() == approx((-y0[:, 0] - radius * 0.75**0.5).tolist(), abs=1e-4)
+
+
+def test_a_condition_may_be_undefined_past_its_crossing(solve):
+    solution = solve(lambda t, y: 0 * y - 1, torch.ones(1, 1), [0, 5], event=lambda t, y: y.sqrt() - 0.1)
+    assert solution.event_t.item() == approx(0.99)
+    with pytest.raises(SolverError, match="event function is not finite"):
+        solve(lambda t, y: 0 * y - 1, torch.ones(1, 1), [0, 5], event=lambda t, y: y.sqrt() + 0.1)
+
+
+def test_an_event_that_never_comes_is_no_blow_up(executor):
+    with pytest.raises(SolverError, match="No event was found"):
+        nnode.odeint_event(
+            lambda t, y: 0 * y + 1,
+            torch.ones(1),
+            torch.tensor(0.0),
+            event_fn=lambda t, y: y[0],
+            executor=executor,
+        )
 
 
 def test_an_event_that_is_approached_but_not_reached_costs_few_steps(solve):

@@ -78,6 +78,17 @@ def test_a_model_file_of_another_run_is_refused(toy, predict, name):
     assert (done.code, done.out, f"{name} is not the file" in done.err) == (2, "", True)
 
 
+def test_the_checkpoint_of_another_run_is_refused(toy):
+    mine, other = (
+        nnode.train(toy, {"train.lr": lr, "train.steps": 4}, allow_code=True) for lr in (0.01, 0.02)
+    )
+    weights = (mine.path / "model.safetensors").read_bytes()
+    shutil.copytree(other.path / "checkpoint", mine.path / "checkpoint", dirs_exist_ok=True)
+    with pytest.raises(RunError, match="belong to different runs"):
+        nnode.resume(mine.path, {"train.steps": 5}, allow_code=True)
+    assert (mine.path / "model.safetensors").read_bytes() == weights
+
+
 @pytest.mark.parametrize("writes", range(2, 8))
 def test_a_finished_run_still_predicts_after_a_resume_on_a_full_disk(predict, monkeypatch, writes):
     budget = iter(range(writes))

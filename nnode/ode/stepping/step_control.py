@@ -32,7 +32,8 @@ _STIFFNESS_VOTES = 6
 _STEPS_BEFORE_STIFFNESS_TEST, _STIFFNESS_TEST_INTERVAL = 40, 4
 _FIRST_STEP_WITH_EVENT = 0.01
 """As a share of the step that suits the state, which says nothing of how fast the event function changes."""
-_TANGENT_OVERSHOOT = 1.001
+_TANGENT_MARGIN = 0.001
+"""See `follow_event`."""
 _HOPELESS_FACTOR, _STEPS_BEFORE_HOPELESS = 20.0, 1000
 """A stiff row fails early if, at its present step size, it would need this many times its budget."""
 
@@ -120,7 +121,7 @@ class StepControl(Clock):
             dt = left if left < 1.5 * dt else dt
         elif row.rejected_in_a_row or (self.first_step and not row.accepted):
             dt = min(dt, left)
-        elif left <= min(1.1 * dt, self.max_step):
+        elif left <= min(dt if self.has_event else 1.1 * dt, self.max_step):
             dt = left
         elif 2 * self.min_step < left < 2 * dt:
             dt = left / 2  # two even steps, and not a long one and a sliver
@@ -296,6 +297,11 @@ class StepControl(Clock):
         """
         row, fraction = self.rows[index], self.fractions[self.inner_event_stage]
         before, after = row.value_before, self.measurement(index, EVENT_VALUE)
+        if math.isnan(after) and not math.isnan(
+            before
+        ):  # as the square root of a level that has fallen past 0
+            row.accept = 0
+            self.reject(index, self.min_shrinkage, NOT_FINITE)
         if row.t_beyond > row.t or not (before >= 0 and after > 0):
             return  # a crossing is known already
         chord = before + (after - before) * fraction
@@ -303,11 +309,16 @@ class StepControl(Clock):
         # The model holds while it bends by well under the distance from zero, so steps grow no further.
         growth = max(0.5 * math.sqrt(quotient(max(before, after), abs(curvature))), 1.0)
         end_slope = after - before + curvature
-        if end_slope < 0:  # the next step ends just past the tangent's zero, so it cannot jump a narrow dip
-            growth = min(growth, _TANGENT_OVERSHOOT * after / -end_slope)
+        if end_slope < 0:
+            # A convex function stays above its tangent, so a step to the tangent's zero jumps no dip, however
+            # narrow. It ends just short of that zero, or just past it once it is near.
+            to_zero = after / -end_slope
+            margin = _TANGENT_MARGIN if to_zero < 10 * _TANGENT_MARGIN else -_TANGENT_MARGIN
+            growth = min(growth, to_zero * (1 + margin))
         shortest = max(self.min_step, 4 * self.epsilon * abs(row.t_end))
         row.dt_next = min(row.dt_next, max(row.dt * growth, shortest))
-        if before > 0 and curvature > abs(after - before):
+        # Where the function has only just left zero, as t³ does, the parabola dips and it does not.
+        if before > _TANGENT_MARGIN * after and curvature > abs(after - before):
             lowest_at = 0.5 - 0.5 * (after - before) / curvature
             lowest = before - curvature * lowest_at * lowest_at
             if lowest <= 0 and row.dt > shortest:

@@ -17,6 +17,8 @@ from nnode.errors import ConfigError, DataError, not_one_of
 log = logging.getLogger(__name__)
 
 MAX_CLASSES = 2000
+INITIALS = ({"y", "n"}, {"t", "f"}, {"m", "f"})
+"""Pairs of letters that stand for words, so that their case means nothing."""
 EMPTY = -1
 """The class index of a row without a label."""
 
@@ -59,13 +61,15 @@ def with_one_spelling(table: Table, target: str) -> Table:
         return table
     labels = list(cells.value_counts().sort_values(ascending=False, kind="stable").index)
     spellings: dict[str, str] = {}
-    for label in filter(_is_word, labels):
-        spellings.setdefault(normalized(label), label)
-    merged = {label: spellings[normalized(label)] if _is_word(label) else label for label in labels}
-    respelled = [label for label in labels if merged[label] != label]
+    are_initials = {normalized(label) for label in labels} in INITIALS
+    merged = {
+        label: spellings.setdefault(normalized(label), label) if are_initials or _is_word(label) else label
+        for label in labels
+    }
+    respelled = [f"{label!r} as {merged[label]!r}" for label in labels if merged[label] != label]
     if not respelled:
         return table
-    log.warning(f"{table.source}, column {target}: {respelled[0]!r} is read as {merged[respelled[0]]!r}.")
+    log.warning(f"{table.source}, column {target}: read {', '.join(respelled[:10])}.")
     return table.with_columns(
         {target: Column.of_labels(pd.Categorical(cells.map(merged, na_action="ignore")))}
     )
@@ -103,7 +107,10 @@ class Classes(BaseModel, frozen=True):
         spellings: dict[str, str] = {}
         for label in labels:
             if (other := spellings.setdefault(normalized(label), label)) != label:
-                log.warning(f"{place}: {other!r} and {label!r} count as different classes.")
+                log.warning(
+                    f"{place}: {other!r} and {label!r} count as different classes. "
+                    "If they are one, spell them alike."
+                )
                 break
         order = np.argsort(original_labels(labels))
         return cls(target=target, labels=[labels[k] for k in order], counts=counts[order].tolist())

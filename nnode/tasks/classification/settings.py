@@ -32,7 +32,7 @@ class ClassificationData(SupervisedData):
     """The share of each label that the cross-entropy spreads over all classes, so that a small table cannot
     make the model certain. The default is 5 over the training rows, and at most 0.02."""
     merge_spellings: bool = True
-    """Whether labels such as `yes`, `Yes` and `YES` are one class. Single letters and genotypes such as `Aa`
+    """Whether labels such as `yes`, `Yes` and `YES` are one class. Symbols such as `Aa` and `mW`
     always keep their case."""
     image: Annotated[list[Count], Field(min_length=2, max_length=3)] | Literal[False] | None = None
     """The shape of the image in each row of a flat file: [28, 28], [32, 32, 3] or [3, 32, 32].

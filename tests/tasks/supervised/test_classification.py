@@ -104,6 +104,11 @@ def test_the_case_of_a_word_makes_no_other_class(fit):
     assert len(apart.model.classes[0].labels) > 3
 
 
+def test_the_case_of_yes_and_no_as_initials_makes_no_other_class(fit):
+    frame = pd.DataFrame({"x": np.arange(60), "y": list("YYyNNn") * 10})
+    assert fit("classification", frame, "y", {"train.steps": 1}).model.classes[0].labels == ["N", "Y"]
+
+
 @pytest.mark.parametrize("labels", [["A", "a"], ["AA", "Aa", "aa"], ["MW", "mW"]])
 def test_the_case_of_a_symbol_does(fit, labels):
     frame = pd.DataFrame({"x": np.arange(60), "y": labels * (60 // len(labels))})
