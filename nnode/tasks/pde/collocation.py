@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import fields
 
+import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor
@@ -29,6 +30,13 @@ FINAL_POINT_FACTOR = 3
 The position of a steep front barely changes the residual, so it drifts with the sampling noise, and only more
 points reduce that drift.
 """
+FINAL_DATA_FACTOR, RELAXATION = 0.01, (0.3, 0.7)
+"""Between these two parts of the steps, the weight of the measurements falls geometrically to this factor.
+
+A large weight draws the network to the right solution. It also lets the network break the equation to follow
+the noise, which biases the fitted parameters. As it falls, the fit becomes least squares among the solutions
+of the equation, as in a penalty method for a constraint.
+"""
 
 
 class Collocation(ProblemStage):
@@ -44,6 +52,8 @@ class Collocation(ProblemStage):
     """Where the conditions jump or have a kink, if they do."""
     resample_every = 4
     """Steps of a second-order optimiser on the same points."""
+    relaxes_data = False
+    """Whether the weight of the measurements falls during the stage. See `FINAL_DATA_FACTOR`."""
     goal = -1.0
     """The stage is over once its validation loss is this low."""
 
@@ -70,6 +80,12 @@ class Collocation(ProblemStage):
             residuals = self._residual_norms(self.terms[0], sample)
             horizon = max(horizon, self.marching.horizon(sample.points, residuals, draw.step / draw.steps))
             self.scratch["horizon"] = torch.tensor(horizon, dtype=torch.float64)
+        if self.relaxes_data:
+            # Steps that are added on resume do not raise it again.
+            factor = FINAL_DATA_FACTOR ** np.interp(draw.step / draw.steps, RELAXATION, (0, 1))
+            self.scratch["data_factor"] = torch.tensor(
+                min(factor, float(self.scratch.get("data_factor", 1))), dtype=torch.float64
+            )
         points = self.points * (FINAL_POINT_FACTOR if draw.step >= (1 - FINAL_FRACTION) * draw.steps else 1)
         for term in self.terms:
             if term.role != "data":

@@ -62,8 +62,12 @@ class ProblemStage(Stage):
         return max(round(points * share), MIN_POINTS)
 
     def weighted(self, term: Term, sample: Sample) -> Sample:
-        """Return the sample in the network's dtype and device, with weights that sum to the term's weight."""
-        return sample.reweighted(term.weight / sample.weights.sum()).to(self.solution.network.low)
+        """Return the sample in the network's dtype and device, with weights that sum to the term's weight.
+
+        That of measurements is multiplied by `scratch["data_factor"]`, if training has set one.
+        """
+        factor = float(self.scratch.get("data_factor", 1.0)) if term.role == "data" else 1.0
+        return sample.reweighted(factor * term.weight / sample.weights.sum()).to(self.solution.network.low)
 
     def uniform_batch(self, points: int, rng: Generator) -> Batch:
         """Return uniform points for each term, `points` of them in the interior, and all measurements."""

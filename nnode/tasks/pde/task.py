@@ -98,6 +98,7 @@ class PDE(Task):
                 stage.name, stage.is_picard_iterate = f"iterate {number}", True
         elif isinstance(stages[0], Collocation) and optimizers == {"lm"}:
             stages[0].marching = self.prepared.time_marching()
+            stages[0].relaxes_data = self.prepared.measured is not None
         if self.prepared.guess:
             guess = GuessFit(self.solution, self.prepared.guess, problem.points, self.scratch)
             guess.name, guess.goal = "guess", GUESS_TOLERANCE**2

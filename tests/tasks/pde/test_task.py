@@ -154,6 +154,24 @@ def test_a_fitted_constant_and_its_error_agree_with_least_squares(solve):
     assert fitted["std_error"] == pytest.approx(covariance[1, 1] ** 0.5, rel=0.2)
 
 
+def test_a_few_noisy_measurements_do_not_bend_the_solution(solve):
+    def logistic(t, start, rate, capacity):
+        return capacity / (1 + (capacity / start - 1) * np.exp(-rate * t))
+
+    t = np.linspace(0, 10, 20)
+    frame = pd.DataFrame(
+        {"t": t, "u": logistic(t, 0.1, 1.1, 3) + np.random.default_rng(0).normal(0, 0.3, 20)}
+    )
+    best, covariance = curve_fit(logistic, t, frame.u, [0.1, 1, 3])
+    parameters = {"r": {"init": 0.5, "min": 0}, "K": {"init": 1, "min": 0}}
+    problem = {"domain": {"t": [0, 10]}, "residual": "d(u, t) - r*u*(1 - u/K)", "parameters": parameters}
+    run = solve(problem | {"points": 96}, data={"file": frame, "test": 0}, train={"steps": 100})
+    assert run.metrics["parameters"]["r"]["value"] == pytest.approx(
+        best[1], abs=0.05 * covariance[1, 1] ** 0.5
+    )
+    assert run.metrics["train"]["rmse"] == pytest.approx((frame.u - logistic(t, *best)).std(ddof=0), rel=0.01)
+
+
 def test_the_error_of_a_constant_allows_for_noise_that_drifts(solve):
     t, rng = np.linspace(0, 2, 400), np.random.default_rng(0)
     covariance = 0.05**2 * 0.8 ** np.abs(np.subtract.outer(range(400), range(400)))
