@@ -15,6 +15,8 @@ MARGIN = 0.01
 """The part of a range by which a value may pass it unremarked."""
 OUTPUT_MARGIN = 0.1
 """The same for an output, which has noise."""
+RUNAWAY_MARGIN = 2.0
+"""A black box's simulation has run away once it passes an output's training range by so many ranges."""
 GAP_MARGIN = 1.2
 """The factor by which the time between rows may pass its training range unremarked."""
 
@@ -74,10 +76,23 @@ def warn_of_warmup(system: System, records: Records) -> None:
         )
 
 
-def warn_of_failures(records: Records, run: FreeRun) -> None:
-    """Warn of the first row at which `run` has no value."""
+def _place(records: Records, point: int) -> str:
+    """Return the file and the line of a point's first row."""
+    return records.table.where(int(np.argmax(records.point == point)))
+
+
+def warn_of_failures(system: System, records: Records, run: FreeRun) -> None:
+    """Warn of the first row at which `run` has no value, or at which a black box runs away from its data."""
+    ranges = system.scales.output_ranges if isinstance(system, BlackBox) else []
+    for name, values, (low, high) in zip(system.data.outputs, run.outputs.T, ranges, strict=False):
+        slack = RUNAWAY_MARGIN * (high - low)
+        for point in np.flatnonzero((values < low - slack) | (values > high + slack))[: int(slack > 0)]:
+            log.warning(
+                f"{_place(records, point)}: the simulated {name} is far outside the training range of "
+                f"{low:.4g} to {high:.4g}. The model may be unstable there."
+            )
     for point in np.flatnonzero(~np.isfinite(run.outputs).all(1))[:1]:
         log.warning(
-            f"{records.table.where(int(np.argmax(records.point == point)))}: the simulation blows up or is "
+            f"{_place(records, point)}: the simulation blows up or is "
             "not a number from here on, so the rest of this record has no values and no score."
         )

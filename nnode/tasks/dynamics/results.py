@@ -82,7 +82,7 @@ def results(fit: Fit, simulator: Simulator) -> Results:
                 metrics["parameters"][name]["spread"] = spread
             tables = {"individuals": fit.individuals()}
 
-    warn_of_failures(records, run)
+    warn_of_failures(system, records, run)
     if part == "test":
         warn_of_ranges(system, fit.splits.encoding, records)
     for remark in parameter_warnings(metrics.get("parameters", {})):

@@ -42,8 +42,6 @@ ESTIMATE_NOISE_EVERY = 5
 """Levenberg-Marquardt steps between estimates of the noise."""
 CHAOTIC_AMPLIFICATION = 100.0
 """A model that fits poorly is chaotic if its windows magnify a change of their node by more than this."""
-HORIZON_FACTORS, MAX_ERROR_RISE = (4, 2, 1.4), 3.0
-"""A horizon that grows gradually takes the largest of these factors that raises the error by at most this."""
 MAX_AUTOCORRELATION_TIME = 30.0
 """Errors that persist for longer come from the model's lack of fit, which a stronger prior would add to."""
 CONVERGENCE_STEPS, ZERO_LOSS = 3, 1e-16
@@ -125,7 +123,7 @@ class ShootingStage(Stage):
         self._lengthen_windows()
 
     def _lengthen_windows(self) -> None:
-        """Go to the planned horizon, unless the model is chaotic, or is flexible and cannot follow yet."""
+        """Go to the planned horizon, unless the model is chaotic."""
         attempt = self.fit.state.attempt
         reached = attempt.horizon
         if self.plan.refits_best:
@@ -138,30 +136,6 @@ class ShootingStage(Stage):
             )
             if attempt.chaotic:
                 self._set_horizon(reached)
-        if self.fit.flexible and reached < attempt.horizon and self._error() > POOR_FIT:
-            self._set_horizon(reached)
-            self._grow_horizon()
-
-    @property
-    def _horizon_is_growing(self) -> bool:
-        attempt = self.fit.state.attempt
-        return attempt.horizon < self.plan.horizon and not attempt.chaotic
-
-    def _grow_horizon(self) -> None:
-        """Move part of the way to the planned horizon, as far as the model can follow.
-
-        The error of one window that the model loses would dominate the loss, and block every step.
-        """
-        if not self._horizon_is_growing:
-            return
-        state, allowed = self.fit.state, max(MAX_ERROR_RISE * self._error(), POOR_FIT)
-        self.fit.keep_states(self.records, self.shooting, state.nodes)
-        state.recent_losses = EMPTY
-        longer = {min(math.ceil(state.attempt.horizon * by), self.plan.horizon) for by in HORIZON_FACTORS}
-        for horizon in sorted(longer, reverse=True):
-            self._set_horizon(horizon)
-            if self._error() <= allowed:
-                return
 
     def _set_horizon(self, horizon: int) -> None:
         """Cut new windows, and fit their nodes."""
@@ -193,7 +167,7 @@ class ShootingStage(Stage):
 
     @torch.no_grad()
     def batch(self, draw: Draw) -> Tensor | None:
-        """Update the nodes, the noise and the horizon. Return indices of windows, or None for all."""
+        """Update the nodes and the noise. Return indices of windows, or None for all."""
         state = self.fit.state
         # At a minimum Levenberg-Marquardt stops asking for Jacobians, and so leaves no update. Its losses
         # are still recorded, or the stage would never be seen to converge.
@@ -203,13 +177,11 @@ class ShootingStage(Stage):
             state.node_update = None
             if draw.step % ESTIMATE_NOISE_EVERY == 0 and self.fit.flexible:
                 self._estimate_noise()
-                self._grow_horizon()
             earlier = state.recent_losses[-CONVERGENCE_STEPS:].to(state.nodes)
             state.recent_losses = torch.cat([earlier, self.loss(None).total[None]])
         elif draw.step and draw.step % REFIT_NODES_EVERY == 0:
             state.nodes = self.shooting.fit_nodes(state.nodes, 1)
             self._estimate_noise()
-            self._grow_horizon()
         return None if draw.second_order else draw.rows(len(state.nodes)).to(state.nodes.device)
 
     def converged(self, validation_loss: float = math.inf) -> bool:
@@ -217,7 +189,7 @@ class ShootingStage(Stage):
         losses = self.fit.state.recent_losses
         if self._skipped:
             return True
-        if len(losses) <= CONVERGENCE_STEPS or self._horizon_is_growing:
+        if len(losses) <= CONVERGENCE_STEPS:
             return False
         # While the damping is being lowered, steps are small but growing.
         falls = losses.diff().abs()
@@ -302,9 +274,6 @@ class ShootingStage(Stage):
         if self.final:
             self._report()
         elif self.plan.role is not Role.INTERMEDIATE:
-            if self._horizon_is_growing and not fit.has_validation:
-                # Training errors compare only on the same windows.
-                self._set_horizon(self.plan.horizon)
             fit.offer_candidate(self._penalty, self._error(), restarted=self.plan.attempt > 0)
         self._by_horizon = {}
 

@@ -207,7 +207,7 @@ class Dynamics(Task):
         warn_of_warmup(self.system, records)
         warn_of_ranges(self.system, self.encoding, records)
         run = self.simulator.run(records)
-        warn_of_failures(records, run)
+        warn_of_failures(self.system, records, run)
         return records, run
 
     def _by_row(self, records: Records, columns: dict[str, np.ndarray]) -> pd.DataFrame:

@@ -101,6 +101,17 @@ def test_a_polynomial_cannot_blow_up_beyond_the_data_and_such_a_start_is_pointed
     assert "x starts at 3, outside the training range" in caplog.text
 
 
+def test_a_simulation_that_runs_away_gets_a_warning(untrained, caplog):
+    frame = pd.DataFrame({"t": np.linspace(0, 10, 40)}).eval("x = 1 + sin(t)/10")
+    task = untrained(frame, {"time": "t", "outputs": "x", **EVERY_ROW}, {"kind": "neural_ode"})
+    task.fit.fit_baseline()
+    for rate, warns in ((-1.0, False), (1.0, True)):
+        with torch.no_grad():
+            task.system.set_linear_field(torch.tensor([[rate, 0.0]], dtype=task.dtype))
+            task.predict(frame)
+        assert ("may be unstable there" in caplog.text) == warns
+
+
 def test_an_oversampled_record_is_fitted_whole_and_its_baseline_is_stable(untrained):
     # A mass with viscous friction: y'' = u − 5y', in its steady response.
     t, rates = np.arange(20_000) / 1000, np.array([[0.7], [1.9]])
