@@ -87,6 +87,8 @@ def test_neither_resuming_nor_the_test_rows_change_a_weight(case):
     assert case.second.about["resumes"][0]["step"] > 0
     first, second = (load_file(run.path / "model.safetensors") for run in (case.first, case.second))
     torch.testing.assert_close(first, second, rtol=0, atol=0, equal_nan=True)
+    if case.example.task == "forecast":
+        assert case.first.model.fitted["design"] == case.second.model.fitted["design"]
     if case.example.data:
         assert case.first.metrics["test"] != case.second.metrics["test"]
     else:

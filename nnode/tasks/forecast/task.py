@@ -177,9 +177,9 @@ class Forecast(Task):
             }
         )
         design = Design() if is_first_release else _design(config, data, preprocessing, fit.shape)
-        task = cls(
-            config, {"layout": preprocessing.model_dump(), "design": design.model_dump(exclude={*absent})}
-        )
+        # A part that the checkpoint lacks takes its default, which turns it off.
+        design = Design(**design.model_dump(exclude={*absent}))
+        task = cls(config, {"layout": preprocessing.model_dump(), "design": design.model_dump()})
         task.splits = [
             CrossValidation(task.forecaster(k), fold, None if k else fit) for k, fold in enumerate(folds)
         ]
