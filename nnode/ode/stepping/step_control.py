@@ -33,7 +33,9 @@ _STEPS_BEFORE_STIFFNESS_TEST, _STIFFNESS_TEST_INTERVAL = 40, 4
 _FIRST_STEP_WITH_EVENT = 0.01
 """As a share of the step that suits the state, which says nothing of how fast the event function changes."""
 _TANGENT_MARGIN = 0.001
-"""See `follow_event`."""
+"""The part by which a step ends short of, or past, the zero of the event function's tangent."""
+_JUST_LEFT_ZERO = 0.001
+"""An event function that begins a step below this part of its final value has only just left zero."""
 _HOPELESS_FACTOR, _STEPS_BEFORE_HOPELESS = 20.0, 1000
 """A stiff row fails early if, at its present step size, it would need this many times its budget."""
 
@@ -318,7 +320,7 @@ class StepControl(Clock):
         shortest = max(self.min_step, 4 * self.epsilon * abs(row.t_end))
         row.dt_next = min(row.dt_next, max(row.dt * growth, shortest))
         # Where the function has only just left zero, as t³ does, the parabola dips and it does not.
-        if before > _TANGENT_MARGIN * after and curvature > abs(after - before):
+        if before > _JUST_LEFT_ZERO * after and curvature > abs(after - before):
             lowest_at = 0.5 - 0.5 * (after - before) / curvature
             lowest = before - curvature * lowest_at * lowest_at
             if lowest <= 0 and row.dt > shortest:
